@@ -1,0 +1,40 @@
+EXTENSION = pg_tsc_instr
+EXTVERSION := $(shell sed -n "s/^default_version = '\(.*\)'/\1/p" $(dir $(firstword $(MAKEFILE_LIST)))$(EXTENSION).control)
+
+PG_CONFIG ?= pg_config
+
+# These set themselves up, so they must work before PostgreSQL is installed.
+SCRIPTED = demo test bench check-core lint dist deb
+
+ifneq ($(filter-out $(SCRIPTED),$(or $(MAKECMDGOALS),all)),)
+
+PG_MAJOR := $(shell $(PG_CONFIG) --version 2>/dev/null | sed 's/^[^0-9]*\([0-9]*\).*/\1/')
+ifeq ($(PG_MAJOR),)
+$(error $(PG_CONFIG) was not found. Install PostgreSQL's development files, or set PG_CONFIG)
+else ifeq ($(shell test $(PG_MAJOR) -ge 19 && echo newer),newer)
+$(error PostgreSQL $(PG_MAJOR) reads the cycle counter itself: see its setting timing_clock_source. $(EXTENSION) is for 14 to 18)
+else ifeq ($(filter $(PG_MAJOR),14 15 16 17 18),)
+$(error $(EXTENSION) needs PostgreSQL 14 to 18, and $(PG_CONFIG) is for $(PG_MAJOR). Set PG_CONFIG to another)
+endif
+
+MODULE_big = $(EXTENSION)
+OBJS = $(patsubst %.c,%.o,$(wildcard src/*.c src/*/*.c))
+DATA = $(wildcard sql/$(EXTENSION)--*.sql)
+REGRESS = install explain arguments
+PG_CPPFLAGS = -Isrc -DEXTENSION_VERSION='"$(EXTVERSION)"'
+PG_CFLAGS = -fvisibility=hidden
+SHLIB_LINK = $(if $(filter linux freebsd,$(PORTNAME)),-lrt)
+
+# JIT must not inline our functions: they refer to hidden symbols.
+override with_llvm = no
+
+PGXS := $(shell $(PG_CONFIG) --pgxs)
+include $(PGXS)
+
+$(OBJS): $(wildcard src/*.h src/*/*.h) $(EXTENSION).control
+
+endif
+
+.PHONY: $(SCRIPTED)
+$(SCRIPTED):
+	@scripts/$@ $(ARGS)

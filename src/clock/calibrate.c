@@ -1,0 +1,118 @@
+/*
+ * calibrate.c
+ *	  Measures the counter's frequency, with a bound on the error.
+ *
+ * Preemption or a slow reference widens the bound. It never shifts the result
+ * outside it, which is what lets later checks tell a fault from a busy machine.
+ */
+#include "calibrate.h"
+
+#include <math.h>
+
+#include "counter.h"
+
+#define POINT_TRIES 5
+
+/* A calibration is two halves. Each stops at GOOD_ERROR, or when its time is up. */
+#define HALF_MIN_NS (50 * ONE_MICROSECOND)
+#define HALF_MAX_NS (200 * ONE_MICROSECOND)
+#define GOOD_ERROR 0.001
+#define WORST_ERROR 0.02
+
+/* Each further attempt has four times as long. */
+#define ATTEMPTS 3
+
+/* No CPU's counter lies outside this range. */
+#define LOWEST_HZ 1e6
+#define HIGHEST_HZ 1e11
+
+/* Brackets a counter read between two reference reads, and keeps the tightest bracket. */
+ClockPoint
+TakeClockPoint(clockid_t reference, int64_t good_error_ns)
+{
+	ClockPoint best = {.error_ns = INT64_MAX};
+
+	for (int i = 0; i < POINT_TRIES && best.error_ns > good_error_ns; i++)
+	{
+		int64_t before = ReadPosixClock(reference);
+		int64_t ticks = ReadCounterFenced();
+		int64_t half = (ReadPosixClock(reference) - before) / 2;
+		int64_t error_ns = (half < 0 ? -half : half) + 1;
+
+		if (error_ns < best.error_ns)
+			best = (ClockPoint){ticks, before + half, error_ns};
+	}
+	return best;
+}
+
+/* Returns the mean rate between two points; unknown unless both clocks advanced. */
+CounterRate
+RateBetween(const ClockPoint *from, const ClockPoint *to)
+{
+	double ticks = (double) TicksBetween(from->ticks, to->ticks);
+	double ns = (double) (to->ns - from->ns);
+
+	if (ticks <= 0 || ns <= 0)
+		return (CounterRate){0, INFINITY};
+	return (CounterRate){ticks / ns * ONE_SECOND, (double) (from->error_ns + to->error_ns) / ns + 1 / ticks};
+}
+
+/* Could these be the same rate, give or take a fraction? */
+bool
+RatesAgree(CounterRate a, CounterRate b, double allowance)
+{
+	return a.hz > 0 && b.hz > 0 && fabs(a.hz - b.hz) <= a.hz * a.error + b.hz * (b.error + allowance);
+}
+
+/* Takes points until one gives a good rate since "from", or time is up. */
+static ClockPoint
+MeasureHalf(const ClockPoint *from, int64_t limit_ns)
+{
+	ClockPoint to = *from;
+
+	/* No read takes under a nanosecond, so the count only ends a stuck reference. */
+	for (int64_t points = 0; points < limit_ns / POINT_TRIES; points++)
+	{
+		int64_t elapsed;
+
+		to = TakeClockPoint(RAW_CLOCK, 0);
+		elapsed = to.ns - from->ns;
+		if (elapsed >= limit_ns || (elapsed >= HALF_MIN_NS && RateBetween(from, &to).error <= GOOD_ERROR))
+			break;
+	}
+	return to;
+}
+
+/* Is the reference too coarse, as with the jiffies clock source, to bracket anything? */
+static bool
+ReferenceIsCoarse(void)
+{
+	struct timespec step;
+
+	return clock_getres(RAW_CLOCK, &step) != 0 || TimespecToNs(&step) > ONE_MICROSECOND;
+}
+
+/*
+ * Measures the frequency twice in a row, typically within 0.2 ms. The rate is
+ * unknown if the two never agree.
+ */
+Calibration
+Calibrate(void)
+{
+	int64_t limit_ns = HALF_MAX_NS;
+
+	for (int attempt = 0; attempt < ATTEMPTS && !ReferenceIsCoarse(); attempt++, limit_ns *= 4)
+	{
+		ClockPoint start = TakeClockPoint(RAW_CLOCK, 0);
+		ClockPoint middle = MeasureHalf(&start, limit_ns);
+		ClockPoint end = MeasureHalf(&middle, limit_ns);
+		CounterRate first = RateBetween(&start, &middle);
+		CounterRate second = RateBetween(&middle, &end);
+		CounterRate rate = RateBetween(&start, &end);
+
+		if (first.error <= WORST_ERROR && second.error <= WORST_ERROR && RatesAgree(first, second, RAW_CLOCK_DRIFT) &&
+			rate.hz >= LOWEST_HZ && rate.hz <= HIGHEST_HZ)
+			return (Calibration){rate, start, start.error_ns < end.error_ns ? start.error_ns : end.error_ns};
+	}
+	return (Calibration){.rate = {0, INFINITY}};
+}

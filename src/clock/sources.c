@@ -1,0 +1,157 @@
+/*
+ * sources.c
+ *	  The named clocks. Each has its own loops, so that a loop holds nothing but
+ *	  the read and one store.
+ */
+#include "sources.h"
+
+#include <stddef.h>
+#include <sys/time.h>
+#include <unistd.h>
+#ifdef __linux__
+#include <sys/syscall.h>
+#endif
+
+#include "counter.h"
+#include "watch.h"
+
+/* On 32-bit Linux the system call's timespec need not be the C library's. */
+#if defined(SYS_clock_gettime) && defined(__LP64__)
+#define HAVE_CLOCK_SYSCALL true
+#define CallKernelForTime(time) syscall(SYS_clock_gettime, SYSTEM_CLOCK, time)
+#else
+#define HAVE_CLOCK_SYSCALL false
+#define CallKernelForTime(time) (void) (time)
+#endif
+
+static inline int64_t
+ReadTimeOfDay(void)
+{
+	struct timeval now;
+
+	gettimeofday(&now, NULL);
+	return (int64_t) now.tv_sec * ONE_SECOND + now.tv_usec * ONE_MICROSECOND;
+}
+
+/* Reads the system clock as the C library does when the clock source has no vDSO support. */
+static inline int64_t
+ReadBySystemCall(void)
+{
+	struct timespec now = {0};
+
+	CallKernelForTime(&now);
+	return TimespecToNs(&now);
+}
+
+#define NAME_ENTRY(name, read) #name,
+
+const char *
+ClockName(ClockKind kind)
+{
+	static const char *const names[] = { FOR_EACH_CLOCK(NAME_ENTRY) };
+
+	return names[kind];
+}
+
+static ClockProblem
+OpenCounter(Clock *clock)
+{
+	const char *obstacle;
+
+	GetCounterTrust();
+	obstacle = WhyNotUseCounter(COUNTER_DOUBTED, false);
+	if (obstacle)
+		return (ClockProblem){GetCpuFacts()->has_counter ? "unsteady" : "no counter", obstacle};
+	obstacle = WhyNotUseCounter(COUNTER_DOUBTED, clock->kind == KIND_tsc_ordered);
+	if (obstacle)
+		return (ClockProblem){"no rdtscp", obstacle};
+	clock->scale = MakeScale(ONE_SECOND, GetCounterFrequency().hz);
+	return (ClockProblem){0};
+}
+
+static ClockProblem
+OpenHpetClock(Clock *clock)
+{
+	static const ClockProblem problems[] = {
+		[HPET_OK] = {0},
+		[HPET_ABSENT] = {"no device", HPET_DEVICE " does not exist"},
+		[HPET_DENIED] = {"no access", "the server's operating-system user may not read " HPET_DEVICE},
+		[HPET_UNMAPPABLE] = {"no mmap", "the kernel does not let " HPET_DEVICE " be mapped"},
+		[HPET_INVALID] = {"bad device", HPET_DEVICE " reports an impossible period"},
+	};
+	HpetResult result = OpenHpet(&clock->hpet, HPET_DEVICE);
+
+	clock->scale = clock->hpet.scale;
+	return problems[result];
+}
+
+/* Makes a clock ready to read, unless there is a problem. */
+ClockProblem
+OpenClock(Clock *clock, ClockKind kind)
+{
+	*clock = (Clock){.kind = kind, .scale = SCALE_NS};
+	if (kind == KIND_tsc || kind == KIND_tsc_ordered)
+		return OpenCounter(clock);
+	if (kind == KIND_hpet)
+		return OpenHpetClock(clock);
+	if ((kind == KIND_syscall && !HAVE_CLOCK_SYSCALL) || (kind == KIND_monotonic_raw && !HAVE_RAW_CLOCK))
+		return (ClockProblem){"no support", "this platform does not have it"};
+	return (ClockProblem){0};
+}
+
+void
+CloseClock(Clock *clock)
+{
+	CloseHpet(&clock->hpet);
+}
+
+/* Reads "reads" times, and does USE_STEP with each difference. */
+#define LOOP_CASE(name, read) \
+	case KIND_##name: \
+		for (int i = 0; i < reads; i++) \
+		{ \
+			int64_t now = (read); \
+\
+			USE_STEP(TicksBetween(previous, now)); \
+			previous = now; \
+		} \
+		break;
+
+/* Counts the differences that follow the reading "previous". Returns the last reading. */
+int64_t
+TallyReads(Clock *clock, int64_t previous, int reads, Histogram *histogram)
+{
+#define USE_STEP(ticks) AddStep(histogram, ticks)
+	switch (clock->kind)
+	{
+		FOR_EACH_CLOCK(LOOP_CASE)
+		default:
+			break;
+	}
+	return previous;
+#undef USE_STEP
+}
+
+/* Like TallyReads, but stores each difference, in ticks. */
+int64_t
+RecordReads(Clock *clock, int64_t previous, int reads, int64_t *steps)
+{
+#define USE_STEP(ticks) steps[i] = (ticks)
+	switch (clock->kind)
+	{
+		FOR_EACH_CLOCK(LOOP_CASE)
+		default:
+			break;
+	}
+	return previous;
+#undef USE_STEP
+}
+
+/* Returns a reading to start a loop from, after one that warms the caches. */
+int64_t
+ReadClock(Clock *clock)
+{
+	int64_t steps[2];
+
+	return RecordReads(clock, 0, 2, steps);
+}

@@ -1,0 +1,13 @@
+/*
+ * attach.h
+ *	  Putting our wrappers on a plan.
+ */
+#ifndef TSC_ATTACH_H
+#define TSC_ATTACH_H
+
+#include "executor/state.h"
+
+extern void LearnCoreWrappers(void);
+extern void AttachWrappers(TimedQuery *query);
+
+#endif

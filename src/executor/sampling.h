@@ -1,0 +1,14 @@
+/*
+ * sampling.h
+ *	  Sampled mode, apart from its hot path.
+ */
+#ifndef TSC_SAMPLING_H
+#define TSC_SAMPLING_H
+
+#include "executor/state.h"
+
+extern TupleTableSlot *CallCold(PlanState *node);
+extern void ChargeSamples(PlanState *node, int64 start);
+extern void StopSampling(TimedQuery *query);
+
+#endif

@@ -1,0 +1,16 @@
+/*
+ * arguments.h
+ *	  Checking the arguments of SQL functions.
+ */
+#ifndef TSC_ARGUMENTS_H
+#define TSC_ARGUMENTS_H
+
+#include "fmgr.h"
+
+#include "clock/sources.h"
+
+extern int64 GetDurationArg(FunctionCallInfo fcinfo, int index);
+extern int GetCountArg(FunctionCallInfo fcinfo, int index, const char *name, int limit);
+extern ClockKind GetClockArg(FunctionCallInfo fcinfo, int index);
+
+#endif

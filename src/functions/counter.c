@@ -1,0 +1,98 @@
+/*
+ * counter.c
+ *	  pg_tsc_cycles, pg_tsc_cycles_to_seconds and pg_tsc_check_cpus: the raw counter.
+ */
+#include "postgres.h"
+
+#include "compat.h"
+
+#include "clock/counter.h"
+#include "clock/cpus.h"
+#include "clock/watch.h"
+#include "functions/rows.h"
+
+SQL_FUNCTION(pg_tsc_cycles);
+SQL_FUNCTION(pg_tsc_cycles_to_seconds);
+SQL_FUNCTION(pg_tsc_check_cpus);
+
+/* Fails unless the counter is calibrated. A doubt is no obstacle to looking at it. */
+static void
+RequireCounter(void)
+{
+	Trust trust = GetCounterTrust();
+
+	if (trust.level == COUNTER_UNUSABLE)
+		ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED), errmsg("there is no usable cycle counter"),
+			errdetail("It cannot be used, because %s.", trust.reason),
+			errhint("Use clock_timestamp() to measure time. pg_tsc_status() tells more."));
+}
+
+Datum
+pg_tsc_cycles(PG_FUNCTION_ARGS)
+{
+	RequireCounter();
+	PG_RETURN_INT64(ReadCounterFenced());
+}
+
+Datum
+pg_tsc_cycles_to_seconds(PG_FUNCTION_ARGS)
+{
+	RequireCounter();
+	PG_RETURN_FLOAT8((double) PG_GETARG_INT64(0) / GetCounterFrequency().hz);
+}
+
+static void
+ReportAffinityFailure(void)
+{
+	int sqlstate = errno == ENOSYS ? ERRCODE_FEATURE_NOT_SUPPORTED : ERRCODE_SYSTEM_ERROR;
+
+	ereport(ERROR, errcode(sqlstate), errmsg("could not move this backend between CPUs: %m"),
+		errhint("This function needs Linux, and a server that may call sched_setaffinity()."));
+}
+
+static const char *
+Verdict(const CpuOffset *offset, int64 middle)
+{
+	if (offset->backward_steps == 0)
+		return "in step";
+	if (offset->at_least > offset->at_most)
+		return "out of step: unsteady";
+	return middle > 0 ? "out of step: ahead" : "out of step: behind";
+}
+
+/* Compares every allowed CPU with the first, which is compared with itself. */
+Datum
+pg_tsc_check_cpus(PG_FUNCTION_ARGS)
+{
+	Rows rows = BeginRows(fcinfo);
+	int *cpus = palloc(MAX_CPUS * sizeof(int));
+	int count = ListAllowedCpus(cpus);
+	TickScale scale;
+
+	if (count < 0)
+		ReportAffinityFailure();
+
+	/* A session that gave the counter up is the one that most needs to know why. */
+	if (GetCounterScale() == 0)
+		RequireCounter();
+	scale = GetCounterScale();
+
+	for (int i = 0; i < count; i++)
+	{
+		CpuOffset offset;
+		int64 middle;
+
+		CHECK_FOR_INTERRUPTS();
+		if (!CompareCpus(cpus[0], cpus[i], &offset))
+			ReportAffinityFailure();
+		middle = i == 0 ? 0 : offset.at_least / 2 + offset.at_most / 2;
+
+		AddValue(&rows, Int32GetDatum(cpus[i]));
+		AddBigint(&rows, TicksToNs(middle, scale));
+		AddBigint(&rows, i == 0 ? 0 : TicksToNs(Max(offset.at_most, offset.at_least) - middle, scale));
+		AddBigint(&rows, offset.backward_steps);
+		AddText(&rows, Verdict(&offset, middle));
+		EndRow(&rows);
+	}
+	return (Datum) 0;
+}

@@ -1,0 +1,25 @@
+/*
+ * measure.h
+ *	  Reading a clock back to back inside a backend.
+ */
+#ifndef TSC_MEASURE_H
+#define TSC_MEASURE_H
+
+#include "clock/sources.h"
+
+/* A read that costs this much is slow, as in PostgreSQL's pg_test_timing manual. */
+#define SLOW_READ_NS 100
+
+typedef struct Measurement
+{
+	Histogram histogram;
+	double loop_ns;
+} Measurement;
+
+extern Clock *TryOpenClock(ClockKind kind, ClockProblem *problem);
+extern Clock *OpenClockOrFail(ClockKind kind);
+extern Measurement *MeasureClock(Clock *clock, int64 duration_ns);
+extern int64 *RecordClock(Clock *clock, int count);
+extern double QuickReadCost(ClockKind kind);
+
+#endif

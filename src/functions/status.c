@@ -1,0 +1,122 @@
+/*
+ * status.c
+ *	  pg_tsc_status: what this session times by, why, and what would be better.
+ */
+#include "postgres.h"
+
+#include "compat.h"
+
+#include "clock/sampler.h"
+#include "executor/query.h"
+#include "functions/measure.h"
+#include "functions/preload.h"
+#include "functions/rows.h"
+
+SQL_FUNCTION(pg_tsc_status);
+
+static void
+AddItem(Rows *rows, const char *name, const char *value)
+{
+	AddText(rows, name);
+	AddText(rows, value && value[0] ? value : NULL);
+	EndRow(rows);
+}
+
+static char *
+Decimal(int64 value)
+{
+	return psprintf(INT64_FORMAT, value);
+}
+
+/* Says why the mode came to this clock, and on a second line why it does not sample. */
+static const char *
+Reason(const ModeChoice *choice, const Trust *trust)
+{
+	const char *reason = choice->no_counter ? choice->no_counter : trust->reason;
+
+	if (timing_mode == MODE_OFF)
+		return "the mode is off, so PostgreSQL times plan nodes itself";
+	if (timing_mode == MODE_SYSTEM)
+		return "the mode asks for the system clock";
+	if (!choice->no_counter && trust->level == COUNTER_DOUBTED)
+		return psprintf("the mode asks for the cycle counter, although\n%s", reason);
+	if (timing_mode == MODE_SAMPLED && choice->mode != MODE_SAMPLED)
+		return psprintf("%s;\ntiming is exact, not sampled, because %s", reason, WhyNoSampler());
+	return reason;
+}
+
+/* Returns SQL with comments, so that the whole of it can be run. Goes by measured costs, not names. */
+static char *
+Advice(const ModeChoice *choice, const KernelFacts *kernel, double read_ns)
+{
+	double system_ns = choice->clock == KIND_system ? read_ns : QuickReadCost(KIND_system);
+	const char *better = BetterClocksource(kernel);
+	const char *preload = PreloadAdvice();
+	StringInfoData advice;
+
+	initStringInfo(&advice);
+	if (preload)
+		appendStringInfo(&advice, "\n%s", preload);
+	if (read_ns >= SLOW_READ_NS && choice->mode != MODE_SAMPLED && WhyNoSampler() == NULL)
+		appendStringInfo(&advice,
+			"\n-- A clock read takes %.0f ns, which distorts timed plans. Sampling avoids most reads:\n%s", read_ns,
+			"SET " MODE_SETTING " = sampled;");
+	if (system_ns >= SLOW_READ_NS && better && ClocksourceCommand())
+		appendStringInfo(&advice,
+			"\n-- The system clock takes %.0f ns to read. To try a faster source, root can run:\n"
+			"-- name=%s\n-- %s",
+			system_ns, better, ClocksourceCommand());
+	if (GetCounterHealth()->abandoned)
+		appendStringInfo(&advice,
+			"\n-- A new connection will try the cycle counter again. If it fails again, see\n"
+			"-- pg_tsc_check_cpus(), and set " MODE_SETTING " to system.");
+	return advice.len > 0 ? advice.data + 1 : NULL;
+}
+
+static void
+AddCounterItems(Rows *rows, const Trust *trust)
+{
+	const CpuFacts *cpu = GetCpuFacts();
+	const CounterHealth *health = GetCounterHealth();
+	bool usable = trust->level != COUNTER_UNUSABLE;
+	Frequency frequency = usable ? GetCounterFrequency() : (Frequency){0};
+
+	AddItem(rows, "frequency_hz", usable ? psprintf("%.0f", frequency.hz) : NULL);
+	AddItem(rows, "frequency_source", frequency.source);
+	AddItem(rows, "invariant", cpu->invariant ? "yes" : "no");
+	AddItem(rows, "counter_faults", Decimal(health->faults));
+	AddItem(rows, "last_fault", health->last_fault ? psprintf("the cycle counter %s", health->last_fault) : NULL);
+	AddItem(rows, "hypervisor", HypervisorName(cpu));
+}
+
+Datum
+pg_tsc_status(PG_FUNCTION_ARGS)
+{
+	Rows rows = BeginRows(fcinfo);
+	Trust trust = GetCounterTrust();
+	ModeChoice choice;
+	KernelFacts kernel;
+	double read_ns;
+
+	/* Find out now, so that the choice is the one a query would end up with. */
+	if (timing_mode == MODE_SAMPLED)
+		WhyNoSampler();
+	choice = ResolveMode(timing_mode);
+	read_ns = QuickReadCost(choice.clock);
+	GatherKernelFacts(&kernel);
+
+	AddItem(&rows, "version", EXTENSION_VERSION);
+	AddItem(&rows, "mode", ModeName(timing_mode));
+	AddItem(&rows, "clock", ClockName(choice.clock));
+	AddItem(&rows, "reason", Reason(&choice, &trust));
+	AddItem(&rows, "read_ns", psprintf("%.1f", read_ns));
+	AddCounterItems(&rows, &trust);
+	AddItem(&rows, "kernel_clocksource", kernel.clocksource);
+	AddItem(&rows, "available_clocksources", kernel.available);
+	AddItem(&rows, "loaded_by", HowLoaded());
+	AddItem(&rows, "queries_timed", Decimal(query_stats.count));
+	AddItem(&rows, "last_query_mode", query_stats.count ? ModeName(query_stats.last_mode) : NULL);
+	AddItem(&rows, "last_query_samples", query_stats.count ? Decimal(query_stats.last_samples) : NULL);
+	AddItem(&rows, "advice", Advice(&choice, &kernel, read_ns));
+	return (Datum) 0;
+}

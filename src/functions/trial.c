@@ -1,0 +1,213 @@
+/*
+ * trial.c
+ *	  Runs a statement as EXPLAIN ANALYZE does, through every module's hooks and
+ *	  with the caller's rights, in subtransactions that are always rolled back.
+ */
+#include "postgres.h"
+
+#include "compat.h"
+
+#include "access/xact.h"
+#include "nodes/nodeFuncs.h"
+#include "tcop/utility.h"
+#include "utils/resowner.h"
+#include "utils/snapmgr.h"
+
+#include "clock/system.h"
+#include "functions/trial.h"
+
+#define WRITES_HINT "Pass allow_writes => true. Each run is then rolled back, but leaves dead rows and WAL."
+
+typedef struct TrialRun
+{
+	TimingMode mode;
+	int instrument_options;
+	int64 elapsed_ns;
+} TrialRun;
+
+typedef struct TrialBody
+{
+	void (*function)(Trial *trial, void *arg);
+	void *arg;
+} TrialBody;
+
+/* Calls a function in a subtransaction. The rollback also restores settings and XactReadOnly. */
+static void
+CallAndRollBack(Trial *trial, void (*function)(Trial *trial, void *arg), void *arg)
+{
+	MemoryContext context = CurrentMemoryContext;
+	ResourceOwner owner = CurrentResourceOwner;
+	ErrorData *volatile error = NULL;
+
+	BeginInternalSubTransaction(NULL);
+	MemoryContextSwitchTo(context);
+	PG_TRY();
+	{
+		function(trial, arg);
+	}
+	PG_CATCH();
+	{
+		MemoryContextSwitchTo(context);
+		error = CopyErrorData();
+		FlushErrorState();
+	}
+	PG_END_TRY();
+	RollbackAndReleaseCurrentSubTransaction();
+	MemoryContextSwitchTo(context);
+	CurrentResourceOwner = owner;
+
+	if (error && error->sqlerrcode == ERRCODE_READ_ONLY_SQL_TRANSACTION && !XactReadOnly && !error->hint)
+		error->hint = WRITES_HINT;
+	if (error)
+		ReThrowError(error);
+}
+
+/* Makes an error's position point into the user's statement, not the one that called us. */
+static void
+LocateError(void *text)
+{
+	int position = geterrposition();
+
+	if (position > 0)
+	{
+		errposition(0);
+		internalerrposition(position);
+		internalerrquery(text);
+	}
+}
+
+static void
+Refuse(const char *what, const char *hint)
+{
+	ereport(ERROR, errcode(ERRCODE_INVALID_PARAMETER_VALUE), errmsg("cannot compare %s", what), errhint("%s", hint));
+}
+
+static RawStmt *
+ParseOneStatement(const char *text)
+{
+	const char *hint = "Pass one SELECT, VALUES, INSERT, UPDATE, DELETE or MERGE statement.";
+	List *statements = pg_parse_query(text);
+	Node *statement;
+
+	if (list_length(statements) != 1)
+		Refuse(statements ? "several statements at once" : "an empty query", hint);
+	statement = linitial_node(RawStmt, statements)->stmt;
+	if (IsA(statement, ExplainStmt))
+		Refuse("an EXPLAIN", "Pass the statement itself, without EXPLAIN.");
+	if (!IsA(statement, SelectStmt) && !IsA(statement, InsertStmt) && !IsA(statement, UpdateStmt) &&
+		!IsA(statement, DeleteStmt) && !IsMergeStmt(statement))
+		Refuse("a utility command", hint);
+	return linitial(statements);
+}
+
+static void
+PlanTrial(Trial *trial)
+{
+	List *queries = pg_analyze_and_rewrite_fixedparams(ParseOneStatement(trial->text), trial->text, NULL, 0, NULL);
+	PlannedStmt *plan;
+
+	if (list_length(queries) != 1)
+		Refuse("a statement that rules turn into several, or none", "Pass one of the statements that the rules run.");
+	if (linitial_node(Query, queries)->commandType == CMD_UTILITY)
+		Refuse("a statement that has no plan of its own", "Pass a plain query, without INTO.");
+
+	plan = trial->plan = pg_plan_query(linitial(queries), trial->text, CURSOR_OPT_PARALLEL_OK, NULL);
+
+	/* A read-only transaction would still let it write to temporary tables. */
+	if (!trial->allow_writes && !CommandIsReadOnly(plan))
+		ereport(ERROR, errcode(ERRCODE_READ_ONLY_SQL_TRANSACTION),
+			errmsg("cannot compare a statement that writes or locks rows"), errhint(WRITES_HINT));
+}
+
+static void
+PlanAndCall(Trial *trial, void *arg)
+{
+	const TrialBody *body = arg;
+	ErrorContextCallback locator = {error_context_stack, LocateError, (void *) trial->text};
+
+	XactReadOnly |= !trial->allow_writes;
+	error_context_stack = &locator;
+	PlanTrial(trial);
+	error_context_stack = locator.previous;
+	body->function(trial, body->arg);
+}
+
+/* Plans the statement, and calls a function that may pass it to RunTrial. */
+void
+WithTrial(Trial *trial, void (*body)(Trial *trial, void *arg), void *arg)
+{
+	CallAndRollBack(trial, PlanAndCall, &(TrialBody){body, arg});
+}
+
+typedef struct CallCount
+{
+	Bitmapset *seen;
+	double calls;
+} CallCount;
+
+/* A node is called once for each row and once more for each loop, unless it returns all at once. */
+static bool
+CountCalls(PlanState *node, void *arg)
+{
+	CallCount *count = arg;
+	Instrumentation *instr = node->instrument;
+
+	if (instr == NULL || bms_is_member(Max(node->plan->plan_node_id, 0), count->seen))
+		return false;
+	count->seen = bms_add_member(count->seen, Max(node->plan->plan_node_id, 0));
+	count->calls += instr->nloops + instr->running;
+	if (!IsA(node, HashState) && !IsA(node, BitmapIndexScanState))
+		count->calls += instr->ntuples + instr->tuplecount;
+	return planstate_tree_walker(node, CountCalls, count);
+}
+
+static void
+ExecuteTrial(Trial *trial, void *arg)
+{
+	TrialRun *run = arg;
+	QueryDesc *desc;
+	int64 start;
+
+	set_config_option(MODE_SETTING, ModeName(run->mode), PGC_USERSET, PGC_S_SESSION, GUC_ACTION_LOCAL, true, 0, false);
+	PushCopiedSnapshot(GetActiveSnapshot());
+	UpdateActiveSnapshotCommandId();
+	desc = CreateQueryDesc(trial->plan, trial->text, GetActiveSnapshot(), InvalidSnapshot, None_Receiver, NULL, NULL,
+		run->instrument_options);
+
+	start = ReadSystemClock();
+	ExecutorStart(desc, 0);
+	if (desc->estate->es_instrument != run->instrument_options)
+		ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+			errmsg("another module instruments the runs, so there is no plain run to compare with"),
+			errhint("If it is auto_explain, SET auto_explain.log_nested_statements = off, "
+					"or auto_explain.log_analyze = off."));
+	ExecutorRunToEnd(desc);
+	ExecutorFinish(desc);
+	run->elapsed_ns = ReadSystemClock() - start;
+
+	if (run->instrument_options)
+	{
+		CallCount count = {0};
+
+		CountCalls(desc->planstate, &count);
+		trial->node_calls = count.calls;
+		bms_free(count.seen);
+	}
+
+	start = ReadSystemClock();
+	ExecutorEnd(desc);
+	run->elapsed_ns += ReadSystemClock() - start;
+	FreeQueryDesc(desc);
+	PopActiveSnapshot();
+}
+
+/* Returns what EXPLAIN would call the execution time, in nanoseconds. */
+int64
+RunTrial(Trial *trial, TimingMode mode, int instrument_options)
+{
+	TrialRun run = {mode, instrument_options, 0};
+
+	CHECK_FOR_INTERRUPTS();
+	CallAndRollBack(trial, ExecuteTrial, &run);
+	return run.elapsed_ns;
+}

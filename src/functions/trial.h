@@ -1,0 +1,23 @@
+/*
+ * trial.h
+ *	  Planning a user's statement, and running it without keeping anything.
+ */
+#ifndef TSC_TRIAL_H
+#define TSC_TRIAL_H
+
+#include "nodes/plannodes.h"
+
+#include "executor/mode.h"
+
+typedef struct Trial
+{
+	const char *text;
+	bool allow_writes;
+	PlannedStmt *plan;
+	double node_calls; /* in the last instrumented run */
+} Trial;
+
+extern void WithTrial(Trial *trial, void (*body)(Trial *trial, void *arg), void *arg);
+extern int64 RunTrial(Trial *trial, TimingMode mode, int instrument_options);
+
+#endif
