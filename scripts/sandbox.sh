@@ -85,3 +85,12 @@ create_sandbox() {
 	copy_sources "$SANDBOX/build"
 	pgxs_make -C "$SANDBOX/build" install DESTDIR="$SANDBOX/root"
 }
+
+# Adds the libraries of test/modules.
+install_test_modules() {
+	mkdir -p "$SANDBOX/build/test"
+	cp -R "$ROOT/test/modules" "$SANDBOX/build/test"
+	pgxs_make -C "$SANDBOX/build/test/modules" install DESTDIR="$SANDBOX/root"
+	SANDBOX_LIBDIR=$(sandbox_dir pkglibdir)
+	export SANDBOX_LIBDIR
+}

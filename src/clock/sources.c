@@ -105,7 +105,7 @@ CloseClock(Clock *clock)
 	CloseHpet(&clock->hpet);
 }
 
-/* Reads "reads" times, and does USE_STEP with each difference. */
+/* Takes "reads" readings after "previous", and runs USE_STEP with the i-th difference. */
 #define LOOP_CASE(name, read) \
 	case KIND_##name: \
 		for (int i = 0; i < reads; i++) \
@@ -117,34 +117,39 @@ CloseClock(Clock *clock)
 		} \
 		break;
 
-/* Counts the differences that follow the reading "previous". Returns the last reading. */
+#define READ_LOOP() \
+	switch (clock->kind) \
+	{ \
+		FOR_EACH_CLOCK(LOOP_CASE) \
+		default: \
+			break; \
+	}
+
+/*
+ * Counts the differences that follow the reading "previous", and returns the
+ * last reading. Each is counted one read late: an increment that has to wait
+ * for the counter would hold up the next read, and add half to its cost.
+ */
 int64_t
 TallyReads(Clock *clock, int64_t previous, int reads, Histogram *histogram)
 {
-#define USE_STEP(ticks) AddStep(histogram, ticks)
-	switch (clock->kind)
-	{
-		FOR_EACH_CLOCK(LOOP_CASE)
-		default:
-			break;
-	}
-	return previous;
+	int64_t pending = 0;
+
+#define USE_STEP(ticks) (i > 0 ? AddStep(histogram, pending) : (void) 0, pending = (ticks))
+	READ_LOOP();
 #undef USE_STEP
+	AddStep(histogram, pending);
+	return previous;
 }
 
 /* Like TallyReads, but stores each difference, in ticks. */
 int64_t
 RecordReads(Clock *clock, int64_t previous, int reads, int64_t *steps)
 {
-#define USE_STEP(ticks) steps[i] = (ticks)
-	switch (clock->kind)
-	{
-		FOR_EACH_CLOCK(LOOP_CASE)
-		default:
-			break;
-	}
-	return previous;
+#define USE_STEP(ticks) (steps[i] = (ticks))
+	READ_LOOP();
 #undef USE_STEP
+	return previous;
 }
 
 /* Returns a reading to start a loop from, after one that warms the caches. */

@@ -72,6 +72,11 @@ DiffersWide(const void *a, const void *b, size_t size)
 	UNROLLED
 	for (; at + 32 <= size; at += 32)
 		bits |= LANES_AT(Lanes4, a, at) ^ LANES_AT(Lanes4, b, at);
+	if (at + 16 <= size)
+	{
+		bits |= _mm256_broadcastsi128_si256((__m128i) (LANES_AT(Lanes2, a, at) ^ LANES_AT(Lanes2, b, at)));
+		at += 16;
+	}
 	return !_mm256_testz_si256(bits, bits) || DiffersNarrow((const char *) a + at, (const char *) b + at, size - at);
 }
 

@@ -105,9 +105,18 @@ CallCold(PlanState *node)
 	return slot;
 }
 
-/* Ends a hot call during which the sampled clock moved on from "start". */
-void
-ChargeSamples(PlanState *node, int64 start)
+/* Begins a hot call for which the sampled clock has no reading. */
+TupleTableSlot *
+CallStale(PlanState *node)
+{
+	if (SamplerIsRunning())
+		ReadSampler();
+	return PeekSampler() == SAMPLER_STALE ? CallCold(node) : running.query->hot_wrapper.function(node);
+}
+
+/* Ends a hot call during which the sampled clock moved on from "start". Returns "slot". */
+TupleTableSlot *
+ChargeSamples(PlanState *node, int64 start, TupleTableSlot *slot)
 {
 	int64 elapsed = ReadSampler() - start;
 	TimedNode *timed = FindRunningNode(node);
@@ -126,4 +135,5 @@ ChargeSamples(PlanState *node, int64 start)
 		instr->total += (double) elapsed / ONE_SECOND;
 		instr->startup += instr->running ? 0 : (double) elapsed / ONE_SECOND;
 	}
+	return slot;
 }

@@ -8,7 +8,8 @@
 #include "executor/state.h"
 
 extern TupleTableSlot *CallCold(PlanState *node);
-extern void ChargeSamples(PlanState *node, int64 start);
+extern pg_attribute_cold TupleTableSlot *CallStale(PlanState *node);
+extern pg_attribute_cold TupleTableSlot *ChargeSamples(PlanState *node, int64 start, TupleTableSlot *slot);
 extern void StopSampling(TimedQuery *query);
 
 #endif

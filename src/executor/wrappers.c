@@ -52,6 +52,21 @@ CallAsCore(PlanState *node)
 	return slot;
 }
 
+/* Rare work passes the slot through, so that the wrapper need not save a register for it. */
+static pg_noinline TupleTableSlot *
+ChargeBuffers(PlanState *node, const BufferUsage *start, TupleTableSlot *slot)
+{
+	BufferUsageAccumDiff(&node->instrument->bufusage, &pgBufferUsage, start);
+	return slot;
+}
+
+static pg_noinline TupleTableSlot *
+ChargeWal(PlanState *node, const WalUsage *start, TupleTableSlot *slot)
+{
+	WalUsageAccumDiff(&node->instrument->walusage, &pgWalUsage, start);
+	return slot;
+}
+
 static pg_attribute_always_inline int64
 ReadTime(Timing timing)
 {
@@ -82,7 +97,6 @@ CallNode(PlanState *node, Timing timing, int usage, CopyFunction copy, DiffersFu
 	WalUsage wal;
 	int64 start;
 	TupleTableSlot *slot;
-	Instrumentation *instr;
 
 	if (unlikely(wanted_id != WRAPPER_ID(timing, usage) || (exact ? !timed : node->state != running.estate)))
 		return CallAsCore(node);
@@ -91,11 +105,7 @@ CallNode(PlanState *node, Timing timing, int usage, CopyFunction copy, DiffersFu
 	if (timing == TIMING_SAMPLED)
 	{
 		if (unlikely(start == SAMPLER_STALE))
-		{
-			if (!SamplerIsRunning())
-				return CallCold(node);
-			start = ReadSampler();
-		}
+			return CallStale(node);
 		running.node = node;
 	}
 	if (usage & USE_BUFFERS)
@@ -106,26 +116,25 @@ CallNode(PlanState *node, Timing timing, int usage, CopyFunction copy, DiffersFu
 	/* Not to be cached: a Parallel Hash Join changes it after start-up. */
 	slot = node->ExecProcNodeReal(node);
 
-	instr = node->instrument;
 	if (exact)
-		AddCallTime(&timed->exact, instr, TicksBetween(start, ReadTime(timing)));
+		AddCallTime(&timed->exact, node->instrument, TicksBetween(start, ReadTime(timing)));
 	if (timing == TIMING_SAMPLED)
 	{
 		running.node = caller;
 		if (unlikely(PeekSampler() != start))
-			ChargeSamples(node, start);
+			slot = ChargeSamples(node, start, slot);
 	}
 
 	/* Most calls touch no buffer, and no one counter says so for all the others. */
 	if ((usage & USE_BUFFERS) && unlikely(differs(&buffers, &pgBufferUsage, sizeof(buffers))))
-		BufferUsageAccumDiff(&instr->bufusage, &pgBufferUsage, &buffers);
+		slot = ChargeBuffers(node, &buffers, slot);
 	if ((usage & USE_WAL) && unlikely(differs(&wal, &pgWalUsage, sizeof(wal))))
-		WalUsageAccumDiff(&instr->walusage, &pgWalUsage, &wal);
+		slot = ChargeWal(node, &wal, slot);
 
 	/* Only now: an index scan may rescan itself, and so end a loop, during the call. */
-	instr->running = true;
+	node->instrument->running = true;
 	if (likely(!TupIsNull(slot)))
-		instr->tuplecount += 1;
+		node->instrument->tuplecount += 1;
 	return slot;
 }
 

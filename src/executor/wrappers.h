@@ -8,6 +8,6 @@
 #include "executor/state.h"
 
 extern void ChooseWrappers(TimedQuery *query);
-extern TupleTableSlot *CallAsCore(PlanState *node);
+extern pg_attribute_cold TupleTableSlot *CallAsCore(PlanState *node);
 
 #endif

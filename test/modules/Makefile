@@ -1,0 +1,10 @@
+# Libraries that tests and benchmarks load into throwaway servers.
+MODULES = meddler fake_system
+PG_CPPFLAGS = -I../../src
+override with_llvm = no
+
+PG_CONFIG ?= pg_config
+PGXS := $(shell $(PG_CONFIG) --pgxs)
+include $(PGXS)
+
+fake_system$(DLSUFFIX): LDFLAGS_SL += -Wl,--no-as-needed -ldl

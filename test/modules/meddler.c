@@ -1,0 +1,203 @@
+/*
+ * meddler.c
+ *	  A module that does to plans what other extensions do, and reports on them.
+ *
+ * meddler.action is one of:
+ *	 wrap		replace every node's ExecProcNode with our own, at start-up
+ *	 chain		put ours around whatever is there, before each run
+ *	 spread		copy the top node's ExecProcNode to all nodes, before each run
+ *	 lend		give all nodes the ExecProcNode that the last query's top node ended with
+ *	 share		let the members of the top Append share one Instrumentation
+ *	 renumber	give all nodes the same id
+ *	 set_mode	set pg_tsc_instr.mode to off between start-up and the run
+ *
+ * With meddler.report on, each process sends a NOTICE for each node.
+ */
+#include "postgres.h"
+
+#include "compat.h"
+
+#include <dlfcn.h>
+#include <signal.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "access/parallel.h"
+#include "nodes/nodeFuncs.h"
+#include "utils/builtins.h"
+
+PG_MODULE_MAGIC;
+
+SQL_FUNCTION(meddler_calls);
+SQL_FUNCTION(meddler_timer_armed);
+SQL_FUNCTION(meddler_interruptions);
+SQL_FUNCTION(meddler_sabotage_timer);
+
+static char *action;
+static bool report;
+static int64 calls;
+static ExecProcNodeMtd chained[64];
+static ExecProcNodeMtd borrowed;
+static ExecutorStart_hook_type next_start;
+static ExecutorRun_hook_type next_run;
+static ExecutorEnd_hook_type next_end;
+
+static bool
+Doing(const char *name, const QueryDesc *desc)
+{
+	return desc->instrument_options && strcmp(action, name) == 0;
+}
+
+static TupleTableSlot *
+OwnWrapper(PlanState *node)
+{
+	TupleTableSlot *slot;
+
+	calls++;
+	InstrStartNode(node->instrument);
+	slot = node->ExecProcNodeReal(node);
+	InstrStopNode(node->instrument, TupIsNull(slot) ? 0 : 1);
+	return slot;
+}
+
+static TupleTableSlot *
+ChainingWrapper(PlanState *node)
+{
+	calls++;
+	return chained[node->plan->plan_node_id](node);
+}
+
+static bool
+SetWrapper(PlanState *node, void *wrapper)
+{
+	if (wrapper == ChainingWrapper && node->ExecProcNode != ChainingWrapper)
+		chained[node->plan->plan_node_id] = node->ExecProcNode;
+	node->ExecProcNode = wrapper;
+	return planstate_tree_walker(node, SetWrapper, wrapper);
+}
+
+static bool
+Renumber(PlanState *node, void *unused)
+{
+	node->plan->plan_node_id = 0;
+	return planstate_tree_walker(node, Renumber, NULL);
+}
+
+/* Names the library that the node's wrapper is in, and its rows. */
+static bool
+Report(PlanState *node, void *unused)
+{
+	Dl_info library = {0};
+
+	dladdr((void *) node->ExecProcNode, &library);
+	elog(NOTICE, "%s %s %s %.0f", IsParallelWorker() ? "worker" : "leader", IsA(node, HashJoinState) ? "join" : "other",
+		strstr(library.dli_fname, "/pg_tsc_instr.") ? "ours" : "theirs",
+		node->instrument->ntuples + node->instrument->tuplecount);
+	return planstate_tree_walker(node, Report, NULL);
+}
+
+static void
+MeddleAtStart(QueryDesc *desc, int eflags)
+{
+	next_start(desc, eflags);
+	if (Doing("wrap", desc))
+		SetWrapper(desc->planstate, OwnWrapper);
+	if (Doing("renumber", desc))
+		Renumber(desc->planstate, NULL);
+	if (Doing("share", desc))
+	{
+		AppendState *append = castNode(AppendState, desc->planstate);
+
+		for (int i = 1; i < append->as_nplans; i++)
+			append->appendplans[i]->instrument = append->appendplans[0]->instrument;
+	}
+	if (Doing("set_mode", desc) && !IsParallelWorker())
+		SetConfigOption("pg_tsc_instr.mode", "off", PGC_USERSET, PGC_S_SESSION);
+}
+
+static void
+MeddleAtRun(EXECUTOR_RUN_PARAMS)
+{
+	if (Doing("chain", queryDesc))
+		SetWrapper(queryDesc->planstate, ChainingWrapper);
+	if (Doing("spread", queryDesc))
+		SetWrapper(queryDesc->planstate, queryDesc->planstate->ExecProcNode);
+	if (strcmp(action, "lend") == 0 && borrowed)
+		SetWrapper(queryDesc->planstate, borrowed);
+	next_run(EXECUTOR_RUN_ARGS);
+}
+
+static void
+MeddleAtEnd(QueryDesc *desc)
+{
+	if (Doing("", desc))
+		borrowed = desc->planstate->ExecProcNode;
+	if (report && desc->instrument_options)
+		Report(desc->planstate, NULL);
+	next_end(desc);
+}
+
+void
+_PG_init(void)
+{
+	DefineCustomStringVariable("meddler.action", "What to do.", NULL, &action, "", PGC_USERSET, 0, NULL, NULL, NULL);
+	DefineCustomBoolVariable("meddler.report", "Report.", NULL, &report, false, PGC_USERSET, 0, NULL, NULL, NULL);
+	next_start = ExecutorStart_hook ? ExecutorStart_hook : standard_ExecutorStart;
+	next_run = ExecutorRun_hook ? ExecutorRun_hook : standard_ExecutorRun;
+	next_end = ExecutorEnd_hook ? ExecutorEnd_hook : standard_ExecutorEnd;
+	ExecutorStart_hook = MeddleAtStart;
+	ExecutorRun_hook = MeddleAtRun;
+	ExecutorEnd_hook = MeddleAtEnd;
+}
+
+Datum
+meddler_calls(PG_FUNCTION_ARGS)
+{
+	PG_RETURN_INT64(calls);
+}
+
+/* Is the first POSIX timer of this process armed? NULL if it has none. Core creates none. */
+Datum
+meddler_timer_armed(PG_FUNCTION_ARGS)
+{
+	struct itimerspec left;
+
+	if (syscall(SYS_timer_gettime, 0, &left) != 0)
+		PG_RETURN_NULL();
+	PG_RETURN_BOOL(left.it_value.tv_sec != 0 || left.it_value.tv_nsec != 0);
+}
+
+/* Sleeps for some milliseconds, and returns how often a signal cut that short. */
+Datum
+meddler_interruptions(PG_FUNCTION_ARGS)
+{
+	struct timespec left = {PG_GETARG_INT32(0) / 1000, PG_GETARG_INT32(0) % 1000 * 1000000L};
+	int count = 0;
+
+	while (nanosleep(&left, &left) != 0)
+		count++;
+	PG_RETURN_INT32(count);
+}
+
+/* Makes a timer impossible: by a limit, or by taking or blocking all realtime signals. */
+Datum
+meddler_sabotage_timer(PG_FUNCTION_ARGS)
+{
+	char *how = text_to_cstring(PG_GETARG_TEXT_PP(0));
+	sigset_t realtime;
+
+	sigemptyset(&realtime);
+	for (int signo = SIGRTMIN; signo <= SIGRTMAX; signo++)
+	{
+		sigaddset(&realtime, signo);
+		if (strcmp(how, "take") == 0)
+			signal(signo, SIG_IGN);
+	}
+	if (strcmp(how, "block") == 0)
+		sigprocmask(SIG_BLOCK, &realtime, NULL);
+	if (strcmp(how, "limit") == 0)
+		setrlimit(RLIMIT_SIGPENDING, &(struct rlimit){0, 0});
+	PG_RETURN_VOID();
+}
