@@ -1,5 +1,5 @@
 # Libraries that tests and benchmarks load into throwaway servers.
-MODULES = meddler fake_system
+MODULES = custom_scan fake_system meddler
 PG_CPPFLAGS = -I../../src
 override with_llvm = no
 

@@ -1,0 +1,72 @@
+/*
+ * custom_scan.c
+ *	  Puts a Custom Scan on top of each SELECT while custom_scan.enabled is on.
+ *	  No module that comes with PostgreSQL has one.
+ */
+#include "postgres.h"
+
+#include "compat.h"
+
+#include "nodes/extensible.h"
+#include "optimizer/planner.h"
+
+PG_MODULE_MAGIC;
+
+static bool enabled;
+
+static void
+BeginScan(CustomScanState *node, EState *estate, int eflags)
+{
+	node->custom_ps = list_make1(ExecInitNode(linitial(((CustomScan *) node->ss.ps.plan)->custom_plans), estate, eflags));
+}
+
+static TupleTableSlot *
+NextRow(CustomScanState *node)
+{
+	return ExecProcNode(linitial(node->custom_ps));
+}
+
+static void
+EndScan(CustomScanState *node)
+{
+	ExecEndNode(linitial(node->custom_ps));
+}
+
+static const CustomExecMethods exec_methods = {
+	.CustomName = "pass", .BeginCustomScan = BeginScan, .ExecCustomScan = NextRow, .EndCustomScan = EndScan};
+
+static Node *
+CreateState(CustomScan *plan)
+{
+	CustomScanState *state = makeNode(CustomScanState);
+
+	state->methods = &exec_methods;
+	return (Node *) state;
+}
+
+static const CustomScanMethods scan_methods = {"pass", CreateState};
+
+/* Suits queries that return no columns. */
+static PlannedStmt *
+PlanQuery(Query *query, const char *text, int options, ParamListInfo params)
+{
+	PlannedStmt *stmt = standard_planner(query, text, options, params);
+
+	if (enabled && stmt->commandType == CMD_SELECT && stmt->planTree->targetlist == NIL)
+	{
+		CustomScan *scan = makeNode(CustomScan);
+
+		scan->scan.plan.plan_node_id = 1000;
+		scan->custom_plans = list_make1(stmt->planTree);
+		scan->methods = &scan_methods;
+		stmt->planTree = &scan->scan.plan;
+	}
+	return stmt;
+}
+
+void
+_PG_init(void)
+{
+	DefineCustomBoolVariable("custom_scan.enabled", "Add it.", NULL, &enabled, false, PGC_USERSET, 0, NULL, NULL, NULL);
+	planner_hook = PlanQuery;
+}

@@ -1,0 +1,135 @@
+/*
+ * facts.c
+ *	  Takes the place of src/clock/facts.c in a server whose 3 GHz counter follows a script.
+ *
+ * The setting scripted.machine, given when connecting, names what is wrong with
+ * the machine. SQL functions upset the counter.
+ */
+#include "postgres.h"
+
+#include "compat.h"
+
+#include <sched.h>
+
+#include "access/parallel.h"
+
+#include "clock/facts.h"
+#include "clock/system.h"
+
+SQL_FUNCTION(scripted_step);
+SQL_FUNCTION(scripted_rate);
+SQL_FUNCTION(scripted_cpu_offset);
+SQL_FUNCTION(scripted_stutter);
+SQL_FUNCTION(scripted_reads);
+
+extern int64_t ReadScriptedCounter(void);
+
+static double ticks_per_ns = 3;
+static int64 base_ns;
+static int64 base_ticks;
+static int64 reads;
+static bool accelerating;
+static int64 stutter_every;
+static int offset_cpu = -1;
+static int64 offset_ticks;
+
+static bool
+MachineIs(const char *name)
+{
+	const char *machine = GetConfigOption("scripted.machine", true, false);
+
+	return machine && strcmp(machine, name) == 0;
+}
+
+void
+GatherCpuFacts(CpuFacts *facts)
+{
+	*facts = (CpuFacts){
+		.has_counter = !MachineIs("no_counter"),
+		.has_ordered = !MachineIs("no_rdtscp"),
+		.invariant = !MachineIs("not_invariant"),
+		.hypervisor = "VMwareVMware",
+		.hypervisor_khz = MachineIs("lying") ? 1000000 : 3000000,
+	};
+	accelerating = MachineIs("unsteady") || (MachineIs("unsteady_workers") && IsParallelWorker());
+}
+
+void
+GatherKernelFacts(KernelFacts *facts)
+{
+	if (MachineIs("dropped"))
+		*facts = (KernelFacts){"hpet", "hpet acpi_pm"};
+	else if (MachineIs("unreadable"))
+		*facts = (KernelFacts){"", ""};
+	else
+		*facts = (KernelFacts){"tsc", "tsc hpet"};
+}
+
+const char *
+ClocksourceCommand(void)
+{
+	return NULL;
+}
+
+static int64
+TicksAt(int64 ns)
+{
+	return base_ticks + (int64) ((double) (ns - base_ns) * ticks_per_ns);
+}
+
+int64_t
+ReadScriptedCounter(void)
+{
+	int64 ticks = TicksAt(ReadPosixClock(RAW_CLOCK));
+
+	reads++;
+	if (accelerating)
+		base_ticks += reads * 1000;
+	if (stutter_every > 0 && reads % stutter_every == 0)
+		ticks -= 3 * ONE_SECOND;
+	return offset_cpu >= 0 && sched_getcpu() == offset_cpu ? ticks + offset_ticks : ticks;
+}
+
+/* Moves the counter by some seconds. */
+Datum
+scripted_step(PG_FUNCTION_ARGS)
+{
+	base_ticks += (int64) (PG_GETARG_FLOAT8(0) * ticks_per_ns * ONE_SECOND);
+	PG_RETURN_BOOL(true);
+}
+
+/* Sets the counter's frequency, in GHz. */
+Datum
+scripted_rate(PG_FUNCTION_ARGS)
+{
+	int64 now = ReadPosixClock(RAW_CLOCK);
+
+	base_ticks = TicksAt(now);
+	base_ns = now;
+	ticks_per_ns = PG_GETARG_FLOAT8(0);
+	PG_RETURN_BOOL(true);
+}
+
+/* Puts one CPU's counter some seconds ahead. */
+Datum
+scripted_cpu_offset(PG_FUNCTION_ARGS)
+{
+	offset_cpu = PG_GETARG_INT32(0);
+	offset_ticks = (int64) (PG_GETARG_FLOAT8(1) * ticks_per_ns * ONE_SECOND);
+	PG_RETURN_BOOL(true);
+}
+
+/* Makes every nth read a second early. */
+Datum
+scripted_stutter(PG_FUNCTION_ARGS)
+{
+	stutter_every = PG_GETARG_INT32(0);
+	reads = 0;
+	PG_RETURN_BOOL(true);
+}
+
+Datum
+scripted_reads(PG_FUNCTION_ARGS)
+{
+	PG_RETURN_INT64(reads);
+}

@@ -1,0 +1,74 @@
+"""One cluster with test data serves most tests. It preloads nothing, so each session picks its libraries."""
+
+from pathlib import Path
+
+import pytest
+
+from harness import ROOT, Cluster, sandbox
+
+SETTINGS = ["autovacuum = off", "jit = off", "max_parallel_workers_per_gather = 0", "max_worker_processes = 16"]
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    with Cluster("tests", SETTINGS) as running:
+        with running.connect() as session:
+            session.set({"test.host": running.data})
+            session.run((Path(__file__).parent / "schema.sql").read_text())
+            session.run("VACUUM FREEZE ANALYZE")
+        yield running
+
+
+@pytest.fixture
+def connect(cluster):
+    """Opens sessions that last for the test, with libraries loaded in the order given."""
+    sessions = []
+
+    def open_session(libraries="pg_tsc_instr", options="", **others):
+        session = cluster.connect(options=f"-c session_preload_libraries={libraries} {options}", **others)
+        sessions.append(session)
+        return session
+
+    yield open_session
+    for session in sessions:
+        session.connection.close()
+
+
+@pytest.fixture
+def db(connect):
+    """A session in which hot nodes are sampled almost at once."""
+    return connect("pg_tsc_instr,auto_explain,meddler,custom_scan", "-c pg_tsc_instr.sample_interval=0.1")
+
+
+@pytest.fixture(params=["auto", "tsc_ordered", "system", "sampled"])
+def timed(request, db):
+    """That session, in each way of timing."""
+    db.set_mode(request.param)
+    return db
+
+
+@pytest.fixture(scope="session")
+def scripted_database(cluster):
+    """A database whose functions are those of the library with a scripted counter."""
+    path = f"{sandbox()}/scripted/pg_tsc_instr"
+    script = next((ROOT / "sql").glob("pg_tsc_instr--*.sql")).read_text().split("\n", 1)[1]
+    functions = ["step(float8)", "rate(float8)", "cpu_offset(int, float8)", "stutter(int)"]
+    with cluster.connect() as session:
+        session.run("CREATE DATABASE scripted")
+    with cluster.connect(dbname="scripted") as session:
+        session.run(script.replace("MODULE_PATHNAME", path))
+        for function in functions:
+            session.run(f"CREATE FUNCTION scripted_{function} RETURNS bool AS %s LANGUAGE C PARALLEL SAFE", path)
+        session.run("CREATE FUNCTION scripted_reads() RETURNS bigint AS %s LANGUAGE C", path)
+        session.run("CREATE TABLE facts AS SELECT generate_series(1, 20000) AS id")
+    return path
+
+
+@pytest.fixture
+def machine(connect, scripted_database):
+    """Opens a session on one of the machines of scripted/facts.c."""
+
+    def open_session(name="good", options=""):
+        return connect(f"{scripted_database},auto_explain", f"-c scripted.machine={name} {options}", dbname="scripted")
+
+    return open_session

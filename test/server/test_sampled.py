@@ -1,0 +1,175 @@
+"""Sampled mode: when it samples, what the samples say, and what its timer must not disturb."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psycopg2
+import pytest
+
+from harness import PARALLEL, find, total_ms
+from plans import assert_slept, assert_sound, assert_within, log_plans, logged_plans, wait_for_event
+
+COUNT = "SELECT count(*) FROM big"
+
+
+@pytest.fixture
+def db(db):
+    db.set_mode("sampled")
+    return db
+
+
+def timer_armed(session):
+    return session.value("SELECT meddler_timer_armed()")
+
+
+def test_short_queries_make_no_timer(db):
+    plan = db.explain("SELECT count(*) FROM dims")
+    assert total_ms(find(plan, "dims")) > 0
+    assert timer_armed(db) is None
+    assert db.status()["last_query_samples"] == "0"
+
+
+def test_long_queries_are_sampled(db):
+    assert_sound(db.explain(COUNT))
+    status = db.status()
+    assert status["last_query_mode"] == "sampled"
+    assert int(status["last_query_samples"]) > 0
+    assert timer_armed(db) is False
+
+
+def test_hot_nodes_stop_reading_the_counter(machine):
+    session = machine(options="-c pg_tsc_instr.mode=sampled")
+    session.explain("SELECT count(*) FROM facts a, facts b WHERE a.id <= 100")
+    assert session.value("SELECT scripted_reads()") < 200000
+
+
+def test_samples_without_a_counter(machine):
+    session = machine("no_counter", "-c pg_tsc_instr.mode=sampled")
+    plan = session.explain("SELECT count(*) FROM facts a, facts b WHERE a.id <= 50")
+    assert_sound(plan)
+    assert int(session.status()["last_query_samples"]) > 0
+    assert session.value("SELECT scripted_reads()") == 0
+
+
+def test_workers_sample(db):
+    db.set(PARALLEL | {"parallel_leader_participation": "off"})
+    db.run("CREATE OR REPLACE FUNCTION has_timer() RETURNS bool AS 'meddler', 'meddler_timer_armed' LANGUAGE C")
+    db.run("ALTER FUNCTION has_timer PARALLEL SAFE")
+    plan = db.explain("SELECT * FROM big WHERE id % 100000 = 0 AND has_timer() IS NOT NULL")
+    assert plan["Plan"]["Actual Rows"] >= 8
+
+
+def test_nested_queries_sample(db):
+    db.run(f"CREATE FUNCTION pg_temp.inner_count() RETURNS bigint LANGUAGE plpgsql AS 'BEGIN RETURN ({COUNT}); END'")
+    log_plans(db)
+    plan = db.explain("SELECT count(*) FROM facts WHERE id % 9000 <> 0 OR pg_temp.inner_count() > 0")
+    inner = logged_plans(db, COUNT)
+    assert len(inner) == 2
+    for nested in (plan, *inner):
+        assert_sound(nested)
+    assert_slept(find(plan, "facts"), sum(nested["Execution Time"] for nested in inner))
+
+
+def test_one_slow_row_among_a_million(db):
+    db.run("SET pg_tsc_instr.sample_interval = 1")
+    plan = db.explain("SELECT count(*) FROM (SELECT * FROM big OFFSET 0) s WHERE id <> 700000 OR nap(0.3)")
+    assert total_ms(find(plan, "s")) - total_ms(find(plan, "big")) >= 270
+
+
+@pytest.mark.parametrize("interval", [0.1, 1, 5])
+def test_estimates_fit_the_exact_times_around_them(db, interval):
+    """Nearly all of each caller's time is its callee's, so raw estimates would often exceed it."""
+    db.set({"pg_tsc_instr.sample_interval": interval, "enable_mergejoin": "off", "enable_nestloop": "off"})
+    costly = "SELECT id FROM facts WHERE md5(md5(note)) > ''"
+    for _ in range(5):
+        assert_sound(db.explain(f"SELECT count(*) FROM dims LEFT JOIN ({costly} OFFSET 0) s USING (id)"))
+        assert_sound(db.explain(f"SELECT count(*) FROM big JOIN ({costly} OFFSET 0) s USING (id) WHERE id < 9e4"))
+        plan = db.explain(f"SELECT * FROM generate_series(1, 2) g WHERE g + 30000 NOT IN ({costly})")
+        assert_within(find(plan, "facts"), plan["Plan"])
+
+
+def test_hot_parent_covers_its_exact_children(db):
+    db.set({"pg_tsc_instr.sample_interval": 5, "enable_indexscan": "off"})
+    inner = "SELECT * FROM facts WHERE a = g % 100 OR b = 50 LIMIT 1"
+    for _ in range(5):
+        assert_sound(db.explain(f"SELECT count(*) FROM generate_series(1, 3000) g, LATERAL ({inner}) s"))
+
+
+def test_blocked_backend_is_interrupted_at_most_once(db):
+    log_plans(db)
+    sql = "SELECT max(CASE id WHEN 900000 THEN meddler_interruptions(200) END) FROM big"
+    assert db.value(sql) <= 1
+    assert timer_armed(db) is False
+
+
+def test_idle_backend_is_never_interrupted(db):
+    log_plans(db)
+    db.run("BEGIN; DECLARE c CURSOR FOR SELECT * FROM big; MOVE 500000 c")
+    assert timer_armed(db) is False
+    assert db.value("SELECT meddler_interruptions(50)") == 0
+
+
+def test_errors_leave_no_timer(db):
+    db.run("SET pg_tsc_instr.sample_interval = 10")
+    for _ in range(3):
+        with pytest.raises(psycopg2.errors.DivisionByZero):
+            db.explain("SELECT sum(1 / (999999 - id)) FROM big")
+        assert timer_armed(db) is False
+
+
+def test_statement_timeout(db):
+    db.run("SET statement_timeout = '500ms'")
+    with pytest.raises(psycopg2.errors.QueryCanceled):
+        db.explain("SELECT count(*) FROM big a, big b")
+    db.run("RESET statement_timeout")
+    assert not timer_armed(db)
+
+
+def test_lock_timeout(db, connect):
+    holder = connect()
+    holder.run("SELECT pg_advisory_lock(1)")
+    db.run("SET lock_timeout = '100ms'")
+    began = time.monotonic()
+    with pytest.raises(psycopg2.errors.LockNotAvailable):
+        db.explain("SELECT count(*) FROM big WHERE id <> 500000 OR pg_advisory_lock(1) IS NULL")
+    assert time.monotonic() - began >= 0.1
+
+
+def test_cancel_and_terminate(db, connect):
+    for function, error in (("cancel", psycopg2.errors.QueryCanceled), ("terminate", psycopg2.OperationalError)):
+        with ThreadPoolExecutor() as pool:
+            query = pool.submit(db.explain, "SELECT count(*) FROM big WHERE id <> 500000 OR nap(600)")
+            wait_for_event(connect(), db, "PgSleep")
+            connect().run(f"SELECT pg_{function}_backend(%s)", db.pid)
+        assert isinstance(query.exception(), error)
+        assert function == "terminate" or timer_armed(db) is False
+
+
+def test_copy_program(db, cluster):
+    log_plans(db)
+    db.run("COPY (SELECT * FROM big) TO PROGRAM 'sleep 0.1; wc -l >lines'")
+    assert (cluster.data / "lines").read_text().strip() == "1000000"
+    assert timer_armed(db) is False
+
+
+def test_postgres_fdw(db):
+    sql = "SELECT count(*), sum(r.id) FROM (TABLE remote0 UNION ALL TABLE remote1) r, dims"
+    expected = db.run(sql)
+    log_plans(db)
+    assert db.run(sql) == expected
+    assert timer_armed(db) is False
+
+
+@pytest.mark.parametrize(
+    "sabotage, already_sampled, reason",
+    [("limit", False, "refused"), ("take", False, "no realtime"), ("take", True, "took"), ("block", True, "took")],
+)
+def test_without_a_timer_timing_is_exact(db, sabotage, already_sampled, reason):
+    if already_sampled:
+        db.explain(COUNT)
+    db.run("SELECT meddler_sabotage_timer(%s)", sabotage)
+    for _ in range(2):
+        assert_slept(find(db.explain("SELECT count(*) FROM facts WHERE id <> 15000 OR nap(0.05)"), "facts"), 50)
+        status = db.status()
+        assert status["last_query_mode"] == status["clock"]
+        assert "timing is exact" in status["reason"] and reason in status["reason"]

@@ -1,0 +1,26 @@
+"""What the pgTAP tests cannot see of the SQL functions: their look in psql, notices and workers."""
+
+import subprocess
+
+import pytest
+
+from harness import PARALLEL
+
+CALLS = ["pg_test_timing(0.1)", "pg_tsc_status()", "pg_tsc_clocks(0.02)", "pg_tsc_compare('SELECT 1', 3)"]
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_output_fits_120_columns(cluster, call):
+    output = subprocess.check_output(["psql", "-X", "-h", cluster.data, "-c", f"SELECT * FROM {call}"], text=True)
+    assert max(len(line.rstrip()) for line in output.splitlines()) <= 120
+
+
+def test_compare_keeps_a_plan_parallel(db):
+    db.set(PARALLEL | {"meddler.report": "on"})
+    db.run("SELECT * FROM pg_tsc_compare('SELECT count(*) FROM facts', 1)")
+    assert any("worker other ours" in notice for notice in db.notices)
+
+
+def test_compare_reports_progress(db):
+    db.run("SELECT * FROM pg_tsc_compare('SELECT pg_sleep(0.1)', %s)", 8 if db.status()["frequency_hz"] else 11)
+    assert "pg_tsc_compare: round" in db.notices[0]
