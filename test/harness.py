@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from collections import deque
 from pathlib import Path
 from typing import Any, Iterator, Mapping, Sequence
 
@@ -40,7 +41,7 @@ class Session:
     def __init__(self, host: Path, **options: Any) -> None:
         self.connection = psycopg2.connect(host=str(host), **options)
         self.connection.autocommit = True
-        self.notices: list[str] = []
+        self.notices: deque[str] = deque()  # psycopg2 would cut a list to 50
         self.connection.notices = self.notices
         self.pid: int = self.connection.get_backend_pid()
         self.version: int = self.connection.server_version // 10000

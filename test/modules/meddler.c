@@ -93,7 +93,7 @@ Report(PlanState *node, void *unused)
 
 	dladdr((void *) node->ExecProcNode, &library);
 	elog(NOTICE, "%s %s %s %.0f", IsParallelWorker() ? "worker" : "leader", IsA(node, HashJoinState) ? "join" : "other",
-		strstr(library.dli_fname, "/pg_tsc_instr.") ? "ours" : "theirs",
+		strstr(library.dli_fname, "/pg_tsc_instr.so") ? "ours" : "theirs",
 		node->instrument->ntuples + node->instrument->tuplecount);
 	return planstate_tree_walker(node, Report, NULL);
 }

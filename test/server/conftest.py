@@ -6,7 +6,13 @@ import pytest
 
 from harness import ROOT, Cluster, sandbox
 
-SETTINGS = ["autovacuum = off", "jit = off", "max_parallel_workers_per_gather = 0", "max_worker_processes = 16"]
+SETTINGS = [
+    "autovacuum = off",
+    "jit = off",
+    "max_parallel_workers_per_gather = 0",
+    "max_worker_processes = 16",
+    "synchronize_seqscans = off",
+]
 
 
 @pytest.fixture(scope="session")

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psycopg2
 import pytest
 
-from harness import PARALLEL, find, nodes, total_ms
+from harness import PARALLEL, find, total_ms
 from plans import assert_slept, assert_sound, assert_within, log_plans, logged_plans, wait_for_event, wrappers
 
 JOIN = "SELECT count(*) FROM facts x JOIN facts y USING (id)"
@@ -101,10 +101,9 @@ def test_async_scans_are_left_to_core(timed):
 def test_shared_subplan_is_counted_once(timed):
     """Each partition's scan refers to the same subplan."""
     plan = timed.explain("SELECT (SELECT nap(0.02 + 0 * a)) FROM parts WHERE id <= 6")
-    references = [node for node in nodes(plan) if node.get("Parent Relationship") == "SubPlan"]
-    assert len(references) == 3
-    assert_slept(references[0], 120)
-    assert_within(references[0], plan["Plan"])
+    assert len(plan["Plan"]["Plans"]) == 3
+    assert_slept(find(plan, "SubPlan 1"), 120)
+    assert_within(find(plan, "SubPlan 1"), plan["Plan"])
 
 
 def test_cte_is_charged_to_the_node_that_pulls_it(timed):

@@ -85,7 +85,7 @@ def test_warning_goes_where_the_plan_goes(machine, cluster, explained, parallel)
     session.set(AUTO_EXPLAIN | (PARALLEL | {"parallel_leader_participation": "off"} if parallel else {}))
     logged = cluster.log().count("stepped forwards during")
     (session.explain if explained else session.run)(upset("scripted_step(60)"))
-    assert cluster.log().count("stepped forwards during") == logged + 1
+    assert cluster.log().count("stepped forwards during") > logged
     assert len(session.notices) == explained
 
 

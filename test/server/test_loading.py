@@ -109,6 +109,7 @@ def test_shared_preload_and_hot_standby():
 
         backup = ["pg_basebackup", "-h", primary.data, "-D", sandbox() / "clusters/standby", "-R", "-N", "-c", "fast"]
         subprocess.run(as_server_user(backup), check=True)
+        next(sandbox().glob("clusters/standby/.s.PGSQL.*.lock")).unlink()
         with Cluster("standby", preload) as standby, standby.connect() as session:
             assert session.value("SELECT pg_is_in_recovery()")
             assert_times_plans(session, "shared_preload_libraries")

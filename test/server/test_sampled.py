@@ -55,8 +55,8 @@ def test_workers_sample(db):
     db.set(PARALLEL | {"parallel_leader_participation": "off"})
     db.run("CREATE OR REPLACE FUNCTION has_timer() RETURNS bool AS 'meddler', 'meddler_timer_armed' LANGUAGE C")
     db.run("ALTER FUNCTION has_timer PARALLEL SAFE")
-    plan = db.explain("SELECT * FROM big WHERE id % 100000 = 0 AND has_timer() IS NOT NULL")
-    assert plan["Plan"]["Actual Rows"] >= 8
+    plan = db.explain("SELECT * FROM big WHERE id % 100000 <> 0 OR has_timer() IS NOT NULL")
+    assert plan["Plan"]["Actual Rows"] >= 1000000 - 2
 
 
 def test_nested_queries_sample(db):

@@ -54,8 +54,9 @@ def test_pgbench_under_fire():
                     session.run(f"SELECT pg_{'cancel' if random.random() < 0.85 else 'terminate'}_backend(pid) {others}")
         assert session.value("SELECT n FROM tally") == 0
         complaints = re.findall(r"(?:ERROR|WARNING|PANIC):.*|TRAP.*|terminated by signal.*|cycle counter.*", cluster.log())
-        expected = "canceling statement|is not a PostgreSQL|division by zero|terminating connection"
-        assert [line for line in complaints if not re.search(expected, line)] == []
+        # A worker that starts after its leader was cancelled finds the shared memory gone.
+        expected = "canceling statement|is not a PostgreSQL|division by zero|dynamic shared memory"
+        assert {line for line in complaints if not re.search(expected, line)} == set()
 
 
 @pytest.mark.parametrize("mode", ["auto", "sampled"])
