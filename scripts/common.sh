@@ -65,6 +65,12 @@ find_python() {
 	fi
 }
 
+# Copies the project, without what has been built in it, into a new directory.
+copy_project() {
+	mkdir -p "$1"
+	sed -e 's|^/|./|' -e 's|/$||' "$ROOT/.gitignore" | tar -C "$ROOT" -c --exclude=.git --exclude-from=- . | tar -C "$1" -x
+}
+
 extension_version() {
 	sed -n "s/^default_version = '\(.*\)'/\1/p" "$ROOT/pg_tsc_instr.control"
 }

@@ -68,16 +68,21 @@ debian_server_major() {
 	die "apt offers no PostgreSQL from 14 to 18" "Install one by other means, and set PG_CONFIG."
 }
 
-# Installs a packaged server and its headers. Headers of the version already
-# installed, where apt still has them, spare the server an upgrade.
-require_debian_server() {
-	local major=$1 headers=postgresql-server-dev-$1 version
-	if ! installed_version "$headers" >/dev/null && version=$(installed_version "postgresql-$major"); then
+# Usage: require_matching PACKAGE OTHER
+# Installs both; the first in the version that the other already has, where apt
+# still offers that, which spares the other an upgrade.
+require_matching() {
+	local package=$1 version
+	if ! installed_version "$package" >/dev/null && version=$(installed_version "$2"); then
 		update_package_lists
-		[[ $(apt-cache madison "$headers") != *" $version "* ]] || headers+="=$version"
+		[[ $(apt-cache madison "$package") != *" $version "* ]] || package+="=$version"
 	fi
-	require "postgresql-$major" "$headers"
-	PG_CONFIG=/usr/lib/postgresql/$major/bin/pg_config
+	require "$2" "$package"
+}
+
+require_debian_server() {
+	require_matching "postgresql-server-dev-$1" "postgresql-$1"
+	PG_CONFIG=/usr/lib/postgresql/$1/bin/pg_config
 }
 
 # Sets PG_CONFIG to a server that extensions can be built for.

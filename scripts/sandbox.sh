@@ -36,13 +36,6 @@ mirror_installation() {
 			"Set PG_CONFIG to another, or PG_IS_DISPOSABLE=1 if this one may be installed into."
 }
 
-# Copies what the library is built from into a new directory.
-copy_sources() {
-	mkdir -p "$1"
-	cp -R "$ROOT"/{Makefile,pg_tsc_instr.control,src,sql,expected} "$1"
-	find "$1" -name '*.o' -delete
-}
-
 # Runs make for this server. PGXS_CC replaces the compiler that built it.
 pgxs_make() {
 	make -s -j"$CORES" PG_CONFIG="$PG_CONFIG" ${PGXS_CC:+"CC=$PGXS_CC"} "$@"
@@ -82,14 +75,12 @@ create_sandbox() {
 	PATH=$(sandbox_dir bindir):$PATH
 
 	say "Building for $("$PG_CONFIG" --version)."
-	copy_sources "$SANDBOX/build"
+	copy_project "$SANDBOX/build"
 	pgxs_make -C "$SANDBOX/build" install DESTDIR="$SANDBOX/root"
 }
 
 # Adds the libraries of test/modules.
 install_test_modules() {
-	mkdir -p "$SANDBOX/build/test"
-	cp -R "$ROOT/test/modules" "$SANDBOX/build/test"
 	pgxs_make -C "$SANDBOX/build/test/modules" install DESTDIR="$SANDBOX/root"
 	SANDBOX_LIBDIR=$(sandbox_dir pkglibdir)
 	export SANDBOX_LIBDIR

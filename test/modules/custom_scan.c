@@ -17,7 +17,8 @@ static bool enabled;
 static void
 BeginScan(CustomScanState *node, EState *estate, int eflags)
 {
-	node->custom_ps = list_make1(ExecInitNode(linitial(((CustomScan *) node->ss.ps.plan)->custom_plans), estate, eflags));
+	node->custom_ps =
+		list_make1(ExecInitNode(linitial(((CustomScan *) node->ss.ps.plan)->custom_plans), estate, eflags));
 }
 
 static TupleTableSlot *

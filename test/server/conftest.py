@@ -6,6 +6,8 @@ import pytest
 
 from harness import ROOT, Cluster, sandbox
 
+pytest.register_assert_rewrite("plans")
+
 SETTINGS = [
     "autovacuum = off",
     "jit = off",

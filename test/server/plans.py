@@ -1,6 +1,7 @@
 """What tests demand of a plan."""
 
 import json
+import re
 import time
 
 from harness import AUTO_EXPLAIN, nodes, total_ms
@@ -38,10 +39,10 @@ def assert_slept(node, ms):
 
 
 def counts(value, path=""):
-    """Flattens a plan to everything in it that is not a time."""
+    """Flattens a plan to all but its times, and the peak memory, which depends on earlier queries."""
     if isinstance(value, (dict, list)):
         items = value.items() if isinstance(value, dict) else enumerate(value)
-        kept = [(key, item) for key, item in items if "Tim" not in str(key) and key != "Planning"]
+        kept = [(key, item) for key, item in items if not re.search("Tim|Planning|Peak Memory", str(key))]
         return {name: leaf for key, item in kept for name, leaf in counts(item, f"{path}/{key}").items()}
     return {path: value}
 
@@ -76,7 +77,7 @@ def assert_same_as_core(session, explain, modes=MODES):
         ]
         if not differences:
             break
-    assert not differences
+    assert not differences, differences
     assert len(repeatable) >= 0.8 * len(before)
 
 

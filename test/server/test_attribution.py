@@ -13,7 +13,7 @@ import pytest
 from harness import PARALLEL, find, total_ms
 from plans import assert_slept, assert_sound, assert_within, log_plans, logged_plans, wait_for_event, wrappers
 
-JOIN = "SELECT count(*) FROM facts x JOIN facts y USING (id)"
+JOIN = "SELECT count(*) FROM facts x JOIN facts y USING (note)"
 
 
 @pytest.mark.parametrize("options", ["", "TIMING off", "BUFFERS, WAL"])
@@ -171,7 +171,9 @@ def test_lock_wait_and_recheck_of_a_concurrent_update(timed, connect):
     other.run("TRUNCATE target; INSERT INTO target SELECT id, a FROM facts WHERE id <= 5000")
     other.run("BEGIN; UPDATE target SET a = -5 WHERE id = 4000")
     with ThreadPoolExecutor() as pool:
-        update = pool.submit(timed.explain, "UPDATE target t SET a = t.a + 1 FROM facts f WHERE f.id = t.id RETURNING 1")
+        update = pool.submit(
+            timed.explain, "UPDATE target t SET a = t.a + 1 FROM facts f WHERE f.id = t.id RETURNING 1"
+        )
         wait_for_event(connect(), timed, "Lock")
         other.run("SELECT pg_sleep(0.1); COMMIT")
     plan = update.result()

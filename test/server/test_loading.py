@@ -41,7 +41,9 @@ def test_loading_reads_no_counter(machine):
 
 def test_loaded_in_the_middle_of_a_query(connect):
     session = connect("auto_explain")
-    session.run("CREATE FUNCTION pg_temp.load() RETURNS bool LANGUAGE plpgsql AS $$ BEGIN LOAD 'pg_tsc_instr'; RETURN true; END $$")
+    session.run(
+        "CREATE FUNCTION pg_temp.load() RETURNS bool LANGUAGE plpgsql AS $$ BEGIN LOAD 'pg_tsc_instr'; RETURN true; END $$"
+    )
     log_plans(session)
     session.run("BEGIN; DECLARE c CURSOR FOR SELECT * FROM dims; MOVE 5 c")
     assert_sound(session.explain("SELECT count(*) FROM dims WHERE id <> 100 OR pg_temp.load()"))

@@ -35,7 +35,9 @@ SLEEP = "SELECT pg_sleep(0.02)"
 def test_choice_of_clock(machine, name, mode, clock, reason):
     session = machine(name, f"-c pg_tsc_instr.mode={mode}")
     plan = session.explain(SLEEP)
-    assert 20 <= plan["Plan"]["Actual Total Time"] * 1.001 and plan["Plan"]["Actual Total Time"] <= plan["Execution Time"]
+    assert (
+        20 <= plan["Plan"]["Actual Total Time"] * 1.001 and plan["Plan"]["Actual Total Time"] <= plan["Execution Time"]
+    )
     status = session.status()
     assert (status["mode"], status["clock"], status["last_query_mode"]) == (mode, clock, clock)
     assert reason in status["reason"]
@@ -49,7 +51,9 @@ def test_claimed_frequency_must_be_confirmed(machine, name, source):
     assert int(status["frequency_hz"]) == pytest.approx(3e9, rel=0.02)
 
 
-@pytest.mark.parametrize("name, mode", [("no_counter", "tsc"), ("not_invariant", "rdtsc"), ("no_rdtscp", "tsc_ordered")])
+@pytest.mark.parametrize(
+    "name, mode", [("no_counter", "tsc"), ("not_invariant", "rdtsc"), ("no_rdtscp", "tsc_ordered")]
+)
 def test_only_an_interactive_set_fails(machine, name, mode):
     session = machine(name)
     with pytest.raises(psycopg2.errors.InvalidParameterValue, match="not available, because"):

@@ -55,7 +55,9 @@ def test_wrapper_from_another_query(connect, lender, borrower):
 
 def test_shared_instrumentation(either_order):
     def explain():
-        plan = either_order.explain("SELECT id FROM facts WHERE id <> 15000 OR nap(0.05) UNION ALL SELECT id FROM facts")
+        plan = either_order.explain(
+            "SELECT id FROM facts WHERE id <> 15000 OR nap(0.05) UNION ALL SELECT id FROM facts"
+        )
         assert_slept(plan["Plan"]["Plans"][1], 50)
         return plan
 

@@ -51,11 +51,15 @@ def test_pgbench_under_fire():
             with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as pgbench:
                 while pgbench.poll() is None:
                     time.sleep(0.03)
-                    session.run(f"SELECT pg_{'cancel' if random.random() < 0.85 else 'terminate'}_backend(pid) {others}")
+                    session.run(
+                        f"SELECT pg_{'cancel' if random.random() < 0.85 else 'terminate'}_backend(pid) {others}"
+                    )
         assert session.value("SELECT n FROM tally") == 0
-        complaints = re.findall(r"(?:ERROR|WARNING|PANIC):.*|TRAP.*|terminated by signal.*|cycle counter.*", cluster.log())
-        # A worker that starts after its leader was cancelled finds the shared memory gone.
-        expected = "canceling statement|is not a PostgreSQL|division by zero|dynamic shared memory"
+        complaints = re.findall(
+            r"(?:ERROR|WARNING|PANIC):.*|TRAP.*|terminated by signal.*|cycle counter.*", cluster.log()
+        )
+        # A worker that starts after its leader was cancelled finds what they shared gone.
+        expected = "canceling|terminating|is not a PostgreSQL|division by zero|dynamic shared|SharedFileSet"
         assert {line for line in complaints if not re.search(expected, line)} == set()
 
 

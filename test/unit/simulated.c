@@ -209,7 +209,8 @@ ChildSucceeded(void)
 	return wait(&status) > 0 && status == 0;
 }
 
-#define SCENARIO(name, setup, check) Report(fork() == 0 ? ((setup), _exit(!(check)), false) : ChildSucceeded(), name, #check)
+#define SCENARIO(name, setup, check) \
+	Report(fork() == 0 ? ((setup), _exit(!(check)), false) : ChildSucceeded(), name, #check)
 #define ORDINARY (void) 0
 
 int

@@ -17,9 +17,9 @@ typedef struct Machine
 	ClockFacts facts;
 	double measured_hz;
 	TrustLevel level;
-	const char *reason;	   /* a part of it */
-	const char *source;	   /* of the frequency; its start */
-	const char *better;	   /* the clock source to suggest */
+	const char *reason; /* a part of it */
+	const char *source; /* of the frequency; its start */
+	const char *better; /* the clock source to suggest */
 	const char *hypervisor;
 } Machine;
 
@@ -34,19 +34,23 @@ static const Machine machines[] = {
 	{"AMD on metal", {{GOOD_CPU}, {"tsc", "tsc hpet acpi_pm"}}, 2.6e9, COUNTER_TRUSTED, "keeps time"},
 	{"KVM", {{KVM, .hypervisor_khz = 2500000}, {"kvm-clock", "kvm-clock tsc acpi_pm"}}, 2.5e9, COUNTER_TRUSTED,
 		"offers it", "CPUID 0x40000010", "tsc", "KVM"},
-	{"KVM, tsc dropped", {{KVM}, {"kvm-clock", "kvm-clock acpi_pm"}}, 2.5e9, COUNTER_DOUBTED, "dropped", NULL, NULL, "KVM"},
-	{"KVM on acpi_pm", {{KVM}, {"acpi_pm", "kvm-clock acpi_pm"}}, 2.5e9, COUNTER_DOUBTED, "dropped", NULL, "kvm-clock", "KVM"},
+	{"KVM, tsc dropped", {{KVM}, {"kvm-clock", "kvm-clock acpi_pm"}}, 2.5e9, COUNTER_DOUBTED, "dropped", NULL, NULL,
+		"KVM"},
+	{"KVM on acpi_pm", {{KVM}, {"acpi_pm", "kvm-clock acpi_pm"}}, 2.5e9, COUNTER_DOUBTED, "dropped", NULL, "kvm-clock",
+		"KVM"},
 	{"VMware", {{SKYLAKE, .hypervisor = "VMwareVMware", .hypervisor_khz = 2100000}, {"tsc", "tsc"}}, 2.1e9,
 		COUNTER_TRUSTED, "keeps time", "CPUID 0x40000010", NULL, "VMware"},
-	{"Hyper-V", {{GOOD_CPU, .hypervisor = "Microsoft Hv"}, {"hyperv_clocksource_tsc_page", "hyperv_clocksource_tsc_page tsc"}},
+	{"Hyper-V",
+		{{GOOD_CPU, .hypervisor = "Microsoft Hv"}, {"hyperv_clocksource_tsc_page", "hyperv_clocksource_tsc_page tsc"}},
 		2e9, COUNTER_TRUSTED, "offers it", NULL, "tsc", "Hyper-V"},
 	{"Hyper-V, tsc only inside a name",
-		{{GOOD_CPU, .hypervisor = "Microsoft Hv"}, {"hyperv_clocksource_tsc_page", "hyperv_clocksource_tsc_page tsc-early"}},
+		{{GOOD_CPU, .hypervisor = "Microsoft Hv"},
+			{"hyperv_clocksource_tsc_page", "hyperv_clocksource_tsc_page tsc-early"}},
 		2e9, COUNTER_DOUBTED, "dropped", NULL, NULL, "Hyper-V"},
-	{"Xen", {{GOOD_CPU, .hypervisor = "XenVMMXenVMM"}, {"xen", "xen tsc hpet"}}, 2.3e9, COUNTER_TRUSTED, "offers it", NULL,
-		"tsc", "Xen"},
-	{"CPUID lies", {{SKYLAKE, .hypervisor = "bhyve bhyve ", .hypervisor_khz = 1000}, {"tsc", "tsc"}}, 1e9, COUNTER_TRUSTED,
-		"keeps time", NULL, NULL, "bhyve bhyve "},
+	{"Xen", {{GOOD_CPU, .hypervisor = "XenVMMXenVMM"}, {"xen", "xen tsc hpet"}}, 2.3e9, COUNTER_TRUSTED, "offers it",
+		NULL, "tsc", "Xen"},
+	{"CPUID lies", {{SKYLAKE, .hypervisor = "bhyve bhyve ", .hypervisor_khz = 1000}, {"tsc", "tsc"}}, 1e9,
+		COUNTER_TRUSTED, "keeps time", NULL, NULL, "bhyve bhyve "},
 	{"kernel dropped tsc", {{SKYLAKE}, {"hpet", "hpet acpi_pm"}}, 1e9, COUNTER_DOUBTED, "dropped"},
 	{"administrator chose hpet", {{GOOD_CPU}, {"hpet", "tsc hpet"}}, 3e9, COUNTER_DOUBTED, "prefers", NULL, "tsc"},
 	{"unreadable sysfs", {{GOOD_CPU}, {"", ""}}, 3e9, COUNTER_DOUBTED, "could not be read"},
@@ -54,7 +58,8 @@ static const Machine machines[] = {
 	{"ARM64", {{GOOD_CPU, .cntfrq_hz = 25000000}, {"arch_sys_counter", "arch_sys_counter"}}, 25e6, COUNTER_TRUSTED,
 		"keeps time", "cntfrq_el0"},
 	{"FreeBSD", {{GOOD_CPU}, {"TSC-low", "TSC-low(1000) HPET(950)"}}, 3e9, COUNTER_TRUSTED, "keeps time"},
-	{"FreeBSD guest", {{GOOD_CPU}, {"kvmclock", "kvmclock(975) TSC(800)"}}, 3e9, COUNTER_TRUSTED, "offers it", NULL, "TSC"},
+	{"FreeBSD guest", {{GOOD_CPU}, {"kvmclock", "kvmclock(975) TSC(800)"}}, 3e9, COUNTER_TRUSTED, "offers it", NULL,
+		"TSC"},
 	{"FreeBSD, bad TSC", {{GOOD_CPU}, {"kvmclock", "TSC-low(-100) kvmclock(975)"}}, 3e9, COUNTER_DOUBTED, "dropped"},
 	{"macOS", {{GOOD_CPU}, {"mach_absolute_time", "mach_absolute_time"}}, 24e6, COUNTER_TRUSTED, "keeps time"},
 };

@@ -1,0 +1,63 @@
+"""The build, the version number and the manual."""
+
+import json
+import re
+import subprocess
+
+import pytest
+
+from harness import ROOT, Cluster
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def test_the_version_is_the_same_everywhere(db):
+    version = re.search(r"default_version = '(.*)'", (ROOT / "pg_tsc_instr.control").read_text())[1]
+    meta = json.loads((ROOT / "META.json").read_text())
+    provided = meta["provides"]["pg_tsc_instr"]
+    assert {meta["version"], provided["version"], db.status()["version"]} == {version}
+    assert (ROOT / provided["file"]).is_file()
+    assert (ROOT / "debian/changelog").read_text().startswith(f"pg-tsc-instr ({version})")
+
+
+@pytest.mark.parametrize(
+    "version, message", [("13.9", "needs PostgreSQL 14 to 18"), ("19beta1", "timing_clock_source")]
+)
+def test_other_versions_are_refused(version, message):
+    make = subprocess.run(
+        ["make", "-n", f"PG_CONFIG=echo PostgreSQL {version}"], cwd=ROOT, capture_output=True, text=True
+    )
+    assert make.returncode != 0 and message in make.stderr
+
+
+def test_sql_in_the_manual_runs(tmp_path):
+    settings = ["shared_preload_libraries = auto_explain"]
+    with Cluster("manual", settings) as cluster:
+        with cluster.connect() as session:
+            session.run("CREATE DATABASE shop")
+        psql = ["psql", "-Xq", "-h", cluster.data, "-d", "shop", "-v", "ON_ERROR_STOP=1"]
+        setup = "CREATE TABLE big AS SELECT generate_series(1, 1000) AS key"
+        subprocess.run(psql, input=setup, text=True, check=True)
+
+        examples = [sql for page in PAGES for sql in re.findall(r"```sql\n(.*?)```", page.read_text(), re.S)]
+        assert len(examples) >= 10
+        for sql in examples:
+            subprocess.run(
+                [*psql, "-c", "CREATE EXTENSION IF NOT EXISTS pg_tsc_instr"], capture_output=True, check=True
+            )
+            if "CREATE EXTENSION" in sql:
+                sql = "DROP EXTENSION pg_tsc_instr;" + sql
+            result = subprocess.run(psql, input=sql, text=True, capture_output=True, cwd=tmp_path)
+            assert result.returncode == 0, sql + result.stderr
+
+
+def test_links_in_the_manual_lead_somewhere():
+    links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())]
+    assert links and [link for page, link in links if not (page.parent / link).exists()] == []
+
+
+def test_readme_repeats_the_benchmark():
+    table = (ROOT / "docs/benchmark.md").read_text().split("<!-- bench: overhead -->")[1]
+    for variant in ("stock", "tsc", "sampled"):
+        slowdown = re.search(rf"^\| {variant} +\| (\S+)", table, re.M)[1]
+        assert f"{slowdown} times" in (ROOT / "README.md").read_text()
