@@ -13,11 +13,12 @@ sandbox_dir() {
 
 # Links each entry of a directory into the sandbox, unless it is there or is ours.
 mirror() {
-	local entry
+	local entry entries=()
 	mkdir -p "$2"
 	for entry in "$1"/*; do
-		[[ -e $2/${entry##*/} || ${entry##*/} == pg_tsc_instr* ]] || echo "$entry"
-	done | tr '\n' '\0' | xargs -0 sh -c '[ $# -eq 0 ] || ln -s "$@" "$0"' "$2"
+		[[ -e $2/${entry##*/} || ${entry##*/} == pg_tsc_instr* ]] || entries+=("$entry")
+	done
+	((${#entries[@]} == 0)) || ln -s "${entries[@]}" "$2"
 }
 
 mirror_installation() {

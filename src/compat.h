@@ -12,6 +12,7 @@
 #include "miscadmin.h"
 #include "tcop/tcopprot.h"
 #include "utils/guc.h"
+#include "utils/guc_tables.h"
 
 /* 18 dropped execute_once. */
 #if PG_VERSION_NUM >= 180000
@@ -44,6 +45,21 @@ extern PGDLLEXPORT void _PG_init(void);
 #define MarkGUCPrefixReserved EmitWarningsOnPlaceholders
 #define pg_analyze_and_rewrite_fixedparams pg_analyze_and_rewrite
 #endif
+
+/* Returns where an existing setting got its current value. */
+static inline GucSource
+GetSettingSource(const char *name)
+{
+#if PG_VERSION_NUM >= 160000
+	return find_option(name, false, false, ERROR)->source;
+#else
+	struct config_generic **setting = get_guc_variables();
+
+	while (strcmp((*setting)->name, name) != 0)
+		setting++;
+	return (*setting)->source;
+#endif
+}
 
 #if PG_VERSION_NUM < 150001
 static inline void

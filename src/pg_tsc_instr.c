@@ -129,6 +129,9 @@ ProcessExplain(PROCESS_UTILITY_PARAMS)
 {
 	bool was_explaining = running.explaining;
 
+	/* Calibrate now if need be, where it is not part of the Execution Time. */
+	ResolveMode(timing_mode);
+
 	running.explaining = true;
 	PG_TRY();
 	{

@@ -17,6 +17,9 @@
 /* Checkpoints are at least this far apart, so that short queries rarely pay for one. */
 #define CHECKPOINT_NS ONE_MILLISECOND
 
+/* One checkpoint is kept for this long, as the anchor. */
+#define ANCHOR_NS ONE_SECOND
+
 /* A ratio between two checkpoints is used when it is this exact. */
 #define RATIO_ERROR 0.001
 
@@ -39,6 +42,7 @@ static Trust trust;
 static Calibration calibration;
 static CounterHealth health;
 static Checkpoint checkpoint;
+static ClockPoint anchor;
 static uint64_t checkpoint_ticks;
 static TickScale scale; /* to SYSTEM_CLOCK, as it has run of late */
 
@@ -72,13 +76,14 @@ Recalibrate(void)
 		checkpoint_ticks = (uint64_t) (calibration.rate.hz * CHECKPOINT_NS / ONE_SECOND);
 	}
 	TakeCheckpoint();
+	anchor = checkpoint.raw;
 }
 
 /* Returns NULL if the counter earns this much trust. Calibrates only if that could help. */
 const char *
 WhyNotUseCounter(TrustLevel needed, bool ordered)
 {
-	if (!have_kernel_facts)
+	if (!have_kernel_facts && !health.abandoned)
 	{
 		GetCpuFacts();
 		GatherKernelFacts(&facts.kernel);
@@ -98,7 +103,7 @@ GetCounterHealth(void)
 	return &health;
 }
 
-/* Gives the counter up for good. "fault" is NULL if it has been counted already. */
+/* Gives the counter up for good. "fault" is NULL if there is no new one to count. */
 void
 AbandonCounter(const char *fault)
 {
@@ -142,12 +147,24 @@ ScaleBetween(const ClockPoint *from, const ClockPoint *to)
 	return rate.error <= RATIO_ERROR ? MakeScale(ONE_SECOND, rate.hz) : scale;
 }
 
-/* Takes a checkpoint, and holds the counter to what the last one predicts. */
+/* Returns how far the counter has run ahead since "from", or zero if that is within tolerance. */
+static double
+ExcessSince(const ClockPoint *from)
+{
+	const ClockPoint *now = &checkpoint.raw;
+	double elapsed_ns = (double) (now->ns - from->ns);
+	double excess_ns = (double) TicksBetween(from->ticks, now->ticks) / calibration.rate.hz * ONE_SECOND - elapsed_ns;
+	double tolerance_ns = (double) (FAULT_SLACK_NS + from->error_ns + now->error_ns) +
+		elapsed_ns * (calibration.rate.error + RAW_CLOCK_DRIFT);
+
+	return fabs(excess_ns) > tolerance_ns ? excess_ns : 0;
+}
+
+/* Takes a checkpoint, and holds the counter to what earlier ones predict. */
 static void
 CheckCounter(void)
 {
 	Checkpoint last = checkpoint;
-	double elapsed_ns;
 	double excess_ns;
 	CounterRate refined;
 
@@ -155,20 +172,20 @@ CheckCounter(void)
 	if (health.abandoned)
 		return;
 
-	elapsed_ns = (double) (checkpoint.raw.ns - last.raw.ns);
-	excess_ns =
-		(double) TicksBetween(last.raw.ticks, checkpoint.raw.ticks) / calibration.rate.hz * ONE_SECOND - elapsed_ns;
-	if (fabs(excess_ns) > (double) (FAULT_SLACK_NS + last.raw.error_ns + checkpoint.raw.error_ns) +
-			elapsed_ns * (calibration.rate.error + RAW_CLOCK_DRIFT))
+	/* The last checkpoint shows small steps, and an older one small changes of rate. */
+	if ((excess_ns = ExcessSince(&last.raw)) != 0 || (excess_ns = ExcessSince(&anchor)) != 0)
 	{
 		HandleFault(excess_ns);
 		return;
 	}
+	if (checkpoint.raw.ns - anchor.ns >= ANCHOR_NS)
+		anchor = checkpoint.raw;
 
+	/* A step too small to be a fault must not get into the rate. */
 	refined = RateBetween(&calibration.origin, &checkpoint.raw);
-	if (refined.error < calibration.rate.error && RatesAgree(refined, calibration.rate, RAW_CLOCK_DRIFT))
+	if (refined.error < calibration.rate.error && RatesAgree(refined, calibration.rate, 0))
 		calibration.rate = refined;
-	if (fabs(excess_ns) <= elapsed_ns * RAW_CLOCK_DRIFT)
+	if (RatesAgree(RateBetween(&last.raw, &checkpoint.raw), calibration.rate, RAW_CLOCK_DRIFT))
 		scale = ScaleBetween(&last.system, &checkpoint.system);
 }
 

@@ -167,6 +167,8 @@ AttachWalker(PlanState *node, void *arg)
 		timed->on_demand = true; /* a custom scan may drive its children in any way */
 	else if (timed)
 		timed->caller = context->parent;
+	if (context->parent && !(timed && timed->wrapped))
+		context->parent->has_unwrapped_child = true;
 	AttachChildren(query, node, timed);
 	return false;
 }

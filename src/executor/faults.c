@@ -5,6 +5,8 @@
  */
 #include "postgres.h"
 
+#include "access/parallel.h"
+
 #include "executor/faults.h"
 
 static bool have_warned;
@@ -18,6 +20,8 @@ LevelFor(const TimedQuery *query)
 static const char *
 Remedy(void)
 {
+	if (IsParallelWorker())
+		return "Only this parallel worker has seen the fault.";
 	return GetCounterHealth()->abandoned ? "This session uses the system clock from now on."
 										 : "The counter has been calibrated again.";
 }

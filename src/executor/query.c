@@ -40,17 +40,19 @@ void
 StartTimedQuery(QueryDesc *queryDesc)
 {
 	MemoryContext context = queryDesc->estate->es_query_cxt;
-	bool follows_leader = leader_state > 0 && IsParallelWorker();
-	TimingMode mode = follows_leader ? (leader_state - 1) / 2 : timing_mode;
+	bool follows_leader = IsParallelWorker() && (leader_state & LEADER_HAS_SPOKEN);
+	TimingMode mode = follows_leader ? leader_state >> LEADER_MODE_SHIFT : timing_mode;
 	TimedQuery *query;
 
 	if (mode == MODE_OFF && !queryDesc->plannedstmt->parallelModeNeeded)
 		return;
+	if (follows_leader && (leader_state & LEADER_AVOIDS_COUNTER))
+		AbandonCounter(NULL);
 
 	query = MemoryContextAllocZero(context, sizeof(TimedQuery));
 	query->desc = queryDesc;
 	query->requested = mode;
-	query->explained = follows_leader ? (leader_state - 1) % 2 : running.explaining;
+	query->explained = follows_leader ? (leader_state & LEADER_EXPLAINS) != 0 : running.explaining;
 	query->on_free.func = ForgetQuery;
 	query->on_free.arg = query;
 	MemoryContextRegisterResetCallback(context, &query->on_free);
@@ -109,9 +111,12 @@ static int
 InformWorkers(const TimedQuery *query)
 {
 	int guc_level = NewGUCNestLevel();
+	int state = (int) query->requested << LEADER_MODE_SHIFT | LEADER_HAS_SPOKEN;
 	char value[12];
 
-	snprintf(value, sizeof(value), "%d", 1 + 2 * (int) query->requested + query->explained);
+	state |= query->explained ? LEADER_EXPLAINS : 0;
+	state |= query->choice.no_counter ? LEADER_AVOIDS_COUNTER : 0;
+	snprintf(value, sizeof(value), "%d", state);
 	set_config_option(LEADER_SETTING, value, PGC_SUSET, PGC_S_SESSION, GUC_ACTION_SAVE, true, 0, false);
 	return guc_level;
 }

@@ -7,9 +7,13 @@
 
 #include "executor/state.h"
 
-/* Zero, or one more than twice the leader's mode, plus one under EXPLAIN. */
+/* What a leader tells its workers about a query: these flags, and the mode above them. */
 #define LEADER_SETTING "pg_tsc_instr.leader_state"
-#define LEADER_STATE_MAX (2 * MODE_OFF + 2)
+#define LEADER_HAS_SPOKEN 1
+#define LEADER_EXPLAINS 2
+#define LEADER_AVOIDS_COUNTER 4
+#define LEADER_MODE_SHIFT 3
+#define LEADER_STATE_MAX (((MODE_OFF + 1) << LEADER_MODE_SHIFT) - 1)
 
 extern int leader_state;
 

@@ -65,9 +65,9 @@ static void
 NoteCaller(TimedNode *timed)
 {
 	PlanState *node = running.node;
-	TimedNode *caller = NULL;
+	TimedNode *caller = node ? FindRunningNode(node) : NULL;
 
-	if (node)
+	if (caller && caller->has_unwrapped_child && !timed->many_callers)
 	{
 		planstate_tree_walker(node, FindInnermostCall, &node);
 		caller = FindRunningNode(node);

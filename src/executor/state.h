@@ -31,6 +31,7 @@ typedef struct TimedNode
 	bool on_demand;			  /* a subplan, so the plan tree does not tell its caller */
 
 	/* For sampled mode. */
+	bool has_unwrapped_child;
 	bool many_callers;
 	bool hot;
 	uint32 cold_calls;

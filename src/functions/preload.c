@@ -119,6 +119,25 @@ StoredLibraries(Oid database, Oid role)
 	return libraries;
 }
 
+/* Returns the cluster-wide list, or NULL. This session's may be one that overrides it. */
+static const char *
+ClusterLibraries(void)
+{
+	ConfigVariable *head = NULL;
+	ConfigVariable *tail = NULL;
+	const char *libraries = NULL;
+
+	if (GetSettingSource(SESSION_SETTING) <= PGC_S_ARGV)
+		return session_preload_libraries_string;
+
+	ParseConfigFile(ConfigFileName, false, NULL, 0, 0, DEBUG5, &head, &tail);
+	ParseConfigFile(PG_AUTOCONF_FILENAME, false, NULL, 0, 0, DEBUG5, &head, &tail);
+	for (const ConfigVariable *entry = head; entry; entry = entry->next)
+		if (entry->name && pg_strcasecmp(entry->name, SESSION_SETTING) == 0)
+			libraries = entry->value;
+	return libraries;
+}
+
 /* Returns what a new connection like this one would load, and the object to alter to change that. */
 static const char *
 NextSessionLibraries(char **object)
@@ -139,7 +158,7 @@ NextSessionLibraries(char **object)
 	if ((libraries = StoredLibraries(MyDatabaseId, InvalidOid)) != NULL)
 		return libraries;
 	libraries = StoredLibraries(InvalidOid, InvalidOid);
-	return libraries ? libraries : session_preload_libraries_string;
+	return libraries ? libraries : ClusterLibraries();
 }
 
 /* Returns SQL, with comments, that makes new connections load the library. NULL if they will. */

@@ -9,6 +9,7 @@
 
 #include "access/xact.h"
 #include "nodes/nodeFuncs.h"
+#include "optimizer/optimizer.h"
 #include "tcop/utility.h"
 #include "utils/resowner.h"
 #include "utils/snapmgr.h"
@@ -145,19 +146,32 @@ typedef struct CallCount
 	double calls;
 } CallCount;
 
+/* Returns among how many processes the node's calls were spread. */
+static int
+CountProcesses(const PlanState *node)
+{
+	const WorkerInstrumentation *workers = node->worker_instrument;
+	int count = parallel_leader_participation;
+
+	for (int i = 0; workers && i < workers->num_workers; i++)
+		count += workers->instrument[i].nloops > 0;
+	return Max(count, 1);
+}
+
 /* A node is called once for each row and once more for each loop, unless it returns all at once. */
 static bool
 CountCalls(PlanState *node, void *arg)
 {
 	CallCount *count = arg;
 	Instrumentation *instr = node->instrument;
+	double rows = 0;
 
 	if (instr == NULL || bms_is_member(Max(node->plan->plan_node_id, 0), count->seen))
 		return false;
 	count->seen = bms_add_member(count->seen, Max(node->plan->plan_node_id, 0));
-	count->calls += instr->nloops + instr->running;
 	if (!IsA(node, HashState) && !IsA(node, BitmapIndexScanState))
-		count->calls += instr->ntuples + instr->tuplecount;
+		rows = instr->ntuples + instr->tuplecount;
+	count->calls += (rows + instr->nloops + instr->running) / CountProcesses(node);
 	return planstate_tree_walker(node, CountCalls, count);
 }
 

@@ -14,7 +14,7 @@ typedef struct Trial
 	const char *text;
 	bool allow_writes;
 	PlannedStmt *plan;
-	double node_calls; /* in the last instrumented run */
+	double node_calls; /* per process, in the last instrumented run */
 } Trial;
 
 extern void WithTrial(Trial *trial, void (*body)(Trial *trial, void *arg), void *arg);

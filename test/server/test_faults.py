@@ -89,6 +89,15 @@ def test_warning_goes_where_the_plan_goes(machine, cluster, explained, parallel)
     assert len(session.notices) == explained
 
 
+@pytest.mark.parametrize("mode", ["auto", "sampled"])
+def test_workers_follow_a_leader_that_fell_back(machine, mode):
+    session = machine(options=f"-c pg_tsc_instr.mode={mode}")
+    session.explain(upset("scripted_step(60)"))
+    session.set(PARALLEL | {"parallel_leader_participation": "off"})
+    assert_slept(find(session.explain(upset("scripted_step(-60)")), "facts"), 20)
+    assert len(warnings(session)) == 1
+
+
 def assert_no_alarm(session):
     assert warnings(session) == []
     assert session.status()["counter_faults"] == "0"

@@ -75,10 +75,13 @@ def test_advice_works(cluster, number, level):
         assert session.value("SHOW session_preload_libraries") == f"{kept}pg_tsc_instr"
 
 
-def test_advice_hides_the_list_from_ordinary_users(connect):
-    session = connect("auto_explain")
-    session.run("BEGIN; CREATE ROLE ordinary; SET ROLE ordinary")
-    assert "auto_explain" not in session.status()["advice"]
+def test_advice_goes_by_new_connections_and_hides_their_list():
+    with Cluster("listed", ["session_preload_libraries = auto_explain"]) as cluster:
+        with cluster.connect(options="-c session_preload_libraries=pg_tsc_instr") as session:
+            session.run("CREATE EXTENSION pg_tsc_instr")
+            assert "= 'auto_explain', 'pg_tsc_instr';" in session.status()["advice"]
+            session.run("CREATE ROLE ordinary; SET ROLE ordinary")
+            assert "auto_explain" not in session.status()["advice"]
 
 
 def test_drop_extension_while_loaded(db):

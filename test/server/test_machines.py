@@ -163,7 +163,10 @@ def test_advice_on_a_slow_clock():
         assert status["mode"] == "sampled" and "sampled" not in status["advice"]
 
 
-def test_no_advice_when_all_is_well(db):
-    db.set_mode("system")
-    status = db.status()
-    assert (status["advice"] is None) == (float(status["read_ns"]) <= 100) or status["read_ns"] == "100.0"
+def test_no_advice_when_all_is_well():
+    with Cluster("well", ["shared_preload_libraries = pg_tsc_instr"]) as cluster, cluster.connect() as session:
+        session.run("CREATE EXTENSION pg_tsc_instr; SET pg_tsc_instr.mode = system")
+        status = session.status()
+        if float(status["read_ns"]) >= 100:
+            pytest.skip("this machine's clock is slow")
+        assert status["advice"] is None

@@ -21,6 +21,12 @@ def test_compare_keeps_a_plan_parallel(db):
     assert any("worker other ours" in notice for notice in db.notices)
 
 
+def test_compare_counts_calls_per_process(db):
+    db.set(PARALLEL | {"max_parallel_workers_per_gather": 1})
+    plain, _, stock, *_ = db.run("SELECT * FROM pg_tsc_compare('SELECT count(*) FROM big', 1)")
+    assert float(stock[4]) == pytest.approx(float(stock[1] - plain[1]) * 1e6 / 500000, abs=0.2)
+
+
 def test_compare_reports_progress(db):
     db.run("SELECT * FROM pg_tsc_compare('SELECT pg_sleep(0.1)', %s)", 8 if db.status()["frequency_hz"] else 11)
     assert "pg_tsc_compare: round" in db.notices[0]

@@ -168,6 +168,17 @@ RecoversTwice(void)
 	return right;
 }
 
+/* Over one millisecond, a change of 1% is within the slack. */
+static bool
+CatchesDriftAmongShortSpans(void)
+{
+	bool right = Calibrates();
+
+	for (int i = 0; i < 2000; i++)
+		TimeSpan(20 * ONE_MICROSECOND, 0, i == 500 ? ghz * 1.01 : ghz);
+	return right && GetCounterHealth()->faults == 1;
+}
+
 /* Code that waits 2 ms, and then is busy for 2 ms, must get half of the time for each. */
 static bool
 SamplesWithoutBias(void)
@@ -238,6 +249,7 @@ main(void)
 	SCENARIO("step that hides the span", ORDINARY, CatchesDuring(-99.9e6, ghz, "backwards"));
 	SCENARIO("new rate", ORDINARY, CatchesDuring(0, 2.6, "changed its rate"));
 	SCENARIO("stop", ORDINARY, CatchesDuring(0, 0, "steady rate"));
+	SCENARIO("slightly new rate", ORDINARY, CatchesDriftAmongShortSpans());
 	SCENARIO("new rates while idle", ORDINARY, RecoversTwice());
 
 	SCENARIO("sampler", ORDINARY, SamplesWithoutBias());
