@@ -160,3 +160,22 @@ ReadClock(Clock *clock)
 
 	return RecordReads(clock, 0, 2, steps);
 }
+
+/* Returns the cost of a read, from the least disturbed of a few bursts. */
+double
+QuickReadCost(Clock *clock, int reads)
+{
+	int64_t steps[MAX_BURST];
+	int64_t best = INT64_MAX;
+
+	for (int burst = 0; burst < 5; burst++)
+	{
+		int64_t start = ReadSystemClock();
+		int64_t elapsed;
+
+		RecordReads(clock, 0, reads, steps);
+		elapsed = ReadSystemClock() - start;
+		best = elapsed < best ? elapsed : best;
+	}
+	return (double) best / reads;
+}

@@ -8,6 +8,9 @@
 #include "histogram.h"
 #include "hpet.h"
 
+/* A read that costs this much is slow, as in PostgreSQL's pg_test_timing manual. */
+#define SLOW_READ_NS 100
+
 /* Each clock's name, and the expression that reads it from "clock". */
 #define FOR_EACH_CLOCK(X) \
 	X(tsc, ReadCounter()) \
@@ -46,5 +49,9 @@ extern void CloseClock(Clock *clock);
 extern int64_t ReadClock(Clock *clock);
 extern int64_t TallyReads(Clock *clock, int64_t previous, int reads, Histogram *histogram);
 extern int64_t RecordReads(Clock *clock, int64_t previous, int reads, int64_t *steps);
+
+/* The most "reads" that QuickReadCost takes. */
+#define MAX_BURST 500
+extern double QuickReadCost(Clock *clock, int reads);
 
 #endif

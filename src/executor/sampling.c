@@ -17,8 +17,23 @@
 /* A node is hot after this many calls, in a run that has lasted a sample interval. */
 #define HOT_CALLS 1000
 
+/* A slow clock makes exact timing dear and wrong, so both limits shrink by this. */
+#define SLOW_CLOCK_HASTE 10
+
 /* How many calls of hot nodes pass between looks at the length of the run. */
-#define CALLS_PER_LOOK 128
+#define CALLS_PER_LOOK 64
+
+static int
+Haste(const TimedQuery *query)
+{
+	static int system_haste;
+
+	if (query->choice.clock != KIND_system)
+		return 1;
+	if (system_haste == 0)
+		system_haste = QuickReadCost(&(Clock){.kind = KIND_system}, 20) >= SLOW_READ_NS ? SLOW_CLOCK_HASTE : 1;
+	return system_haste;
+}
 
 static int64
 RunAgeNs(const TimedQuery *query)
@@ -34,7 +49,8 @@ StartSampling(TimedQuery *query)
 {
 	int64 interval_ns = (int64) (sample_interval_ms * ONE_MILLISECOND);
 
-	if (++query->calls_in_run % CALLS_PER_LOOK != 0 || RunAgeNs(query) < interval_ns || !AcquireSampler(interval_ns))
+	if (++query->calls_in_run % CALLS_PER_LOOK != 0 || RunAgeNs(query) * Haste(query) < interval_ns ||
+		!AcquireSampler(interval_ns))
 		return false;
 	query->holds_sampler = true;
 	query->samples -= CountSamples();
@@ -62,9 +78,8 @@ FindInnermostCall(PlanState *node, void *innermost)
 
 /* Records who called a subplan, so that its estimate can be held within the caller's. */
 static void
-NoteCaller(TimedNode *timed)
+NoteCaller(TimedNode *timed, PlanState *node)
 {
-	PlanState *node = running.node;
 	TimedNode *caller = node ? FindRunningNode(node) : NULL;
 
 	if (caller && caller->has_unwrapped_child && !timed->many_callers)
@@ -89,12 +104,12 @@ CallCold(PlanState *node)
 		return CallAsCore(node);
 
 	if (timed->on_demand)
-		NoteCaller(timed);
+		NoteCaller(timed, caller);
 	running.node = node;
 	slot = query->exact_wrapper.function(node);
 	running.node = caller;
 
-	if (timed->cold_calls < HOT_CALLS)
+	if (timed->cold_calls < HOT_CALLS / SLOW_CLOCK_HASTE || timed->cold_calls * Haste(query) < HOT_CALLS)
 		timed->cold_calls++;
 	else if (query->choice.mode == MODE_SAMPLED && (query->holds_sampler || StartSampling(query)) &&
 		node->ExecProcNode == CallCold)
@@ -114,10 +129,11 @@ CallStale(PlanState *node)
 	return PeekSampler() == SAMPLER_STALE ? CallCold(node) : running.query->hot_wrapper.function(node);
 }
 
-/* Ends a hot call during which the sampled clock moved on from "start". Returns "slot". */
+/* Ends the innermost call, a hot one during which the sampled clock moved on from "start". Returns "slot". */
 TupleTableSlot *
-ChargeSamples(PlanState *node, int64 start, TupleTableSlot *slot)
+ChargeSamples(PlanState *caller, int64 start, TupleTableSlot *slot)
 {
+	PlanState *node = running.node;
 	int64 elapsed = ReadSampler() - start;
 	TimedNode *timed = FindRunningNode(node);
 	Instrumentation *instr = node->instrument;
@@ -127,7 +143,7 @@ ChargeSamples(PlanState *node, int64 start, TupleTableSlot *slot)
 		timed->hot = running.query->any_hot = true;
 		AddCallTime(&timed->sampled, instr, elapsed);
 		if (timed->on_demand)
-			NoteCaller(timed);
+			NoteCaller(timed, caller);
 	}
 	else
 	{

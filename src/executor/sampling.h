@@ -9,7 +9,7 @@
 
 extern TupleTableSlot *CallCold(PlanState *node);
 extern pg_attribute_cold TupleTableSlot *CallStale(PlanState *node);
-extern pg_attribute_cold TupleTableSlot *ChargeSamples(PlanState *node, int64 start, TupleTableSlot *slot);
+extern pg_attribute_cold TupleTableSlot *ChargeSamples(PlanState *caller, int64 start, TupleTableSlot *slot);
 extern void StopSampling(TimedQuery *query);
 
 #endif

@@ -54,16 +54,16 @@ CallAsCore(PlanState *node)
 
 /* Rare work passes the slot through, so that the wrapper need not save a register for it. */
 static pg_noinline TupleTableSlot *
-ChargeBuffers(PlanState *node, const BufferUsage *start, TupleTableSlot *slot)
+ChargeBuffers(Instrumentation *instr, const BufferUsage *start, TupleTableSlot *slot)
 {
-	BufferUsageAccumDiff(&node->instrument->bufusage, &pgBufferUsage, start);
+	BufferUsageAccumDiff(&instr->bufusage, &pgBufferUsage, start);
 	return slot;
 }
 
 static pg_noinline TupleTableSlot *
-ChargeWal(PlanState *node, const WalUsage *start, TupleTableSlot *slot)
+ChargeWal(Instrumentation *instr, const WalUsage *start, TupleTableSlot *slot)
 {
-	WalUsageAccumDiff(&node->instrument->walusage, &pgWalUsage, start);
+	WalUsageAccumDiff(&instr->walusage, &pgWalUsage, start);
 	return slot;
 }
 
@@ -93,6 +93,7 @@ CallNode(PlanState *node, Timing timing, int usage, CopyFunction copy, DiffersFu
 	int wanted_id = timing == TIMING_SAMPLED ? running.hot_id : running.exact_id;
 	TimedNode *timed = exact ? FindRunningNode(node) : NULL;
 	PlanState *caller = running.node;
+	Instrumentation *instr = node->instrument;
 	BufferUsage buffers;
 	WalUsage wal;
 	int64 start;
@@ -117,24 +118,25 @@ CallNode(PlanState *node, Timing timing, int usage, CopyFunction copy, DiffersFu
 	slot = node->ExecProcNodeReal(node);
 
 	if (exact)
-		AddCallTime(&timed->exact, node->instrument, TicksBetween(start, ReadTime(timing)));
+		AddCallTime(&timed->exact, instr, TicksBetween(start, ReadTime(timing)));
 	if (timing == TIMING_SAMPLED)
 	{
-		running.node = caller;
 		if (unlikely(PeekSampler() != start))
-			slot = ChargeSamples(node, start, slot);
+			slot = ChargeSamples(caller, start, slot);
+		running.node = caller;
 	}
 
 	/* Most calls touch no buffer, and no one counter says so for all the others. */
 	if ((usage & USE_BUFFERS) && unlikely(differs(&buffers, &pgBufferUsage, sizeof(buffers))))
-		slot = ChargeBuffers(node, &buffers, slot);
+		slot = ChargeBuffers(instr, &buffers, slot);
 	if ((usage & USE_WAL) && unlikely(differs(&wal, &pgWalUsage, sizeof(wal))))
-		slot = ChargeWal(node, &wal, slot);
+		slot = ChargeWal(instr, &wal, slot);
 
 	/* Only now: an index scan may rescan itself, and so end a loop, during the call. */
-	node->instrument->running = true;
+	if (unlikely(!instr->running))
+		instr->running = true;
 	if (likely(!TupIsNull(slot)))
-		node->instrument->tuplecount += 1;
+		instr->tuplecount += 1;
 	return slot;
 }
 

@@ -4,8 +4,6 @@
  */
 #include "postgres.h"
 
-#include <math.h>
-
 #include "catalog/pg_authid.h"
 #include "miscadmin.h"
 #include "utils/acl.h"
@@ -103,27 +101,4 @@ RecordClock(Clock *clock, int count)
 		reading = RecordReads(clock, reading, Min(BATCH, count - done), (int64_t *) steps + done);
 	}
 	return steps;
-}
-
-/* Returns the cost of a read, from the least disturbed of a few short bursts. NaN if it cannot be read. */
-double
-QuickReadCost(ClockKind kind)
-{
-	ClockProblem problem;
-	Clock *clock = TryOpenClock(kind, &problem);
-	int64_t steps[200];
-	int64 best = PG_INT64_MAX;
-
-	if (clock == NULL)
-		return NAN;
-	for (int burst = 0; burst < 10; burst++)
-	{
-		int64 start = ReadSystemClock();
-		int64 elapsed;
-
-		RecordReads(clock, 0, lengthof(steps), steps);
-		elapsed = ReadSystemClock() - start;
-		best = Min(best, elapsed);
-	}
-	return (double) best / (double) lengthof(steps);
 }

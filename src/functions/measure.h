@@ -7,9 +7,6 @@
 
 #include "clock/sources.h"
 
-/* A read that costs this much is slow, as in PostgreSQL's pg_test_timing manual. */
-#define SLOW_READ_NS 100
-
 typedef struct Measurement
 {
 	Histogram histogram;
@@ -20,6 +17,5 @@ extern Clock *TryOpenClock(ClockKind kind, ClockProblem *problem);
 extern Clock *OpenClockOrFail(ClockKind kind);
 extern Measurement *MeasureClock(Clock *clock, int64 duration_ns);
 extern int64 *RecordClock(Clock *clock, int count);
-extern double QuickReadCost(ClockKind kind);
 
 #endif

@@ -8,7 +8,6 @@
 
 #include "clock/sampler.h"
 #include "executor/query.h"
-#include "functions/measure.h"
 #include "functions/preload.h"
 #include "functions/rows.h"
 
@@ -26,6 +25,13 @@ static char *
 Decimal(int64 value)
 {
 	return psprintf(INT64_FORMAT, value);
+}
+
+/* The clocks that modes read need no opening. */
+static double
+ReadCost(ClockKind kind)
+{
+	return QuickReadCost(&(Clock){.kind = kind}, MAX_BURST);
 }
 
 /* Says why the mode came to this clock, and on a second line why it does not sample. */
@@ -49,7 +55,7 @@ Reason(const ModeChoice *choice, const Trust *trust)
 static char *
 Advice(const ModeChoice *choice, const KernelFacts *kernel, double read_ns)
 {
-	double system_ns = choice->clock == KIND_system ? read_ns : QuickReadCost(KIND_system);
+	double system_ns = choice->clock == KIND_system ? read_ns : ReadCost(KIND_system);
 	const char *better = BetterClocksource(kernel);
 	const char *preload = PreloadAdvice();
 	StringInfoData advice;
@@ -102,7 +108,7 @@ pg_tsc_status(PG_FUNCTION_ARGS)
 	if (timing_mode == MODE_SAMPLED)
 		WhyNoSampler();
 	choice = ResolveMode(timing_mode);
-	read_ns = QuickReadCost(choice.clock);
+	read_ns = ReadCost(choice.clock);
 	GatherKernelFacts(&kernel);
 
 	AddItem(&rows, "version", EXTENSION_VERSION);

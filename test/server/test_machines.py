@@ -162,6 +162,10 @@ def test_advice_on_a_slow_clock():
         status = session.status()
         assert status["mode"] == "sampled" and "sampled" not in status["advice"]
 
+        # With reads this dear, a node is hot long before its thousandth call.
+        session.explain("SELECT pg_sleep(0.0001) FROM generate_series(1, 400)")
+        assert int(session.status()["last_query_samples"]) > 0
+
 
 def test_no_advice_when_all_is_well():
     with Cluster("well", ["shared_preload_libraries = pg_tsc_instr"]) as cluster, cluster.connect() as session:
