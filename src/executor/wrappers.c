@@ -119,6 +119,10 @@ CallNode(PlanState *node, Timing timing, int usage, CopyFunction copy, DiffersFu
 
 	if (exact)
 		AddCallTime(&timed->exact, instr, TicksBetween(start, ReadTime(timing)));
+	if (likely(!TupIsNull(slot)))
+		instr->tuplecount += 1;
+
+	/* Read this late, so that the wrapper's own cost is shared between the node and its caller. */
 	if (timing == TIMING_SAMPLED)
 	{
 		if (unlikely(PeekSampler() != start))
@@ -135,8 +139,6 @@ CallNode(PlanState *node, Timing timing, int usage, CopyFunction copy, DiffersFu
 	/* Only now: an index scan may rescan itself, and so end a loop, during the call. */
 	if (unlikely(!instr->running))
 		instr->running = true;
-	if (likely(!TupIsNull(slot)))
-		instr->tuplecount += 1;
 	return slot;
 }
 

@@ -42,7 +42,8 @@ def test_loading_reads_no_counter(machine):
 def test_loaded_in_the_middle_of_a_query(connect):
     session = connect("auto_explain")
     session.run(
-        "CREATE FUNCTION pg_temp.load() RETURNS bool LANGUAGE plpgsql AS $$ BEGIN LOAD 'pg_tsc_instr'; RETURN true; END $$"
+        "CREATE FUNCTION pg_temp.load() RETURNS bool LANGUAGE plpgsql"
+        " AS $$ BEGIN LOAD 'pg_tsc_instr'; RETURN true; END $$"
     )
     log_plans(session)
     session.run("BEGIN; DECLARE c CURSOR FOR SELECT * FROM dims; MOVE 5 c")
