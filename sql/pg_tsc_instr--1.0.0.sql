@@ -45,7 +45,7 @@ CREATE FUNCTION pg_tsc_check_cpus()
 RETURNS TABLE (cpu int, offset_ns bigint, uncertainty_ns bigint, backward_steps bigint, verdict text)
 AS 'MODULE_PATHNAME' LANGUAGE C VOLATILE PARALLEL RESTRICTED ROWS 16;
 COMMENT ON FUNCTION pg_tsc_check_cpus() IS
-'whether the cycle counter agrees between the CPUs that this backend may run on';
+'whether the cycle counter agrees between the CPUs that this backend may run on; needs pg_monitor';
 REVOKE ALL ON FUNCTION pg_tsc_check_cpus() FROM PUBLIC;
 GRANT EXECUTE ON FUNCTION pg_tsc_check_cpus() TO pg_monitor;
 
@@ -54,7 +54,7 @@ RETURNS TABLE (mode text, median_ms numeric, slowdown numeric, noise_percent num
                ns_per_call numeric, bar text)
 AS 'MODULE_PATHNAME' LANGUAGE C VOLATILE PARALLEL UNSAFE ROWS 7;
 COMMENT ON FUNCTION pg_tsc_compare(text, int, bool) IS
-'how much each timing mode slows a query down, by running it repeatedly';
+'how much each timing mode slows a query down; "off" is stock timing, "timing_off" stock without it';
 
 CREATE FUNCTION pg_tsc_warn_unless_preloaded() RETURNS void AS 'MODULE_PATHNAME' LANGUAGE C;
 SELECT pg_tsc_warn_unless_preloaded();

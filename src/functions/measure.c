@@ -59,7 +59,8 @@ OpenClockOrFail(ClockKind kind)
 		ereport(ERROR, errcode(MayOpen(kind) ? ERRCODE_FEATURE_NOT_SUPPORTED : ERRCODE_INSUFFICIENT_PRIVILEGE),
 			errmsg("clock \"%s\" is not available", ClockName(kind)),
 			errdetail("It cannot be read, because %s.", problem.full),
-			errhint("pg_tsc_clocks() shows the clocks that are."));
+			errhint(MayOpen(kind) ? "Choose a clock that has figures in pg_tsc_clocks()."
+								  : "Ask a superuser to grant you pg_monitor."));
 	return clock;
 }
 

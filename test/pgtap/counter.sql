@@ -14,7 +14,7 @@ SELECT is_refused('pg_tsc_check_cpus()', '42501');
 \if :has_counter
 SELECT clock_timestamp() AS began, pg_tsc_cycles() AS cycles, pg_sleep(0.1) \gset
 SELECT ok(pg_tsc_cycles_to_seconds(pg_tsc_cycles() - :cycles)
-          BETWEEN 0.09 AND 1.1 * extract(epoch FROM clock_timestamp() - :'began'), 'cycles convert to seconds');
+          BETWEEN 0.09 AND 1.1 * extract(EPOCH FROM clock_timestamp() - :'began'), 'cycles convert to seconds');
 SELECT ok(abs(pg_tsc_cycles_to_seconds(-value::bigint) + 1) < 0.01, 'the conversion uses the frequency shown')
 FROM pg_tsc_status() WHERE name = 'frequency_hz';
 SELECT cmp_ok(pg_tsc_cycles_to_seconds(9223372036854775807), '>', 1e8::float8, 'the largest count does not overflow');

@@ -9,7 +9,7 @@ SELECT is_refused($$pg_tsc_samples('hpet')$$, '42501');
 SELECT clock_timestamp() AS began \gset
 CREATE TEMP TABLE s AS SELECT * FROM pg_tsc_samples(NULL) WITH ORDINALITY;
 SELECT ok(count(*) = 100000 AND bool_and(n = ordinality), 'samples are numbered in order') FROM s;
-SELECT ok(min(ns) >= 0 AND sum(ns) BETWEEN 100000 AND 1e9 * extract(epoch FROM clock_timestamp() - :'began'),
+SELECT ok(min(ns) >= 0 AND sum(ns) BETWEEN 100000 AND 1e9 * extract(EPOCH FROM clock_timestamp() - :'began'),
           'the differences are nanoseconds') FROM s;
 SELECT is((SELECT count(*) FROM pg_tsc_samples(clock, 4097)), 4097::bigint, clock || ' can be sampled')
 FROM pg_tsc_clocks(0.001) WHERE loop_ns IS NOT NULL;

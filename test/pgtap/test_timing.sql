@@ -9,7 +9,7 @@ SELECT is_refused($$pg_test_timing(1, 'hpet')$$, '42501');
 
 SELECT clock_timestamp() AS began \gset
 CREATE TEMP TABLE h AS SELECT * FROM pg_test_timing(0.1) WITH ORDINALITY;
-SELECT ok(sum(count * loop_ns) / 1e9 BETWEEN 0.099 AND extract(epoch FROM clock_timestamp() - :'began') * 1.01,
+SELECT ok(sum(count * loop_ns) / 1e9 BETWEEN 0.099 AND extract(EPOCH FROM clock_timestamp() - :'began') * 1.01,
           'the loops add up to the duration') FROM h;
 SELECT is(min(clock), (SELECT value FROM pg_tsc_status() WHERE name = 'clock'), 'the default is the mode''s clock') FROM h;
 SELECT ok(bool_and(below_ns = (SELECT min(below_ns) FROM h) << (ordinality - 1)::int AND bit_count(below_ns::bit(64)) = 1),
