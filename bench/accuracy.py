@@ -27,7 +27,7 @@ SCAN = "SeqNext|ExecSeqScan"
 
 CASES = {
     "scan under a grouping": Case(
-        "SELECT sum(price) FROM items measured WHERE order_id > -g GROUP BY quantity", "measured", SCAN
+        "SELECT sum(price) FROM items measured WHERE order_id + g > 0 GROUP BY quantity", "measured", SCAN
     ),
     "joins under a grouping": Case(
         "SELECT sum(price * quantity) FROM items i JOIN orders o ON o.id = i.order_id AND o.id + g > 0"
@@ -65,7 +65,10 @@ def true_share(cluster: Cluster, case: Case) -> float:
     in_plan = [stack for stack in samples if "ExecAgg" in stack]
     if len(in_plan) < 0.95 * len(samples):
         raise RuntimeError("perf could not unwind the server's stack")
-    return 100 * sum(bool(re.search(case.functions, stack)) for stack in in_plan) / len(in_plan)
+    in_node = [stack for stack in in_plan if re.search(case.functions, stack)]
+    if not in_node:
+        raise RuntimeError(f"the plan does not run {case.functions}")
+    return 100 * len(in_node) / len(in_plan)
 
 
 def reported_share(cluster: Cluster, case: Case, mode: str, times: int) -> float:
