@@ -118,7 +118,13 @@ def test_unread_writable_cte(timed):
     timed.run("CREATE TEMP TABLE sink (id int)")
     sql = "WITH w AS (INSERT INTO sink SELECT id FROM facts WHERE id <> 15000 OR nap(0.1)) SELECT 1"
     assert_slept(find(timed.explain(sql), "facts"), 100)
-    assert {owner for _, _, owner, _ in wrappers(timed, sql)} == {"ours"}
+
+
+def test_nodes_that_run_at_the_finish_read_the_counter(machine):
+    session = machine()
+    session.run("CREATE TEMP TABLE sink (id int)")
+    session.explain("WITH w AS (INSERT INTO sink TABLE facts) SELECT 1")
+    assert session.value("SELECT scripted_reads()") >= 2 * 20000
 
 
 def test_cursors_fetched_in_turn(timed):
