@@ -18,6 +18,13 @@ typedef uint64_t Lanes2 __attribute__((vector_size(16), aligned(8), may_alias));
 #define LANES_AT(type, base, offset) (*(type *) ((char *) (base) + (offset)))
 #define UNROLLED _Pragma("GCC unroll 16")
 
+/* For a function that keeps such a copy on its stack: no input can overrun that. */
+#if __has_attribute(no_stack_protector)
+#define NO_STACK_PROTECTOR __attribute__((no_stack_protector))
+#else
+#define NO_STACK_PROTECTOR
+#endif
+
 /* The narrow pair needs only what every CPU of the platform has. */
 static inline void
 CopyNarrow(void *to, const void *from, size_t size)

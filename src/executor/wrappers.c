@@ -142,15 +142,8 @@ CallNode(PlanState *node, Timing timing, int usage, CopyFunction copy, DiffersFu
 	return slot;
 }
 
-/* The stack protector would guard the snapshots, which no input can overrun. */
-#if __has_attribute(no_stack_protector)
-#define WRAPPER_ATTRIBUTES __attribute__((aligned(64), no_stack_protector))
-#else
-#define WRAPPER_ATTRIBUTES __attribute__((aligned(64)))
-#endif
-
 #define DEFINE_WRAPPER(name, timing, usage, width, target) \
-	static target WRAPPER_ATTRIBUTES TupleTableSlot *name(PlanState *node) \
+	static target NO_STACK_PROTECTOR pg_attribute_aligned(64) TupleTableSlot *name(PlanState *node) \
 	{ \
 		return CallNode(node, timing, usage, Copy##width, Differs##width); \
 	}

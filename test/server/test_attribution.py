@@ -4,6 +4,7 @@ A busy machine only makes things longer. So these tests demand at least the time
 of a sleep, and bound other nodes by what their parent leaves.
 """
 
+import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -189,6 +190,7 @@ def test_lock_wait_and_recheck_of_a_concurrent_update(timed, connect):
     assert other.value("SELECT a FROM target WHERE id = 4000") == -4
 
 
+@pytest.mark.skipif("valgrind" in os.environ.get("SERVER_WRAPPER", ""), reason="planning it takes minutes")
 def test_deep_plan_checks_the_stack(timed):
     """The first fetch attaches, so only the first call of each deep node can notice the lower limit."""
     deep = "SELECT * FROM (" * 1500 + "SELECT 2" + " LIMIT 1) s" * 1500
