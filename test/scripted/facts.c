@@ -84,7 +84,7 @@ ReadScriptedCounter(void)
 
 	reads++;
 	if (accelerating)
-		base_ticks += reads * 1000;
+		base_ticks += reads * 100000;
 	if (stutter_every > 0 && reads % stutter_every == 0)
 		ticks -= 3 * ONE_SECOND;
 	return offset_cpu >= 0 && sched_getcpu() == offset_cpu ? ticks + offset_ticks : ticks;

@@ -104,12 +104,14 @@ def assert_no_alarm(session):
 
 
 def test_stopped_process_raises_no_alarm(machine):
-    session = machine()
+    session, other = machine(), machine()
+    other.run("SELECT pg_advisory_lock(1)")
     with ThreadPoolExecutor() as pool:
-        plan = pool.submit(session.explain, "SELECT pg_sleep(1)")
-        wait_for_event(machine(), session, "PgSleep")
+        plan = pool.submit(session.explain, "SELECT pg_advisory_lock(1)")
+        wait_for_event(other, session, "Lock")
         os.kill(session.pid, signal.SIGSTOP)
-        time.sleep(1.1)
+        other.run("SELECT pg_advisory_unlock(1)")
+        time.sleep(1)
         os.kill(session.pid, signal.SIGCONT)
     assert_sound(plan.result())
     assert_no_alarm(session)

@@ -99,7 +99,11 @@ def test_backward_steps_are_shown(machine):
     rows = session.run("SELECT below_ns, count FROM pg_test_timing(0.01, 'tsc')")
     assert rows[0][0] == 0 and rows[0][1] > 0 and rows[1][0] > 0
     assert "stepped backwards" in warnings(session)[0]
-    assert session.value("SELECT verdict FROM pg_tsc_clocks(0.01) LIMIT 1") == "backwards"
+
+    # Counting afresh keeps the bad read away from the checks before each loop.
+    session.run("SELECT scripted_stutter(4000)")
+    assert session.value("SELECT verdict FROM pg_tsc_clocks(1e-9) LIMIT 1") == "backwards"
+    session.run("SELECT scripted_stutter(4000)")
     assert session.value("SELECT min(ns) FROM pg_tsc_samples('tsc', 9000)") < 0
 
 

@@ -30,7 +30,8 @@ def test_other_versions_are_refused(version, message):
     assert make.returncode != 0 and message in make.stderr
 
 
-def test_sql_in_the_manual_runs(tmp_path):
+def test_sql_in_the_manual_runs(db, tmp_path):
+    has_counter = db.status()["frequency_hz"] is not None
     settings = ["shared_preload_libraries = auto_explain"]
     with Cluster("manual", settings) as cluster:
         with cluster.connect() as session:
@@ -48,7 +49,8 @@ def test_sql_in_the_manual_runs(tmp_path):
             if "CREATE EXTENSION" in sql:
                 sql = "DROP EXTENSION pg_tsc_instr;" + sql
             result = subprocess.run(psql, input=sql, text=True, capture_output=True, cwd=tmp_path)
-            assert result.returncode == 0, sql + result.stderr
+            needs_counter = not has_counter and "no usable cycle counter" in result.stderr
+            assert result.returncode == 0 or needs_counter, sql + result.stderr
 
 
 def test_links_in_the_manual_lead_somewhere():
