@@ -12,6 +12,7 @@
 #include "counter.h"
 
 #define POINT_TRIES 5
+#define STEP_READS 400
 
 /* A calibration is two halves. Each stops at GOOD_ERROR, or when its time is up. */
 #define HALF_MIN_NS (50 * ONE_MICROSECOND)
@@ -25,6 +26,32 @@
 /* No CPU's counter lies outside this range. */
 #define LOWEST_HZ 1e6
 #define HIGHEST_HZ 1e11
+
+/* How many ticks the counter moves at a time. */
+static double counter_step = 1;
+
+/*
+ * Some ARM64 counters move in steps of many ticks. That shows as repeated
+ * values; a step too short to show is within a point's bracket.
+ */
+static void
+MeasureCounterStep(void)
+{
+	int64_t previous = ReadCounter();
+	int64_t smallest = INT64_MAX;
+	bool repeats = false;
+
+	for (int i = 0; i < STEP_READS; i++)
+	{
+		int64_t now = ReadCounter();
+		int64_t step = TicksBetween(previous, now);
+
+		repeats |= step == 0;
+		smallest = step > 0 && step < smallest ? step : smallest;
+		previous = now;
+	}
+	counter_step = repeats && smallest < INT64_MAX ? (double) smallest : 1;
+}
 
 /* Brackets a counter read between two reference reads, and keeps the tightest bracket. */
 ClockPoint
@@ -54,7 +81,7 @@ RateBetween(const ClockPoint *from, const ClockPoint *to)
 
 	if (ticks <= 0 || ns <= 0)
 		return (CounterRate){0, INFINITY};
-	return (CounterRate){ticks / ns * ONE_SECOND, (double) (from->error_ns + to->error_ns) / ns + 1 / ticks};
+	return (CounterRate){ticks / ns * ONE_SECOND, (double) (from->error_ns + to->error_ns) / ns + counter_step / ticks};
 }
 
 /* Could these be the same rate, give or take a fraction? */
@@ -101,6 +128,7 @@ Calibrate(void)
 {
 	int64_t limit_ns = HALF_MAX_NS;
 
+	MeasureCounterStep();
 	for (int attempt = 0; attempt < ATTEMPTS && !ReferenceIsCoarse(); attempt++, limit_ns *= 4)
 	{
 		ClockPoint start = TakeClockPoint(RAW_CLOCK, 0);

@@ -22,6 +22,7 @@ static double acceleration;
 static double slew = 1;
 static int64_t read_cost = 25;
 static int64_t resolution = 1;
+static int64_t tick_step = 1;
 static int preempt_every;
 static int64_t timer_due;
 
@@ -68,7 +69,7 @@ int64_t
 ReadScriptedCounter(void)
 {
 	Pass(10);
-	return (int64_t) ticks;
+	return (int64_t) ticks / tick_step * tick_step;
 }
 
 void
@@ -138,6 +139,21 @@ StaysRight(void)
 		Pass(random() % ONE_MILLISECOND);
 	}
 	return right && GetCounterHealth()->faults == 0;
+}
+
+static bool
+BoundsItsError(void)
+{
+	bool right = true;
+
+	for (int i = 0; i < 200; i++)
+	{
+		CounterRate rate = Calibrate().rate;
+
+		right &= rate.hz > 0 && Near(rate.hz, ghz * 1e9, rate.hz * rate.error);
+		Pass(random() % ONE_MICROSECOND);
+	}
+	return right;
 }
 
 static bool
@@ -240,6 +256,7 @@ main(void)
 	SCENARIO("24 MHz", ghz = 0.024, StaysRight());
 	SCENARIO("slow reference", read_cost = 2000, StaysRight());
 	SCENARIO("preempted", preempt_every = 7, StaysRight());
+	SCENARIO("counter moves once a microsecond", tick_step = 2503, BoundsItsError());
 	SCENARIO("NTP slews up", slew = 1.08, StaysRight());
 	SCENARIO("NTP slews down", slew = 0.92, StaysRight());
 
