@@ -119,7 +119,7 @@ SetTimer(int64_t ns)
 
 /* Returns NULL if this process can have a timer. A failure is final. */
 const char *
-WhyNoSampler(void)
+PrepareSampler(void)
 {
 	if (!problem)
 		problem = PrepareTimer();
@@ -172,7 +172,7 @@ AdvanceSampler(void)
 bool
 AcquireSampler(int64_t interval_ns)
 {
-	if (WhyNoSampler())
+	if (PrepareSampler())
 		return false;
 
 	interval = interval_ns;

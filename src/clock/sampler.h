@@ -20,7 +20,7 @@ PeekSampler(void)
 	return __atomic_load_n(&sampler_time, __ATOMIC_RELAXED);
 }
 
-extern const char *WhyNoSampler(void);
+extern const char *PrepareSampler(void);
 extern bool SamplerHasFailed(void);
 extern bool AcquireSampler(int64_t interval_ns);
 extern void ReleaseSampler(void);

@@ -81,7 +81,7 @@ Recalibrate(void)
 
 /* Returns NULL if the counter earns this much trust. Calibrates only if that could help. */
 const char *
-WhyNotUseCounter(TrustLevel needed, bool ordered)
+PrepareCounter(TrustLevel needed, bool ordered)
 {
 	if (!have_kernel_facts && !health.abandoned)
 	{
@@ -204,7 +204,7 @@ CheckIsDue(int64_t ticks)
 Trust
 GetCounterTrust(void)
 {
-	if (!WhyNotUseCounter(COUNTER_DOUBTED, false) && CheckIsDue(ReadCounter()))
+	if (!PrepareCounter(COUNTER_DOUBTED, false) && CheckIsDue(ReadCounter()))
 		CheckCounter();
 	return trust;
 }

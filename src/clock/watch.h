@@ -35,12 +35,12 @@ typedef struct SpanLength
 } SpanLength;
 
 extern const CpuFacts *GetCpuFacts(void);
-extern const char *WhyNotUseCounter(TrustLevel needed, bool ordered);
+extern const char *PrepareCounter(TrustLevel needed, bool ordered);
 extern Trust GetCounterTrust(void);
 extern const CounterHealth *GetCounterHealth(void);
 extern void AbandonCounter(const char *fault);
 
-/* These need a counter that WhyNotUseCounter has accepted. */
+/* These need a counter that PrepareCounter has accepted. */
 extern Frequency GetCounterFrequency(void);
 extern TickScale GetCounterScale(void);
 extern void BeginTickSpan(TickSpan *span);

@@ -40,7 +40,7 @@ ResolveMode(TimingMode requested)
 	if (requested == MODE_OFF || requested == MODE_SYSTEM)
 		return choice;
 
-	choice.no_counter = WhyNotUseCounter(by_name ? COUNTER_DOUBTED : COUNTER_TRUSTED, ordered);
+	choice.no_counter = PrepareCounter(by_name ? COUNTER_DOUBTED : COUNTER_TRUSTED, ordered);
 	if (choice.no_counter)
 		choice.mode = MODE_SYSTEM;
 	else

@@ -7,7 +7,7 @@
 
 #include "utils/guc.h"
 
-#include "clock/sources.h"
+#include "diagnose/sources.h"
 
 #define MODE_SETTING "pg_tsc_instr.mode"
 

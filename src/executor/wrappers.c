@@ -12,7 +12,7 @@
 
 #include "clock/counter.h"
 #include "clock/sampler.h"
-#include "clock/vector.h"
+#include "executor/vector.h"
 #include "executor/sampling.h"
 #include "executor/wrappers.h"
 

@@ -7,7 +7,7 @@
 
 #include "fmgr.h"
 
-#include "clock/sources.h"
+#include "diagnose/sources.h"
 
 extern int64 GetDurationArg(FunctionCallInfo fcinfo, int index);
 extern int GetCountArg(FunctionCallInfo fcinfo, int index, const char *name, int limit);

@@ -63,7 +63,7 @@ static bool
 IsAvailable(const Variant *variant)
 {
 	if (variant->mode == MODE_SAMPLED)
-		return WhyNoSampler() == NULL;
+		return PrepareSampler() == NULL;
 	return ResolveMode(variant->mode).mode == variant->mode;
 }
 

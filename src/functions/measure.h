@@ -5,7 +5,7 @@
 #ifndef TSC_MEASURE_H
 #define TSC_MEASURE_H
 
-#include "clock/sources.h"
+#include "diagnose/sources.h"
 
 typedef struct Measurement
 {

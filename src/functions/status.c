@@ -47,7 +47,7 @@ Reason(const ModeChoice *choice, const Trust *trust)
 	if (!choice->no_counter && trust->level == COUNTER_DOUBTED)
 		return psprintf("the mode asks for the cycle counter, although\n%s", reason);
 	if (timing_mode == MODE_SAMPLED && choice->mode != MODE_SAMPLED)
-		return psprintf("%s;\ntiming is exact, not sampled, because %s", reason, WhyNoSampler());
+		return psprintf("%s;\ntiming is exact, not sampled, because %s", reason, PrepareSampler());
 	return reason;
 }
 
@@ -63,7 +63,7 @@ Advice(const ModeChoice *choice, const KernelFacts *kernel, double read_ns)
 	initStringInfo(&advice);
 	if (preload)
 		appendStringInfo(&advice, "\n%s", preload);
-	if (read_ns >= SLOW_READ_NS && choice->mode != MODE_SAMPLED && WhyNoSampler() == NULL)
+	if (read_ns >= SLOW_READ_NS && choice->mode != MODE_SAMPLED && PrepareSampler() == NULL)
 		appendStringInfo(&advice,
 			"\n-- A clock read takes %.0f ns, which distorts timed plans. Sampling avoids most reads:\n%s", read_ns,
 			"SET " MODE_SETTING " = sampled;");
@@ -106,7 +106,7 @@ pg_tsc_status(PG_FUNCTION_ARGS)
 
 	/* Find out now, so that the choice is the one a query would end up with. */
 	if (timing_mode == MODE_SAMPLED)
-		WhyNoSampler();
+		PrepareSampler();
 	choice = ResolveMode(timing_mode);
 	read_ns = ReadCost(choice.clock);
 	GatherKernelFacts(&kernel);

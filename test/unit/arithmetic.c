@@ -2,9 +2,9 @@
  * arithmetic.c
  *	  Tick conversion, the histogram, and vector comparison.
  */
-#include "clock/histogram.h"
+#include "diagnose/histogram.h"
 #include "clock/system.h"
-#include "clock/vector.h"
+#include "executor/vector.h"
 #include "tap.h"
 
 #define YEAR_SECONDS (365.0 * 86400)

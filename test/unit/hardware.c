@@ -7,7 +7,7 @@
 
 #include "clock/counter.h"
 #include "clock/sampler.h"
-#include "clock/sources.h"
+#include "diagnose/sources.h"
 #include "clock/watch.h"
 #include "tap.h"
 
@@ -26,7 +26,7 @@ Sleep(long ms)
 static void
 TestCounter(void)
 {
-	const char *obstacle = WhyNotUseCounter(COUNTER_DOUBTED, false);
+	const char *obstacle = PrepareCounter(COUNTER_DOUBTED, false);
 	int64_t before = ReadSystemClock();
 	TickSpan span;
 	SpanLength length;

@@ -87,7 +87,7 @@ GatherKernelFacts(KernelFacts *facts)
 static bool
 Calibrates(void)
 {
-	return WhyNotUseCounter(COUNTER_TRUSTED, false) == NULL && Near(GetCounterFrequency().hz, ghz * 1e9, ghz * 1e7);
+	return PrepareCounter(COUNTER_TRUSTED, false) == NULL && Near(GetCounterFrequency().hz, ghz * 1e9, ghz * 1e7);
 }
 
 static bool
@@ -102,7 +102,7 @@ static bool
 GivesUp(void)
 {
 	int64_t before = now;
-	const char *reason = WhyNotUseCounter(COUNTER_DOUBTED, false);
+	const char *reason = PrepareCounter(COUNTER_DOUBTED, false);
 
 	return reason && strstr(reason, "no steady rate") && now - before < 20 * ONE_MILLISECOND;
 }
@@ -162,7 +162,7 @@ CatchesDuring(double step_ns, double new_ghz, const char *fault)
 	SpanLength length = Calibrates() ? TimeSpan(100 * ONE_MILLISECOND, step_ns, new_ghz) : (SpanLength){0};
 
 	return !length.sound && Near((double) length.ns, 105e6, 5.1e6) && strstr(GetCounterHealth()->last_fault, fault) &&
-		WhyNotUseCounter(COUNTER_DOUBTED, false) != NULL;
+		PrepareCounter(COUNTER_DOUBTED, false) != NULL;
 }
 
 /* A fault between spans costs a new calibration, until the third. */

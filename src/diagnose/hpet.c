@@ -2,7 +2,7 @@
  * hpet.c
  *	  Maps the HPET's register block, read-only.
  */
-#include "hpet.h"
+#include "diagnose/hpet.h"
 
 #include <errno.h>
 #include <fcntl.h>

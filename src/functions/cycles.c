@@ -1,5 +1,5 @@
 /*
- * counter.c
+ * cycles.c
  *	  pg_tsc_cycles, pg_tsc_cycles_to_seconds and pg_tsc_check_cpus: the raw counter.
  */
 #include "postgres.h"
@@ -7,7 +7,7 @@
 #include "compat.h"
 
 #include "clock/counter.h"
-#include "clock/cpus.h"
+#include "diagnose/cpus.h"
 #include "clock/watch.h"
 #include "functions/rows.h"
 

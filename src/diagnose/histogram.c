@@ -2,7 +2,7 @@
  * histogram.c
  *	  Log-linear buckets: percentiles within 1%, in fixed memory.
  */
-#include "histogram.h"
+#include "diagnose/histogram.h"
 
 static int
 BucketOf(int64_t ns)

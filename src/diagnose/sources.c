@@ -3,7 +3,7 @@
  *	  The named clocks. Each has its own loops, so that a loop holds nothing but
  *	  the read and one store.
  */
-#include "sources.h"
+#include "diagnose/sources.h"
 
 #include <stddef.h>
 #include <sys/time.h>
@@ -12,8 +12,8 @@
 #include <sys/syscall.h>
 #endif
 
-#include "counter.h"
-#include "watch.h"
+#include "clock/counter.h"
+#include "clock/watch.h"
 
 /* On 32-bit Linux the system call's timespec need not be the C library's. */
 #if defined(SYS_clock_gettime) && defined(__LP64__)
@@ -59,10 +59,10 @@ OpenCounter(Clock *clock)
 	const char *obstacle;
 
 	GetCounterTrust();
-	obstacle = WhyNotUseCounter(COUNTER_DOUBTED, false);
+	obstacle = PrepareCounter(COUNTER_DOUBTED, false);
 	if (obstacle)
 		return (ClockProblem){GetCpuFacts()->has_counter ? "unsteady" : "no counter", obstacle};
-	obstacle = WhyNotUseCounter(COUNTER_DOUBTED, clock->kind == KIND_tsc_ordered);
+	obstacle = PrepareCounter(COUNTER_DOUBTED, clock->kind == KIND_tsc_ordered);
 	if (obstacle)
 		return (ClockProblem){"no rdtscp", obstacle};
 	clock->scale = MakeScale(ONE_SECOND, GetCounterFrequency().hz);

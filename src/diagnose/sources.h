@@ -5,8 +5,8 @@
 #ifndef TSC_SOURCES_H
 #define TSC_SOURCES_H
 
-#include "histogram.h"
-#include "hpet.h"
+#include "diagnose/histogram.h"
+#include "diagnose/hpet.h"
 
 /* A read that costs this much is slow, as in PostgreSQL's pg_test_timing manual. */
 #define SLOW_READ_NS 100

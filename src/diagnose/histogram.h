@@ -5,7 +5,7 @@
 #ifndef TSC_HISTOGRAM_H
 #define TSC_HISTOGRAM_H
 
-#include "scale.h"
+#include "clock/scale.h"
 
 /* Differences of fewer ticks than this are counted first and converted later. */
 #define SMALL_STEPS 4096

@@ -6,13 +6,13 @@
  * the offset to within the time a move takes. The system clock could not narrow
  * that: it is often the same counter, with the same offset.
  */
-#include "cpus.h"
+#include "diagnose/cpus.h"
 
 #include <errno.h>
 #include <sched.h>
 
-#include "calibrate.h"
-#include "counter.h"
+#include "clock/calibrate.h"
+#include "clock/counter.h"
 
 #ifdef __linux__
 

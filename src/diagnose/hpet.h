@@ -7,7 +7,7 @@
 
 #include <stdbool.h>
 
-#include "scale.h"
+#include "clock/scale.h"
 
 #ifndef HPET_DEVICE
 #define HPET_DEVICE "/dev/hpet"
