@@ -1,0 +1,53 @@
+/*
+ * slot.h
+ *	  This backend's slot of shared memory, where others read its running statement.
+ */
+#ifndef TSC_SLOT_H
+#define TSC_SLOT_H
+
+#include "profile/record.h"
+
+/* Words of the slot that are stored one by one, outside the change counter, even from a signal handler. */
+typedef struct Position
+{
+	volatile int32 entry;		/* of the innermost call */
+	volatile uint32 wait_event; /* what the last tick saw */
+	volatile int64 wait_since;	/* system clock; every tick since has seen the same. Stored first */
+} Position;
+
+/* Called from _PG_init. Does nothing but define the size's setting, unless preloading. */
+extern void RequestSlots(void);
+extern bool ServerCanBeWatched(void);
+
+/*
+ * The writer's side. All but OpenSlot need an open slot, allocate nothing, and
+ * cannot fail.
+ *
+ * OpenSlot makes the record visible as running; summary.elapsed_ns is its time
+ * as of "now_ns" on the system clock, and "cpu_ns" is this process's CPU clock
+ * then. Returns NULL if there is no shared memory. It takes constant time if the
+ * slot still holds this record, and otherwise time in proportion to the slot.
+ * CloseSlot makes it invisible.
+ */
+extern Position *OpenSlot(Record *record, int64 now_ns, int64 cpu_ns);
+extern void CloseSlot(void);
+
+/* Adds the entries that are new since the last call, as far as they fit, and the summary's flags. Cheap if none is. */
+extern void ShowNewEntries(Record *record);
+
+/* Stores an entry's new caller. */
+extern void ShowCaller(const Record *record, int32 entry);
+
+/*
+ * Replaces the slot's contents. "current" is a copy of the record's entries, to
+ * which the calls in progress have been added. Keeps the active entry's callers
+ * and the costliest others, and leaves room for new ones. May allocate, first.
+ */
+extern bool RefreshIsDue(void);
+extern void RefreshSlot(Record *record, const Entry *current);
+
+/* A leader says which statement entry runs a parallel plan, or NO_ENTRY. A worker asks whether to keep a record. */
+extern void AnnounceParallelRun(int32 statement);
+extern bool LeaderIsWatched(void);
+
+#endif
