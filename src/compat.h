@@ -1,6 +1,7 @@
 /*
  * compat.h
- *	  Every difference between PostgreSQL 14 and 18 that this library meets.
+ *	  Every difference between PostgreSQL 14 and 18 that this library meets, and
+ *	  all that it knows of Instrumentation's fields.
  *
  * Include it straight after postgres.h.
  */
@@ -9,6 +10,7 @@
 
 #include "executor/executor.h"
 #include "funcapi.h"
+#include "jit/jit.h"
 #include "miscadmin.h"
 #include "tcop/tcopprot.h"
 #include "utils/guc.h"
@@ -45,6 +47,106 @@ extern PGDLLEXPORT void _PG_init(void);
 #define MarkGUCPrefixReserved EmitWarningsOnPlaceholders
 #define pg_analyze_and_rewrite_fixedparams pg_analyze_and_rewrite
 #endif
+
+#if PG_VERSION_NUM >= 180000
+#define NEWER_JOIN_NAMES [JOIN_RIGHT_ANTI] = "Right Anti ", [JOIN_RIGHT_SEMI] = "Right Semi ",
+#elif PG_VERSION_NUM >= 160000
+#define NEWER_JOIN_NAMES [JOIN_RIGHT_ANTI] = "Right Anti ",
+#else
+#define NEWER_JOIN_NAMES
+#endif
+
+#if PG_VERSION_NUM >= 170000
+#define TableFunctionName(function) ((function)->functype == TFT_JSON_TABLE ? "json_table" : "xmltable")
+#else
+#define TableFunctionName(function) "xmltable"
+#endif
+
+static inline int64
+InstrTimeNs(instr_time time)
+{
+#if PG_VERSION_NUM >= 160000
+	return INSTR_TIME_GET_NANOSEC(time);
+#else
+	return (int64) time.tv_sec * 1000000000 + time.tv_nsec;
+#endif
+}
+
+/* Returns the time that JIT has taken for a query, in this process. */
+static inline int64
+JitTimeNs(const EState *estate)
+{
+	const JitInstrumentation *jit = estate->es_jit ? &estate->es_jit->instr : NULL;
+
+	if (jit == NULL)
+		return 0;
+	return InstrTimeNs(jit->generation_counter) + InstrTimeNs(jit->inlining_counter) +
+		InstrTimeNs(jit->optimization_counter) + InstrTimeNs(jit->emission_counter);
+}
+
+static inline bool
+InstrHasOptions(const Instrumentation *instr, int options)
+{
+	return instr->need_timer == ((options & INSTRUMENT_TIMER) != 0) &&
+		instr->need_bufusage == ((options & INSTRUMENT_BUFFERS) != 0) &&
+		instr->need_walusage == ((options & INSTRUMENT_WAL) != 0);
+}
+
+/* Is core timing a call of it right now? */
+static inline bool
+InstrCallIsOpen(const Instrumentation *instr)
+{
+	return instr && !INSTR_TIME_IS_ZERO(instr->starttime);
+}
+
+/* Has a call of the current loop returned? If not, time is start-up time. */
+#define InstrLoopHasBegun(instr) ((instr)->running)
+#define InstrBeginLoop(instr) ((instr)->running = true)
+
+/* Others count rows too, so this must add and never assign. */
+#define InstrCountRow(instr) ((instr)->tuplecount += 1)
+#define InstrRows(instr) ((instr)->ntuples + (instr)->tuplecount)
+#define InstrLoops(instr) ((instr)->nloops + (instr)->running)
+#define InstrAddBuffers(instr, start) BufferUsageAccumDiff(&(instr)->bufusage, &pgBufferUsage, start)
+#define InstrAddWal(instr, start) WalUsageAccumDiff(&(instr)->walusage, &pgWalUsage, start)
+
+/* Returns the time of the calls that have returned: core's, the workers', and those that we have added. */
+static inline double
+InstrTotalNs(const Instrumentation *instr)
+{
+	return instr->total * 1e9 + (double) InstrTimeNs(instr->counter);
+}
+
+static inline int64
+InstrOpenCallNs(const Instrumentation *instr)
+{
+	instr_time now;
+
+	if (!InstrCallIsOpen(instr))
+		return 0;
+	INSTR_TIME_SET_CURRENT(now);
+	return InstrTimeNs(now) - InstrTimeNs(instr->starttime);
+}
+
+/* These two are seconds on every version. Core adds there too, and is free to use "counter" meanwhile. */
+static inline void
+InstrAddTime(Instrumentation *instr, double total_ns, double startup_ns)
+{
+	instr->total += total_ns * 1e-9;
+	instr->startup += startup_ns * 1e-9;
+}
+
+/*
+ * Returns a count that core sums from workers to their leader, but does not use
+ * for this node; NULL if it uses all.
+ */
+static inline double *
+InstrSpareCount(const PlanState *node, Instrumentation *instr)
+{
+	if (IsA(node, IndexOnlyScanState))
+		return ((const IndexOnlyScanState *) node)->recheckqual ? NULL : &instr->nfiltered2;
+	return IsA(node, ModifyTableState) || IsA(node, CustomScanState) ? NULL : &instr->ntuples2;
+}
 
 /* Returns where an existing setting got its current value. */
 static inline GucSource

@@ -1,24 +1,40 @@
 /*
  * pg_tsc_instr.c
- *	  Cheaper per-node timing for EXPLAIN ANALYZE and auto_explain: settings and hooks.
+ *	  Cheap per-node timing, and a profile of where a statement's time went: settings and hooks.
  */
 #include "postgres.h"
 
 #include "compat.h"
 
+#include "parser/analyze.h"
 #include "tcop/pquery.h"
-#include "tcop/utility.h"
 
-#include "clock/watch.h"
-#include "executor/attach.h"
+#include "clock/ticker.h"
+#include "executor/foreign.h"
+#include "executor/planning.h"
 #include "executor/query.h"
+#include "executor/running.h"
+#include "executor/statement.h"
+#include "executor/utility.h"
+#include "executor/workers.h"
+#include "executor/wrappers.h"
 #include "functions/preload.h"
 
 PG_MODULE_MAGIC;
 
+static const struct config_enum_entry profile_options[] = {
+	{"explain", PROFILE_EXPLAIN, false},
+	{"all", PROFILE_ALL, false},
+	{"off", PROFILE_OFF, false},
+	{NULL, 0, false},
+};
+
+static post_parse_analyze_hook_type next_post_parse_analyze;
+static planner_hook_type next_planner;
 static ExecutorStart_hook_type next_ExecutorStart;
 static ExecutorRun_hook_type next_ExecutorRun;
 static ExecutorFinish_hook_type next_ExecutorFinish;
+static ExecutorEnd_hook_type next_ExecutorEnd;
 static ProcessUtility_hook_type next_ProcessUtility;
 
 /*
@@ -44,111 +60,107 @@ CheckMode(int *newval, void **extra, GucSource source)
 	return obstacle == NULL;
 }
 
+/* The shot that stays pending between profiled statements must not meet one that our hooks let by. */
+static void
+DropPendingTick(int newval, void *extra)
+{
+	if (running.frame == NULL)
+		StopTicker();
+}
+
 static void
 DefineSettings(void)
 {
 	DefineCustomEnumVariable(MODE_SETTING, "Selects how plan nodes are timed.", NULL, &timing_mode, MODE_AUTO,
-		timing_mode_options, PGC_USERSET, GUC_EXPLAIN, CheckMode, NULL, NULL);
+		timing_mode_options, PGC_USERSET, GUC_EXPLAIN, CheckMode, DropPendingTick, NULL);
 
-	DefineCustomRealVariable("pg_tsc_instr.sample_interval", "Sets the mean time between samples in sampled mode.",
+	DefineCustomRealVariable("pg_tsc_instr.sample_interval", "Sets the mean time between samples.",
 		"The time grows with each second that a query runs, up to tenfold.", &sample_interval_ms, 1, 0.1, 100,
 		PGC_SUSET, GUC_UNIT_MS | GUC_EXPLAIN, NULL, NULL, NULL);
 
-	DefineCustomIntVariable(LEADER_SETTING, "Carries a query's mode to its parallel workers. For internal use.", NULL,
-		&leader_state, 0, 0, LEADER_STATE_MAX, PGC_SUSET, GUC_NO_SHOW_ALL | GUC_NOT_IN_SAMPLE | GUC_DISALLOW_IN_FILE,
-		NULL, NULL, NULL);
+	DefineCustomEnumVariable(PROFILE_SETTING, "Selects the statements that are profiled.", NULL, &profile_scope,
+		PROFILE_EXPLAIN, profile_options, PGC_USERSET, 0, NULL, DropPendingTick, NULL);
 
+	DefineCustomIntVariable("pg_tsc_instr.log_min_duration",
+		"Sets the time from which a profiled statement's profile is logged, whether it ended or failed.",
+		"-1 logs none, and 0 all.", &log_min_duration_ms, -1, -1, INT_MAX, PGC_SUSET, GUC_UNIT_MS, NULL, NULL, NULL);
+
+	DefineLeaderSetting();
+	RequestSlots();
 	MarkGUCPrefixReserved("pg_tsc_instr");
 }
 
-/* Looks at the options only after chaining, because auto_explain may add to them. */
+/* Each hook is a test or two for a statement that is none of our business. The rest is out of line. */
+static void
+tsc_post_parse_analyze(ParseState *state, Query *query, JumbleState *jumble)
+{
+	if (unlikely(profile_scope == PROFILE_ALL || (query->utilityStmt && IsA(query->utilityStmt, ExplainStmt))) &&
+		running.frame == NULL && state->p_sourcetext == debug_query_string && debug_query_string)
+		NoteParsed(debug_query_string);
+	if (next_post_parse_analyze)
+		next_post_parse_analyze(state, query, jumble);
+}
+
+static PlannedStmt *
+tsc_planner(Query *query, const char *source, int options, ParamListInfo params)
+{
+	if (unlikely(profile_scope == PROFILE_ALL || GetOpenRecord()))
+		return PlanStatement(query, source, options, params, next_planner);
+	return next_planner(query, source, options, params);
+}
+
 static void
 tsc_ExecutorStart(QueryDesc *queryDesc, int eflags)
 {
-	next_ExecutorStart(queryDesc, eflags);
-	if (unlikely(queryDesc->estate->es_instrument) && !(eflags & EXEC_FLAG_EXPLAIN_ONLY))
-		StartTimedQuery(queryDesc);
+	if (unlikely(profile_scope == PROFILE_ALL || running.frame || queryDesc->instrument_options))
+		StartQuery(queryDesc, eflags, next_ExecutorStart);
+	else
+	{
+		next_ExecutorStart(queryDesc, eflags);
+		if (unlikely(queryDesc->estate->es_instrument))
+			NoteInstrumentedQuery(queryDesc, eflags);
+	}
 }
 
-/* Kept out of line, so that other queries do not pay for its stack frame. */
-static pg_noinline void
-RunInstrumented(EXECUTOR_RUN_PARAMS)
+static inline bool
+ConcernsUs(const QueryDesc *queryDesc)
 {
-	TimedQuery *query = FindTimedQuery(queryDesc);
-
-	if (query)
-		WHILE_RUNNING(query, next_ExecutorRun(EXECUTOR_RUN_ARGS));
-	else
-		next_ExecutorRun(EXECUTOR_RUN_ARGS);
+	return unlikely(queryDesc->estate->es_instrument || running.frame || profile_scope == PROFILE_ALL);
 }
 
 static void
 tsc_ExecutorRun(EXECUTOR_RUN_PARAMS)
 {
-	if (unlikely(queryDesc->estate->es_instrument))
-		RunInstrumented(EXECUTOR_RUN_ARGS);
+	if (ConcernsUs(queryDesc))
+		RunQuery(EXECUTOR_RUN_ARGS, next_ExecutorRun);
 	else
 		next_ExecutorRun(EXECUTOR_RUN_ARGS);
-}
-
-/*
- * Hands the times to core. EXPLAIN, auto_explain and parallel workers all read
- * them after this and before ExecutorEnd, so that needs no hook.
- */
-static pg_noinline void
-FinishInstrumented(QueryDesc *queryDesc)
-{
-	TimedQuery *query = FindTimedQuery(queryDesc);
-
-	/* Only writable CTEs still have nodes to run. */
-	if (query && queryDesc->estate->es_auxmodifytables != NIL)
-		WHILE_RUNNING(query, next_ExecutorFinish(queryDesc));
-	else
-		next_ExecutorFinish(queryDesc);
-	if (query)
-		FinishTimedQuery(query);
 }
 
 static void
 tsc_ExecutorFinish(QueryDesc *queryDesc)
 {
-	if (unlikely(queryDesc->estate->es_instrument))
-		FinishInstrumented(queryDesc);
+	if (ConcernsUs(queryDesc))
+		FinishQuery(queryDesc, next_ExecutorFinish);
 	else
 		next_ExecutorFinish(queryDesc);
 }
 
-#define PROCESS_UTILITY_PARAMS \
-	PlannedStmt *pstmt, const char *queryString, bool readOnlyTree, ProcessUtilityContext context, \
-		ParamListInfo params, QueryEnvironment *queryEnv, DestReceiver *dest, QueryCompletion *qc
-#define PROCESS_UTILITY_ARGS pstmt, queryString, readOnlyTree, context, params, queryEnv, dest, qc
-
-/* Notes that someone is waiting to read a plan, and should hear if its times are bad. */
-static pg_noinline void
-ProcessExplain(PROCESS_UTILITY_PARAMS)
+static void
+tsc_ExecutorEnd(QueryDesc *queryDesc)
 {
-	bool was_explaining = running.explaining;
-
-	/* Calibrate now if need be, where it is not part of the Execution Time. */
-	ResolveMode(timing_mode);
-
-	running.explaining = true;
-	PG_TRY();
-	{
-		next_ProcessUtility(PROCESS_UTILITY_ARGS);
-	}
-	PG_FINALLY();
-	{
-		running.explaining = was_explaining;
-	}
-	PG_END_TRY();
+	if (unlikely(queryDesc->estate->es_instrument))
+		EndQuery(queryDesc, next_ExecutorEnd);
+	else
+		next_ExecutorEnd(queryDesc);
 }
 
 static void
 tsc_ProcessUtility(PROCESS_UTILITY_PARAMS)
 {
-	if (IsA(pstmt->utilityStmt, ExplainStmt))
-		ProcessExplain(PROCESS_UTILITY_ARGS);
+	if (unlikely(profile_scope == PROFILE_ALL || running.frame || IsA(pstmt->utilityStmt, ExplainStmt) ||
+			IsA(pstmt->utilityStmt, DiscardStmt)))
+		RunUtility(PROCESS_UTILITY_ARGS, next_ProcessUtility);
 	else
 		next_ProcessUtility(PROCESS_UTILITY_ARGS);
 }
@@ -167,9 +179,14 @@ _PG_init(void)
 	NoteHowLoaded();
 	LearnCoreWrappers();
 	DefineSettings();
+	WatchForForeignCode();
 
+	next_post_parse_analyze = post_parse_analyze_hook;
+	post_parse_analyze_hook = tsc_post_parse_analyze;
+	INSTALL_HOOK(planner);
 	INSTALL_HOOK(ExecutorStart);
 	INSTALL_HOOK(ExecutorRun);
 	INSTALL_HOOK(ExecutorFinish);
+	INSTALL_HOOK(ExecutorEnd);
 	INSTALL_HOOK(ProcessUtility);
 }

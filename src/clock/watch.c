@@ -249,15 +249,16 @@ EndTickSpan(const TickSpan *span)
 		CheckCounter();
 	if (health.faults == span->faults && !health.abandoned)
 	{
+		bool has_checkpoint = checkpoint.system.ns != span->checkpoint.ns;
+		TickScale own = has_checkpoint ? ScaleBetween(&span->checkpoint, &checkpoint.system) : scale;
+
 		ticks = ticks > 0 ? ticks : 0;
-		if (checkpoint.system.ns == span->checkpoint.ns)
-			return (SpanLength){ticks, TicksToNs(ticks, scale), true};
-		return (SpanLength){ticks, TicksToNs(ticks, ScaleBetween(&span->checkpoint, &checkpoint.system)), true};
+		return (SpanLength){end_ticks, ticks, own, TicksToNs(ticks, own), true};
 	}
 
 	AbandonCounter(NULL);
 	ns = ReadSystemClock() - span->checkpoint.ns -
 		TicksToNs(TicksBetween(span->checkpoint.ticks, span->start_ticks), scale);
 	ns = ns > 0 ? ns : 0;
-	return (SpanLength){(int64_t) ((double) ns * (double) SCALE_NS / (double) scale), ns, false};
+	return (SpanLength){end_ticks, (int64_t) ((double) ns * (double) SCALE_NS / (double) scale), scale, ns, false};
 }

@@ -29,7 +29,9 @@ typedef struct TickSpan
 
 typedef struct SpanLength
 {
+	int64_t end_ticks;
 	int64_t ticks;
+	TickScale scale;
 	int64_t ns; /* by SYSTEM_CLOCK, so that it adds up with core's figures */
 	bool sound; /* if not, "ticks" is what a sound counter would have counted */
 } SpanLength;

@@ -1,116 +1,31 @@
 /*
  * attach.c
- *	  Replaces each node's ExecProcNode pointer, where it is still core's.
+ *	  Takes in each node of a plan, once, and wraps those that it can.
  *
  * InstrStartNode and InstrStopNode have no hook, so we take the place of the
- * wrapper that calls them. Every node is visited once.
+ * wrapper that calls them.
  */
 #include "postgres.h"
 
-#include "executor/executor.h"
-#include "miscadmin.h"
+#include "compat.h"
+
 #include "nodes/nodeFuncs.h"
 #include "port/pg_bitutils.h"
 
 #include "executor/attach.h"
-#include "executor/sampling.h"
+#include "executor/count.h"
 #include "executor/wrappers.h"
 
 /* Planners number nodes densely. A larger id is some module's invention. */
 #define MAX_NODE_ID (1 << 24)
 
-/* ExecProcNodeFirst and ExecProcNodeInstr, which core keeps static. */
-static ExecProcNodeMtd core_first_call;
-static ExecProcNodeMtd core_wrapper;
-
 typedef struct AttachContext
 {
 	TimedQuery *query;
 	TimedNode *parent;
+	TimedNode *last; /* of the query's list */
+	bool in_tree;
 } AttachContext;
-
-static TupleTableSlot *FirstCall(PlanState *node);
-static void AttachChildren(TimedQuery *query, PlanState *node, TimedNode *timed);
-
-static TupleTableSlot *
-ReturnNothing(PlanState *node)
-{
-	return NULL;
-}
-
-/* Watches core set up and call a dummy node, to tell its wrappers from other modules'. */
-void
-LearnCoreWrappers(void)
-{
-	Instrumentation instr = {0};
-	PlanState node = {.instrument = &instr};
-
-	ExecSetExecProcNode(&node, ReturnNothing);
-	core_first_call = node.ExecProcNode;
-	ExecProcNode(&node);
-	core_wrapper = node.ExecProcNode;
-}
-
-static bool
-HasCoreWrapper(const PlanState *node)
-{
-	return node->ExecProcNode == core_first_call || node->ExecProcNode == core_wrapper;
-}
-
-/*
- * In the leader, a Parallel Hash Join drops our wrapper after Gather has been
- * called. The first call of a node below it is our next chance to put it back.
- */
-static void
-RewrapParallelJoin(const TimedNode *child)
-{
-	TimedNode *join = child->caller;
-
-	if (join && IsA(join->node, HashState))
-		join = join->caller;
-	if (join && join->wrapped && HasCoreWrapper(join->node))
-		join->node->ExecProcNode = FirstCall;
-}
-
-/*
- * Stands in for ExecProcNodeFirst. Some modules copy this pointer from one node
- * to others, or call it from a wrapper of their own, which must then stay.
- */
-static TupleTableSlot *
-FirstCall(PlanState *node)
-{
-	TimedNode *timed = FindRunningNode(node);
-	ExecProcNodeMtd wrapper = CallAsCore;
-
-	check_stack_depth();
-	if (timed && timed->wrapped)
-	{
-		wrapper = running.query->choice.mode == MODE_SAMPLED ? CallCold : running.query->exact_wrapper.function;
-		RewrapParallelJoin(timed);
-	}
-
-	/* Outside its query's run, as in ExecutorRewind, a node is not found. */
-	if (node->ExecProcNode == FirstCall && node->state == running.estate)
-		node->ExecProcNode = wrapper;
-	return wrapper(node);
-}
-
-/* Is the node instrumented in the ordinary way, and by no one else? */
-static bool
-CanWrap(const PlanState *node, int options)
-{
-	const Instrumentation *instr = node->instrument;
-
-	/* These are run through MultiExecProcNode, and time themselves. */
-	if (IsA(node, HashState) || IsA(node, BitmapIndexScanState) || IsA(node, BitmapAndState) ||
-		IsA(node, BitmapOrState))
-		return false;
-
-	return instr && !node->async_capable && (HasCoreWrapper(node) || node->ExecProcNode == FirstCall) &&
-		instr->need_timer == ((options & INSTRUMENT_TIMER) != 0) &&
-		instr->need_bufusage == ((options & INSTRUMENT_BUFFERS) != 0) &&
-		instr->need_walusage == ((options & INSTRUMENT_WAL) != 0);
-}
 
 static void
 GrowTable(TimedQuery *query, uint32 id)
@@ -123,8 +38,8 @@ GrowTable(TimedQuery *query, uint32 id)
 	query->id_limit = limit;
 }
 
-/* Takes a node in. Returns NULL, and leaves it to core, if its id is of no use. */
-static TimedNode *
+/* Returns NULL, and leaves the node to core, if its id is of no use. */
+static inline TimedNode *
 AddNode(TimedQuery *query, PlanState *node)
 {
 	EState *estate = query->desc->estate;
@@ -132,75 +47,79 @@ AddNode(TimedQuery *query, PlanState *node)
 	TimedNode *timed;
 
 	if (id >= MAX_NODE_ID || node->state != estate || (id < query->id_limit && query->by_id[id]))
+	{
+		query->unfollowed = true;
 		return NULL;
+	}
 	if (id >= query->id_limit)
 		GrowTable(query, id);
 
-	if (query->node_count < INLINE_NODES)
-		timed = &query->inline_nodes[query->node_count];
+	if (query->node_count <= INLINE_NODES)
+		timed = &query->inline_nodes[query->node_count - 1];
 	else
-		timed = MemoryContextAllocZero(estate->es_query_cxt, sizeof(TimedNode));
+		timed = MemoryContextAlloc(estate->es_query_cxt, sizeof(TimedNode));
+	*timed = (TimedNode){.node = node, .instr = node->instrument};
+	timed->wrapped = TakeOverNode(timed, estate->es_instrument);
 	query->node_count++;
-	timed->node = node;
-	timed->next = query->nodes;
-	query->nodes = query->by_id[id] = timed;
-
-	timed->wrapped = CanWrap(node, estate->es_instrument);
-	if (timed->wrapped)
-		node->ExecProcNode = FirstCall;
-	return timed;
+	return query->by_id[id] = timed;
 }
 
+/* Gives a node its place under a parent, and goes on to its children. */
 static bool
 AttachWalker(PlanState *node, void *arg)
 {
 	AttachContext *context = arg;
 	TimedQuery *query = context->query;
-	TimedNode *timed;
+	TimedNode *parent = context->parent;
+	TimedNode *timed = node ? LookUpNode(query->by_id, query->id_limit, node) : NULL;
 
 	/* The walker comes to a subplan once for each reference to it. */
-	if (node == NULL || LookUpNode(query->by_id, query->id_limit, node))
+	if (node == NULL || (timed && timed->parent))
 		return false;
+	if (timed || (timed = AddNode(query, node)) != NULL)
+	{
+		timed->parent = parent;
+		timed->in_tree = context->in_tree;
+		context->last = context->last->next = context->parent = timed;
 
-	timed = AddNode(query, node);
-	if (timed && context->parent && IsA(context->parent->node, CustomScanState))
-		timed->on_demand = true; /* a custom scan may drive its children in any way */
-	else if (timed)
-		timed->caller = context->parent;
-	if (context->parent && !(timed && timed->wrapped))
-		context->parent->has_unwrapped_child = true;
-	AttachChildren(query, node, timed);
+		/* A custom scan may drive its children in any way. */
+		timed->on_demand |= parent->node && IsA(parent->node, CustomScanState);
+		if (!timed->wrapped)
+			AddUnwrappedChild(parent, timed);
+		query->unfollowed |= timed->on_demand && !timed->wrapped;
+	}
+	planstate_tree_walker(node, AttachWalker, context);
+	context->parent = parent;
 	return false;
-}
-
-static void
-AttachChildren(TimedQuery *query, PlanState *node, TimedNode *timed)
-{
-	AttachContext context = {query, timed};
-
-	planstate_tree_walker(node, AttachWalker, &context);
 }
 
 /* Subplans come from the executor's list, because the tree may not refer to all of them yet. */
 void
 AttachWrappers(TimedQuery *query)
 {
-	AttachContext context = {query, NULL};
-	ListCell *lc;
+	AttachContext context = {query, &query->root, &query->root, true};
+	const List *subplans = query->desc->estate->es_subplanstates;
+	const ListCell *lc;
 
-	query->by_id = query->inline_by_id;
+	query->by_id = memset(query->inline_by_id, 0, sizeof(query->inline_by_id));
 	query->id_limit = INLINE_NODES;
+	query->node_count = 1;
+	query->tallies = query->inline_tallies;
+	query->tallied = query->inline_tallied;
+	query->times = query->inline_times;
+	query->capacity = INLINE_NODES + 1;
 
-	foreach (lc, query->desc->estate->es_subplanstates)
+	foreach (lc, subplans)
 	{
 		TimedNode *timed = lfirst(lc) ? AddNode(query, lfirst(lc)) : NULL;
 
 		if (timed)
 			timed->on_demand = true;
 	}
-
-	/* New nodes go to the front of the list, so this loop meets only the subplans. */
-	for (TimedNode *subplan = query->nodes; subplan; subplan = subplan->next)
-		AttachChildren(query, subplan->node, subplan);
 	AttachWalker(query->desc->planstate, &context);
+	context.in_tree = false;
+	foreach (lc, subplans)
+		AttachWalker(lfirst(lc), &context);
+	if (query->node_count > query->capacity)
+		ReserveTallies(query);
 }

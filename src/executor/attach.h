@@ -7,7 +7,6 @@
 
 #include "executor/state.h"
 
-extern void LearnCoreWrappers(void);
 extern void AttachWrappers(TimedQuery *query);
 
 #endif

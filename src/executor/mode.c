@@ -1,12 +1,14 @@
 /*
  * mode.c
- *	  Turns the mode that was asked for into one that works. Never fails.
+ *	  Finds a clock for the mode that was asked for. Never fails.
  */
 #include "postgres.h"
 
-#include "clock/sampler.h"
 #include "clock/watch.h"
 #include "executor/mode.h"
+
+#define COST_BURSTS 4
+#define COST_READS 32
 
 const struct config_enum_entry timing_mode_options[] = {
 	[MODE_AUTO] = {"auto", MODE_AUTO, false},
@@ -30,25 +32,36 @@ ModeName(TimingMode mode)
 }
 
 /* May calibrate the counter, the first time. */
-ModeChoice
-ResolveMode(TimingMode requested)
+ClockChoice
+ChooseClock(TimingMode mode)
 {
-	bool ordered = requested == MODE_TSC_ORDERED;
-	bool by_name = ordered || requested == MODE_TSC;
-	ModeChoice choice = {requested, KIND_system, NULL};
+	bool ordered = mode == MODE_TSC_ORDERED;
+	const char *no_counter;
 
-	if (requested == MODE_OFF || requested == MODE_SYSTEM)
-		return choice;
+	if (mode == MODE_OFF || mode == MODE_SYSTEM)
+		return (ClockChoice){MODE_SYSTEM, NULL};
+	no_counter = PrepareCounter(ModeUsesTicks(mode) ? COUNTER_TRUSTED : COUNTER_DOUBTED, ordered);
+	return (ClockChoice){no_counter ? MODE_SYSTEM : ordered ? MODE_TSC_ORDERED : MODE_TSC, no_counter};
+}
 
-	choice.no_counter = PrepareCounter(by_name ? COUNTER_DOUBTED : COUNTER_TRUSTED, ordered);
-	if (choice.no_counter)
-		choice.mode = MODE_SYSTEM;
-	else
+/* Measures the nanoseconds of one read, the first time. The best of a few bursts is proof against a busy machine. */
+double
+MeasureReadCost(TimingMode clock)
+{
+	static double costs[MODE_OFF];
+
+	if (costs[clock] > 0)
+		return costs[clock];
+	costs[clock] = ONE_SECOND;
+	for (int burst = 0; burst < COST_BURSTS; burst++)
 	{
-		choice.mode = ordered ? MODE_TSC_ORDERED : MODE_TSC;
-		choice.clock = ordered ? KIND_tsc_ordered : KIND_tsc;
+		int64 start = ReadSystemClock();
+		int64 elapsed;
+
+		for (int i = 0; i < COST_READS; i++)
+			(void) ReadTicks(clock);
+		elapsed = ReadSystemClock() - start;
+		costs[clock] = Min(costs[clock], (double) Max(elapsed, 1) / (COST_READS + 1));
 	}
-	if (requested == MODE_SAMPLED && !SamplerHasFailed())
-		choice.mode = MODE_SAMPLED;
-	return choice;
+	return costs[clock];
 }

@@ -1,192 +1,306 @@
 /*
  * query.c
- *	  Starts, runs and finishes an instrumented query.
+ *	  Starts, runs, finishes and ends a query.
  *
  * A query may run many times (a cursor), inside another (a function), or never
- * finish (an error). So all state belongs to the query, and "running" points
- * at it only for the length of one run.
+ * finish (an error). So all state belongs to the query, and a frame points at it
+ * only for the length of one run.
  */
 #include "postgres.h"
 
+#include "compat.h"
+
 #include "access/parallel.h"
-#include "nodes/memnodes.h"
+#include "tcop/pquery.h"
 
-#include "clock/sampler.h"
-#include "executor/attach.h"
-#include "executor/faults.h"
+#include "executor/foreign.h"
+#include "executor/messages.h"
+#include "executor/plans.h"
 #include "executor/query.h"
+#include "executor/run.h"
+#include "executor/running.h"
 #include "executor/sampling.h"
-#include "executor/totals.h"
-#include "executor/wrappers.h"
+#include "executor/statement.h"
+#include "executor/workers.h"
 
-Running running;
 QueryStats query_stats;
-int leader_state;
 
-/* Runs when the query's memory goes. A FATAL error gets here without LeaveRun. */
+/* Runs when the query's memory goes, also after an error or in an abort. */
 static void
 ForgetQuery(void *arg)
 {
 	TimedQuery *query = arg;
 
-	if (query->holds_sampler)
-		StopSampling(query);
-	if (running.query == query)
-		running = (Running){0};
+	AbandonFramesIfExiting();
+	if (query->own_record)
+	{
+		EndStatement(query->own_record);
+		HoldRecord(&query->own_record, NULL);
+	}
 }
 
-/* Fixes the query's mode. Everything else waits for the first run. */
-void
-StartTimedQuery(QueryDesc *queryDesc)
+/* There is none in mode "off", or if the query started before the library was loaded. */
+static inline TimedQuery *
+FindTimedQuery(const QueryDesc *desc)
 {
-	MemoryContext context = queryDesc->estate->es_query_cxt;
-	bool follows_leader = IsParallelWorker() && (leader_state & LEADER_HAS_SPOKEN);
-	TimingMode mode = follows_leader ? leader_state >> LEADER_MODE_SHIFT : timing_mode;
+	return FindQueryCallback(desc, ForgetQuery);
+}
+
+/* Fixes an instrumented query's mode. Everything else waits for its first run. */
+static TimedQuery *
+CreateTimedQuery(QueryDesc *desc, const Frame *outer)
+{
+	MemoryContext context = desc->estate->es_query_cxt;
+	TimingMode mode = timing_mode;
+	bool explained = outer && outer->explains &&
+		(outer->carried_text == desc->sourceText ||
+			(desc->sourceText && !strcmp(outer->carried_text, desc->sourceText)));
 	TimedQuery *query;
 
-	if (mode == MODE_OFF && !queryDesc->plannedstmt->parallelModeNeeded)
-		return;
-	if (follows_leader && (leader_state & LEADER_AVOIDS_COUNTER))
-		AbandonCounter(NULL);
+	if (unlikely(IsParallelWorker()))
+		FollowLeader(&mode, &explained);
+	if (mode == MODE_OFF && !desc->plannedstmt->parallelModeNeeded)
+		return NULL;
 
-	query = MemoryContextAllocZero(context, sizeof(TimedQuery));
-	query->desc = queryDesc;
-	query->requested = mode;
-	query->explained = follows_leader ? (leader_state & LEADER_EXPLAINS) != 0 : running.explaining;
+	query = memset(MemoryContextAlloc(context, sizeof(TimedQuery)), 0, offsetof(TimedQuery, run));
+	query->desc = desc;
+	query->mode = mode;
+	query->timed = (desc->estate->es_instrument & INSTRUMENT_TIMER) != 0;
+	query->explained = explained;
+	query->is_parallel = desc->plannedstmt->parallelModeNeeded || IsParallelWorker();
 	query->on_free.func = ForgetQuery;
 	query->on_free.arg = query;
 	MemoryContextRegisterResetCallback(context, &query->on_free);
+	return query;
 }
 
-/*
- * Finds our state through the callback that frees it. There is none in mode
- * "off", or if the query started before the library was loaded.
- */
-TimedQuery *
-FindTimedQuery(const QueryDesc *queryDesc)
+/* For a query that is not profiled. Looks at the options after the other hooks, because auto_explain adds to them. */
+void
+NoteInstrumentedQuery(QueryDesc *desc, int eflags)
 {
-	for (MemoryContextCallback *cb = queryDesc->estate->es_query_cxt->reset_cbs; cb; cb = cb->next)
-		if (cb->func == ForgetQuery)
-			return cb->arg;
-	return NULL;
+	if (desc->estate->es_instrument && !(eflags & EXEC_FLAG_EXPLAIN_ONLY))
+		CreateTimedQuery(desc, running.frame);
 }
 
+/* Rules can turn a client's statement into several plans, which share its record. */
 static bool
-IsTimed(const TimedQuery *query)
+PortalHasMorePlans(const PlannedStmt *stmt)
 {
-	return query->requested != MODE_OFF && (query->desc->estate->es_instrument & INSTRUMENT_TIMER);
+	const List *stmts = ActivePortal ? ActivePortal->stmts : NIL;
+
+	return list_length(stmts) > 1 && llast(stmts) != stmt && list_member_ptr(stmts, stmt);
 }
 
-/*
- * Chooses the clock and wraps the nodes. This waits until the first run because
- * by then a worker has set up its parallel nodes, and other modules their wrappers.
- */
+/* Code generation is JIT's share of the start-up. */
 static void
-BeginFirstRun(TimedQuery *query)
+SetJitApart(Frame *frame, const QueryDesc *desc)
 {
-	query->choice = ResolveMode(IsTimed(query) ? query->requested : MODE_SYSTEM);
-	if (query->choice.clock != KIND_system)
+	int64 ns = JitTimeNs(desc->estate);
+
+	if (ns > 0)
 	{
-		BeginTickSpan(&query->span);
-		query->faults_at_start = query->span.faults;
-		if (unlikely(query->span.faults > 0))
-		{
-			query->choice = ResolveMode(query->requested);
-			ReportEarlierFault(query);
-		}
+		int32 index = EnsureEntry(frame->record, frame->statement, ENTRY_JIT, "JIT");
+
+		frame->record->entries[index].self_ns += ns;
+		frame->inner_ns += ns;
 	}
-	if (query->requested != MODE_OFF)
+}
+
+/* The tail of a profiled start-up, while the frame keeps the record alive. */
+static void
+KeepPlace(Frame *frame, QueryDesc *desc, const StatementKey *key, int32 caller)
+{
+	TimedQuery *query = CreateTimedQuery(desc, frame->outer);
+
+	MarkQueryChecked(desc);
+	SetJitApart(frame, desc);
+	if (query == NULL || !query->timed || query->mode == MODE_OFF)
+		return;
+	query->has_key = true;
+	query->key = *key;
+	query->jit_seen_ns = frame->inner_ns > 0 ? JitTimeNs(desc->estate) : 0;
+	query->placed_in = frame->record->serial;
+	query->placed_under = caller;
+	query->statement = frame->statement;
+	if (frame->statement != TOP_ENTRY)
+		return;
+	HoldRecord(&query->own_record, frame->record);
+	if (!PortalHasMorePlans(desc->plannedstmt))
+		StopExpecting(frame->record);
+}
+
+/* A worker keeps a record only for its leader's watchers. */
+static bool
+MayBeginProfile(const QueryDesc *desc)
+{
+	if (IsParallelWorker())
+		return running.frame == NULL && desc->dest->mydest == DestTupleQueue && LeaderIsWatched();
+	return profile_scope == PROFILE_ALL && IsClientText(desc->sourceText);
+}
+
+/* Returns false, having done nothing, if the query is not to be profiled. */
+static pg_noinline bool
+StartProfiledQuery(QueryDesc *desc, int eflags, ExecutorStart_hook_type next)
+{
+	const PlannedStmt *stmt = desc->plannedstmt;
+	StatementKey key = {0};
+	StatementText text;
+	Frame frame;
+	int32 caller;
+
+	PrepareFrame(&frame);
+	if (frame.record == NULL && !MayBeginProfile(desc))
+		return false;
+	caller = frame.entry;
+	text = CutStatement(desc->sourceText, stmt->stmt_location, stmt->stmt_len);
+	text.first_in_message = frame.record == NULL && !IsParallelWorker() && IsFirstStatement(&text);
+	key.shape = PlanShape(stmt);
+	PlaceStatement(&frame, &text, &key, true);
+	if (frame.statement != TOP_ENTRY && frame.statement != frame.outer->statement)
+		frame.record->entries[frame.statement].loops++;
+	frame.entry = EnsureStartUp(&frame, &key);
+	frame.record->entries[frame.entry].loops++;
+
+	CheckPlanForForeignCode(stmt);
+	desc->instrument_options |= INSTRUMENT_TIMER;
+	IN_FRAME(&frame, next(desc, eflags); KeepPlace(&frame, desc, &key, caller));
+	return true;
+}
+
+void
+StartQuery(QueryDesc *desc, int eflags, ExecutorStart_hook_type next)
+{
+	bool may_be_profiled = GetOpenRecord() || profile_scope == PROFILE_ALL || IsParallelWorker();
+	bool checked = TickMayCome();
+
+	if (may_be_profiled && ProfilingIsOn() && !(eflags & EXEC_FLAG_EXPLAIN_ONLY) &&
+		StartProfiledQuery(desc, eflags, next))
+		return;
+	if (checked)
+		CheckPlanForForeignCode(desc->plannedstmt);
+	next(desc, eflags);
+	if (checked)
+		MarkQueryChecked(desc);
+	NoteInstrumentedQuery(desc, eflags);
+}
+
+static void
+EndOwnStatement(const TimedQuery *query)
+{
+	if (query->own_record == NULL)
+		return;
+	EndStatement(query->own_record);
+	LogEndedRecords();
+}
+
+/* We leave the plan alone, but its workers must do so too, whatever the setting has become. */
+static pg_noinline void
+RunInModeOff(EXECUTOR_RUN_PARAMS, ExecutorRun_hook_type next)
+{
+	int guc_level = InformWorkers(MODE_OFF, false, false);
+
+	next(EXECUTOR_RUN_ARGS);
+	AtEOXact_GUC(true, guc_level);
+}
+
+/* Over the extended protocol, ExecutorFinish may not come until the client has done something else. */
+static bool
+HasNothingLeft(const QueryDesc *desc, ScanDirection direction, uint64 count)
+{
+	return desc->operation == CMD_SELECT && desc->estate->es_auxmodifytables == NIL &&
+		ScanDirectionIsForward(direction) && (count == 0 || desc->estate->es_processed < count);
+}
+
+void
+RunQuery(EXECUTOR_RUN_PARAMS, ExecutorRun_hook_type next)
+{
+	TimedQuery *volatile query = FindTimedQuery(queryDesc);
+
+	if (running.frame || TickMayCome())
+		CheckQueryForForeignCode(queryDesc);
+	if (query == NULL)
+		next(EXECUTOR_RUN_ARGS);
+	else if (query->mode == MODE_OFF)
+		RunInModeOff(EXECUTOR_RUN_ARGS, next);
+	else
 	{
-		ChooseWrappers(query);
-		AttachWrappers(query);
+		AS_RUN(query, false, next(EXECUTOR_RUN_ARGS));
+		if (query->own_record && HasNothingLeft(queryDesc, direction, count))
+			EndOwnStatement(query);
 	}
-	query->attached = true;
 }
 
-/*
- * Workers copy the leader's settings when they launch, by which time the mode
- * may have changed. Returns the level at which to undo this.
- */
-static int
-InformWorkers(const TimedQuery *query)
+static void
+CountQuery(const TimedQuery *query)
 {
-	int guc_level = NewGUCNestLevel();
-	int state = (int) query->requested << LEADER_MODE_SHIFT | LEADER_HAS_SPOKEN;
-	char value[12];
+	const char *foreign = ModeUsesTicks(query->mode) ? GetForeignCode() : NULL;
+	const char *problem = ModeUsesTicks(query->mode) ? GetTickerProblem() : NULL;
 
-	state |= query->explained ? LEADER_EXPLAINS : 0;
-	state |= query->choice.no_counter ? LEADER_AVOIDS_COUNTER : 0;
-	snprintf(value, sizeof(value), "%d", state);
-	set_config_option(LEADER_SETTING, value, PGC_SUSET, PGC_S_SESSION, GUC_ACTION_SAVE, true, 0, false);
-	return guc_level;
+	query_stats.why_exact[0] = '\0';
+	if (unlikely(foreign))
+		snprintf(query_stats.why_exact, sizeof(query_stats.why_exact),
+			"a signal could disturb foreign code, and its transaction reached\n%s", foreign);
+	else if (unlikely(problem))
+		strlcpy(query_stats.why_exact, problem, sizeof(query_stats.why_exact));
+	else if (unlikely(query->unfollowed) && ModeUsesTicks(query->mode))
+		strlcpy(query_stats.why_exact, "another module runs some of its nodes", sizeof(query_stats.why_exact));
+
+	query_stats.count++;
+	query_stats.last_samples = CountSamples(query);
+	query_stats.last_mode = query->run.clock;
+	if (query->estimated || (query->mode == MODE_SAMPLED && query_stats.why_exact[0] == '\0'))
+		query_stats.last_mode = MODE_SAMPLED;
 }
 
-/* Whatever can fail comes first, because nothing is undone until this returns. */
-void
-BeginRun(TimedQuery *query, RunFrame *frame)
+static pg_noinline void
+FinishAsRun(TimedQuery *query, ExecutorFinish_hook_type next)
 {
-	if (!query->attached)
-		BeginFirstRun(query);
-	else if (query->choice.clock != KIND_system)
-		BeginTickSpan(&query->span);
-	if (query->choice.clock == KIND_system && query->choice.mode == MODE_SAMPLED)
-		query->span.start_ticks = ReadSystemClock();
-	query->calls_in_run = 0;
-	frame->guc_level = query->desc->plannedstmt->parallelModeNeeded ? InformWorkers(query) : 0;
-
-	frame->outer = running;
-	running = (Running){
-		.estate = query->desc->estate,
-		.exact_id = query->exact_wrapper.id,
-		.hot_id = query->hot_wrapper.id,
-		.by_id = query->by_id,
-		.id_limit = query->id_limit,
-		.query = query,
-	};
-}
-
-/* Follows every run, failed or not. */
-void
-LeaveRun(TimedQuery *query, const RunFrame *frame)
-{
-	running = frame->outer;
-	if (query->holds_sampler)
-		StopSampling(query);
-}
-
-/* Follows a run that succeeded. */
-void
-EndRun(TimedQuery *query, const RunFrame *frame)
-{
-	if (query->choice.clock != KIND_system)
-	{
-		SpanLength length = EndTickSpan(&query->span);
-
-		query->run_ticks += length.ticks;
-		query->run_ns += length.ns;
-
-		/* A fault between a cursor's fetches may have left ticks of two lengths. */
-		query->spoiled |= !length.sound || query->span.faults != query->faults_at_start;
-	}
-	else if (query->choice.mode == MODE_SAMPLED)
-		query->run_ns += ReadSystemClock() - query->span.start_ticks;
-
-	if (frame->guc_level > 0)
-		AtEOXact_GUC(true, frame->guc_level);
+	AS_RUN(query, true, next(query->desc));
 }
 
 void
-FinishTimedQuery(TimedQuery *query)
+FinishQuery(QueryDesc *desc, ExecutorFinish_hook_type next)
 {
-	if (!query->attached || !IsTimed(query))
+	TimedQuery *query = FindTimedQuery(desc);
+	bool is_ours = query && query->mode != MODE_OFF;
+
+	if (running.frame || TickMayCome())
+		CheckQueryForForeignCode(desc);
+
+	/* Only writable CTEs and AFTER triggers have work left. A foreign key's queries leave theirs to the outer one. */
+	if (is_ours &&
+		(desc->estate->es_auxmodifytables != NIL ||
+			(query->has_triggers && !(desc->estate->es_top_eflags & EXEC_FLAG_SKIP_TRIGGERS))))
+		FinishAsRun(query, next);
+	else
+		next(desc);
+	if (!is_ours || !query->attached || !query->timed)
 		return;
 
-	PublishTotals(query);
-	query_stats.count++;
-	query_stats.last_samples = query->samples;
-	query_stats.last_mode = query->choice.mode;
-	if (query->choice.mode == MODE_SAMPLED && !query->any_hot && SamplerHasFailed())
-		query_stats.last_mode = query->choice.clock == KIND_system ? MODE_SYSTEM : MODE_TSC;
+	if (!query->is_reader)
+		CountQuery(query);
 	if (unlikely(query->spoiled))
 		ReportSpoiledQuery(query);
+	if (query->estimated && query->explained && !IsParallelWorker())
+		ReportEstimates(query);
+	EndOwnStatement(query);
+}
+
+/* A module that was loaded before us logs its plan within this, and so gets our note. */
+void
+EndQuery(QueryDesc *desc, ExecutorEnd_hook_type next)
+{
+	const TimedQuery *query = FindTimedQuery(desc);
+	TimedQuery copy;
+	ErrorContextCallback note = {error_context_stack, NoteEstimates, &copy};
+
+	if (likely(query == NULL || !query->estimated))
+	{
+		next(desc);
+		return;
+	}
+	copy = *query;
+	error_context_stack = &note;
+	next(desc);
+	error_context_stack = note.previous;
 }

@@ -1,15 +1,22 @@
 /*
  * sampling.h
- *	  Sampled mode, apart from its hot path.
+ *	  When ticks run, and what becomes of them.
  */
 #ifndef TSC_SAMPLING_H
 #define TSC_SAMPLING_H
 
+#include "clock/ticker.h"
 #include "executor/state.h"
 
-extern TupleTableSlot *CallCold(PlanState *node);
-extern pg_attribute_cold TupleTableSlot *CallStale(PlanState *node);
-extern pg_attribute_cold TupleTableSlot *ChargeSamples(PlanState *caller, int64 start, TupleTableSlot *slot);
-extern void StopSampling(TimedQuery *query);
+extern void CollectTicks(void);
+extern void UpdateTicker(void);
+
+extern TickPurpose PurposeOfSampling(const TimedQuery *query);
+extern void StartSampling(TimedQuery *query);
+extern void StopSampling(TimedQuery *query, const TimedNode *innermost);
+extern void StopAllSampling(void);
+
+extern void ForbidTicks(const char *kind, const char *name);
+extern const char *GetForeignCode(void);
 
 #endif

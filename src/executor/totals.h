@@ -1,12 +1,13 @@
 /*
  * totals.h
- *	  Handing a query's times back to core.
+ *	  Handing a run's times to core, and to the profile.
  */
 #ifndef TSC_TOTALS_H
 #define TSC_TOTALS_H
 
 #include "executor/state.h"
 
-extern void PublishTotals(TimedQuery *query);
+extern int64 CloseRun(const Frame *frame);
+extern int64 AddRunSoFar(const Frame *frame, Entry *entries);
 
 #endif

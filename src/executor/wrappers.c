@@ -1,49 +1,112 @@
 /*
  * wrappers.c
- *	  Our replacements for ExecProcNodeInstr.
+ *	  The life of a node's ExecProcNode pointer.
  *
- * There is one for each combination of options, all made from CallNode, so that
- * none tests an option. After changing anything here, read the disassembly.
+ *	                     first call of a run             1000 calls, and the run samples
+ *	  core's -> Dispatch -------------------> CallExact -------------------------------> CallHot
+ *	               ^                            |   ^                                     |  |
+ *	               |                            |   +-------- the run stops sampling -----+  |
+ *	               +------ the run ends --------+--------------------------------------------+
  *
- * Other modules may put a wrapper on any node of any query. So each first checks
- * that it suits the running query, and otherwise does what core would.
+ * Every arrow is taken by Dispatch, to which a wrapper turns when its guard fails.
+ * The guards also fail on a node of another query, where other modules may have
+ * put a wrapper. A subplan's top node stays with Dispatch, which notes its
+ * caller. Without timing, every node is hot from the start and no tick counts.
+ *
+ * There is a wrapper for each combination of options, so that none tests an
+ * option. After changing CallExact or CallHot, read the disassembly.
  */
 #include "postgres.h"
 
-#include "clock/counter.h"
-#include "clock/sampler.h"
-#include "executor/vector.h"
-#include "executor/sampling.h"
-#include "executor/wrappers.h"
+#include "compat.h"
 
-typedef enum Timing
-{
-	TIMING_NONE,
-	TIMING_TSC,
-	TIMING_ORDERED,
-	TIMING_SYSTEM,
-	TIMING_SAMPLED,
-	TIMINGS
-} Timing;
+#include "executor/count.h"
+#include "executor/look.h"
+#include "executor/running.h"
+#include "executor/vector.h"
+#include "executor/wrappers.h"
 
 #define USE_BUFFERS 1
 #define USE_WAL 2
 #define USAGES 4
 
-/* Never zero, which stands for no query. */
-#define WRAPPER_ID(timing, usage) (1 + USAGES * (timing) + (usage))
+/* A hot wrapper's clock is the ticks. */
+#define WRAPPER_ID(clock, usage) (USAGES * (clock) + (usage))
 
 StaticAssertDecl(sizeof(BufferUsage) % 8 == 0 && sizeof(WalUsage) % 8 == 0, "usage must consist of 64-bit words");
 
 typedef void (*CopyFunction)(void *to, const void *from, size_t size);
 typedef bool (*DiffersFunction)(const void *a, const void *b, size_t size);
 
-/* Does what core's wrapper does, for any node. */
-pg_noinline TupleTableSlot *
+typedef struct Usage
+{
+	BufferUsage buffers;
+	WalUsage wal;
+} Usage;
+
+/* ExecProcNodeFirst and ExecProcNodeInstr, which core keeps static. */
+static ExecProcNodeMtd core_first_call;
+static ExecProcNodeMtd core_wrapper;
+
+static TupleTableSlot *Dispatch(PlanState *node);
+
+static TupleTableSlot *
+ReturnNothing(PlanState *node)
+{
+	return NULL;
+}
+
+/* Watches core set up and call a dummy node, to tell its wrappers from other modules'. */
+void
+LearnCoreWrappers(void)
+{
+	Instrumentation instr = {0};
+	PlanState node = {.instrument = &instr};
+
+	ExecSetExecProcNode(&node, ReturnNothing);
+	core_first_call = node.ExecProcNode;
+	ExecProcNode(&node);
+	core_wrapper = node.ExecProcNode;
+}
+
+static bool
+HasCoreWrapper(const PlanState *node)
+{
+	return node->ExecProcNode == core_first_call || node->ExecProcNode == core_wrapper;
+}
+
+/* Wraps a node if it is instrumented in the ordinary way, and by no one else. */
+bool
+TakeOverNode(TimedNode *timed, int options)
+{
+	PlanState *node = timed->node;
+
+	/* These are run through MultiExecProcNode, and time themselves. */
+	if (IsA(node, HashState) || IsA(node, BitmapIndexScanState) || IsA(node, BitmapAndState) ||
+		IsA(node, BitmapOrState))
+		return false;
+	if (node->instrument == NULL || node->async_capable || !InstrHasOptions(node->instrument, options) ||
+		!(HasCoreWrapper(node) || node->ExecProcNode == Dispatch))
+		return false;
+	node->ExecProcNode = timed->installed = Dispatch;
+	return true;
+}
+
+/* Some modules call our wrapper from one of their own, which must then stay. */
+static inline void
+Install(TimedNode *timed, ExecProcNodeMtd wrapper)
+{
+	if (timed->node->ExecProcNode == timed->installed)
+		timed->node->ExecProcNode = timed->installed = wrapper;
+}
+
+/* Does what core's wrappers do, for any node. */
+static pg_noinline TupleTableSlot *
 CallAsCore(PlanState *node)
 {
 	TupleTableSlot *slot;
 
+	check_stack_depth();
 	if (node->instrument == NULL)
 		return node->ExecProcNodeReal(node);
 	InstrStartNode(node->instrument);
@@ -52,149 +115,268 @@ CallAsCore(PlanState *node)
 	return slot;
 }
 
-/* Rare work passes the slot through, so that the wrapper need not save a register for it. */
+/*
+ * In the leader, a Parallel Hash Join drops our wrapper after Gather has been
+ * called. The first call of a node below it is our next chance to put it back.
+ */
+static void
+RewrapParallelJoin(const TimedNode *child)
+{
+	TimedNode *join = child->parent;
+
+	if (join->node && IsA(join->node, HashState))
+		join = join->parent;
+	if (join->wrapped && HasCoreWrapper(join->node))
+		join->node->ExecProcNode = join->installed = Dispatch;
+}
+
+/* JIT has no hook, so the node that set it off is found by looking at each boundary. */
 static pg_noinline TupleTableSlot *
-ChargeBuffers(Instrumentation *instr, const BufferUsage *start, TupleTableSlot *slot)
+CallWatchingJit(const Frame *frame, TimedNode *timed, ExecProcNodeMtd wrapper)
 {
-	BufferUsageAccumDiff(&instr->bufusage, &pgBufferUsage, start);
-	return slot;
-}
-
-static pg_noinline TupleTableSlot *
-ChargeWal(Instrumentation *instr, const WalUsage *start, TupleTableSlot *slot)
-{
-	WalUsageAccumDiff(&instr->walusage, &pgWalUsage, start);
-	return slot;
-}
-
-static pg_attribute_always_inline int64
-ReadTime(Timing timing)
-{
-	switch (timing)
-	{
-		case TIMING_TSC:
-			return ReadCounter();
-		case TIMING_ORDERED:
-			return ReadCounterOrdered();
-		case TIMING_SYSTEM:
-			return ReadSystemClock();
-		case TIMING_SAMPLED:
-			return PeekSampler();
-		default:
-			return 0;
-	}
-}
-
-/* Calls a node and accounts for the call. All arguments but the first are constants. */
-static pg_attribute_always_inline TupleTableSlot *
-CallNode(PlanState *node, Timing timing, int usage, CopyFunction copy, DiffersFunction differs)
-{
-	bool exact = timing != TIMING_NONE && timing != TIMING_SAMPLED;
-	int wanted_id = timing == TIMING_SAMPLED ? running.hot_id : running.exact_id;
-	TimedNode *timed = exact ? FindRunningNode(node) : NULL;
-	PlanState *caller = running.node;
-	Instrumentation *instr = node->instrument;
-	BufferUsage buffers;
-	WalUsage wal;
-	int64 start;
 	TupleTableSlot *slot;
 
-	if (unlikely(wanted_id != WRAPPER_ID(timing, usage) || (exact ? !timed : node->state != running.estate)))
-		return CallAsCore(node);
+	ChargeJit(frame, FindOpenCall(frame->query, running.node));
+	slot = wrapper(timed->node);
+	ChargeJit(frame, timed);
+	return slot;
+}
 
-	start = ReadTime(timing);
-	if (timing == TIMING_SAMPLED)
+/* Calls a node by the wrapper that suits it now. Outside its query's run, as in ExecutorRewind, a node is not found. */
+static pg_noinline TupleTableSlot *
+Dispatch(PlanState *node)
+{
+	TimedNode *timed = FindRunningNode(node);
+	const Frame *frame = running.frame;
+	Run *run;
+	ExecProcNodeMtd wrapper;
+
+	if (unlikely(timed == NULL || !timed->wrapped))
+		return CallAsCore(node);
+	run = &frame->query->run;
+	if (unlikely(running.tick_waiting))
+		LookAround();
+	if (timed->key == 0)
 	{
-		if (unlikely(start == SAMPLER_STALE))
-			return CallStale(node);
-		running.node = node;
+		check_stack_depth();
+		OpenTally(frame, timed);
+		if (unlikely(frame->query->is_parallel))
+			RewrapParallelJoin(timed);
+		timed->key = WrapperKey(node, run->exact_wrapper.id);
 	}
+	if (timed->on_demand)
+		NoteCaller(frame, timed);
+
+	if (timed->tally->calls >= running.hot_calls)
+	{
+		wrapper = run->hot_wrapper.function;
+		timed->tally->estimated = run->estimated = run->sampling;
+	}
+	else if (unlikely(run->jit_entry != NO_ENTRY))
+		return CallWatchingJit(frame, timed, run->exact_wrapper.function);
+	else
+		wrapper = run->exact_wrapper.function;
+
+	if (!timed->on_demand)
+		Install(timed, wrapper);
+	return wrapper(node);
+}
+
+/* Rare work passes the slot through, so that the wrapper need not save a register for it. */
+static pg_noinline TupleTableSlot *
+ChargeBuffers(const PlanState *node, const Usage *start, TupleTableSlot *slot)
+{
+	InstrAddBuffers(node->instrument, &start->buffers);
+	return slot;
+}
+
+static pg_noinline TupleTableSlot *
+ChargeWal(const PlanState *node, const Usage *start, TupleTableSlot *slot)
+{
+	InstrAddWal(node->instrument, &start->wal);
+	return slot;
+}
+
+/* Calls the node itself, and counts its row and its usage. All arguments but the first are constants. */
+static pg_attribute_always_inline TupleTableSlot *
+CallAndCount(PlanState *node, int usage, CopyFunction copy, DiffersFunction differs)
+{
+	Usage start;
+	TupleTableSlot *slot;
+
 	if (usage & USE_BUFFERS)
-		copy(&buffers, &pgBufferUsage, sizeof(buffers));
+		copy(&start.buffers, &pgBufferUsage, sizeof(BufferUsage));
 	if (usage & USE_WAL)
-		copy(&wal, &pgWalUsage, sizeof(wal));
+		copy(&start.wal, &pgWalUsage, sizeof(WalUsage));
 
 	/* Not to be cached: a Parallel Hash Join changes it after start-up. */
 	slot = node->ExecProcNodeReal(node);
-
-	if (exact)
-		AddCallTime(&timed->exact, instr, TicksBetween(start, ReadTime(timing)));
 	if (likely(!TupIsNull(slot)))
-		instr->tuplecount += 1;
-
-	/* Read this late, so that the wrapper's own cost is shared between the node and its caller. */
-	if (timing == TIMING_SAMPLED)
-	{
-		if (unlikely(PeekSampler() != start))
-			slot = ChargeSamples(caller, start, slot);
-		running.node = caller;
-	}
+		InstrCountRow(node->instrument);
 
 	/* Most calls touch no buffer, and no one counter says so for all the others. */
-	if ((usage & USE_BUFFERS) && unlikely(differs(&buffers, &pgBufferUsage, sizeof(buffers))))
-		slot = ChargeBuffers(instr, &buffers, slot);
-	if ((usage & USE_WAL) && unlikely(differs(&wal, &pgWalUsage, sizeof(wal))))
-		slot = ChargeWal(instr, &wal, slot);
-
-	/* Only now: an index scan may rescan itself, and so end a loop, during the call. */
-	if (unlikely(!instr->running))
-		instr->running = true;
+	if ((usage & USE_BUFFERS) && unlikely(differs(&start.buffers, &pgBufferUsage, sizeof(BufferUsage))))
+		slot = ChargeBuffers(node, &start, slot);
+	if ((usage & USE_WAL) && unlikely(differs(&start.wal, &pgWalUsage, sizeof(WalUsage))))
+		slot = ChargeWal(node, &start, slot);
 	return slot;
 }
 
-#define DEFINE_WRAPPER(name, timing, usage, width, target) \
+/* A loop begins only now: an index scan may rescan itself, and so end one, during the call. */
+static inline void
+CloseExactCall(const PlanState *node, Tally *tally, int64 now)
+{
+	int64 ticks = TicksBetween(tally->since, now);
+
+	tally->total.ticks += ticks;
+	tally->since = 0;
+	if (unlikely(!InstrLoopHasBegun(node->instrument)))
+	{
+		tally->startup.ticks += ticks;
+		InstrBeginLoop(node->instrument);
+	}
+}
+
+static pg_noinline TupleTableSlot *
+LookAndCloseExactCall(const TimedNode *timed, int64 now, TupleTableSlot *slot)
+{
+	LookAround();
+	CloseExactCall(timed->node, timed->tally, now);
+	return slot;
+}
+
+/*
+ * A tick that finds a node running must be collected while the call is open. So
+ * the call opens before the node is said to run, and on the way out the guard is
+ * tested after it has ceased to, and before the call closes.
+ */
+static pg_attribute_always_inline TupleTableSlot *
+CallExact(PlanState *node, TimingMode clock, int usage, CopyFunction copy, DiffersFunction differs)
+{
+	uint32 id = (uint32) node->plan->plan_node_id;
+	TimedNode *timed = likely(id < running.id_limit) ? running.by_id[id] : NULL;
+	PlanState *caller = running.node;
+	int32 caller_entry;
+	int64 now;
+	TupleTableSlot *slot;
+
+	if (unlikely(!timed || timed->key != WrapperKey(node, WRAPPER_ID(clock, usage)) ||
+			timed->tally->calls >= running.hot_calls))
+		return Dispatch(node);
+	timed->tally->calls++;
+
+	now = ReadTicks(clock);
+	if (unlikely(now >= running.look_at))
+	{
+		LookAround();
+		now = ReadTicks(clock);
+	}
+	timed->tally->since = now;
+	caller_entry = running.position->entry;
+	SetRunningEntry(timed->entry);
+	SetRunningNode(node);
+
+	slot = CallAndCount(node, usage, copy, differs);
+
+	now = ReadTicks(clock);
+	SetRunningNode(caller);
+	SetRunningEntry(caller_entry);
+	if (unlikely(now >= running.look_at))
+		return LookAndCloseExactCall(timed, now, slot);
+	CloseExactCall(node, timed->tally, now);
+	return slot;
+}
+
+/* Ends a hot call during which a tick came, or the ticks stopped. */
+static pg_noinline TupleTableSlot *
+LookAndCloseHotCall(const PlanState *node, TupleTableSlot *slot)
+{
+	const TimedNode *timed = FindRunningNode(node);
+
+	LookAround();
+	if (timed && timed->tally && timed->tally->adopted)
+	{
+		timed->tally->adopted = false;
+		CloseExactCall(node, timed->tally, ReadTicks(running.frame->query->run.clock));
+	}
+	InstrBeginLoop(node->instrument);
+	return slot;
+}
+
+/* Reads no clock and looks nothing up: it only tells the ticks which node is running. */
+static pg_attribute_always_inline TupleTableSlot *
+CallHot(PlanState *node, TimingMode clock, int usage, CopyFunction copy, DiffersFunction differs)
+{
+	PlanState *caller = running.node;
+	TupleTableSlot *slot;
+
+	if (unlikely(running.hot_key != WrapperKey(node->state, WRAPPER_ID(clock, usage))))
+		return Dispatch(node);
+
+	SetRunningNode(node);
+	slot = CallAndCount(node, usage, copy, differs);
+	SetRunningNode(caller);
+
+	if (unlikely(running.hot_key == 0))
+		return LookAndCloseHotCall(node, slot);
+	InstrBeginLoop(node->instrument);
+	return slot;
+}
+
+#define DEFINE_WRAPPER(name, call, clock, usage, width, target) \
 	static target NO_STACK_PROTECTOR pg_attribute_aligned(64) TupleTableSlot *name(PlanState *node) \
 	{ \
-		return CallNode(node, timing, usage, Copy##width, Differs##width); \
+		return call(node, clock, usage, Copy##width, Differs##width); \
 	}
 
-#define DEFINE_WRAPPERS(name, timing) \
-	DEFINE_WRAPPER(name, timing, 0, Narrow, ) \
-	DEFINE_WRAPPER(name##Buffers, timing, USE_BUFFERS, Narrow, ) \
-	DEFINE_WRAPPER(name##Wal, timing, USE_WAL, Narrow, ) \
-	DEFINE_WRAPPER(name##Both, timing, USE_BUFFERS | USE_WAL, Narrow, ) \
-	DEFINE_WRAPPER(name##BuffersWide, timing, USE_BUFFERS, Wide, WIDE_TARGET) \
-	DEFINE_WRAPPER(name##BothWide, timing, USE_BUFFERS | USE_WAL, Wide, WIDE_TARGET)
+#define DEFINE_WRAPPERS(name, call, clock) \
+	DEFINE_WRAPPER(name, call, clock, 0, Narrow, ) \
+	DEFINE_WRAPPER(name##Buffers, call, clock, USE_BUFFERS, Narrow, ) \
+	DEFINE_WRAPPER(name##Wal, call, clock, USE_WAL, Narrow, ) \
+	DEFINE_WRAPPER(name##Both, call, clock, USE_BUFFERS | USE_WAL, Narrow, ) \
+	DEFINE_WRAPPER(name##BuffersWide, call, clock, USE_BUFFERS, Wide, WIDE_TARGET) \
+	DEFINE_WRAPPER(name##BothWide, call, clock, USE_BUFFERS | USE_WAL, Wide, WIDE_TARGET)
 
 #define LIST_WRAPPERS(name) \
 	{ \
 		{name, name##Buffers, name##Wal, name##Both}, {name, name##BuffersWide, name##Wal, name##BothWide}, \
 	}
 
-DEFINE_WRAPPERS(CallUntimed, TIMING_NONE)
-DEFINE_WRAPPERS(CallTsc, TIMING_TSC)
-DEFINE_WRAPPERS(CallOrdered, TIMING_ORDERED)
-DEFINE_WRAPPERS(CallSystem, TIMING_SYSTEM)
-DEFINE_WRAPPERS(CallHot, TIMING_SAMPLED)
+DEFINE_WRAPPERS(CallTsc, CallExact, MODE_TSC)
+DEFINE_WRAPPERS(CallOrdered, CallExact, MODE_TSC_ORDERED)
+DEFINE_WRAPPERS(CallSystem, CallExact, MODE_SYSTEM)
+DEFINE_WRAPPERS(CallSampled, CallHot, MODE_SAMPLED)
 
-static Wrapper
-GetWrapper(Timing timing, int options)
-{
-	static const ExecProcNodeMtd wrappers[TIMINGS][2][USAGES] = {
-		[TIMING_NONE] = LIST_WRAPPERS(CallUntimed),
-		[TIMING_TSC] = LIST_WRAPPERS(CallTsc),
-		[TIMING_ORDERED] = LIST_WRAPPERS(CallOrdered),
-		[TIMING_SYSTEM] = LIST_WRAPPERS(CallSystem),
-		[TIMING_SAMPLED] = LIST_WRAPPERS(CallHot),
-	};
-	int usage = ((options & INSTRUMENT_BUFFERS) ? USE_BUFFERS : 0) | ((options & INSTRUMENT_WAL) ? USE_WAL : 0);
-
-	return (Wrapper){wrappers[timing][HasWideVectors() ? 1 : 0][usage], WRAPPER_ID(timing, usage)};
-}
-
-/* Picks the wrappers for the query's clock and instrumentation options. */
+/* Picks the wrappers for the run's clock and the query's instrumentation options. */
 void
 ChooseWrappers(TimedQuery *query)
 {
+	static const ExecProcNodeMtd wrappers[MODE_OFF][2][USAGES] = {
+		[MODE_TSC] = LIST_WRAPPERS(CallTsc),
+		[MODE_TSC_ORDERED] = LIST_WRAPPERS(CallOrdered),
+		[MODE_SYSTEM] = LIST_WRAPPERS(CallSystem),
+		[MODE_SAMPLED] = LIST_WRAPPERS(CallSampled),
+	};
+	Run *run = &query->run;
 	int options = query->desc->estate->es_instrument;
-	Timing timing = TIMING_SYSTEM;
+	int usage = ((options & INSTRUMENT_BUFFERS) ? USE_BUFFERS : 0) | ((options & INSTRUMENT_WAL) ? USE_WAL : 0);
+	int width = HasWideVectors() ? 1 : 0;
 
-	if (!(options & INSTRUMENT_TIMER))
-		timing = TIMING_NONE;
-	else if (query->choice.clock != KIND_system)
-		timing = query->choice.clock == KIND_tsc ? TIMING_TSC : TIMING_ORDERED;
+	run->exact_wrapper = (Wrapper){wrappers[run->clock][width][usage], WRAPPER_ID(run->clock, usage)};
+	run->hot_wrapper = (Wrapper){wrappers[MODE_SAMPLED][width][usage], WRAPPER_ID(MODE_SAMPLED, usage)};
+}
 
-	query->exact_wrapper = GetWrapper(timing, options);
-	if (query->choice.mode == MODE_SAMPLED)
-		query->hot_wrapper = GetWrapper(TIMING_SAMPLED, options);
+/* Takes back the run's tallies, so that the next run learns anew which nodes it calls. */
+void
+ResetWrappers(TimedQuery *query)
+{
+	for (int32 i = 0; i < query->run.count; i++)
+	{
+		TimedNode *timed = query->tallied[i];
+
+		timed->key = 0;
+		timed->tally = NULL;
+		if (timed->wrapped)
+			Install(timed, Dispatch);
+	}
 }

@@ -1,13 +1,15 @@
 /*
  * wrappers.h
- *	  The functions that run once per row per node.
+ *	  Our replacements for core's ExecProcNode wrappers.
  */
 #ifndef TSC_WRAPPERS_H
 #define TSC_WRAPPERS_H
 
 #include "executor/state.h"
 
+extern void LearnCoreWrappers(void);
+extern bool TakeOverNode(TimedNode *timed, int options);
 extern void ChooseWrappers(TimedQuery *query);
-extern pg_attribute_cold TupleTableSlot *CallAsCore(PlanState *node);
+extern void ResetWrappers(TimedQuery *query);
 
 #endif

@@ -41,6 +41,15 @@ GetCountArg(FunctionCallInfo fcinfo, int index, const char *name, int limit)
 	return count;
 }
 
+/* Returns the named clock that a mode comes to on this machine. */
+ClockKind
+ClockOfMode(TimingMode mode)
+{
+	TimingMode clock = ChooseClock(mode).clock;
+
+	return clock == MODE_TSC ? KIND_tsc : clock == MODE_TSC_ORDERED ? KIND_tsc_ordered : KIND_system;
+}
+
 /* NULL means the clock that the current mode reads. */
 ClockKind
 GetClockArg(FunctionCallInfo fcinfo, int index)
@@ -49,7 +58,7 @@ GetClockArg(FunctionCallInfo fcinfo, int index)
 	StringInfoData valid;
 
 	if (PG_ARGISNULL(index))
-		return ResolveMode(timing_mode).clock;
+		return ClockOfMode(timing_mode);
 
 	/* A clock has the aliases of the mode that is named after it. */
 	name = text_to_cstring(PG_GETARG_TEXT_PP(index));

@@ -8,9 +8,11 @@
 #include "fmgr.h"
 
 #include "diagnose/sources.h"
+#include "executor/mode.h"
 
 extern int64 GetDurationArg(FunctionCallInfo fcinfo, int index);
 extern int GetCountArg(FunctionCallInfo fcinfo, int index, const char *name, int limit);
+extern ClockKind ClockOfMode(TimingMode mode);
 extern ClockKind GetClockArg(FunctionCallInfo fcinfo, int index);
 
 #endif

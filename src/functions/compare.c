@@ -13,7 +13,7 @@
 
 #include "utils/builtins.h"
 
-#include "clock/sampler.h"
+#include "clock/ticker.h"
 #include "clock/system.h"
 #include "functions/arguments.h"
 #include "functions/rows.h"
@@ -63,8 +63,8 @@ static bool
 IsAvailable(const Variant *variant)
 {
 	if (variant->mode == MODE_SAMPLED)
-		return PrepareSampler() == NULL;
-	return ResolveMode(variant->mode).mode == variant->mode;
+		return PrepareTicker() == NULL;
+	return ChooseClock(variant->mode).no_counter == NULL;
 }
 
 static void

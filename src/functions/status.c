@@ -6,10 +6,14 @@
 
 #include "compat.h"
 
-#include "clock/sampler.h"
+#include "clock/ticker.h"
+#include "diagnose/sources.h"
 #include "executor/query.h"
+#include "executor/statement.h"
+#include "functions/arguments.h"
 #include "functions/preload.h"
 #include "functions/rows.h"
+#include "profile/slot.h"
 
 SQL_FUNCTION(pg_tsc_status);
 
@@ -36,7 +40,7 @@ ReadCost(ClockKind kind)
 
 /* Says why the mode came to this clock, and on a second line why it does not sample. */
 static const char *
-Reason(const ModeChoice *choice, const Trust *trust)
+Reason(const ClockChoice *choice, const Trust *trust)
 {
 	const char *reason = choice->no_counter ? choice->no_counter : trust->reason;
 
@@ -46,16 +50,16 @@ Reason(const ModeChoice *choice, const Trust *trust)
 		return "the mode asks for the system clock";
 	if (!choice->no_counter && trust->level == COUNTER_DOUBTED)
 		return psprintf("the mode asks for the cycle counter, although\n%s", reason);
-	if (timing_mode == MODE_SAMPLED && choice->mode != MODE_SAMPLED)
-		return psprintf("%s;\ntiming is exact, not sampled, because %s", reason, PrepareSampler());
+	if (ModeUsesTicks(timing_mode) && PrepareTicker())
+		return psprintf("%s;\ntiming is exact, not sampled, because %s", reason, GetTickerProblem());
 	return reason;
 }
 
 /* Returns SQL with comments, so that the whole of it can be run. Goes by measured costs, not names. */
 static char *
-Advice(const ModeChoice *choice, const KernelFacts *kernel, double read_ns)
+Advice(const ClockChoice *choice, const KernelFacts *kernel, double read_ns)
 {
-	double system_ns = choice->clock == KIND_system ? read_ns : ReadCost(KIND_system);
+	double system_ns = choice->clock == MODE_SYSTEM ? read_ns : ReadCost(KIND_system);
 	const char *better = BetterClocksource(kernel);
 	const char *preload = PreloadAdvice();
 	StringInfoData advice;
@@ -63,10 +67,10 @@ Advice(const ModeChoice *choice, const KernelFacts *kernel, double read_ns)
 	initStringInfo(&advice);
 	if (preload)
 		appendStringInfo(&advice, "\n%s", preload);
-	if (read_ns >= SLOW_READ_NS && choice->mode != MODE_SAMPLED && PrepareSampler() == NULL)
+	if (read_ns >= SLOW_READ_NS && !ModeUsesTicks(timing_mode) && PrepareTicker() == NULL)
 		appendStringInfo(&advice,
 			"\n-- A clock read takes %.0f ns, which distorts timed plans. Sampling avoids most reads:\n%s", read_ns,
-			"SET " MODE_SETTING " = sampled;");
+			"SET " MODE_SETTING " = auto;");
 	if (system_ns >= SLOW_READ_NS && better && ClocksourceCommand())
 		appendStringInfo(&advice,
 			"\n-- The system clock takes %.0f ns to read. To try a faster source, root can run:\n"
@@ -100,29 +104,29 @@ pg_tsc_status(PG_FUNCTION_ARGS)
 {
 	Rows rows = BeginRows(fcinfo);
 	Trust trust = GetCounterTrust();
-	ModeChoice choice;
+	ClockChoice choice;
 	KernelFacts kernel;
 	double read_ns;
 
-	/* Find out now, so that the choice is the one a query would end up with. */
-	if (timing_mode == MODE_SAMPLED)
-		PrepareSampler();
-	choice = ResolveMode(timing_mode);
-	read_ns = ReadCost(choice.clock);
+	NoteReader();
+	choice = ChooseClock(timing_mode);
+	read_ns = ReadCost(ClockOfMode(timing_mode));
 	GatherKernelFacts(&kernel);
 
 	AddItem(&rows, "version", EXTENSION_VERSION);
 	AddItem(&rows, "mode", ModeName(timing_mode));
-	AddItem(&rows, "clock", ClockName(choice.clock));
+	AddItem(&rows, "clock", ModeName(choice.clock));
 	AddItem(&rows, "reason", Reason(&choice, &trust));
 	AddItem(&rows, "read_ns", psprintf("%.1f", read_ns));
 	AddCounterItems(&rows, &trust);
 	AddItem(&rows, "kernel_clocksource", kernel.clocksource);
 	AddItem(&rows, "available_clocksources", kernel.available);
 	AddItem(&rows, "loaded_by", HowLoaded());
+	AddItem(&rows, "can_be_watched", ServerCanBeWatched() ? "yes" : "no: it is not in shared_preload_libraries");
 	AddItem(&rows, "queries_timed", Decimal(query_stats.count));
 	AddItem(&rows, "last_query_mode", query_stats.count ? ModeName(query_stats.last_mode) : NULL);
 	AddItem(&rows, "last_query_samples", query_stats.count ? Decimal(query_stats.last_samples) : NULL);
+	AddItem(&rows, "why_exact", query_stats.why_exact);
 	AddItem(&rows, "advice", Advice(&choice, &kernel, read_ns));
 	return (Datum) 0;
 }
