@@ -15,7 +15,8 @@ FROM pg_depend
 WHERE refobjid = (SELECT oid FROM pg_extension WHERE extname = 'pg_tsc_instr') AND deptype = 'e'
 ORDER BY 1;
 
+-- Only a server that preloads the library has its postmaster setting.
 SELECT name, boot_val, context, enumvals, min_val, max_val, unit
-FROM pg_settings WHERE name LIKE 'pg\_tsc\_instr.%' ORDER BY 1;
+FROM pg_settings WHERE name LIKE 'pg\_tsc\_instr.%' AND context <> 'postmaster' ORDER BY 1;
 
 SELECT name FROM pg_tsc_status();

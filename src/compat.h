@@ -81,4 +81,20 @@ InitMaterializedSRF(FunctionCallInfo fcinfo, bits32 flags)
 }
 #endif
 
+/* 14 takes requests for shared memory in _PG_init, before it has worked out MaxBackends. */
+typedef void (*ShmemRequestHook)(void);
+#if PG_VERSION_NUM >= 150000
+#define CountBackends() MaxBackends
+#define InstallShmemRequestHook(hook, next) (*(next) = shmem_request_hook, shmem_request_hook = (hook))
+#else
+#include "postmaster/autovacuum.h"
+#include "replication/walsender.h"
+#define CountBackends() (MaxConnections + autovacuum_max_workers + 1 + max_worker_processes + max_wal_senders)
+#define InstallShmemRequestHook(hook, next) (hook)()
+#endif
+
+#if PG_VERSION_NUM < 160000
+#define pgstat_get_local_beentry_by_index pgstat_fetch_stat_local_beentry
+#endif
+
 #endif

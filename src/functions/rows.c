@@ -8,7 +8,9 @@
 
 #include <math.h>
 
+#include "catalog/pg_type.h"
 #include "utils/builtins.h"
+#include "utils/memutils.h"
 
 #include "functions/rows.h"
 
@@ -22,6 +24,46 @@ BeginRows(FunctionCallInfo fcinfo)
 	return (Rows){.set = (ReturnSetInfo *) fcinfo->resultinfo};
 }
 
+/* For SETOF text. Core's helper is for rows with named columns. */
+Rows
+BeginTextRows(FunctionCallInfo fcinfo)
+{
+	ReturnSetInfo *set = (ReturnSetInfo *) fcinfo->resultinfo;
+	MemoryContext caller;
+
+	if (set == NULL || !IsA(set, ReturnSetInfo) || !(set->allowedModes & SFRM_Materialize))
+		ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED), errmsg("a set of rows cannot be returned here"));
+
+	caller = MemoryContextSwitchTo(set->econtext->ecxt_per_query_memory);
+	set->setDesc = CreateTemplateTupleDesc(1);
+	TupleDescInitEntry(set->setDesc, 1, "text", TEXTOID, -1, 0);
+	set->setResult = tuplestore_begin_heap((set->allowedModes & SFRM_Materialize_Random) != 0, false, work_mem);
+	set->returnMode = SFRM_Materialize;
+	MemoryContextSwitchTo(caller);
+	return (Rows){.set = set};
+}
+
+void
+BeginRow(Rows *rows)
+{
+	CHECK_FOR_INTERRUPTS();
+	if (rows->scratch == NULL)
+		rows->scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tsc_instr row", ALLOCSET_DEFAULT_SIZES);
+	rows->caller = MemoryContextSwitchTo(rows->scratch);
+}
+
+void
+ClearRow(Rows *rows)
+{
+	if (rows->caller)
+	{
+		MemoryContextSwitchTo(rows->caller);
+		MemoryContextReset(rows->scratch);
+	}
+	rows->caller = NULL;
+	rows->column = 0;
+}
+
 void
 AddValue(Rows *rows, Datum value)
 {
@@ -31,13 +73,17 @@ AddValue(Rows *rows, Datum value)
 }
 
 void
+AddValueIf(Rows *rows, bool is_known, Datum value)
+{
+	AddValue(rows, value);
+	rows->nulls[rows->column - 1] = !is_known;
+}
+
+void
 AddNulls(Rows *rows, int count)
 {
 	while (count-- > 0)
-	{
-		AddValue(rows, (Datum) 0);
-		rows->nulls[rows->column - 1] = true;
-	}
+		AddValueIf(rows, false, (Datum) 0);
 }
 
 /* Adds NULL for NULL. */
@@ -81,5 +127,5 @@ EndRow(Rows *rows)
 			errmsg("function's declaration does not match the pg_tsc_instr library"),
 			errhint("Run ALTER EXTENSION pg_tsc_instr UPDATE."));
 	tuplestore_putvalues(rows->set->setResult, rows->set->setDesc, rows->values, rows->nulls);
-	rows->column = 0;
+	ClearRow(rows);
 }

@@ -7,18 +7,27 @@
 
 #include "funcapi.h"
 
-#define MAX_COLUMNS 9
+#define MAX_COLUMNS 13
 
 typedef struct Rows
 {
 	ReturnSetInfo *set;
+	MemoryContext scratch; /* see BeginRow */
+	MemoryContext caller;
 	int column;
 	Datum values[MAX_COLUMNS];
 	bool nulls[MAX_COLUMNS];
 } Rows;
 
 extern Rows BeginRows(FunctionCallInfo fcinfo);
+extern Rows BeginTextRows(FunctionCallInfo fcinfo);
+
+/* Optional. What is allocated from here on is freed when the row is ended or cleared. */
+extern void BeginRow(Rows *rows);
+extern void ClearRow(Rows *rows);
+
 extern void AddValue(Rows *rows, Datum value);
+extern void AddValueIf(Rows *rows, bool is_known, Datum value);
 extern void AddNulls(Rows *rows, int count);
 extern void AddText(Rows *rows, const char *text);
 extern void AddNumeric(Rows *rows, double value, int decimals);

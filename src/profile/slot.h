@@ -15,7 +15,7 @@ typedef struct Position
 	volatile int64 wait_since;	/* system clock; every tick since has seen the same. Stored first */
 } Position;
 
-/* Called from _PG_init. Does nothing but define the size's setting, unless preloading. */
+/* Called from _PG_init. Does nothing unless preloading. */
 extern void RequestSlots(void);
 extern bool ServerCanBeWatched(void);
 
@@ -25,9 +25,10 @@ extern bool ServerCanBeWatched(void);
  *
  * OpenSlot makes the record visible as running; summary.elapsed_ns is its time
  * as of "now_ns" on the system clock, and "cpu_ns" is this process's CPU clock
- * then. Returns NULL if there is no shared memory. It takes constant time if the
- * slot still holds this record, and otherwise time in proportion to the slot.
- * CloseSlot makes it invisible.
+ * then, or 0 to have the first refresh read it. Returns NULL if there is no shared
+ * memory. It takes constant time if the slot still holds this record and that has
+ * hardly run since, and otherwise time in proportion to the slot. CloseSlot makes
+ * it invisible. An entry must be fully described, with its role, before it is shown.
  */
 extern Position *OpenSlot(Record *record, int64 now_ns, int64 cpu_ns);
 extern void CloseSlot(void);

@@ -59,12 +59,13 @@ def timed(request, db):
 def scripted_database(cluster):
     """A database whose functions are those of the library with a scripted counter."""
     path = f"{sandbox()}/scripted/pg_tsc_instr"
-    script = next((ROOT / "sql").glob("pg_tsc_instr--*.sql")).read_text().split("\n", 1)[1]
+    scripts = sorted((ROOT / "sql").glob("pg_tsc_instr--*.sql"), key=lambda script: script.stem)
     functions = ["step(float8)", "rate(float8)", "cpu_offset(int, float8)", "stutter(int)"]
     with cluster.connect() as session:
         session.run("CREATE DATABASE scripted")
     with cluster.connect(dbname="scripted") as session:
-        session.run(script.replace("MODULE_PATHNAME", path))
+        for script in scripts:
+            session.run(script.read_text().split("\n", 1)[1].replace("MODULE_PATHNAME", path))
         for function in functions:
             session.run(f"CREATE FUNCTION scripted_{function} RETURNS bool AS %s LANGUAGE C PARALLEL SAFE", path)
         session.run("CREATE FUNCTION scripted_reads() RETURNS bigint AS %s LANGUAGE C", path)

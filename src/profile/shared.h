@@ -1,0 +1,77 @@
+/*
+ * shared.h
+ *	  The layout of shared memory: one slot for each PGPROC that can run a statement.
+ *
+ *	  | Slot | items, by rising id -->      free      <-- their waits and text |
+ *
+ * Only its process writes to a slot, and nobody locks it. The change counter is
+ * odd during a change, and a copy is good if it was even and the same before and
+ * after. Outside the counter, the writer stores single words that are valid with
+ * any contents: the position, an item's caller, and "is_open" when it closes.
+ */
+#ifndef TSC_SHARED_H
+#define TSC_SHARED_H
+
+#include "storage/proc.h"
+
+#include "profile/slot.h"
+
+#define WATCH_MEMORY_SETTING "pg_tsc_instr.watch_memory"
+
+/* An entry whose label, remark and first_wait are offsets into the slot. Its parent and caller are ids. */
+typedef struct SlotItem
+{
+	Entry entry;
+	int32 id; /* its index in the record */
+	int32 wait_count;
+} SlotItem;
+
+/* One execution of a parallel plan. */
+typedef struct ParallelRun
+{
+	int32 leader;  /* a slot's number */
+	uint32 number; /* counts on through all owners of that slot; 0 is no run */
+} ParallelRun;
+
+typedef struct Slot
+{
+	Position position;
+	volatile uint32 changes;
+	volatile bool is_open;
+
+	/* The owner. */
+	int pid;
+	Oid session_role;
+	Oid database;
+	int encoding;
+
+	/* The statement. Its elapsed time is as of opened_ns, on the system clock. */
+	Summary summary;
+	int64 opened_ns;
+	int64 cpu_ns; /* the owner's CPU clock at cpu_read_ns, or 0 */
+	int64 cpu_read_ns;
+
+	int32 parallel_statement; /* a leader's: the entry that runs its last_run, or NO_ENTRY */
+	uint32 last_run;
+	ParallelRun works_for; /* a worker's. It stays when the worker has gone, as do the items */
+
+	int32 entry_count; /* in the record; those beyond item_count are left out */
+	int64 left_out_ns;
+	int32 item_count;
+	uint32 free_end;
+	SlotItem items[FLEXIBLE_ARRAY_MEMBER];
+} Slot;
+
+/* The count is 0 without shared memory. */
+extern int SlotCount(void);
+extern uint32 SlotSize(void);
+extern Slot *GetSlot(int number);
+
+/* The slot with a process's number. Auxiliary processes have numbers beyond the count. */
+static inline int
+SlotNumberOf(const PGPROC *process)
+{
+	return (int) (process - ProcGlobal->allProcs);
+}
+
+#endif

@@ -1,0 +1,36 @@
+/*
+ * snapshot.h
+ *	  Reading another process's slot.
+ */
+#ifndef TSC_SNAPSHOT_H
+#define TSC_SNAPSHOT_H
+
+#include "utils/wait_event.h"
+
+#include "profile/shared.h"
+
+/* A slot, and what its process was doing, at one moment. */
+typedef struct Snapshot
+{
+	Slot *slot;		   /* a private copy */
+	int64 taken_ns;	   /* system clock */
+	uint32 wait_event; /* 0 unless it is open and waiting */
+	int64 waited_ns;   /* 0 if that is not known */
+
+	/* Set by RebuildRecord: the entry for the slot's parallel_statement, or NO_ENTRY. */
+	int32 parallel_statement;
+} Snapshot;
+
+static inline bool
+IsLockWait(uint32 event)
+{
+	return (event & 0xFF000000) == PG_WAIT_LOCK;
+}
+
+/* Returns false if the slot kept changing. */
+extern bool TakeSnapshot(int number, Snapshot *snapshot);
+
+/* Brings an open slot's times up to the moment of the snapshot. The slot must have an item. */
+extern Record *RebuildRecord(Snapshot *snapshot);
+
+#endif

@@ -1,0 +1,43 @@
+/*
+ * watcher.h
+ *	  Finding out what another backend is running, and whether the reader may know.
+ */
+#ifndef TSC_WATCHER_H
+#define TSC_WATCHER_H
+
+#include "nodes/pg_list.h"
+
+#include "profile/record.h"
+
+typedef enum Finding
+{
+	FOUND_STATEMENT,
+	FOUND_NO_BACKEND,
+	FOUND_NO_STATEMENT,
+	FOUND_NO_RIGHTS,
+	FOUND_NO_PAUSE, /* its slot kept changing */
+} Finding;
+
+typedef struct Sighting
+{
+	Finding finding;
+	const Record *record; /* only if a statement was found */
+	uint32 wait_event;
+	bool is_blocked; /* it or one of its workers waits for a lock */
+} Sighting;
+
+/* Whether the current user may see what ran as a role. */
+extern bool MaySeeRole(Oid role);
+
+/* Comes before the others, once for each round of looking. Raises an error without shared memory. */
+extern void BeginWatching(void);
+
+/* The pids that may have something to show, in order, without parallel workers. */
+extern List *ListBusyBackends(void);
+
+extern Sighting WatchBackend(int pid);
+
+/* Returns a list for reading, or NULL. */
+extern char *ListBlockers(int pid);
+
+#endif

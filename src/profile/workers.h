@@ -1,0 +1,13 @@
+/*
+ * workers.h
+ *	  Adding the progress of parallel workers to a watcher's copy of their leader's record.
+ */
+#ifndef TSC_WORKERS_H
+#define TSC_WORKERS_H
+
+#include "profile/snapshot.h"
+
+/* "statement" is the entry that runs the plan. Returns whether a worker is waiting for a lock. */
+extern bool MergeWorkers(Record *record, int32 statement, ParallelRun run);
+
+#endif
