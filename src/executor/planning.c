@@ -29,6 +29,13 @@ MoveToShape(Frame *frame, int32 caller, const StatementText *text, StatementKey 
 	frame->entry = moved.entry;
 }
 
+/* PL/pgSQL plans each of its expressions and then evaluates it without the executor. They are no statements. */
+static bool
+IsInnerExpression(const Frame *frame, const Query *query)
+{
+	return frame->record && frame->outer->carried_text == NULL && query->rtable == NIL && !query->hasSubLinks;
+}
+
 PlannedStmt *
 PlanStatement(Query *query, const char *source, int options, ParamListInfo params, planner_hook_type next)
 {
@@ -39,7 +46,8 @@ PlanStatement(Query *query, const char *source, int options, ParamListInfo param
 	int32 caller;
 
 	PrepareFrame(&frame);
-	if (!ProfilingIsOn() || (frame.record == NULL && (IsParallelWorker() || !IsClientText(source))))
+	if (!ProfilingIsOn() || IsInnerExpression(&frame, query) ||
+		(frame.record == NULL && (IsParallelWorker() || !IsClientText(source))))
 		return next(query, source, options, params);
 	caller = frame.entry;
 	text = CutStatement(source, query->stmt_location, query->stmt_len);

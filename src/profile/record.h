@@ -112,9 +112,9 @@ typedef struct Record
 	/* For the record's owner. */
 	uint64 serial; /* never repeats in a process */
 	int references;
-	bool ran_plan;	  /* or is a DO or a CALL */
-	bool is_reader;	  /* it called a function that reads profiles */
-	bool has_ended;	  /* so it has had its chance of the log */
+	bool ran_plan;	/* or is a DO or a CALL */
+	bool is_reader; /* it called a function that reads profiles */
+	bool has_ended; /* so it has had its chance of the log */
 	struct Record *next_to_log;
 } Record;
 
