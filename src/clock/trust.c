@@ -3,7 +3,8 @@
  *	  Decides whether to use the counter, and which frequency to report.
  *
  * The kernel has watched the counter since boot, on every CPU. We cannot do
- * that from a backend, so we go by its verdict.
+ * that from a backend, so we go by its verdict. CPUID's invariant bit counts for
+ * less: many hypervisors hide it, so that a guest can migrate.
  */
 #include "trust.h"
 
@@ -54,14 +55,23 @@ KernelOffers(const KernelFacts *kernel, const char *const *names)
 	return NULL;
 }
 
+/*
+ * Linux hides the sources that are unfit for one-shot ticks, failed ones among
+ * them, only while it uses such ticks. With nohz=off and highres=off it lists
+ * them all. That shows by "jiffies", which is always there and never fit.
+ */
+static bool
+KernelListsFailedSources(const KernelFacts *kernel)
+{
+	return KernelOffers(kernel, (const char *const[]){"jiffies", "refined-jiffies", NULL}) != NULL;
+}
+
 /* Returns the fixed fact that rules out this kind of read, or NULL. */
 const char *
 WhyCpuCannotCount(const CpuFacts *cpu, bool ordered)
 {
 	if (!cpu->has_counter)
 		return "this platform has no supported cycle counter";
-	if (!cpu->invariant)
-		return "the CPU does not promise that its cycle counter runs at a constant rate";
 	if (ordered && !cpu->has_ordered)
 		return "the CPU has no rdtscp instruction";
 	return NULL;
@@ -78,10 +88,16 @@ JudgeFacts(const ClockFacts *facts)
 		return (Trust){COUNTER_UNUSABLE, obstacle};
 	if (kernel->clocksource[0] == '\0')
 		return (Trust){COUNTER_DOUBTED, "the kernel's clock source could not be read"};
-	if (KernelUses(kernel, counter_sources))
+	if (KernelUses(kernel, counter_sources) && facts->cpu.invariant)
 		return (Trust){COUNTER_TRUSTED, "the cycle counter is invariant and the kernel keeps time by it"};
+	if (KernelUses(kernel, counter_sources))
+		return (Trust){COUNTER_TRUSTED, "the kernel keeps time by the cycle counter"};
+	if (!facts->cpu.invariant)
+		return (Trust){COUNTER_DOUBTED, "the CPU does not promise that its cycle counter runs at a constant rate"};
 	if (!KernelOffers(kernel, counter_sources))
 		return (Trust){COUNTER_DOUBTED, "the kernel has dropped the cycle counter as a clock source"};
+	if (KernelListsFailedSources(kernel))
+		return (Trust){COUNTER_DOUBTED, "the kernel does not use the cycle counter, and lists it even if it failed"};
 	if (KernelUses(kernel, paravirtual_sources))
 		return (Trust){COUNTER_TRUSTED, "the cycle counter is invariant and the kernel offers it as a clock source"};
 	return (Trust){COUNTER_DOUBTED, "the kernel prefers another clock source to the cycle counter"};
@@ -132,7 +148,7 @@ HypervisorName(const CpuFacts *cpu)
 const char *
 BetterClocksource(const KernelFacts *kernel)
 {
-	const char *counter = KernelOffers(kernel, counter_sources);
+	const char *counter = KernelListsFailedSources(kernel) ? NULL : KernelOffers(kernel, counter_sources);
 
 	if (KernelUses(kernel, counter_sources))
 		return NULL;

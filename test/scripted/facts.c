@@ -47,7 +47,7 @@ GatherCpuFacts(CpuFacts *facts)
 	*facts = (CpuFacts){
 		.has_counter = !MachineIs("no_counter"),
 		.has_ordered = !MachineIs("no_rdtscp"),
-		.invariant = !MachineIs("not_invariant"),
+		.invariant = !MachineIs("not_invariant") && !MachineIs("hidden_invariant"),
 		.hypervisor = "VMwareVMware",
 		.hypervisor_khz = MachineIs("lying") ? 1000000 : 3000000,
 	};
@@ -59,6 +59,8 @@ GatherKernelFacts(KernelFacts *facts)
 {
 	if (MachineIs("dropped"))
 		*facts = (KernelFacts){"hpet", "hpet acpi_pm"};
+	else if (MachineIs("not_invariant"))
+		*facts = (KernelFacts){"xen", "xen tsc"};
 	else if (MachineIs("unreadable"))
 		*facts = (KernelFacts){"", ""};
 	else

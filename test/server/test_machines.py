@@ -22,7 +22,9 @@ SLEEP = "SELECT pg_sleep(0.02)"
         ("good", "tsc_ordered", "tsc_ordered", "keeps time by it"),
         ("no_counter", "auto", "system", "no supported cycle counter"),
         ("no_counter", "tsc", "system", "no supported cycle counter"),
-        ("not_invariant", "tsc", "system", "constant rate"),
+        ("hidden_invariant", "auto", "tsc", "keeps time by the cycle counter"),
+        ("not_invariant", "auto", "system", "constant rate"),
+        ("not_invariant", "tsc", "tsc", "although"),
         ("no_rdtscp", "auto", "tsc", "keeps time by it"),
         ("no_rdtscp", "tsc_ordered", "system", "no rdtscp"),
         ("dropped", "auto", "system", "dropped"),
@@ -51,9 +53,14 @@ def test_claimed_frequency_must_be_confirmed(machine, name, source):
     assert int(status["frequency_hz"]) == pytest.approx(3e9, rel=0.02)
 
 
-@pytest.mark.parametrize(
-    "name, mode", [("no_counter", "tsc"), ("not_invariant", "rdtsc"), ("no_rdtscp", "tsc_ordered")]
-)
+@pytest.mark.parametrize("name", ["hidden_invariant", "not_invariant"])
+def test_set_needs_no_invariant_bit(machine, name):
+    session = machine(name)
+    session.run("SET pg_tsc_instr.mode = tsc")
+    assert session.status()["clock"] == "tsc"
+
+
+@pytest.mark.parametrize("name, mode", [("no_counter", "tsc"), ("no_counter", "rdtsc"), ("no_rdtscp", "tsc_ordered")])
 def test_only_an_interactive_set_fails(machine, name, mode):
     session = machine(name)
     with pytest.raises(psycopg2.errors.InvalidParameterValue, match="not available, because"):

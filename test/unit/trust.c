@@ -25,7 +25,7 @@ typedef struct Machine
 
 static const Machine machines[] = {
 	{"no counter", {{0}, {"timebase", "timebase"}}, 0, COUNTER_UNUSABLE, "no supported"},
-	{"not invariant", {{.has_counter = true}, {"tsc", "tsc"}}, 3e9, COUNTER_UNUSABLE, "constant rate"},
+	{"invariant bit hidden", {{.has_counter = true}, {"tsc", "tsc"}}, 3e9, COUNTER_TRUSTED, "keeps time"},
 	{"no rdtscp", {{.has_counter = true, .invariant = true}, {"tsc", "tsc"}}, 3e9, COUNTER_TRUSTED, "keeps time"},
 	{"Intel on metal", {{SKYLAKE}, {"tsc", "tsc hpet"}}, 3.0001e9, COUNTER_TRUSTED, "keeps time", "CPUID 0x15"},
 	{"Intel, no crystal", {{GOOD_CPU, .ratio_numerator = 250, .base_mhz = 3000}, {"tsc", "tsc"}}, 3e9, COUNTER_TRUSTED,
@@ -53,6 +53,12 @@ static const Machine machines[] = {
 		COUNTER_TRUSTED, "keeps time", NULL, NULL, "bhyve bhyve "},
 	{"kernel dropped tsc", {{SKYLAKE}, {"hpet", "hpet acpi_pm"}}, 1e9, COUNTER_DOUBTED, "dropped"},
 	{"administrator chose hpet", {{GOOD_CPU}, {"hpet", "tsc hpet"}}, 3e9, COUNTER_DOUBTED, "prefers", NULL, "tsc"},
+	{"invariant bit hidden, on Xen's clock", {{.has_counter = true}, {"xen", "xen tsc"}}, 3e9, COUNTER_DOUBTED,
+		"constant rate", NULL, "tsc"},
+	{"nohz=off, tsc failed", {{GOOD_CPU}, {"kvm-clock", "kvm-clock acpi_pm refined-jiffies jiffies tsc"}}, 3e9,
+		COUNTER_DOUBTED, "even if it failed"},
+	{"nohz=off, on hpet", {{GOOD_CPU}, {"hpet", "hpet jiffies tsc"}}, 3e9, COUNTER_DOUBTED, "even if it failed"},
+	{"nohz=off, on tsc", {{GOOD_CPU}, {"tsc", "tsc hpet jiffies"}}, 3e9, COUNTER_TRUSTED, "keeps time"},
 	{"unreadable sysfs", {{GOOD_CPU}, {"", ""}}, 3e9, COUNTER_DOUBTED, "could not be read"},
 	{"calibration failed", {{SKYLAKE}, {"tsc", "tsc"}}, 0, COUNTER_UNUSABLE, "no steady rate"},
 	{"ARM64", {{GOOD_CPU, .cntfrq_hz = 25000000}, {"arch_sys_counter", "arch_sys_counter"}}, 25e6, COUNTER_TRUSTED,
