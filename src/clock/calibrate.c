@@ -12,7 +12,10 @@
 #include "counter.h"
 
 #define POINT_TRIES 5
+
+/* A clock's step is judged from this many reads, or from this many that moved it. */
 #define STEP_READS 400
+#define STEP_MOVES 40
 
 /* A calibration is two halves. Each stops at GOOD_ERROR, or when its time is up. */
 #define HALF_MIN_NS (50 * ONE_MICROSECOND)
@@ -27,33 +30,51 @@
 #define LOWEST_HZ 1e6
 #define HIGHEST_HZ 1e11
 
-/* How many ticks the counter moves at a time. */
-static double counter_step = 1;
+/* How far each clock moves at a time; zero if that is too little to show. */
+static int64_t counter_step;
+static int64_t reference_step_ns;
+
+static int64_t
+ReadPlainCounter(void)
+{
+	return ReadCounter();
+}
+
+static int64_t
+ReadReference(void)
+{
+	return ReadPosixClock(RAW_CLOCK);
+}
 
 /*
- * Some ARM64 counters move in steps of many ticks. That shows as repeated
- * values; a step too short to show is within a point's bracket.
+ * Some ARM64 counters move in steps of many ticks, and Hyper-V's clock in steps
+ * of 100 ns, whatever clock_getres says. That shows as repeated values; a step
+ * too short to show is within a point's bracket.
  */
-static void
-MeasureCounterStep(void)
+static int64_t
+MeasureStep(int64_t (*read_clock)(void))
 {
-	int64_t previous = ReadCounter();
+	int64_t previous = read_clock();
 	int64_t smallest = INT64_MAX;
 	bool repeats = false;
 
-	for (int i = 0; i < STEP_READS; i++)
+	for (int i = 0, moves = 0; i < STEP_READS && moves < STEP_MOVES; i++)
 	{
-		int64_t now = ReadCounter();
+		int64_t now = read_clock();
 		int64_t step = TicksBetween(previous, now);
 
 		repeats |= step == 0;
+		moves += step != 0;
 		smallest = step > 0 && step < smallest ? step : smallest;
 		previous = now;
 	}
-	counter_step = repeats && smallest < INT64_MAX ? (double) smallest : 1;
+	return repeats && smallest < INT64_MAX ? smallest : 0;
 }
 
-/* Brackets a counter read between two reference reads, and keeps the tightest bracket. */
+/*
+ * Brackets a counter read between two reference reads, and keeps the tightest
+ * bracket. A reading is up to a step behind the time, so the bracket ends a step later.
+ */
 ClockPoint
 TakeClockPoint(clockid_t reference, int64_t good_error_ns)
 {
@@ -63,7 +84,7 @@ TakeClockPoint(clockid_t reference, int64_t good_error_ns)
 	{
 		int64_t before = ReadPosixClock(reference);
 		int64_t ticks = ReadCounterFenced();
-		int64_t half = (ReadPosixClock(reference) - before) / 2;
+		int64_t half = (ReadPosixClock(reference) + reference_step_ns - before) / 2;
 		int64_t error_ns = (half < 0 ? -half : half) + 1;
 
 		if (error_ns < best.error_ns)
@@ -78,10 +99,11 @@ RateBetween(const ClockPoint *from, const ClockPoint *to)
 {
 	double ticks = (double) TicksBetween(from->ticks, to->ticks);
 	double ns = (double) (to->ns - from->ns);
+	double error_ticks = counter_step > 0 ? (double) counter_step : 1;
 
 	if (ticks <= 0 || ns <= 0)
 		return (CounterRate){0, INFINITY};
-	return (CounterRate){ticks / ns * ONE_SECOND, (double) (from->error_ns + to->error_ns) / ns + counter_step / ticks};
+	return (CounterRate){ticks / ns * ONE_SECOND, (double) (from->error_ns + to->error_ns) / ns + error_ticks / ticks};
 }
 
 /* Could these be the same rate, give or take a fraction? */
@@ -128,7 +150,8 @@ Calibrate(void)
 {
 	int64_t limit_ns = HALF_MAX_NS;
 
-	MeasureCounterStep();
+	counter_step = MeasureStep(ReadPlainCounter);
+	reference_step_ns = MeasureStep(ReadReference);
 	for (int attempt = 0; attempt < ATTEMPTS && !ReferenceIsCoarse(); attempt++, limit_ns *= 4)
 	{
 		ClockPoint start = TakeClockPoint(RAW_CLOCK, 0);

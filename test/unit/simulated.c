@@ -54,7 +54,8 @@ clock_gettime(clockid_t id, struct timespec *time)
 int
 clock_getres(clockid_t id, struct timespec *step)
 {
-	*step = (struct timespec){0, resolution};
+	/* Linux owns up only to the steps of jiffies. */
+	*step = (struct timespec){0, resolution >= ONE_MILLISECOND ? resolution : 1};
 	return 0;
 }
 
@@ -257,6 +258,11 @@ main(void)
 	SCENARIO("slow reference", read_cost = 2000, StaysRight());
 	SCENARIO("preempted", preempt_every = 7, StaysRight());
 	SCENARIO("counter moves once a microsecond", tick_step = 2503, BoundsItsError());
+	SCENARIO("reference moves every 100 ns", resolution = 100, BoundsItsError());
+	SCENARIO("reference moves every 100 ns", resolution = 100, StaysRight());
+	SCENARIO("reference moves about once a read", (resolution = 100, read_cost = 93), BoundsItsError());
+	SCENARIO("reference moves twice a read", (resolution = 100, read_cost = 170), BoundsItsError());
+	SCENARIO("reference moves once a microsecond", resolution = 1000, BoundsItsError());
 	SCENARIO("NTP slews up", slew = 1.08, StaysRight());
 	SCENARIO("NTP slews down", slew = 0.92, StaysRight());
 
