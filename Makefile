@@ -1,5 +1,10 @@
 EXTENSION = pg_tsc_instr
-EXTVERSION := $(shell sed -n "s/^default_version = '\(.*\)'/\1/p" $(EXTENSION).control)
+
+# The build may be in another directory: make -f path/to/Makefile.
+SOURCE := $(patsubst %/,%,$(dir $(lastword $(MAKEFILE_LIST))))
+sources = $(patsubst $(SOURCE)/%,%,$(wildcard $(addprefix $(SOURCE)/,$(1))))
+
+EXTVERSION := $(shell sed -n "s/^default_version = '\(.*\)'/\1/p" $(SOURCE)/$(EXTENSION).control)
 
 PG_CONFIG ?= pg_config
 
@@ -18,12 +23,12 @@ $(error $(EXTENSION) needs PostgreSQL 14 to 18, and $(PG_CONFIG) is for $(PG_MAJ
 endif
 
 MODULE_big = $(EXTENSION)
-OBJS = $(patsubst %.c,%.o,$(wildcard src/*.c src/*/*.c))
-DATA = $(wildcard sql/$(EXTENSION)--*.sql)
+OBJS = $(patsubst %.c,%.o,$(call sources,src/*.c src/*/*.c))
+DATA = $(call sources,sql/$(EXTENSION)--*.sql)
 REGRESS = install explain arguments
-PG_CPPFLAGS = -Isrc -DEXTENSION_VERSION='"$(EXTVERSION)"'
+PG_CPPFLAGS = -I$(SOURCE)/src -DEXTENSION_VERSION='"$(EXTVERSION)"'
 PG_CFLAGS = -fvisibility=hidden
-SHLIB_LINK = $(if $(filter linux freebsd,$(PORTNAME)),-lrt)
+SHLIB_LINK = $(if $(filter linux freebsd,$(PORTNAME)),-lrt) -lm
 
 # JIT must not inline our functions: they refer to hidden symbols.
 override with_llvm = no
@@ -31,10 +36,20 @@ override with_llvm = no
 PGXS := $(shell $(PG_CONFIG) --pgxs)
 include $(PGXS)
 
-$(OBJS): $(wildcard src/*.h src/*/*.h) $(EXTENSION).control
+# Look there for sources only. PGXS's VPATH would also find the objects of a build in the source tree.
+override srcdir := $(SOURCE)
+override VPATH :=
+vpath %.c $(SOURCE)
+vpath %.h $(SOURCE)
+vpath %.control $(SOURCE)
+
+OBJ_DIRS = $(sort $(dir $(OBJS)))
+$(OBJS): $(call sources,src/*.h src/*/*.h) $(EXTENSION).control | $(OBJ_DIRS)
+$(OBJ_DIRS):
+	$(MKDIR_P) $@
 
 endif
 
 .PHONY: $(SCRIPTED)
 $(SCRIPTED):
-	@scripts/$@ $(ARGS)
+	@$(SOURCE)/scripts/$@ $(ARGS)
