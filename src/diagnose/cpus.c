@@ -13,6 +13,7 @@
 
 #include "clock/calibrate.h"
 #include "clock/counter.h"
+#include "clock/filter.h"
 
 #ifdef __linux__
 
@@ -21,6 +22,20 @@
 #define TIME_LIMIT_NS (50 * ONE_MILLISECOND)
 
 typedef cpu_set_t CpuMask[MAX_CPUS / CPU_SETSIZE];
+
+static bool
+TryAffinityCalls(void)
+{
+	CpuMask allowed;
+
+	return sched_getaffinity(0, sizeof(allowed), allowed) == 0 && sched_setaffinity(0, sizeof(allowed), allowed) == 0;
+}
+
+const char *
+WhyCpusAreOffLimits(void)
+{
+	return WhyCallIsUnsafe(TryAffinityCalls);
+}
 
 /* Fills an array of MAX_CPUS in ascending order. Returns the count, or -1. */
 int
@@ -92,6 +107,12 @@ CompareCpus(int home, int other, CpuOffset *offset)
 }
 
 #else
+
+const char *
+WhyCpusAreOffLimits(void)
+{
+	return "this platform is not Linux";
+}
 
 int
 ListAllowedCpus(int *cpus)

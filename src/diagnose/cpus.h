@@ -19,6 +19,9 @@ typedef struct CpuOffset
 	int64_t backward_steps;
 } CpuOffset;
 
+/* Ask this first: a system-call filter may kill for the others. Returns NULL if all is well. */
+extern const char *WhyCpusAreOffLimits(void);
+
 /* On failure these set errno; to ENOSYS where a process cannot choose its CPU. */
 extern int ListAllowedCpus(int *cpus);
 extern bool CompareCpus(int home, int other, CpuOffset *offset);

@@ -30,7 +30,9 @@ MapRegisters(Hpet *hpet, const char *path)
 	{
 		if (errno == EACCES || errno == EPERM)
 			return HPET_DENIED;
-		return errno == ENOENT || errno == ENODEV || errno == ENXIO ? HPET_ABSENT : HPET_UNMAPPABLE;
+		if (errno == EBUSY)
+			return HPET_BUSY;
+		return errno == ENOENT || errno == ENODEV || errno == ENXIO ? HPET_ABSENT : HPET_UNOPENABLE;
 	}
 
 	/* Reading past the end of a mapped file would raise SIGBUS. */

@@ -13,6 +13,7 @@
 #endif
 
 #include "clock/counter.h"
+#include "clock/filter.h"
 #include "clock/watch.h"
 
 /* On 32-bit Linux the system call's timespec need not be the C library's. */
@@ -69,6 +70,21 @@ OpenCounter(Clock *clock)
 	return (ClockProblem){0};
 }
 
+static bool
+TrySystemCall(void)
+{
+	return ReadBySystemCall() != 0;
+}
+
+/* A server that has a vDSO may never make this call, so a filter made by watching one need not allow it. */
+static ClockProblem
+OpenSystemCallClock(void)
+{
+	const char *obstacle = WhyCallIsUnsafe(TrySystemCall);
+
+	return (ClockProblem){obstacle ? "filtered" : NULL, obstacle};
+}
+
 static ClockProblem
 OpenHpetClock(Clock *clock)
 {
@@ -76,6 +92,8 @@ OpenHpetClock(Clock *clock)
 		[HPET_OK] = {0},
 		[HPET_ABSENT] = {"no device", HPET_DEVICE " does not exist"},
 		[HPET_DENIED] = {"no access", "the server's operating-system user may not read " HPET_DEVICE},
+		[HPET_BUSY] = {"busy", "all the timers of " HPET_DEVICE " are in use"},
+		[HPET_UNOPENABLE] = {"no open", HPET_DEVICE " could not be opened"},
 		[HPET_UNMAPPABLE] = {"no mmap", "the kernel does not let " HPET_DEVICE " be mapped"},
 		[HPET_INVALID] = {"bad device", HPET_DEVICE " reports an impossible period"},
 	};
@@ -96,6 +114,8 @@ OpenClock(Clock *clock, ClockKind kind)
 		return OpenHpetClock(clock);
 	if ((kind == KIND_syscall && !HAVE_CLOCK_SYSCALL) || (kind == KIND_monotonic_raw && !HAVE_RAW_CLOCK))
 		return (ClockProblem){"no support", "this platform does not have it"};
+	if (kind == KIND_syscall)
+		return OpenSystemCallClock();
 	return (ClockProblem){0};
 }
 
@@ -161,9 +181,9 @@ ReadClock(Clock *clock)
 	return RecordReads(clock, 0, 2, steps);
 }
 
-/* Returns the cost of a read, from the least disturbed of a few bursts. */
-double
-QuickReadCost(Clock *clock, int reads)
+/* Returns how long the least disturbed of a few bursts took. A preempted process gets a fresh time slice. */
+static int64_t
+TimeBestBurst(Clock *clock, int reads)
 {
 	int64_t steps[MAX_BURST];
 	int64_t best = INT64_MAX;
@@ -177,5 +197,14 @@ QuickReadCost(Clock *clock, int reads)
 		elapsed = ReadSystemClock() - start;
 		best = elapsed < best ? elapsed : best;
 	}
-	return (double) best / reads;
+	return best;
+}
+
+/* Returns the cost of a read, without that of timing it by a system clock that may be far slower. */
+double
+QuickReadCost(Clock *clock, int reads)
+{
+	int64_t elapsed = TimeBestBurst(clock, reads) - TimeBestBurst(clock, 0);
+
+	return elapsed > 0 ? (double) elapsed / reads : 0;
 }

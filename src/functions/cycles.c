@@ -7,8 +7,8 @@
 #include "compat.h"
 
 #include "clock/counter.h"
-#include "diagnose/cpus.h"
 #include "clock/watch.h"
+#include "diagnose/cpus.h"
 #include "functions/rows.h"
 
 SQL_FUNCTION(pg_tsc_cycles);
@@ -42,12 +42,21 @@ pg_tsc_cycles_to_seconds(PG_FUNCTION_ARGS)
 }
 
 static void
+RequireAffinityCalls(void)
+{
+	const char *obstacle = WhyCpusAreOffLimits();
+
+	if (obstacle)
+		ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED), errmsg("this backend cannot be moved between CPUs"),
+			errdetail("It cannot call sched_setaffinity(), because %s.", obstacle),
+			errhint("Timing does not need the call. Under systemd, root can allow it by adding "
+					"SystemCallFilter=sched_setaffinity to the server's unit."));
+}
+
+static void
 ReportAffinityFailure(void)
 {
-	int sqlstate = errno == ENOSYS ? ERRCODE_FEATURE_NOT_SUPPORTED : ERRCODE_SYSTEM_ERROR;
-
-	ereport(ERROR, errcode(sqlstate), errmsg("could not move this backend between CPUs: %m"),
-		errhint("This function needs Linux, and a server that may call sched_setaffinity()."));
+	ereport(ERROR, errcode(ERRCODE_SYSTEM_ERROR), errmsg("could not move this backend between CPUs: %m"));
 }
 
 static const char *
@@ -66,9 +75,11 @@ pg_tsc_check_cpus(PG_FUNCTION_ARGS)
 {
 	Rows rows = BeginRows(fcinfo);
 	int *cpus = palloc(MAX_CPUS * sizeof(int));
-	int count = ListAllowedCpus(cpus);
+	int count;
 	TickScale scale;
 
+	RequireAffinityCalls();
+	count = ListAllowedCpus(cpus);
 	if (count < 0)
 		ReportAffinityFailure();
 

@@ -5,16 +5,24 @@
  * FAKE_SLOW_CLOCK		every precise clock read is a real system call
  * FAKE_SLEW			CLOCK_MONOTONIC runs at this rate, as under NTP
  * FAKE_CLOCKSOURCE		a directory that stands in for the kernel's clocksource0
+ * FAKE_HPET_ERRNO		opening /dev/hpet fails with this
+ * FAKE_FILTER			the numbers of the system calls that a filter kills for, with commas between
+ * FAKE_FILTER_ERRNO	the filter makes them fail with this instead
  */
 #undef _FORTIFY_SOURCE
 #include <dlfcn.h>
+#include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
 #include <stdarg.h>
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -54,6 +62,7 @@ EXPORTED int
 open(const char *path, int flags, ...)
 {
 	const char *directory = getenv("FAKE_CLOCKSOURCE");
+	const char *hpet_errno = getenv("FAKE_HPET_ERRNO");
 	char fake[PATH_MAX];
 	va_list args;
 	int mode;
@@ -61,10 +70,37 @@ open(const char *path, int flags, ...)
 	va_start(args, flags);
 	mode = (flags & O_CREAT) ? va_arg(args, int) : 0;
 	va_end(args);
+	if (hpet_errno && strcmp(path, "/dev/hpet") == 0)
+	{
+		errno = (int) strtol(hpet_errno, NULL, 10);
+		return -1;
+	}
 	if (directory && strstr(path, "/clocksource0/"))
 	{
 		snprintf(fake, sizeof(fake), "%s%s", directory, strrchr(path, '/'));
 		path = fake;
 	}
 	return openat(AT_FDCWD, path, flags, mode);
+}
+
+/* Installs the filter before the server starts, as systemd does. */
+static __attribute__((constructor)) void
+InstallFilter(void)
+{
+	char *numbers = getenv("FAKE_FILTER");
+	const char *error = getenv("FAKE_FILTER_ERRNO");
+	uint32_t action = error ? SECCOMP_RET_ERRNO | strtoul(error, NULL, 10) : SECCOMP_RET_KILL_PROCESS;
+	struct sock_filter code[BPF_MAXINSNS] = {BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr))};
+	struct sock_fprog program = {1, code};
+
+	if (numbers == NULL)
+		return;
+	do
+	{
+		code[program.len++] = (struct sock_filter) BPF_JUMP(BPF_JMP | BPF_JEQ, strtoul(numbers, &numbers, 10), 0, 1);
+		code[program.len++] = (struct sock_filter) BPF_STMT(BPF_RET, action);
+	} while (*numbers++ == ',');
+	code[program.len++] = (struct sock_filter) BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW);
+	if (prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) != 0 || prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program) != 0)
+		abort();
 }

@@ -1,5 +1,6 @@
 """What a session does on machines where the counter is missing, doubted or out of step."""
 
+import errno
 import mmap
 import os
 import struct
@@ -158,6 +159,15 @@ def test_hpet_in_a_file(machine, cluster):
         assert session.value("SELECT count(*) FROM pg_tsc_samples('hpet', 10)") == 10
     device.unlink()
     assert "/hpet" not in session.value("SELECT pg_read_file('/proc/self/maps')")
+
+
+@pytest.mark.parametrize("error, verdict, detail", [("EBUSY", "busy", "in use"), ("EMFILE", "no open", "be opened")])
+def test_hpet_that_does_not_open(error, verdict, detail):
+    with Cluster(error.lower(), fake={"HPET_ERRNO": getattr(errno, error)}) as cluster, cluster.connect() as session:
+        session.run("CREATE EXTENSION pg_tsc_instr")
+        assert session.value("SELECT verdict FROM pg_tsc_clocks(0.001) WHERE clock = 'hpet'") == verdict
+        with pytest.raises(psycopg2.errors.FeatureNotSupported, match=detail):
+            session.run("SELECT pg_test_timing(0.001, 'hpet')")
 
 
 def test_advice_on_a_slow_clock():
