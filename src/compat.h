@@ -46,6 +46,14 @@ extern PGDLLEXPORT void _PG_init(void);
 #define pg_analyze_and_rewrite_fixedparams pg_analyze_and_rewrite
 #endif
 
+/* From 15, the right to change a superuser's setting can be granted. */
+#if PG_VERSION_NUM >= 150000
+#include "utils/acl.h"
+#define MaySetSuperuserSetting(name) (pg_parameter_aclcheck(name, GetUserId(), ACL_SET) == ACLCHECK_OK)
+#else
+#define MaySetSuperuserSetting(name) superuser()
+#endif
+
 /* Returns where an existing setting got its current value. */
 static inline GucSource
 GetSettingSource(const char *name)

@@ -60,7 +60,8 @@ pg_test_timing(PG_FUNCTION_ARGS)
 		ereport(WARNING, errmsg("clock \"%s\" stepped backwards", ClockName(kind)),
 			errdetail("It did so in %lld of %lld reads.", (long long) histogram->backward_steps,
 				(long long) histogram->count),
-			errhint("Do not rely on its times. pg_tsc_check_cpus() shows whether the CPUs disagree."));
+			errhint("Do not rely on its times. A member of pg_monitor can run pg_tsc_check_cpus() "
+					"to see whether the CPUs disagree."));
 	return (Datum) 0;
 }
 

@@ -19,7 +19,6 @@
 #include "functions/rows.h"
 #include "functions/trial.h"
 
-#define MAX_RUNS 1000
 #define PROGRESS_NS (5 * ONE_SECOND)
 
 /* In the target list the function streams its rows, where in FROM it would store them. */
@@ -34,14 +33,24 @@ typedef struct Variant
 	int instrument_options;
 } Variant;
 
+/* The variants that the conclusion speaks of. */
+enum
+{
+	PLAIN = 0,
+	UNTIMED = 1,
+	STOCK = 2,
+	AUTO = 7,
+};
+
 static const Variant variants[] = {
-	{"plain", MODE_OFF, 0},
-	{"timing_off", MODE_OFF, INSTRUMENT_ROWS},
-	{"off", MODE_OFF, INSTRUMENT_TIMER},
+	[PLAIN] = {"plain", MODE_OFF, 0},
+	[UNTIMED] = {"timing_off", MODE_OFF, INSTRUMENT_ROWS},
+	[STOCK] = {"off", MODE_OFF, INSTRUMENT_TIMER},
 	{"system", MODE_SYSTEM, INSTRUMENT_TIMER},
 	{"tsc_ordered", MODE_TSC_ORDERED, INSTRUMENT_TIMER},
 	{"tsc", MODE_TSC, INSTRUMENT_TIMER},
 	{"sampled", MODE_SAMPLED, INSTRUMENT_TIMER},
+	[AUTO] = {"auto", MODE_AUTO, INSTRUMENT_TIMER},
 };
 
 #define VARIANTS ((int) lengthof(variants))
@@ -49,14 +58,11 @@ static const Variant variants[] = {
 typedef struct Comparison
 {
 	int runs;
-	double *ns[VARIANTS]; /* one time a round; NULL if the variant is not available */
+	RunTime *times[VARIANTS]; /* one a round; NULL if the variant is not available */
+	Slowdown slowdowns[VARIANTS];
+	bool starved; /* in any variant, and so is the next */
+	bool contradictory;
 } Comparison;
-
-typedef struct Summary
-{
-	double median;
-	double noise; /* half of the median's 95% confidence interval, as a fraction of it */
-} Summary;
 
 /* A mode that would fall back to another is not available. */
 static bool
@@ -64,7 +70,7 @@ IsAvailable(const Variant *variant)
 {
 	if (variant->mode == MODE_SAMPLED)
 		return PrepareSampler() == NULL;
-	return ResolveMode(variant->mode).mode == variant->mode;
+	return variant->mode == MODE_AUTO || ResolveMode(variant->mode).mode == variant->mode;
 }
 
 static void
@@ -107,87 +113,99 @@ RunRounds(Trial *trial, void *arg)
 		if (step % VARIANTS == 0)
 			Shuffle(order);
 		which = order[step % VARIANTS];
-		if (comparison->ns[which])
+		if (comparison->times[which])
 		{
-			comparison->ns[which][round] =
-				(double) RunTrial(trial, variants[which].mode, variants[which].instrument_options);
-			spent_ns += comparison->ns[which][round];
+			comparison->times[which][round] = RunTrial(trial, variants[which].mode, variants[which].instrument_options);
+			spent_ns += comparison->times[which][round].ns;
 		}
 	}
 }
 
-static int
-CompareDoubles(const void *a, const void *b)
+static void
+JudgeVariants(Comparison *comparison)
 {
-	return (*(const double *) a > *(const double *) b) - (*(const double *) a < *(const double *) b);
-}
-
-static double
-Quantile(const double *sorted, int count, double fraction)
-{
-	double position = fraction * (count - 1);
-	int below = (int) position;
-
-	return sorted[below] + (position - below) * (sorted[Min(below + 1, count - 1)] - sorted[below]);
-}
-
-/* Summarizes values, each divided by its divisor if there are any. The noise is a box plot's notch. */
-static Summary
-Summarize(const double *values, const double *divisors, int count)
-{
-	double *sorted = palloc(count * sizeof(double));
-	double median;
-	double spread;
-
-	for (int i = 0; i < count; i++)
-		sorted[i] = divisors ? values[i] / Max(divisors[i], 1) : values[i];
-	qsort(sorted, count, sizeof(double), CompareDoubles);
-	median = Quantile(sorted, count, 0.5);
-	spread = Quantile(sorted, count, 0.75) - Quantile(sorted, count, 0.25);
-	return (Summary){median, count >= 3 ? 1.57 * spread / sqrt(count) / median : NAN};
+	for (int i = 0; i < VARIANTS; i++)
+	{
+		/* Asked again, because the counter or the timer may have failed since. */
+		if (comparison->times[i] == NULL || !IsAvailable(&variants[i]))
+		{
+			comparison->times[i] = NULL;
+			continue;
+		}
+		comparison->slowdowns[i] = JudgeRounds(comparison->times[i], comparison->times[PLAIN], comparison->runs);
+		comparison->starved |= comparison->slowdowns[i].starved;
+		comparison->contradictory |= comparison->slowdowns[i].contradictory;
+	}
 }
 
 static void
 AddResults(Rows *rows, const Comparison *comparison, double node_calls)
 {
-	Summary plain = Summarize(comparison->ns[0], NULL, comparison->runs);
-	Summary slowdowns[VARIANTS] = {{1, plain.noise}};
 	double worst = 1;
 
-	for (int i = 1; i < VARIANTS; i++)
-	{
-		if (comparison->ns[i])
-			slowdowns[i] = Summarize(comparison->ns[i], comparison->ns[0], comparison->runs);
-		worst = Max(worst, slowdowns[i].median);
-	}
+	for (int i = 0; i < VARIANTS; i++)
+		worst = Max(worst, comparison->slowdowns[i].ratio);
 
 	for (int i = 0; i < VARIANTS; i++)
 	{
-		AddText(rows, variants[i].name);
+		const Slowdown *slowdown = &comparison->slowdowns[i];
 
-		/* Asked again, because the counter or the timer may have failed since. */
-		if (comparison->ns[i] && IsAvailable(&variants[i]))
+		AddText(rows, variants[i].name);
+		AddNumeric(rows, comparison->times[i] ? slowdown->median_ns / ONE_MILLISECOND : NAN, 3);
+		if (comparison->times[i] && !comparison->starved && !comparison->contradictory)
 		{
-			AddNumeric(rows, Summarize(comparison->ns[i], NULL, comparison->runs).median / ONE_MILLISECOND, 3);
-			AddNumeric(rows, slowdowns[i].median, 2);
-			AddNumeric(rows, 100 * slowdowns[i].noise, 1);
-			AddNumeric(rows, (slowdowns[i].median - 1) * plain.median / node_calls, 1);
-			AddBar(rows, slowdowns[i].median / worst);
+			AddNumeric(rows, slowdown->ratio, 2);
+			AddNumeric(rows, 100 * slowdown->noise, 1);
+			AddNumeric(rows, slowdown->added_ns / node_calls, 1);
+			AddBar(rows, slowdown->ratio / worst);
 		}
 		else
 		{
-			AddNulls(rows, 4);
-			AddText(rows, "not available: see pg_tsc_status()");
+			AddNulls(rows, 3);
+			if (comparison->times[i] == NULL)
+				AddText(rows, "not available: see pg_tsc_status()");
+			else
+				AddText(rows, comparison->starved ? "too busy to tell" : "too unsteady to tell");
 		}
 		EndRow(rows);
 	}
+}
+
+/* Returns a cost such as "12% (3.104 ms)". */
+static char *
+DescribeCost(const Slowdown *slowdown)
+{
+	return psprintf("%.0f%% (%.3f ms)", 100 * Max(slowdown->ratio - 1, 0), slowdown->added_ns / ONE_MILLISECOND);
+}
+
+/* Answers the question that most callers came with: can I turn timing on? */
+static void
+ReportConclusion(const Comparison *comparison)
+{
+	const Slowdown *slowdowns = comparison->slowdowns;
+
+	if (comparison->starved)
+		ereport(NOTICE, errmsg("the machine is too busy to tell what timing would cost this query"),
+			errdetail("Too many runs had to wait for a CPU."),
+			errhint("Try again when it is quieter. A parallel plan needs a free core for each of its processes."));
+	else if (comparison->contradictory)
+		ereport(NOTICE, errmsg("the runs are too unsteady to tell what timing would cost this query"),
+			errdetail(
+				"Their times contradict each other. The machine may be too busy, or the query's own time may vary."),
+			errhint("Try more runs, a longer query, or a quieter moment."));
+	else
+		ereport(NOTICE,
+			errmsg("auto_explain.log_timing would add %s to this query with pg_tsc_instr, %s without",
+				DescribeCost(&slowdowns[AUTO]), DescribeCost(&slowdowns[STOCK])),
+			errdetail("Both include auto_explain.log_analyze, which alone adds %s without pg_tsc_instr.",
+				DescribeCost(&slowdowns[UNTIMED])));
 }
 
 Datum
 pg_tsc_compare(PG_FUNCTION_ARGS)
 {
 	Trial trial = {.text = PG_ARGISNULL(0) ? DEFAULT_QUERY : text_to_cstring(PG_GETARG_TEXT_PP(0))};
-	Comparison comparison = {.runs = GetCountArg(fcinfo, 1, "runs", MAX_RUNS)};
+	Comparison comparison = {.runs = GetCountArg(fcinfo, 1, "runs", MAX_ROUNDS)};
 	Rows rows = BeginRows(fcinfo);
 
 	if (PG_ARGISNULL(2))
@@ -197,8 +215,10 @@ pg_tsc_compare(PG_FUNCTION_ARGS)
 
 	for (int i = 0; i < VARIANTS; i++)
 		if (IsAvailable(&variants[i]))
-			comparison.ns[i] = palloc(comparison.runs * sizeof(double));
+			comparison.times[i] = palloc(comparison.runs * sizeof(RunTime));
 	WithTrial(&trial, RunRounds, &comparison);
+	JudgeVariants(&comparison);
 	AddResults(&rows, &comparison, trial.node_calls);
+	ReportConclusion(&comparison);
 	return (Datum) 0;
 }

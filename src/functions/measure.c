@@ -14,6 +14,23 @@
 /* Reads between checks for interrupts: a few milliseconds of the slowest clock. */
 #define BATCH 4096
 
+/* A timed batch is cut to about this long, so that most fit in a time slice. */
+#define BATCH_NS (100 * ONE_MICROSECOND)
+#define SMALLEST_BATCH 64
+
+/* Enough batches for one to be undisturbed, however short the duration. */
+#define FEWEST_BATCHES 5
+
+/* A batch whose reads cost this many times the others' was off the CPU. */
+#define DISTURBED 3
+
+/* The sums over the undisturbed batches. */
+typedef struct LoopCost
+{
+	double ns;
+	double reads;
+} LoopCost;
+
 typedef struct OwnedClock
 {
 	Clock clock;
@@ -45,7 +62,7 @@ TryOpenClock(ClockKind kind, ClockProblem *problem)
 	if (MayOpen(kind))
 		*problem = OpenClock(&owned->clock, kind);
 	else
-		*problem = (ClockProblem){"needs\npg_monitor", "only members of pg_monitor may open its device"};
+		*problem = (ClockProblem){"needs pg_monitor", "only members of pg_monitor may open its device"};
 	return problem->full ? NULL : &owned->clock;
 }
 
@@ -64,25 +81,51 @@ OpenClockOrFail(ClockKind kind)
 	return clock;
 }
 
+/* Leaves out a disturbed batch, or all earlier ones if this shows that they were. */
+static void
+AddBatch(LoopCost *cost, double ns, double reads)
+{
+	double ratio = cost->ns > 0 ? (ns / reads) / (cost->ns / cost->reads) : 1;
+
+	if (ratio < 1.0 / DISTURBED)
+		*cost = (LoopCost){ns, reads};
+	else if (ratio <= DISTURBED)
+		*cost = (LoopCost){cost->ns + ns, cost->reads + reads};
+}
+
 /* The duration is by the system clock, since the one under test may be broken. */
 Measurement *
 MeasureClock(Clock *clock, int64 duration_ns)
 {
 	Measurement *result = palloc0(sizeof(Measurement));
 	int64 start = ReadSystemClock();
+	int64 now = start;
 	int64 reading = ReadClock(clock);
-	int64 elapsed;
+	LoopCost cost = {0};
+	bool batches_show = true;
+	int reads = BATCH;
 
 	result->histogram.scale = clock->scale;
-	do
+	for (int64 batches = 0; batches < FEWEST_BATCHES || now - start < duration_ns; batches++)
 	{
-		CHECK_FOR_INTERRUPTS();
-		reading = TallyReads(clock, reading, BATCH, &result->histogram);
-		elapsed = ReadSystemClock() - start;
-	} while (elapsed < duration_ns);
+		int64 before = now;
 
+		CHECK_FOR_INTERRUPTS();
+		reading = TallyReads(clock, reading, reads, &result->histogram);
+		now = ReadSystemClock();
+		batches_show &= now > before;
+		if (batches_show)
+		{
+			AddBatch(&cost, (double) (now - before), reads);
+			reads = (int) Max(SMALLEST_BATCH, Min(BATCH, BATCH_NS * cost.reads / cost.ns));
+		}
+	}
 	FinishHistogram(&result->histogram);
-	result->loop_ns = (double) elapsed / (double) result->histogram.count;
+
+	/* A system clock that is too coarse to time a batch leaves only the plain mean. */
+	if (!batches_show)
+		cost = (LoopCost){(double) (now - start), (double) result->histogram.count};
+	result->loop_ns = cost.ns / cost.reads;
 	return result;
 }
 

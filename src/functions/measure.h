@@ -10,7 +10,7 @@
 typedef struct Measurement
 {
 	Histogram histogram;
-	double loop_ns;
+	double loop_ns; /* without time off the CPU */
 } Measurement;
 
 extern Clock *TryOpenClock(ClockKind kind, ClockProblem *problem);

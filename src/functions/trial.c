@@ -8,16 +8,21 @@
 #include "compat.h"
 
 #include "access/xact.h"
+#include "access/xlog.h"
+#include "commands/dbcommands.h"
 #include "nodes/nodeFuncs.h"
 #include "optimizer/optimizer.h"
 #include "tcop/utility.h"
+#include "utils/builtins.h"
+#include "utils/lsyscache.h"
 #include "utils/resowner.h"
 #include "utils/snapmgr.h"
 
 #include "clock/system.h"
+#include "diagnose/queue.h"
 #include "functions/trial.h"
 
-#define WRITES_HINT "Pass allow_writes => true. Each run is then rolled back, but leaves dead rows and WAL."
+#define NESTED_SETTING "auto_explain.log_nested_statements"
 
 typedef struct TrialRun
 {
@@ -58,7 +63,7 @@ CallAndRollBack(Trial *trial, void (*function)(Trial *trial, void *arg), void *a
 	CurrentResourceOwner = owner;
 
 	if (error && error->sqlerrcode == ERRCODE_READ_ONLY_SQL_TRANSACTION && !XactReadOnly && !error->hint)
-		error->hint = WRITES_HINT;
+		error->hint = pstrdup(trial->writes_hint);
 	if (error)
 		ReThrowError(error);
 }
@@ -117,7 +122,7 @@ PlanTrial(Trial *trial)
 	/* A read-only transaction would still let it write to temporary tables. */
 	if (!trial->allow_writes && !CommandIsReadOnly(plan))
 		ereport(ERROR, errcode(ERRCODE_READ_ONLY_SQL_TRANSACTION),
-			errmsg("cannot compare a statement that writes or locks rows"), errhint(WRITES_HINT));
+			errmsg("cannot compare a statement that writes or locks rows"), errhint("%s", trial->writes_hint));
 }
 
 static void
@@ -133,10 +138,21 @@ PlanAndCall(Trial *trial, void *arg)
 	body->function(trial, body->arg);
 }
 
+static const char *
+WritesHint(void)
+{
+	if (RecoveryInProgress())
+		return "Compare it on the primary, with allow_writes => true.";
+	if (XactReadOnly)
+		return "Compare it in a read-write transaction, with allow_writes => true.";
+	return "Pass allow_writes => true. Each run is then rolled back, but leaves dead rows and WAL.";
+}
+
 /* Plans the statement, and calls a function that may pass it to RunTrial. */
 void
 WithTrial(Trial *trial, void (*body)(Trial *trial, void *arg), void *arg)
 {
+	trial->writes_hint = WritesHint();
 	CallAndRollBack(trial, PlanAndCall, &(TrialBody){body, arg});
 }
 
@@ -175,6 +191,22 @@ CountCalls(PlanState *node, void *arg)
 	return planstate_tree_walker(node, CountCalls, count);
 }
 
+/* Says how this caller can get runs that no other module instruments. */
+static const char *
+InstrumentedHint(void)
+{
+	const char *nested = GetConfigOption(NESTED_SETTING, true, false);
+
+	if (nested == NULL || strcmp(nested, "on") != 0)
+		return "Ask a superuser for a connection in which that module is turned off.";
+	if (MaySetSuperuserSetting(NESTED_SETTING))
+		return "Run SET " NESTED_SETTING " = off, and try again.";
+	return psprintf("Ask a superuser to run this, and then connect again:\n"
+					"ALTER ROLE %s IN DATABASE %s SET " NESTED_SETTING " = off;",
+		quote_identifier(GetUserNameFromId(GetAuthenticatedUserId(), false)),
+		quote_identifier(get_database_name(MyDatabaseId)));
+}
+
 static void
 ExecuteTrial(Trial *trial, void *arg)
 {
@@ -193,8 +225,7 @@ ExecuteTrial(Trial *trial, void *arg)
 	if (desc->estate->es_instrument != run->instrument_options)
 		ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
 			errmsg("another module instruments the runs, so there is no plain run to compare with"),
-			errhint("If it is auto_explain, SET auto_explain.log_nested_statements = off, "
-					"or auto_explain.log_analyze = off."));
+			errhint("%s", InstrumentedHint()));
 	ExecutorRunToEnd(desc);
 	ExecutorFinish(desc);
 	run->elapsed_ns = ReadSystemClock() - start;
@@ -215,13 +246,14 @@ ExecuteTrial(Trial *trial, void *arg)
 	PopActiveSnapshot();
 }
 
-/* Returns what EXPLAIN would call the execution time, in nanoseconds. */
-int64
+/* Returns what EXPLAIN would call the execution time. */
+RunTime
 RunTrial(Trial *trial, TimingMode mode, int instrument_options)
 {
 	TrialRun run = {mode, instrument_options, 0};
+	int64 queued_before = ReadQueuedNs();
 
 	CHECK_FOR_INTERRUPTS();
 	CallAndRollBack(trial, ExecuteTrial, &run);
-	return run.elapsed_ns;
+	return (RunTime){(double) run.elapsed_ns, (double) (ReadQueuedNs() - queued_before)};
 }

@@ -7,17 +7,19 @@
 
 #include "nodes/plannodes.h"
 
+#include "diagnose/rounds.h"
 #include "executor/mode.h"
 
 typedef struct Trial
 {
 	const char *text;
 	bool allow_writes;
+	const char *writes_hint; /* what this caller can do about a write that is refused */
 	PlannedStmt *plan;
 	double node_calls; /* per process, in the last instrumented run */
 } Trial;
 
 extern void WithTrial(Trial *trial, void (*body)(Trial *trial, void *arg), void *arg);
-extern int64 RunTrial(Trial *trial, TimingMode mode, int instrument_options);
+extern RunTime RunTrial(Trial *trial, TimingMode mode, int instrument_options);
 
 #endif

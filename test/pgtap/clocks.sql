@@ -19,7 +19,7 @@ SELECT is(resolution_ns % 1000, 0::bigint, 'gettimeofday moves in microseconds')
 SELECT ok(coalesce(resolution_ns >= 900000, true), 'the coarse clock moves in ticks') FROM c WHERE clock = 'coarse';
 SELECT is(loop_ns IS NOT NULL, :'has_counter'::bool, 'the counter has figures if it is usable') FROM c WHERE clock = 'tsc';
 SELECT ok(num_nonnulls(loop_ns, resolution_ns, p50_ns, p99_ns, max_ns, under_1us_percent, backward_steps) = 0
-          AND verdict LIKE '%pg_monitor', 'hpet needs pg_monitor') FROM c WHERE clock = 'hpet';
+          AND verdict = 'needs pg_monitor', 'hpet needs pg_monitor') FROM c WHERE clock = 'hpet';
 
 SET ROLE monitor;
 SELECT unalike(verdict, '%pg_monitor', 'pg_monitor may try hpet') FROM pg_tsc_clocks(0.001) WHERE clock = 'hpet';

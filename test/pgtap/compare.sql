@@ -6,11 +6,12 @@ CREATE TABLE secret ();
 CREATE FUNCTION writes() RETURNS void LANGUAGE sql SECURITY DEFINER AS 'INSERT INTO secret DEFAULT VALUES';
 
 SET ROLE ordinary;
+SET client_min_messages = warning;
 SET pg_tsc_instr.mode = system;
 CREATE TEMP TABLE t AS SELECT 1 AS n;
 CREATE TEMP SEQUENCE counter;
 CREATE FUNCTION pg_temp.compares(query text, writes bool = false) RETURNS text LANGUAGE sql
-AS $$ SELECT is(count(*), 7::bigint, 'accepts ' || query) FROM pg_tsc_compare(query, 1, writes) $$;
+AS $$ SELECT is(count(*), 8::bigint, 'accepts ' || query) FROM pg_tsc_compare(query, 1, writes) $$;
 
 SELECT is_refused(format('pg_tsc_compare(runs => %L)', n)) FROM unnest('{0,-1,NULL,1001}'::text[]) n;
 SELECT is_refused('pg_tsc_compare(allow_writes => NULL)');
@@ -31,13 +32,13 @@ SELECT is(n, 1, 'each run is rolled back') FROM t;
 SELECT cmp_ok(currval('counter'), '>=', 6::bigint, 'each variant ran; sequences are not rolled back');
 
 CREATE TEMP TABLE c AS SELECT * FROM pg_tsc_compare('SELECT count(*) FROM generate_series(1, 20000), pg_sleep(0.002)', 3);
-SELECT is(array_agg(mode), '{plain,timing_off,off,system,tsc_ordered,tsc,sampled}', 'every mode has a row') FROM c;
-SELECT ok(slowdown = 1 AND ns_per_call = 0, 'plain is the baseline') FROM c WHERE mode = 'plain';
+SELECT is(array_agg(mode), '{plain,timing_off,off,system,tsc_ordered,tsc,sampled,auto}', 'every mode has a row') FROM c;
+SELECT ok(slowdown = 1 AND ns_per_call = 0 OR bar LIKE 'too % to tell', 'plain is the baseline') FROM c WHERE mode = 'plain';
 SELECT ok(median_ms >= 2 AND noise_percent >= 0 AND abs(length(bar) - 36 * slowdown / worst) < 1
-          AND abs(ns_per_call * 40006 / 1e6 - (slowdown - 1) * plain_ms) <= 0.006 * plain_ms + 0.01 * median_ms,
+          AND abs(ns_per_call * 40006 / 1e6 - greatest(slowdown - 1, 0) * plain_ms) <= 0.006 * plain_ms + 0.01 * median_ms,
           mode || ' has consistent figures')
 FROM c, (SELECT max(slowdown) AS worst, min(median_ms) FILTER (WHERE mode = 'plain') AS plain_ms FROM c) s
-WHERE median_ms IS NOT NULL;
+WHERE slowdown IS NOT NULL;
 SELECT is(median_ms IS NOT NULL, :'has_counter'::bool, 'tsc has figures if it is available') FROM c WHERE mode = 'tsc';
 SELECT is(count(noise_percent), 0::bigint, 'one run has no noise figure') FROM pg_tsc_compare('SELECT 1', 1);
 
