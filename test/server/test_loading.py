@@ -1,5 +1,6 @@
 """Every way of loading the library, the advice about it, and its life in a cluster."""
 
+import re
 import subprocess
 
 import pytest
@@ -52,28 +53,82 @@ def test_loaded_in_the_middle_of_a_query(connect):
     assert logged_plans(session, "DECLARE c")[0]["Plan"]["Actual Rows"] == 200
 
 
+@pytest.fixture(scope="module")
+def advised():
+    """Advice speaks of every role, so it gets a cluster in which other tests create none."""
+    with Cluster("advised") as running:
+        yield running
+
+
+def preload_advice(session):
+    """Returns the advice without what a slow clock adds."""
+    found = re.match(r"-- (To load|Your new).*?(?=\n-- (A clock|The system)|$)", session.status()["advice"] or "", re.S)
+    return found and found[0]
+
+
 @pytest.mark.parametrize("number, level", enumerate([None, "DATABASE {}", "ROLE {}", "ROLE {0} IN DATABASE {0}"]))
-def test_advice_works(cluster, number, level):
+def test_advice_works(advised, number, level):
     name = f"Odd 'name\" %s {number}"
     quoted = '"' + name.replace('"', '""') + '"'
-    with cluster.connect() as admin:
+    with advised.connect() as admin:
         admin.run(f"CREATE DATABASE {quoted}")
         admin.run(f"CREATE ROLE {quoted} SUPERUSER LOGIN")
         if level:
             admin.run(f"ALTER {level.format(quoted)} SET session_preload_libraries = 'auto_explain', '$libdir/plpgsql'")
 
-    with cluster.connect(dbname=name, user=name) as session:
+    with advised.connect(dbname=name, user=name) as session:
         session.run("CREATE EXTENSION pg_tsc_instr")
-        statement = session.status()["advice"].split(";")[0]
+        statements = preload_advice(session)
         (warning,) = warnings(session)
-        assert "this connection only" in warning and statement in warning
-        session.run(statement)
-        assert "new connections" not in (session.status()["advice"] or "")
+        assert "this connection only" in warning and statements in warning
+        session.run(statements)
+        assert preload_advice(session) is None
 
-    with cluster.connect(dbname=name, user=name) as session:
+    with advised.connect(dbname=name, user=name) as session:
         assert_times_plans(session, "session_preload_libraries")
         kept = 'auto_explain, "$libdir/plpgsql", ' if level else ""
         assert session.value("SHOW session_preload_libraries") == f"{kept}pg_tsc_instr"
+
+
+def test_a_superusers_advice_serves_every_role(advised):
+    with advised.connect() as admin:
+        admin.run("CREATE DATABASE shared")
+    with advised.connect(dbname="shared") as admin:
+        admin.run(
+            """CREATE ROLE app LOGIN; CREATE ROLE here LOGIN; CREATE ROLE tuned LOGIN; CREATE ROLE bare LOGIN;
+            CREATE ROLE elsewhere LOGIN; CREATE ROLE team;
+            ALTER ROLE app SET session_preload_libraries = auto_explain;
+            ALTER ROLE here SET session_preload_libraries = pg_tsc_instr;
+            ALTER ROLE here IN DATABASE shared SET session_preload_libraries = '';
+            ALTER ROLE tuned SET work_mem = '8MB';
+            ALTER ROLE elsewhere IN DATABASE postgres SET session_preload_libraries = auto_explain;
+            ALTER ROLE team SET session_preload_libraries = auto_explain;
+            ALTER ROLE postgres IN DATABASE shared SET session_preload_libraries = pg_tsc_instr;
+            CREATE EXTENSION pg_tsc_instr"""
+        )
+        assert "not loaded for every role" in warnings(admin)[0]
+        with advised.connect(dbname="shared", user="app") as app:
+            assert "Ask a superuser" in preload_advice(app)
+        statements = preload_advice(admin)
+        assert statements.count("ALTER") == 3
+        admin.run(statements)
+        assert preload_advice(admin) is None
+
+    for role in ("app", "here", "tuned", "bare", "elsewhere"):
+        with advised.connect(dbname="shared", user=role) as session:
+            assert (session.status()["loaded_by"], preload_advice(session)) == ("session_preload_libraries", None)
+
+
+def test_configuration_files_are_read_only_for_those_who_may_see_them():
+    with Cluster("misspelt") as cluster, cluster.connect(options="-c session_preload_libraries=pg_tsc_instr") as db:
+        db.run("CREATE EXTENSION pg_tsc_instr; CREATE ROLE ordinary; SET client_min_messages = debug5")
+        with (cluster.data / "postgresql.auto.conf").open("a") as file:
+            file.write("work_mem = 1 confidential\n")
+        for role, parsed in [("postgres", True), ("ordinary", False)]:
+            db.run(f"SET ROLE {role}")
+            db.notices.clear()
+            db.status()
+            assert any("confidential" in notice for notice in db.notices) == parsed
 
 
 def test_advice_goes_by_new_connections_and_hides_their_list():
@@ -120,3 +175,5 @@ def test_shared_preload_and_hot_standby():
             assert session.value("SELECT pg_is_in_recovery()")
             assert_times_plans(session, "shared_preload_libraries")
             assert session.value("SELECT median_ms FROM pg_tsc_compare(runs => 1) WHERE mode = 'sampled'") > 0
+            with pytest.raises(Exception, match="on the primary"):
+                session.run("SELECT pg_tsc_compare('DELETE FROM pg_am WHERE false')")
