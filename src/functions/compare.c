@@ -171,11 +171,14 @@ AddResults(Rows *rows, const Comparison *comparison, double node_calls)
 	}
 }
 
-/* Returns a cost such as "12% (3.104 ms)". */
+/* Returns a cost such as "12% (3.1 ms)". */
 static char *
 DescribeCost(const Slowdown *slowdown)
 {
-	return psprintf("%.0f%% (%.3f ms)", 100 * Max(slowdown->ratio - 1, 0), slowdown->added_ns / ONE_MILLISECOND);
+	bool in_ms = slowdown->added_ns >= ONE_MILLISECOND;
+
+	return psprintf("%.0f%% (%.1f %s)", 100 * Max(slowdown->ratio - 1, 0),
+		slowdown->added_ns / (double) (in_ms ? ONE_MILLISECOND : ONE_MICROSECOND), in_ms ? "ms" : "us");
 }
 
 /* Answers the question that most callers came with: can I turn timing on? */
