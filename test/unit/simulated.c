@@ -258,7 +258,7 @@ main(void)
 	SCENARIO("slow reference", read_cost = 2000, StaysRight());
 	SCENARIO("preempted", preempt_every = 7, StaysRight());
 	SCENARIO("counter moves once a microsecond", tick_step = 2503, BoundsItsError());
-	SCENARIO("reference moves every 100 ns", resolution = 100, BoundsItsError());
+	SCENARIO("reference moves every 100 ns", (resolution = 100, read_cost = 22), BoundsItsError());
 	SCENARIO("reference moves every 100 ns", resolution = 100, StaysRight());
 	SCENARIO("reference moves about once a read", (resolution = 100, read_cost = 93), BoundsItsError());
 	SCENARIO("reference moves twice a read", (resolution = 100, read_cost = 170), BoundsItsError());
