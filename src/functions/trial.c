@@ -8,16 +8,22 @@
 #include "compat.h"
 
 #include "access/xact.h"
+#include "access/xlog.h"
+#include "commands/dbcommands.h"
 #include "nodes/nodeFuncs.h"
 #include "optimizer/optimizer.h"
 #include "tcop/utility.h"
+#include "utils/builtins.h"
+#include "utils/lsyscache.h"
 #include "utils/resowner.h"
 #include "utils/snapmgr.h"
 
 #include "clock/system.h"
+#include "diagnose/queue.h"
 #include "functions/trial.h"
+#include "profile/history.h"
 
-#define WRITES_HINT "Pass allow_writes => true. Each run is then rolled back, but leaves dead rows and WAL."
+#define NESTED_SETTING "auto_explain.log_nested_statements"
 
 typedef struct TrialRun
 {
@@ -58,7 +64,7 @@ CallAndRollBack(Trial *trial, void (*function)(Trial *trial, void *arg), void *a
 	CurrentResourceOwner = owner;
 
 	if (error && error->sqlerrcode == ERRCODE_READ_ONLY_SQL_TRANSACTION && !XactReadOnly && !error->hint)
-		error->hint = WRITES_HINT;
+		error->hint = pstrdup(trial->writes_hint);
 	if (error)
 		ReThrowError(error);
 }
@@ -117,7 +123,7 @@ PlanTrial(Trial *trial)
 	/* A read-only transaction would still let it write to temporary tables. */
 	if (!trial->allow_writes && !CommandIsReadOnly(plan))
 		ereport(ERROR, errcode(ERRCODE_READ_ONLY_SQL_TRANSACTION),
-			errmsg("cannot compare a statement that writes or locks rows"), errhint(WRITES_HINT));
+			errmsg("cannot compare a statement that writes or locks rows"), errhint("%s", trial->writes_hint));
 }
 
 static void
@@ -126,6 +132,8 @@ PlanAndCall(Trial *trial, void *arg)
 	const TrialBody *body = arg;
 	ErrorContextCallback locator = {error_context_stack, LocateError, (void *) trial->text};
 
+	/* A profile would instrument the plain runs too. */
+	set_config_option(PROFILE_SETTING, "off", PGC_USERSET, PGC_S_SESSION, GUC_ACTION_LOCAL, true, 0, false);
 	XactReadOnly |= !trial->allow_writes;
 	error_context_stack = &locator;
 	PlanTrial(trial);
@@ -133,10 +141,21 @@ PlanAndCall(Trial *trial, void *arg)
 	body->function(trial, body->arg);
 }
 
+static const char *
+WritesHint(void)
+{
+	if (RecoveryInProgress())
+		return "Compare it on the primary, with allow_writes => true.";
+	if (XactReadOnly)
+		return "Compare it in a read-write transaction, with allow_writes => true.";
+	return "Pass allow_writes => true. Each run is then rolled back, but leaves dead rows and WAL.";
+}
+
 /* Plans the statement, and calls a function that may pass it to RunTrial. */
 void
 WithTrial(Trial *trial, void (*body)(Trial *trial, void *arg), void *arg)
 {
+	trial->writes_hint = WritesHint();
 	CallAndRollBack(trial, PlanAndCall, &(TrialBody){body, arg});
 }
 
@@ -154,7 +173,7 @@ CountProcesses(const PlanState *node)
 	int count = parallel_leader_participation;
 
 	for (int i = 0; workers && i < workers->num_workers; i++)
-		count += workers->instrument[i].nloops > 0;
+		count += InstrLoops(&workers->instrument[i]) > 0;
 	return Max(count, 1);
 }
 
@@ -170,9 +189,25 @@ CountCalls(PlanState *node, void *arg)
 		return false;
 	count->seen = bms_add_member(count->seen, Max(node->plan->plan_node_id, 0));
 	if (!IsA(node, HashState) && !IsA(node, BitmapIndexScanState))
-		rows = instr->ntuples + instr->tuplecount;
-	count->calls += (rows + instr->nloops + instr->running) / CountProcesses(node);
+		rows = InstrRows(instr);
+	count->calls += (rows + InstrLoops(instr)) / CountProcesses(node);
 	return planstate_tree_walker(node, CountCalls, count);
+}
+
+/* Says how this caller can get runs that no other module instruments. */
+static const char *
+InstrumentedHint(void)
+{
+	const char *nested = GetConfigOption(NESTED_SETTING, true, false);
+
+	if (nested == NULL || strcmp(nested, "on") != 0)
+		return "Ask a superuser for a connection in which that module is turned off.";
+	if (MaySetSuperuserSetting(NESTED_SETTING))
+		return "Run SET " NESTED_SETTING " = off, and try again.";
+	return psprintf("Ask a superuser to run this, and then connect again:\n"
+					"ALTER ROLE %s IN DATABASE %s SET " NESTED_SETTING " = off;",
+		quote_identifier(GetUserNameFromId(GetAuthenticatedUserId(), false)),
+		quote_identifier(get_database_name(MyDatabaseId)));
 }
 
 static void
@@ -193,8 +228,7 @@ ExecuteTrial(Trial *trial, void *arg)
 	if (desc->estate->es_instrument != run->instrument_options)
 		ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
 			errmsg("another module instruments the runs, so there is no plain run to compare with"),
-			errhint("If it is auto_explain, SET auto_explain.log_nested_statements = off, "
-					"or auto_explain.log_analyze = off."));
+			errhint("%s", InstrumentedHint()));
 	ExecutorRunToEnd(desc);
 	ExecutorFinish(desc);
 	run->elapsed_ns = ReadSystemClock() - start;
@@ -215,13 +249,14 @@ ExecuteTrial(Trial *trial, void *arg)
 	PopActiveSnapshot();
 }
 
-/* Returns what EXPLAIN would call the execution time, in nanoseconds. */
-int64
+/* Returns what EXPLAIN would call the execution time. */
+RunTime
 RunTrial(Trial *trial, TimingMode mode, int instrument_options)
 {
 	TrialRun run = {mode, instrument_options, 0};
+	int64 queued_before = ReadQueuedNs();
 
 	CHECK_FOR_INTERRUPTS();
 	CallAndRollBack(trial, ExecuteTrial, &run);
-	return run.elapsed_ns;
+	return (RunTime){(double) run.elapsed_ns, (double) (ReadQueuedNs() - queued_before)};
 }

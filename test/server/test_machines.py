@@ -1,5 +1,6 @@
 """What a session does on machines where the counter is missing, doubted or out of step."""
 
+import errno
 import mmap
 import os
 import struct
@@ -22,7 +23,9 @@ SLEEP = "SELECT pg_sleep(0.02)"
         ("good", "tsc_ordered", "tsc_ordered", "keeps time by it"),
         ("no_counter", "auto", "system", "no supported cycle counter"),
         ("no_counter", "tsc", "system", "no supported cycle counter"),
-        ("not_invariant", "tsc", "system", "constant rate"),
+        ("hidden_invariant", "auto", "tsc", "keeps time by the cycle counter"),
+        ("not_invariant", "auto", "system", "constant rate"),
+        ("not_invariant", "tsc", "tsc", "although"),
         ("no_rdtscp", "auto", "tsc", "keeps time by it"),
         ("no_rdtscp", "tsc_ordered", "system", "no rdtscp"),
         ("dropped", "auto", "system", "dropped"),
@@ -51,9 +54,14 @@ def test_claimed_frequency_must_be_confirmed(machine, name, source):
     assert int(status["frequency_hz"]) == pytest.approx(3e9, rel=0.02)
 
 
-@pytest.mark.parametrize(
-    "name, mode", [("no_counter", "tsc"), ("not_invariant", "rdtsc"), ("no_rdtscp", "tsc_ordered")]
-)
+@pytest.mark.parametrize("name", ["hidden_invariant", "not_invariant"])
+def test_set_needs_no_invariant_bit(machine, name):
+    session = machine(name)
+    session.run("SET pg_tsc_instr.mode = tsc")
+    assert session.status()["clock"] == "tsc"
+
+
+@pytest.mark.parametrize("name, mode", [("no_counter", "tsc"), ("no_counter", "rdtsc"), ("no_rdtscp", "tsc_ordered")])
 def test_only_an_interactive_set_fails(machine, name, mode):
     session = machine(name)
     with pytest.raises(psycopg2.errors.InvalidParameterValue, match="not available, because"):
@@ -151,6 +159,15 @@ def test_hpet_in_a_file(machine, cluster):
         assert session.value("SELECT count(*) FROM pg_tsc_samples('hpet', 10)") == 10
     device.unlink()
     assert "/hpet" not in session.value("SELECT pg_read_file('/proc/self/maps')")
+
+
+@pytest.mark.parametrize("error, verdict, detail", [("EBUSY", "busy", "in use"), ("EMFILE", "no open", "be opened")])
+def test_hpet_that_does_not_open(error, verdict, detail):
+    with Cluster(error.lower(), fake={"HPET_ERRNO": getattr(errno, error)}) as cluster, cluster.connect() as session:
+        session.run("CREATE EXTENSION pg_tsc_instr")
+        assert session.value("SELECT verdict FROM pg_tsc_clocks(0.001) WHERE clock = 'hpet'") == verdict
+        with pytest.raises(psycopg2.errors.FeatureNotSupported, match=detail):
+            session.run("SELECT pg_test_timing(0.001, 'hpet')")
 
 
 def test_advice_on_a_slow_clock():
