@@ -39,7 +39,7 @@ CopySlot(Slot *copy, const Slot *slot)
 
 /* A lock's wait has a known start. Any other is known to the extent that ticks have seen it. */
 static void
-ReadWait(Snapshot *snapshot, const Position *position, PGPROC *process)
+ReadWait(SlotSnapshot *snapshot, const Position *position, PGPROC *process)
 {
 	uint32 event = *(volatile uint32 *) &process->wait_event_info;
 	TimestampTz lock_wait_start = (TimestampTz) pg_atomic_read_u64(&process->waitStart);
@@ -54,7 +54,7 @@ ReadWait(Snapshot *snapshot, const Position *position, PGPROC *process)
 }
 
 static bool
-TrySnapshot(int number, Snapshot *snapshot)
+TrySnapshot(int number, SlotSnapshot *snapshot)
 {
 	const Slot *slot = GetSlot(number);
 	uint32 changes = slot->changes;
@@ -80,9 +80,9 @@ TrySnapshot(int number, Snapshot *snapshot)
 }
 
 bool
-TakeSnapshot(int number, Snapshot *snapshot)
+TakeSlotSnapshot(int number, SlotSnapshot *snapshot)
 {
-	*snapshot = (Snapshot){.slot = palloc(SlotSize()), .parallel_statement = NO_ENTRY};
+	*snapshot = (SlotSnapshot){.slot = palloc(SlotSize()), .parallel_statement = NO_ENTRY};
 	for (int attempt = 0; attempt < MAX_ATTEMPTS; attempt++)
 	{
 		if (TrySnapshot(number, snapshot))
@@ -165,7 +165,7 @@ AddLeftOutEntry(Record *record, const Slot *slot)
 
 /* The time since the last refresh is the active entry's, and so is as much of the current wait as fits in it. */
 static void
-BringUpToDate(Record *record, const Snapshot *snapshot, int32 active)
+BringUpToDate(Record *record, const SlotSnapshot *snapshot, int32 active)
 {
 	const Slot *slot = snapshot->slot;
 	Summary *summary = &record->summary;
@@ -189,7 +189,7 @@ BringUpToDate(Record *record, const Snapshot *snapshot, int32 active)
 }
 
 Record *
-RebuildRecord(Snapshot *snapshot)
+RebuildRecord(SlotSnapshot *snapshot)
 {
 	Slot *slot = snapshot->slot;
 	Record *record = CreateRecord(CurrentMemoryContext);

@@ -10,7 +10,7 @@
 #include "profile/shared.h"
 
 /* A slot, and what its process was doing, at one moment. */
-typedef struct Snapshot
+typedef struct SlotSnapshot
 {
 	Slot *slot;		   /* a private copy */
 	int64 taken_ns;	   /* system clock */
@@ -19,7 +19,7 @@ typedef struct Snapshot
 
 	/* Set by RebuildRecord: the entry for the slot's parallel_statement, or NO_ENTRY. */
 	int32 parallel_statement;
-} Snapshot;
+} SlotSnapshot;
 
 static inline bool
 IsLockWait(uint32 event)
@@ -28,9 +28,9 @@ IsLockWait(uint32 event)
 }
 
 /* Returns false if the slot kept changing. */
-extern bool TakeSnapshot(int number, Snapshot *snapshot);
+extern bool TakeSlotSnapshot(int number, SlotSnapshot *snapshot);
 
 /* Brings an open slot's times up to the moment of the snapshot. The slot must have an item. */
-extern Record *RebuildRecord(Snapshot *snapshot);
+extern Record *RebuildRecord(SlotSnapshot *snapshot);
 
 #endif

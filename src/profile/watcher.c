@@ -112,7 +112,7 @@ WatchUnseenStatement(int pid, uint32 wait_event)
 }
 
 static Sighting
-WatchStatement(int number, Snapshot *snapshot)
+WatchStatement(int number, SlotSnapshot *snapshot)
 {
 	const Slot *slot = snapshot->slot;
 	Record *record;
@@ -132,13 +132,13 @@ Sighting
 WatchBackend(int pid)
 {
 	const PGPROC *process = BackendPidGetProc(pid);
-	Snapshot snapshot;
+	SlotSnapshot snapshot;
 
 	if (process == NULL || SlotNumberOf(process) >= SlotCount())
 		return (Sighting){FOUND_NO_BACKEND};
 	if (pid != MyProcPid && !MaySeeRole(process->roleId))
 		return (Sighting){FOUND_NO_RIGHTS};
-	if (!TakeSnapshot(SlotNumberOf(process), &snapshot))
+	if (!TakeSlotSnapshot(SlotNumberOf(process), &snapshot))
 		return (Sighting){FOUND_NO_PAUSE};
 
 	if (snapshot.slot->is_open && snapshot.slot->pid == pid && snapshot.slot->item_count > 0)

@@ -168,13 +168,13 @@ MergeWorkers(Record *record, int32 statement, ParallelRun run)
 
 	for (int number = 0; number < SlotCount(); number++)
 	{
-		Snapshot snapshot;
+		SlotSnapshot snapshot;
 
 		/* The first look is only to save copying every slot. */
 		if (!WorksFor(GetSlot(number), run))
 			continue;
 		CHECK_FOR_INTERRUPTS();
-		if (TakeSnapshot(number, &snapshot) && WorksFor(snapshot.slot, run) && snapshot.slot->item_count > 0)
+		if (TakeSlotSnapshot(number, &snapshot) && WorksFor(snapshot.slot, run) && snapshot.slot->item_count > 0)
 		{
 			MergeWorker(&merge, RebuildRecord(&snapshot));
 			is_blocked |= IsLockWait(snapshot.wait_event);
