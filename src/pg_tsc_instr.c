@@ -9,11 +9,11 @@
 #include "parser/analyze.h"
 #include "tcop/pquery.h"
 
-#include "clock/ticker.h"
 #include "executor/foreign.h"
 #include "executor/planning.h"
 #include "executor/query.h"
 #include "executor/running.h"
+#include "executor/sampling.h"
 #include "executor/statement.h"
 #include "executor/utility.h"
 #include "executor/workers.h"
@@ -60,26 +60,32 @@ CheckMode(int *newval, void **extra, GucSource source)
 	return obstacle == NULL;
 }
 
-/* The shot that stays pending between profiled statements must not meet one that our hooks let by. */
 static void
-DropPendingTick(int newval, void *extra)
+AssignMode(int newval, void *extra)
 {
-	if (running.frame == NULL)
-		StopTicker();
+	if (!ModeUsesTicks(newval))
+		GiveUpWaits();
+}
+
+static void
+AssignProfile(int newval, void *extra)
+{
+	if (newval == PROFILE_OFF || (newval != PROFILE_ALL && running.frame == NULL))
+		GiveUpWaits();
 }
 
 static void
 DefineSettings(void)
 {
 	DefineCustomEnumVariable(MODE_SETTING, "Selects how plan nodes are timed.", NULL, &timing_mode, MODE_AUTO,
-		timing_mode_options, PGC_USERSET, GUC_EXPLAIN, CheckMode, DropPendingTick, NULL);
+		timing_mode_options, PGC_USERSET, GUC_EXPLAIN, CheckMode, AssignMode, NULL);
 
 	DefineCustomRealVariable("pg_tsc_instr.sample_interval", "Sets the mean time between samples.",
 		"The time grows with each second that a query runs, up to tenfold.", &sample_interval_ms, 1, 0.1, 100,
 		PGC_SUSET, GUC_UNIT_MS | GUC_EXPLAIN, NULL, NULL, NULL);
 
 	DefineCustomEnumVariable(PROFILE_SETTING, "Selects the statements that are profiled.", NULL, &profile_scope,
-		PROFILE_EXPLAIN, profile_options, PGC_USERSET, 0, NULL, DropPendingTick, NULL);
+		PROFILE_EXPLAIN, profile_options, PGC_USERSET, 0, NULL, AssignProfile, NULL);
 
 	DefineCustomIntVariable("pg_tsc_instr.log_min_duration",
 		"Sets the time from which a profiled statement's profile is logged, whether it ended or failed.",

@@ -94,7 +94,7 @@ AttachWalker(PlanState *node, void *arg)
 }
 
 /* Subplans come from the executor's list, because the tree may not refer to all of them yet. */
-void
+pg_noinline void
 AttachWrappers(TimedQuery *query)
 {
 	AttachContext context = {query, &query->root, &query->root, true};

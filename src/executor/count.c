@@ -82,7 +82,9 @@ OpenTally(const Frame *frame, TimedNode *timed)
 	}
 	if (timed->tally)
 		return;
-	if (query->run.profiled)
+	if (query->run.is_described && timed->in_tree)
+		entry = timed->entry;
+	else if (query->run.profiled)
 	{
 		entry = DescribeNode(frame->record, ParentEntry(frame, timed), query, timed);
 		if (IsWatchable())
@@ -99,7 +101,7 @@ DescribePlan(const Frame *frame)
 
 	for (TimedNode *timed = query->root.next; timed && timed->in_tree; timed = timed->next)
 		timed->entry = DescribeNode(frame->record, ParentEntry(frame, timed), query, timed);
-	query->described = true;
+	query->described = query->run.is_described = true;
 }
 
 void

@@ -31,7 +31,6 @@
 #include "utils/syscache.h"
 
 #include "executor/foreign.h"
-#include "executor/plans.h"
 #include "executor/sampling.h"
 
 /* The libraries that come with PostgreSQL, but for languages and their transforms, and ours. */
@@ -192,14 +191,14 @@ CheckRoutingTarget(Oid target)
 	table_close(catalog, AccessShareLock);
 }
 
-/* Takes time in proportion to the plan. */
 void
-CheckPlanForForeignCode(const PlannedStmt *stmt)
+CheckPlanForForeignCode(PlanSurvey survey)
 {
+	const PlannedStmt *stmt = survey.stmt;
 	bool routes = stmt->commandType != CMD_SELECT || stmt->hasModifyingCTE;
 	ListCell *lc;
 
-	if (HasCustomScan(stmt))
+	if (survey.has_custom_scan)
 		ForbidTicks("a custom scan", NULL);
 	foreach (lc, stmt->rtable)
 	{
@@ -236,7 +235,7 @@ CheckQueryForForeignCode(const QueryDesc *desc)
 {
 	if (FindQueryCallback(desc, CheckedMark))
 		return;
-	CheckPlanForForeignCode(desc->plannedstmt);
+	CheckPlanForForeignCode(SurveyPlan(desc->plannedstmt));
 	MarkQueryChecked(desc);
 }
 

@@ -7,8 +7,10 @@
 
 #include "executor/execdesc.h"
 
+#include "executor/plans.h"
+
 extern void WatchForForeignCode(void);
-extern void CheckPlanForForeignCode(const PlannedStmt *stmt);
+extern void CheckPlanForForeignCode(PlanSurvey survey);
 extern void CheckQueryForForeignCode(const QueryDesc *desc);
 extern void MarkQueryChecked(const QueryDesc *desc);
 

@@ -87,6 +87,14 @@ IsQuiet(const Frame *frame)
 		(outer && outer->quiet && (frame->statement == NO_ENTRY || frame->statement != outer->statement));
 }
 
+/* Within a profile, most frames want of the ticker what the outer one did. */
+static inline void
+UpdateTickerAround(const Frame *frame)
+{
+	if (frame->record ? IsOutermostOfRecord(frame) || frame->quiet != frame->outer->quiet : TickMayCome())
+		UpdateTicker();
+}
+
 /* Whatever can fail comes first, because nothing is undone until this returns. */
 void
 EnterFrame(Frame *frame)
@@ -116,8 +124,7 @@ EnterFrame(Frame *frame)
 		CollectTicks();
 		SetGuards();
 	}
-	if (record || TickMayCome())
-		UpdateTicker();
+	UpdateTickerAround(frame);
 	if (record && IsWatchable())
 	{
 		ShowNewEntries(record);
@@ -177,8 +184,7 @@ EndFrame(const Frame *frame, TimedNode *innermost, Outcome outcome)
 			outer->inner_ns += ns;
 		SetRunningEntry(outer->query ? frame->caller->entry : outer->entry);
 	}
-	if (frame->record || frame->suspends_ticks || TickMayCome())
-		UpdateTicker();
+	UpdateTickerAround(frame);
 }
 
 /* Follows a hook that has returned. */

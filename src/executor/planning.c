@@ -19,7 +19,7 @@ MoveToShape(Frame *frame, int32 caller, const StatementText *text, StatementKey 
 
 	if (frame->statement == TOP_ENTRY || frame->statement == frame->outer->statement)
 		return;
-	key->shape = PlanShape(stmt);
+	key->shape = SurveyPlan(stmt).shape;
 	moved.entry = caller;
 	if (!PlaceStatement(&moved, text, key, false) || moved.statement == frame->statement)
 		return;

@@ -10,13 +10,6 @@
 #include "executor/plans.h"
 #include "profile/record.h"
 
-typedef struct Survey
-{
-	const PlannedStmt *stmt;
-	uint64 shape;
-	bool has_custom_scan;
-} Survey;
-
 /* Returns the range table index of what EXPLAIN names after "on", or 0. */
 Index
 ScannedRangeIndex(const Plan *plan)
@@ -111,7 +104,7 @@ ListedChildren(const Plan *plan)
 }
 
 static void
-SurveyNode(Survey *survey, const Plan *plan)
+SurveyNode(PlanSurvey *survey, const Plan *plan)
 {
 	const List *children = ListedChildren(plan);
 	const ListCell *lc;
@@ -130,10 +123,10 @@ SurveyNode(Survey *survey, const Plan *plan)
 		SurveyNode(survey, lfirst(lc));
 }
 
-static Survey
+PlanSurvey
 SurveyPlan(const PlannedStmt *stmt)
 {
-	Survey survey = {stmt, 0, false};
+	PlanSurvey survey = {stmt, 0, false};
 	const ListCell *lc;
 
 	SurveyNode(&survey, stmt->planTree);
@@ -141,17 +134,4 @@ SurveyPlan(const PlannedStmt *stmt)
 		if (lfirst(lc))
 			SurveyNode(&survey, lfirst(lc));
 	return survey;
-}
-
-/* Takes no notice of pruning at run time, so that a generic plan keeps its shape. */
-uint64
-PlanShape(const PlannedStmt *stmt)
-{
-	return SurveyPlan(stmt).shape;
-}
-
-bool
-HasCustomScan(const PlannedStmt *stmt)
-{
-	return SurveyPlan(stmt).has_custom_scan;
 }

@@ -7,10 +7,16 @@
 
 #include "nodes/plannodes.h"
 
+typedef struct PlanSurvey
+{
+	const PlannedStmt *stmt;
+	uint64 shape; /* takes no notice of pruning at run time, so that a generic plan keeps it */
+	bool has_custom_scan;
+} PlanSurvey;
+
 extern Index ScannedRangeIndex(const Plan *plan);
 extern Oid ScannedIndex(const Plan *plan);
 extern uint64 PlanNodeKey(const PlannedStmt *stmt, const Plan *plan);
-extern uint64 PlanShape(const PlannedStmt *stmt);
-extern bool HasCustomScan(const PlannedStmt *stmt);
+extern PlanSurvey SurveyPlan(const PlannedStmt *stmt);
 
 #endif

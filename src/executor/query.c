@@ -15,7 +15,6 @@
 
 #include "executor/foreign.h"
 #include "executor/messages.h"
-#include "executor/plans.h"
 #include "executor/query.h"
 #include "executor/run.h"
 #include "executor/running.h"
@@ -145,6 +144,7 @@ StartProfiledQuery(QueryDesc *desc, int eflags, ExecutorStart_hook_type next)
 	const PlannedStmt *stmt = desc->plannedstmt;
 	StatementKey key = {0};
 	StatementText text;
+	PlanSurvey survey;
 	Frame frame;
 	int32 caller;
 
@@ -154,14 +154,15 @@ StartProfiledQuery(QueryDesc *desc, int eflags, ExecutorStart_hook_type next)
 	caller = frame.entry;
 	text = CutStatement(desc->sourceText, stmt->stmt_location, stmt->stmt_len);
 	text.first_in_message = frame.record == NULL && !IsParallelWorker() && IsFirstStatement(&text);
-	key.shape = PlanShape(stmt);
+	survey = SurveyPlan(stmt);
+	key.shape = survey.shape;
 	PlaceStatement(&frame, &text, &key, true);
 	if (frame.statement != TOP_ENTRY && frame.statement != frame.outer->statement)
 		frame.record->entries[frame.statement].loops++;
 	frame.entry = EnsureStartUp(&frame, &key);
 	frame.record->entries[frame.entry].loops++;
 
-	CheckPlanForForeignCode(stmt);
+	CheckPlanForForeignCode(survey);
 	desc->instrument_options |= INSTRUMENT_TIMER;
 	IN_FRAME(&frame, next(desc, eflags); KeepPlace(&frame, desc, &key, caller));
 	return true;
@@ -177,7 +178,7 @@ StartQuery(QueryDesc *desc, int eflags, ExecutorStart_hook_type next)
 		StartProfiledQuery(desc, eflags, next))
 		return;
 	if (checked)
-		CheckPlanForForeignCode(desc->plannedstmt);
+		CheckPlanForForeignCode(SurveyPlan(desc->plannedstmt));
 	next(desc, eflags);
 	if (checked)
 		MarkQueryChecked(desc);

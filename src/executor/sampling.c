@@ -172,8 +172,7 @@ WantsWaits(const Frame *frame)
 	if (summary == NULL || !summary->has_waits)
 		return false;
 	summary->reached_foreign = GetForeignCode() != NULL;
-	summary->has_waits =
-		!summary->reached_foreign && ModeUsesTicks(timing_mode) && profile_scope != PROFILE_OFF && !GetTickerProblem();
+	summary->has_waits = !summary->reached_foreign && !GetTickerProblem();
 	return summary->has_waits && !frame->quiet;
 }
 
@@ -194,6 +193,16 @@ UpdateTicker(void)
 	else if (frame == NULL && profile_scope == PROFILE_ALL && ModeUsesTicks(timing_mode))
 		RestTicker();
 	else if (TickMayCome())
+		StopTicker();
+}
+
+/* For a change to a setting that wants no ticks for waits. A pending shot goes too: our hooks may let the next statement by. */
+void
+GiveUpWaits(void)
+{
+	if (GetOpenRecord())
+		GetOpenRecord()->summary.has_waits = false;
+	if (sampling_runs == 0)
 		StopTicker();
 }
 

@@ -10,6 +10,7 @@
 
 extern void CollectTicks(void);
 extern void UpdateTicker(void);
+extern void GiveUpWaits(void);
 
 extern TickPurpose PurposeOfSampling(const TimedQuery *query);
 extern void StartSampling(TimedQuery *query);

@@ -144,10 +144,40 @@ MakeSelfTimesAddUp(const Tally *tallies, int32 count, const RunLength *run, Time
 			times[i].self *= Max(1 + remainder / (estimates_suffice ? estimates : all), 0);
 }
 
+/*
+ * Most runs are short and exact, and a self time is then a plain difference.
+ * Returns false if that is not all there is to it.
+ */
+static bool
+SettleExactTimes(const Tally *tallies, int32 count, const RunLength *run, Times *times)
+{
+	times[0].self = (double) (run->ns - tallies[0].aside_ns);
+	times[0].variance = 0;
+	for (int32 i = 1; i < count; i++)
+	{
+		const Tally *tally = &tallies[i];
+		int64 own = ExactNs(tally->total.ticks, run);
+
+		if (tally->since != 0 || tally->workers_ns != 0 || !HasOneCaller(tallies, i))
+			return false;
+		times[i].total = (double) (own + tally->core_ns);
+		times[i].startup = (double) Min(ExactNs(tally->startup.ticks, run), own);
+		times[i].self = times[i].total - (double) tally->aside_ns;
+		times[i].variance = 0;
+		times[tally->caller].self -= times[i].total;
+	}
+	for (int32 i = 0; i < count; i++)
+		if (times[i].self < 0)
+			return false;
+	return true;
+}
+
 /* Changes nothing but "times", so it serves a run that has ended, has failed, or goes on. */
 void
 SettleTimes(const Tally *tallies, int32 count, const RunLength *run, Times *times)
 {
+	if (run->sample_ns == 0 && SettleExactTimes(tallies, count, run, times))
+		return;
 	BeginTimes(tallies, count, run, times);
 	FindLeast(tallies, count, times);
 	FitIntoCallers(tallies, count, run, times);
