@@ -89,7 +89,7 @@ InstallFilter(void)
 {
 	char *numbers = getenv("FAKE_FILTER");
 	const char *error = getenv("FAKE_FILTER_ERRNO");
-	uint32_t action = error ? SECCOMP_RET_ERRNO | strtoul(error, NULL, 10) : SECCOMP_RET_KILL_PROCESS;
+	uint32_t action = error ? SECCOMP_RET_ERRNO | strtoul(error, NULL, 10) : SECCOMP_RET_KILL;
 	struct sock_filter code[BPF_MAXINSNS] = {BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr))};
 	struct sock_fprog program = {1, code};
 
