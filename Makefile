@@ -36,6 +36,12 @@ override with_llvm = no
 PGXS := $(shell $(PG_CONFIG) --pgxs)
 include $(PGXS)
 
+# A short query passes through a dozen small files, so inlining across them pays. Only GCC takes these flags.
+LTO = -flto -flto-partition=one
+ifeq ($(shell $(CC) $(LTO) -Werror -shared -x c /dev/null -o /dev/null 2>/dev/null && echo works),works)
+override CFLAGS += $(LTO)
+endif
+
 # Look there for sources only. PGXS's VPATH would also find the objects of a build in the source tree.
 override srcdir := $(SOURCE)
 override VPATH :=

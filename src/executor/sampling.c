@@ -196,7 +196,8 @@ UpdateTicker(void)
 		StopTicker();
 }
 
-/* For a change to a setting that wants no ticks for waits. A pending shot goes too: our hooks may let the next statement by. */
+/* For a change to a setting that wants no ticks for waits. A pending shot goes too: our hooks may let the next
+ * statement by. */
 void
 GiveUpWaits(void)
 {

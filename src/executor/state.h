@@ -74,7 +74,7 @@ typedef struct Run
 	bool estimated;
 	bool at_finish;
 	bool is_described; /* every node of the tree has its entry already */
-	int32 count; /* of tallies */
+	int32 count;	   /* of tallies */
 	double calls_at_look;
 	SampleCount samples;
 

@@ -161,7 +161,7 @@ FindTopRecord(const StatementText *text, const StatementKey *key)
 	}
 	if (before_us > 0)
 	{
-		int32 index = EnsureEntry(expected, TOP_ENTRY, ENTRY_OTHER, "Parsing and locks");
+		int32 index = EnsureEntry(expected, TOP_ENTRY, ENTRY_OTHER, PARSING_LABEL);
 
 		expected->entries[index].unsampled = true;
 		expected->entries[index].self_ns += before_us * ONE_MICROSECOND;

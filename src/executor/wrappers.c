@@ -201,7 +201,7 @@ ChargeWal(const PlanState *node, const Usage *start, TupleTableSlot *slot)
 static pg_attribute_always_inline TupleTableSlot *
 CallAndCount(PlanState *node, int usage, CopyFunction copy, DiffersFunction differs)
 {
-	Usage start;
+	Usage start pg_attribute_aligned(64); /* so that no vector straddles a cache line */
 	TupleTableSlot *slot;
 
 	if (usage & USE_BUFFERS)

@@ -78,8 +78,8 @@ Advice(const ClockChoice *choice, const KernelFacts *kernel, double read_ns)
 			system_ns, better, ClocksourceCommand());
 	if (GetCounterHealth()->abandoned)
 		appendStringInfo(&advice,
-			"\n-- A new connection will try the cycle counter again. If it fails again, see\n"
-			"-- pg_tsc_check_cpus(), and set " MODE_SETTING " to system.");
+			"\n-- A new connection will try the cycle counter again. If it fails again, set\n"
+			"-- " MODE_SETTING " to system, and have a member of pg_monitor run pg_tsc_check_cpus().");
 	return advice.len > 0 ? advice.data + 1 : NULL;
 }
 

@@ -19,6 +19,9 @@
 /* A longer statement's text is cut. */
 #define MAX_LABEL_BYTES (1024 * 1024)
 
+/* The time before our first hook. */
+#define PARSING_LABEL "Parsing and locks"
+
 #define TOP_ENTRY 0
 #define NO_ENTRY (-1)
 
@@ -39,7 +42,7 @@ typedef struct Entry
 	int32 parent; /* a lower index; NO_ENTRY for the top */
 	int32 caller; /* the parent, but for a subplan the node that pulled it last */
 	uint8 kind;
-	bool unsampled; /* a utility statement, whose own waits no tick sees */
+	bool unsampled; /* no tick sees its waits, as in a utility statement */
 	uint16 depth;
 	Oid role; /* whom a statement ran as */
 	Oid relation;

@@ -187,8 +187,7 @@ FillDetails(Line *line, const Record *record, const Entry *entry)
 	if (entry->kind == ENTRY_NODE)
 		line->planned_rows = entry->planned_rows < (double) PG_INT64_MAX ? llrint(entry->planned_rows) : PG_INT64_MAX;
 
-	line->has_waits = record->summary.has_waits && !entry->unsampled &&
-		!(entry->kind == ENTRY_OTHER && strcmp(line->label, PARSING_LABEL) == 0);
+	line->has_waits = record->summary.has_waits && !entry->unsampled;
 	if (line->has_waits)
 		FillWaits(line, record, entry);
 }

@@ -12,8 +12,6 @@
 /* A count that means nothing for its kind of line. */
 #define NO_COUNT (-1)
 
-/* The time before our first hook, which no tick sees. */
-#define PARSING_LABEL "Parsing and locks"
 #define HIDDEN_LABEL "<insufficient privilege>"
 
 typedef struct LineWait
