@@ -13,6 +13,7 @@
 PG_MODULE_MAGIC;
 
 static bool enabled;
+static planner_hook_type next_planner;
 
 static void
 BeginScan(CustomScanState *node, EState *estate, int eflags)
@@ -51,7 +52,7 @@ static const CustomScanMethods scan_methods = {"pass", CreateState};
 static PlannedStmt *
 PlanQuery(Query *query, const char *text, int options, ParamListInfo params)
 {
-	PlannedStmt *stmt = standard_planner(query, text, options, params);
+	PlannedStmt *stmt = next_planner(query, text, options, params);
 
 	if (enabled && stmt->commandType == CMD_SELECT && stmt->planTree->targetlist == NIL)
 	{
@@ -69,5 +70,6 @@ void
 _PG_init(void)
 {
 	DefineCustomBoolVariable("custom_scan.enabled", "Add it.", NULL, &enabled, false, PGC_USERSET, 0, NULL, NULL, NULL);
+	next_planner = planner_hook ? planner_hook : standard_planner;
 	planner_hook = PlanQuery;
 }
