@@ -57,7 +57,8 @@ typedef struct Entry
 	int32 first_wait;	 /* NO_ENTRY ends the list */
 
 	int32 next_in_bucket;
-	int32 shown_at; /* where slot.c put it */
+	int32 shown_at;		   /* where slot.c put it */
+	bool active_in_worker; /* set by a watcher: it is a parallel worker's innermost call */
 } Entry;
 
 /* Sampled, so an entry's waits may exceed its self time. Readers scale them down. */

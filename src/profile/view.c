@@ -87,10 +87,8 @@ StartDrafts(const Record *record, RoleTest may_see)
 
 /* Callers read from a running statement may form a cycle, hence the count of steps. */
 static void
-MarkActive(const Record *record, Draft *drafts)
+MarkActive(const Record *record, Draft *drafts, int32 call)
 {
-	int32 call = record->summary.active;
-
 	for (int32 steps = 0; call != NO_ENTRY && steps < record->count; steps++)
 	{
 		for (int32 i = drafts[call].shown_as; i != NO_ENTRY && !drafts[i].is_active; i = record->entries[i].parent)
@@ -268,7 +266,10 @@ BuildView(const Record *record, RoleTest may_see)
 
 	drafts = StartDrafts(record, may_see);
 	drafts[is_running ? drafts[active].shown_as : TOP_ENTRY].own_ns += UnclaimedTime(record);
-	MarkActive(record, drafts);
+	MarkActive(record, drafts, active);
+	for (int32 i = 0; i < record->count; i++)
+		if (record->entries[i].active_in_worker)
+			MarkActive(record, drafts, i);
 	LinkChildren(record, drafts);
 
 	for (int32 i = TOP_ENTRY; i != NO_ENTRY; i = NextEntry(record, drafts, i))

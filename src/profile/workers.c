@@ -151,6 +151,7 @@ MergeWorker(Merge *merge, Record *worker)
 			counterparts[i] = EnsureCounterpart(merge->record, parent, worker, source);
 		if (HasRun(source))
 			AddMeasures(merge, counterparts[i], worker, source);
+		merge->record->entries[counterparts[i]].active_in_worker |= i == worker->summary.active;
 	}
 }
 
