@@ -122,7 +122,8 @@ def report(session, pid=None):
 def note(session, start=None, pid=None):
     """Returns the note of the first row below the top whose label starts so, or else the top row's."""
     top, *rows = report(session, pid)
-    return (next(row for row in rows if row.node.lstrip().startswith(start)) if start else top).note or ""
+    row = next(row for row in rows if row.node.lstrip().startswith(start)) if start else top
+    return (row.note or "").replace("\n", " ")
 
 
 def stacks(session, pid=None):

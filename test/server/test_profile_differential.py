@@ -4,6 +4,8 @@ import os
 import random
 import re
 import time
+from contextlib import suppress
+from threading import Timer
 
 import psycopg2
 import pytest
@@ -92,12 +94,13 @@ def test_random_query_whole_and_cancelled(db, seed):
 
     began = time.monotonic()
     db.run(f"EXPLAIN ANALYZE {sql}")
-    duration_ms = 1000 * (time.monotonic() - began)
+    seconds = time.monotonic() - began
     for prefix in ("EXPLAIN ANALYZE", ""):
-        try:
-            db.run(f"SET LOCAL statement_timeout = {1 + int(rng.random() * duration_ms)}; {prefix} {sql}")
-        except psycopg2.errors.QueryCanceled:
-            pass
+        cancel = Timer(rng.random() * seconds, db.connection.cancel)
+        cancel.start()
+        with suppress(psycopg2.errors.QueryCanceled):
+            db.run(f"{prefix} {sql}")
+        cancel.join()
         profile = Profile(db)
         assert min(row.self_ms for row in profile.rows) >= 0
         if is_serial(profile):

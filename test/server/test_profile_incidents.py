@@ -10,6 +10,7 @@ from profiles import ALL, STUCK, LogTail, Wire, last_profile, note, profile_of, 
 from test_differential import JIT
 
 HELD_MS = 150
+LOCK_INDEX = "ALTER INDEX account_pkey SET TABLESPACE pg_default"
 
 
 @pytest.fixture
@@ -70,7 +71,7 @@ def test_wait_for_a_table_lock(db, connect, account, prefix):
 
 
 def test_wait_for_an_index_lock_in_planning(db, connect, account):
-    profile = profile_of_blocked(db, "EXPLAIN ANALYZE TABLE account", connect(), "REINDEX TABLE account", HELD_MS)
+    profile = profile_of_blocked(db, "EXPLAIN ANALYZE TABLE account", connect(), LOCK_INDEX, HELD_MS)
     row = profile.one("Planning")
     assert row.kind == "planning" and row.self_ms >= 0.9 * HELD_MS
     assert row.waits["Lock:relation"] >= 0.5 * HELD_MS
@@ -78,7 +79,7 @@ def test_wait_for_an_index_lock_in_planning(db, connect, account):
 
 def test_wait_for_an_index_lock_at_start_up(db, connect, account):
     db.run("SET enable_seqscan = off; PREPARE one AS SELECT * FROM account WHERE id = 1; EXECUTE one")
-    profile = profile_of_blocked(db, "EXPLAIN ANALYZE EXECUTE one", connect(), "REINDEX TABLE account", HELD_MS)
+    profile = profile_of_blocked(db, "EXPLAIN ANALYZE EXECUTE one", connect(), LOCK_INDEX, HELD_MS)
     row = profile.one("Start-up")
     assert row.self_ms >= 0.9 * HELD_MS and row.waits["Lock:relation"] >= 0.5 * HELD_MS
 

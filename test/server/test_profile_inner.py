@@ -156,7 +156,9 @@ def test_triggers_are_named_as_explain_names_them(db):
     )
     for sql in ("DELETE FROM a", "INSERT INTO p VALUES (1), (2), (2)"):
         lines = [line for line, in db.run(f"EXPLAIN ANALYZE {sql}") if line.startswith("Trigger")]
-        ours = db.run("SELECT label, loops FROM pg_tsc_profile_nodes() WHERE kind = 'trigger'")
+        ours = db.run(
+            "SELECT label || ' on ' || relation::regclass, loops FROM pg_tsc_profile_nodes() WHERE kind = 'trigger'"
+        )
         assert len(lines) == 2
         assert sorted(ours) == sorted((line.split(":")[0], int(line.split("calls=")[1])) for line in lines)
 

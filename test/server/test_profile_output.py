@@ -1,6 +1,7 @@
 """What the three functions return: columns, notes, stacks, and how exact the figures are."""
 
 import re
+import subprocess
 
 import pytest
 
@@ -54,15 +55,15 @@ def test_report_is_the_same_tree(db):
     assert sum(row.percent for row in shown.values()) == pytest.approx(100, abs=0.1 * len(shown))
 
 
-def test_report_fits_the_screen_and_nodes_cut_nothing(db):
+def test_report_fits_the_screen_and_nodes_cut_nothing(db, cluster):
     alias = "long_" * 12
     sql = f"{SLEEPY} AND a < (SELECT count(*) FROM facts {alias} WHERE a % 1 = 0) /* {'x' * 5000} */ AND true"
     profile = profile_of(db, f"EXPLAIN ANALYZE {sql}")
     assert profile.top.label == sql and any(row.label.endswith(alias) for row in profile.rows)
 
-    names = list(vars(report(db)[0]))
-    widths = ", ".join(f"greatest(max(length({name}::text)), {len(name)})" for name in names)
-    assert sum(width + 3 for width in db.run(f"SELECT {widths} FROM pg_tsc_profile()")[0]) - 1 <= 120
+    script = f"LOAD 'pg_tsc_instr'; EXPLAIN ANALYZE {sql} \\g /dev/null\nSELECT * FROM pg_tsc_profile()"
+    screen = subprocess.check_output(["psql", "-Xq", "-h", cluster.data], input=script, text=True)
+    assert "Timeout:PgSleep" in screen and max(len(line) for line in screen.splitlines()) <= 120
 
 
 def test_top_note_says_when_it_began_and_how_much_was_cpu(db):

@@ -52,7 +52,7 @@ def test_foreign_code_cached_by_an_earlier_statement_of_the_transaction(db):
 
 
 def test_perl_sleeps_its_full_time(db):
-    if not db.run("SELECT FROM pg_available_extensions WHERE name = 'plperl'"):
+    if not db.run("SELECT 1 FROM pg_available_extensions WHERE name = 'plperl'"):
         pytest.skip("the server has no PL/Perl")
     db.run("BEGIN; CREATE EXTENSION plperl")
     db.run("CREATE FUNCTION doze() RETURNS void LANGUAGE plperl AS 'select(undef, undef, undef, 0.1)'")
@@ -82,7 +82,7 @@ def test_drop_database_keeps_its_patience(connect):
     guest = connect(dbname="doomed")
     session.run("SELECT 1")
     with running(session, "DROP DATABASE doomed") as drop:
-        wait_until(lambda: observer.run("SELECT FROM pg_locks WHERE pid = %s AND locktype = 'object'", session.pid))
+        wait_until(lambda: observer.run("SELECT 1 FROM pg_locks WHERE pid = %s AND locktype = 'object'", session.pid))
         time.sleep(0.7)
         guest.connection.close()
         assert drop.exception() is None

@@ -1,5 +1,6 @@
 """Watching the statements that people watch, from another connection."""
 
+import re
 import subprocess
 import time
 
@@ -69,7 +70,7 @@ def test_blocked_from_its_first_call(db, watcher, connect, mode):
 
 def test_all_three_functions_and_the_activity(db, watcher):
     with waiting(db, STUCK, watcher):
-        watch_until(watcher, db.pid, lambda profile: profile.one("Seq Scan").self_ms > 0.7 * profile.top.total_ms)
+        watch_until(watcher, db.pid, lambda profile: profile.one("Seq Scan").self_ms > 50 + 0.7 * profile.top.total_ms)
         assert "running" in note(watcher, pid=db.pid)
         frames, _ = max(stacks(watcher, db.pid), key=lambda line: line[1])
         assert frames[1:] == ["Aggregate", "Seq Scan on dims", "Timeout:PgSleep"]
@@ -222,15 +223,23 @@ def test_on_a_standby(cluster):
 
 
 def test_more_nodes_than_the_slot_holds(db, watcher):
-    branches = ["SELECT 1 FROM heavy"] * 1000
-    branches[700] = "SELECT 1 FROM heavy costly WHERE pg_sleep(0.25 + 0 * cardinality(zeros)) IS NULL"
-    branches[900] = "SELECT 1 FROM dims stuck WHERE pg_sleep(600 + id) IS NULL"
+    branches = ["SELECT 1 FROM heavy"] * 400
+    branches[350] = "SELECT length(pg_sleep(0.15)::text) FROM heavy costly"
+    branches[390] = "SELECT length(pg_sleep(0.01)::text) FROM spread"
     with running(db, " UNION ALL ".join(branches)):
-        profile = watch_until(watcher, db.pid, lambda profile: profile.is_active("Seq Scan on dims stuck"))
-        assert len(profile.assert_adds_up().rows) < 1000
-        assert profile.one("Seq Scan on heavy costly").self_ms >= 225
-        assert any("watch_memory" in f"{row.node} {row.note}" for row in report(watcher, db.pid))
-    assert len(Profile(db).all("Seq Scan")) == 1000
+        profile = watch_until(watcher, db.pid, lambda profile: profile.is_active("Seq Scan on spread"))
+        assert profile.assert_adds_up().one("Seq Scan on heavy costly").self_ms >= 135
+        (left_out,) = [row for row in report(watcher, db.pid) if "left out" in row.node]
+        assert int(left_out.node.split()[0]) > 100 and "watch_memory" in left_out.note
+    assert len(Profile(db).all("Seq Scan")) == 400
+
+
+def test_blocked_in_a_node_that_the_slot_does_not_hold(db, watcher):
+    with waiting(db, "SELECT 1 FROM heavy UNION ALL " * 400 + STUCK, watcher):
+        time.sleep(0.05)
+        innermost = [row for row in Profile(watcher, db.pid).assert_adds_up().rows if row.active][-1]
+        assert re.fullmatch(r"Seq Scan on dims|\d+ rows left out", innermost.label) and innermost.self_ms >= 45
+        assert activity(watcher, db.pid).wait == "Timeout:PgSleep"
 
 
 def test_more_text_than_the_slot_holds(connect, watcher):

@@ -95,7 +95,7 @@ def test_backend_that_has_gone_and_those_that_take_its_place(cluster, connect, w
     for _ in range(10):
         with cluster.connect() as successor:
             assert_nothing_shown(watcher, successor.pid)
-            assert watcher.run("SELECT FROM pg_tsc_activity() WHERE pid <> pg_backend_pid()") == []
+            assert watcher.run("SELECT pid FROM pg_tsc_activity() WHERE pid <> pg_backend_pid()") == []
 
 
 def test_pids_that_run_no_statements(cluster, watcher):
