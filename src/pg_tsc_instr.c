@@ -102,7 +102,7 @@ tsc_post_parse_analyze(ParseState *state, Query *query, JumbleState *jumble)
 {
 	if (unlikely(profile_scope == PROFILE_ALL || (query->utilityStmt && IsA(query->utilityStmt, ExplainStmt))) &&
 		running.frame == NULL && state->p_sourcetext == debug_query_string && debug_query_string)
-		NoteParsed(debug_query_string);
+		NoteParsed(debug_query_string, query);
 	if (next_post_parse_analyze)
 		next_post_parse_analyze(state, query, jumble);
 }

@@ -263,9 +263,24 @@ TickMayCome(void)
 	return armed || ticking;
 }
 
-/* Starts ticks for waits, unless ticks run already. A shot that is still pending saves all system calls. */
+/* Joins a series of ticks at a random point, which makes up for the tail that no tick will see. */
+static void
+JoinSeries(int64_t now)
+{
+	int64_t period = MeanTickPeriod(purpose, interval, now - started_at);
+	int64_t first = RandomUpTo(period);
+
+	last_tick = now + first - period;
+	Arm(now, first);
+}
+
+/*
+ * Starts ticks for waits, unless ticks run already, for work that began at some
+ * time of the system clock, or with 0 now. For young work, a shot that is still
+ * pending saves all system calls.
+ */
 bool
-StartTicker(TickFunction function, int64_t interval_ns)
+StartTicker(TickFunction function, int64_t interval_ns, int64_t began_ns)
 {
 	int64_t now;
 
@@ -280,8 +295,11 @@ StartTicker(TickFunction function, int64_t interval_ns)
 	on_tick = function;
 	interval = interval_ns;
 	purpose = TICK_FOR_WAITS;
-	started_at = last_tick = now;
+	started_at = began_ns ? began_ns : now;
+	last_tick = now;
 	quiet = backed_off = false;
+	if (now - started_at >= interval)
+		JoinSeries(now);
 	Release(now);
 	return !problem;
 }
@@ -290,22 +308,15 @@ StartTicker(TickFunction function, int64_t interval_ns)
 void
 SetTickPurpose(TickPurpose new_purpose)
 {
+	bool is_faster = new_purpose > purpose;
 	int64_t now;
-	int64_t period;
 
 	if (!ticking || purpose == new_purpose)
 		return;
 	now = Hold();
-	period = MeanTickPeriod(new_purpose, interval, now - started_at);
-	if (new_purpose > purpose)
-	{
-		/* Join a series of ticks at a random point, which makes up for the tail that no tick will see. */
-		int64_t first = RandomUpTo(period);
-
-		last_tick = now + first - period;
-		Arm(now, first);
-	}
 	purpose = new_purpose;
+	if (is_faster)
+		JoinSeries(now);
 	Release(now);
 }
 

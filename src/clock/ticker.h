@@ -25,7 +25,7 @@ extern const char *PrepareTicker(void);
 extern const char *GetTickerProblem(void);
 extern bool TickMayCome(void);
 
-extern bool StartTicker(TickFunction function, int64_t interval_ns);
+extern bool StartTicker(TickFunction function, int64_t interval_ns, int64_t began_ns);
 extern void SetTickPurpose(TickPurpose purpose);
 extern int64_t EndQuietSpell(void);
 extern void RestTicker(void);

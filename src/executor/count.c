@@ -85,11 +85,7 @@ OpenTally(const Frame *frame, TimedNode *timed)
 	if (query->run.is_described && timed->in_tree)
 		entry = timed->entry;
 	else if (query->run.profiled)
-	{
 		entry = DescribeNode(frame->record, ParentEntry(frame, timed), query, timed);
-		if (IsWatchable())
-			ShowNewEntries(frame->record);
-	}
 	TakeTally(frame, timed, (int32) (timed->parent->tally - query->tallies), entry);
 }
 

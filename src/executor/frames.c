@@ -53,15 +53,12 @@ OnTransactionEvent(XactEvent event, void *arg)
 	LogEndedRecords();
 }
 
-/* An error that was caught did not stop the statement. */
 static void
 OnSubtransactionEvent(SubXactEvent event, SubTransactionId id, SubTransactionId parent, void *arg)
 {
 	if (event != SUBXACT_EVENT_ABORT_SUB)
 		return;
 	AbandonFramesIfExiting();
-	if (GetOpenRecord())
-		GetOpenRecord()->summary.active = NO_ENTRY;
 	LogEndedRecords();
 }
 
@@ -127,10 +124,11 @@ EnterFrame(Frame *frame)
 	UpdateTickerAround(frame);
 	if (record && IsWatchable())
 	{
-		ShowNewEntries(record);
+		ShowEntry(record, frame->entry);
 		SetRunningEntry(frame->entry);
-		if (IsProfiledRun(frame) && frame->query->desc->plannedstmt->parallelModeNeeded)
-			AnnounceParallelRun(frame->statement);
+		frame->has_announced = IsProfiledRun(frame) && frame->query->desc->plannedstmt->parallelModeNeeded;
+		if (frame->has_announced)
+			frame->earlier = AnnounceParallelRun(frame->statement == record->overflow ? NO_ENTRY : frame->statement);
 	}
 }
 
@@ -172,8 +170,8 @@ EndFrame(const Frame *frame, TimedNode *innermost, Outcome outcome)
 	Frame *outer = frame->outer;
 	int64 ns = CloseFrame(frame, innermost);
 
-	if (IsProfiledRun(frame) && frame->query->is_parallel && !IsParallelWorker() && IsWatchable())
-		AnnounceParallelRun(NO_ENTRY);
+	if (frame->has_announced)
+		RestoreAnnouncement(frame->earlier);
 	if (IsOutermostOfRecord(frame))
 		PauseStatement(frame, outcome);
 	else if (frame->record)
@@ -191,13 +189,18 @@ EndFrame(const Frame *frame, TimedNode *innermost, Outcome outcome)
 void
 LeaveFrame(Frame *frame)
 {
-	EndFrame(
-		frame, frame->query ? &frame->query->root : NULL, frame->is_utility ? OUTCOME_FINISHED : OUTCOME_SUSPENDED);
+	if (frame->record)
+		frame->record->summary.active = NO_ENTRY;
+	EndFrame(frame, frame->query ? &frame->query->root : NULL,
+		frame->is_utility && !frame->opens_cursor ? OUTCOME_FINISHED : OUTCOME_SUSPENDED);
 	if (frame->record && !IsOutermostOfRecord(frame))
 		RefreshIfDue();
 }
 
-/* The innermost frame to fail says where the statement stopped. */
+/*
+ * The innermost frame to fail says where the statement stopped. Its error was
+ * caught if another frame begins or returns, or if another error follows.
+ */
 static void
 BreakOffFrame(const Frame *frame, Outcome outcome, int sqlstate)
 {
@@ -206,7 +209,7 @@ BreakOffFrame(const Frame *frame, Outcome outcome, int sqlstate)
 
 	if (record)
 	{
-		if (record->summary.active == NO_ENTRY)
+		if (record->summary.active == NO_ENTRY || record->summary.sqlstate != sqlstate)
 			record->summary.active = innermost ? innermost->entry : frame->entry;
 		record->summary.sqlstate = sqlstate;
 		record->ran_plan |= !frame->is_utility;

@@ -147,6 +147,8 @@ LookAround(void)
 	{
 		ReserveWaits(frame->record);
 		SetRunningEntry(FindRunningEntry());
+		if (IsWatchable())
+			ShowEntry(frame->record, FindRunningEntry());
 		RefreshIfDue();
 	}
 	SetGuards();

@@ -50,8 +50,7 @@ PlanStatement(Query *query, const char *source, int options, ParamListInfo param
 		(frame.record == NULL && (IsParallelWorker() || !IsClientText(source))))
 		return next(query, source, options, params);
 	caller = frame.entry;
-	text = CutStatement(source, query->stmt_location, query->stmt_len);
-	text.first_in_message = frame.record == NULL && IsFirstStatement(&text);
+	text = CutPlannedStatement(&frame, source, query->stmt_location, query->stmt_len);
 	PlaceStatement(&frame, &text, &key, true);
 	frame.entry = EnsureEntry(frame.record, frame.statement, ENTRY_PLANNING, "Planning");
 	frame.record->entries[frame.entry].loops++;

@@ -33,7 +33,7 @@ ForgetQuery(void *arg)
 	AbandonFramesIfExiting();
 	if (query->own_record)
 	{
-		EndStatement(query->own_record);
+		EndStatement(query->own_record, false);
 		HoldRecord(&query->own_record, NULL);
 	}
 }
@@ -51,9 +51,7 @@ CreateTimedQuery(QueryDesc *desc, const Frame *outer)
 {
 	MemoryContext context = desc->estate->es_query_cxt;
 	TimingMode mode = timing_mode;
-	bool explained = outer && outer->explains &&
-		(outer->carried_text == desc->sourceText ||
-			(desc->sourceText && !strcmp(outer->carried_text, desc->sourceText)));
+	bool explained = Carries(outer, desc->sourceText) && outer->explains;
 	TimedQuery *query;
 
 	if (unlikely(IsParallelWorker()))
@@ -90,6 +88,19 @@ PortalHasMorePlans(const PlannedStmt *stmt)
 	return list_length(stmts) > 1 && llast(stmts) != stmt && list_member_ptr(stmts, stmt);
 }
 
+/* Of those plans, only the original knows where its text is. */
+static const PlannedStmt *
+FindLocatedPlan(const PlannedStmt *stmt)
+{
+	const ListCell *lc;
+
+	if (stmt->stmt_location < 0 && ActivePortal && list_member_ptr(ActivePortal->stmts, stmt))
+		foreach (lc, ActivePortal->stmts)
+			if (((const PlannedStmt *) lfirst(lc))->stmt_location >= 0)
+				return lfirst(lc);
+	return stmt;
+}
+
 /* Code generation is JIT's share of the start-up. */
 static void
 SetJitApart(Frame *frame, const QueryDesc *desc)
@@ -107,7 +118,7 @@ SetJitApart(Frame *frame, const QueryDesc *desc)
 
 /* The tail of a profiled start-up, while the frame keeps the record alive. */
 static void
-KeepPlace(Frame *frame, QueryDesc *desc, const StatementKey *key, int32 caller)
+KeepPlace(Frame *frame, QueryDesc *desc, const StatementText *text, const StatementKey *key, int32 caller)
 {
 	TimedQuery *query = CreateTimedQuery(desc, frame->outer);
 
@@ -117,6 +128,8 @@ KeepPlace(Frame *frame, QueryDesc *desc, const StatementKey *key, int32 caller)
 		return;
 	query->has_key = true;
 	query->key = *key;
+	query->text_location = text->length > 0 ? (int) (text->start - text->source) : -1;
+	query->text_length = text->length;
 	query->jit_seen_ns = frame->inner_ns > 0 ? JitTimeNs(desc->estate) : 0;
 	query->placed_in = frame->record->serial;
 	query->placed_under = caller;
@@ -142,6 +155,7 @@ static pg_noinline bool
 StartProfiledQuery(QueryDesc *desc, int eflags, ExecutorStart_hook_type next)
 {
 	const PlannedStmt *stmt = desc->plannedstmt;
+	const PlannedStmt *located = FindLocatedPlan(stmt);
 	StatementKey key = {0};
 	StatementText text;
 	PlanSurvey survey;
@@ -152,8 +166,7 @@ StartProfiledQuery(QueryDesc *desc, int eflags, ExecutorStart_hook_type next)
 	if (frame.record == NULL && !MayBeginProfile(desc))
 		return false;
 	caller = frame.entry;
-	text = CutStatement(desc->sourceText, stmt->stmt_location, stmt->stmt_len);
-	text.first_in_message = frame.record == NULL && !IsParallelWorker() && IsFirstStatement(&text);
+	text = CutPlannedStatement(&frame, desc->sourceText, located->stmt_location, located->stmt_len);
 	survey = SurveyPlan(stmt);
 	key.shape = survey.shape;
 	PlaceStatement(&frame, &text, &key, true);
@@ -164,7 +177,7 @@ StartProfiledQuery(QueryDesc *desc, int eflags, ExecutorStart_hook_type next)
 
 	CheckPlanForForeignCode(survey);
 	desc->instrument_options |= INSTRUMENT_TIMER;
-	IN_FRAME(&frame, next(desc, eflags); KeepPlace(&frame, desc, &key, caller));
+	IN_FRAME(&frame, next(desc, eflags); KeepPlace(&frame, desc, &text, &key, caller));
 	return true;
 }
 
@@ -190,7 +203,7 @@ EndOwnStatement(const TimedQuery *query)
 {
 	if (query->own_record == NULL)
 		return;
-	EndStatement(query->own_record);
+	EndStatement(query->own_record, true);
 	LogEndedRecords();
 }
 
@@ -271,7 +284,7 @@ FinishQuery(QueryDesc *desc, ExecutorFinish_hook_type next)
 	/* Only writable CTEs and AFTER triggers have work left. A foreign key's queries leave theirs to the outer one. */
 	if (is_ours &&
 		(desc->estate->es_auxmodifytables != NIL ||
-			(query->has_triggers && !(desc->estate->es_top_eflags & EXEC_FLAG_SKIP_TRIGGERS))))
+			(query->trigger_count > 0 && !(desc->estate->es_top_eflags & EXEC_FLAG_SKIP_TRIGGERS))))
 		FinishAsRun(query, next);
 	else
 		next(desc);

@@ -24,7 +24,6 @@
 static bool
 PlaceRun(Frame *frame, TimedQuery *query)
 {
-	const PlannedStmt *stmt = query->desc->plannedstmt;
 	int32 caller = frame->entry;
 	StatementText text;
 
@@ -42,7 +41,7 @@ PlaceRun(Frame *frame, TimedQuery *query)
 		return true;
 	}
 
-	text = CutStatement(query->desc->sourceText, stmt->stmt_location, stmt->stmt_len);
+	text = CutStatement(query->desc->sourceText, query->text_location, query->text_length);
 	if (!PlaceStatement(frame, &text, &query->key, profile_scope == PROFILE_ALL))
 		return false;
 	if (frame->outer == NULL || frame->outer->record == NULL)

@@ -8,7 +8,6 @@
 #include "port/atomics.h"
 
 #include "executor/state.h"
-#include "profile/slot.h"
 
 /* The wrappers' hot paths read copies of the innermost run's fields from here. */
 typedef struct Running

@@ -14,7 +14,7 @@
 
 #include "clock/watch.h"
 #include "executor/mode.h"
-#include "profile/record.h"
+#include "profile/slot.h"
 #include "profile/tally.h"
 
 /* What an Instrumentation holds. */
@@ -120,7 +120,7 @@ typedef struct TimedQuery
 	uint32 id_limit;
 	int32 node_count; /* with the root and the triggers */
 	int relations_seen[3];
-	bool has_triggers;
+	int trigger_count;
 
 	/* All runs together. */
 	int64 ns;
@@ -132,6 +132,8 @@ typedef struct TimedQuery
 	/* For the profile, if it started while one was being made. */
 	bool has_key;
 	StatementKey key;
+	int text_location;
+	int text_length;
 	Record *own_record; /* if a client's portal runs it */
 	uint64 placed_in;	/* a record's serial, in which the next two hold */
 	int32 placed_under;
@@ -171,12 +173,27 @@ typedef struct Frame
 
 	/* For a utility statement. */
 	const char *carried_text; /* plans with this source text are its own */
+	int carried_location;
+	int carried_length;
+	bool opens_cursor;
 	bool is_utility;
 	bool explains;
 	bool suspends_ticks;
 
 	bool quiet; /* waits are not sampled */
+
+	/* For a parallel run that can be watched. */
+	bool has_announced;
+	Announcement earlier;
 } Frame;
+
+/* Is a plan with this source text that of the utility statement in the frame, which may be NULL? */
+static inline bool
+Carries(const Frame *frame, const char *source)
+{
+	return frame && frame->carried_text && source &&
+		(frame->carried_text == source || strcmp(frame->carried_text, source) == 0);
+}
 
 /* Does the frame's time go to its nodes, and not to its one entry? */
 static inline bool

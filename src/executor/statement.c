@@ -31,12 +31,20 @@ static Record *expected;
 static TimestampTz expected_in; /* the transaction's start */
 
 static Record *open_record;
-static int64 resumed_ns;
 static int64 cpu_ns;
 static int64 cpu_read_ns;
 
 /* The start of the last message whose time before our first hook has been counted. */
 static TimestampTz counted_message;
+
+/* The client's statement that was parsed last. */
+static struct
+{
+	TimestampTz message;
+	const char *source; /* only to compare with */
+	int location;
+	int length;
+} parsed;
 
 static struct
 {
@@ -59,22 +67,44 @@ IsClientText(const char *source)
 	return source && debug_query_string && (source == debug_query_string || strcmp(source, debug_query_string) == 0);
 }
 
-/* Takes a statement's location and length as core has them. Other modules may pass a text that they do not fit. */
+/*
+ * Takes a statement's location and length as core has them. Other modules may pass
+ * a text that they do not fit. A rule's action and a worker's plan have none, and
+ * get no text rather than that of other statements, which may hold a password.
+ */
 StatementText
 CutStatement(const char *source, int location, int length)
 {
 	StatementText text = {.source = source, .start = source ? source : ""};
+	bool is_located;
 
-	if (location >= 0 && (source == debug_query_string || strnlen(text.start, location) == location))
-		text.start += source ? location : 0;
-	else
-		length = 0;
-	text.length = (int) (length > 0 ? strnlen(text.start, length) : strlen(text.start));
+	if (location < 0 && source == parsed.source && parsed.message == GetCurrentStatementStartTimestamp())
+	{
+		location = parsed.location;
+		length = parsed.length;
+	}
+	is_located = source && location >= 0 && (source == debug_query_string || strnlen(source, location) == location);
+	text.start += is_located ? location : 0;
+	text.length = (int) (is_located && length > 0 ? strnlen(text.start, length) : strlen(text.start));
 
 	while (text.length > 0 && scanner_isspace(text.start[0]))
 		text.start++, text.length--;
 	while (text.length > 0 && (scanner_isspace(text.start[text.length - 1]) || text.start[text.length - 1] == ';'))
 		text.length--;
+	if (!is_located && memchr(text.start, ';', text.length))
+		text.length = 0;
+	return text;
+}
+
+/* The plan within a utility statement does not know where in the source text that is. */
+StatementText
+CutPlannedStatement(const Frame *frame, const char *source, int location, int length)
+{
+	StatementText text = Carries(frame->outer, source)
+		? CutStatement(source, frame->outer->carried_location, frame->outer->carried_length)
+		: CutStatement(source, location, length);
+
+	text.first_in_message = frame->record == NULL && !IsParallelWorker() && IsFirstStatement(&text);
 	return text;
 }
 
@@ -87,10 +117,14 @@ IsFirstStatement(const StatementText *text)
 
 /* Over the extended protocol, parsing and its lock waits are a message of their own, which may reach no other hook. */
 void
-NoteParsed(const char *source)
+NoteParsed(const char *source, const Query *query)
 {
 	int64 us = GetCurrentTimestamp() - GetCurrentStatementStartTimestamp();
 
+	parsed.message = GetCurrentStatementStartTimestamp();
+	parsed.source = source;
+	parsed.location = query->stmt_location;
+	parsed.length = query->stmt_len;
 	if (us < SLOW_PARSE_US || GetCurrentStatementStartTimestamp() == counted_message ||
 		GetCurrentStatementStartTimestamp() == slow_parse.message)
 		return;
@@ -129,6 +163,7 @@ AddStatement(Record *record, int32 caller, uint64 key, const StatementText *text
 
 	if (index != record->overflow)
 		record->entries[index].role = role;
+	record->summary.has_several_roles |= role != record->entries[TOP_ENTRY].role;
 	return index;
 }
 
@@ -150,6 +185,8 @@ FindTopRecord(const StatementText *text, const StatementKey *key)
 	if (expected == NULL || expected->count == 0 || expected->entries[TOP_ENTRY].key != top_key ||
 		expected_in != GetCurrentTransactionStartTimestamp())
 	{
+		if (expected)
+			EndRecord(expected);
 		HoldRecord(&expected, NULL);
 		HoldRecord(&expected, NewRecord());
 		expected_in = GetCurrentTransactionStartTimestamp();
@@ -170,18 +207,6 @@ FindTopRecord(const StatementText *text, const StatementKey *key)
 	return expected;
 }
 
-/* Anyone can forge a hash, and must not get another role's plan under a statement of their own by it. */
-static int32
-FindStatementOfRole(const Record *record, int32 caller, uint64 *key, Oid role)
-{
-	int32 index;
-
-	while ((index = FindEntry(record, caller, *key)) != NO_ENTRY && index != record->overflow &&
-		(record->entries[index].kind != ENTRY_STATEMENT || record->entries[index].role != role))
-		*key = MixKey(*key, 1);
-	return index;
-}
-
 /*
  * The first shape to run takes the entry that the text alone leads to, which is
  * where planning starts out. An entry's shape is the key of its start-up.
@@ -190,13 +215,13 @@ static int32
 FindInnerStatement(Record *record, int32 caller, const StatementText *text, const StatementKey *key)
 {
 	uint64 entry_key = MixKey(key->text, key->role);
-	int32 index = FindStatementOfRole(record, caller, &entry_key, key->role);
+	int32 index = FindEntryOfRole(record, caller, &entry_key, ENTRY_STATEMENT, key->role);
 
 	if (index != NO_ENTRY && key->shape != 0 && record->entries[index].loops > 0 &&
 		FindEntry(record, index, key->shape) == NO_ENTRY)
 	{
 		entry_key = MixKey(entry_key, key->shape);
-		index = FindStatementOfRole(record, caller, &entry_key, key->role);
+		index = FindEntryOfRole(record, caller, &entry_key, ENTRY_STATEMENT, key->role);
 	}
 	return index != NO_ENTRY ? index : AddStatement(record, caller, entry_key, text, key->role);
 }
@@ -209,8 +234,6 @@ FindInnerStatement(Record *record, int32 caller, const StatementText *text, cons
 bool
 PlaceStatement(Frame *frame, const StatementText *text, StatementKey *key, bool may_begin)
 {
-	const char *carried = frame->outer ? frame->outer->carried_text : NULL;
-
 	if (!ProfilingIsOn() || (frame->record == NULL && !may_begin))
 		return false;
 	if (!OidIsValid(key->role))
@@ -224,9 +247,8 @@ PlaceStatement(Frame *frame, const StatementText *text, StatementKey *key, bool 
 		frame->record = FindTopRecord(text, key);
 		frame->statement = TOP_ENTRY;
 	}
-	else if (carried && text->source && frame->outer->statement != NO_ENTRY &&
-		frame->record->entries[frame->outer->statement].role == key->role &&
-		(carried == text->source || strcmp(carried, text->source) == 0))
+	else if (Carries(frame->outer, text->source) && frame->outer->statement != NO_ENTRY &&
+		frame->record->entries[frame->outer->statement].role == key->role)
 		frame->statement = frame->outer->statement;
 	else
 		frame->statement = FindInnerStatement(frame->record, frame->entry, text, key);
@@ -249,7 +271,7 @@ void
 ResumeStatement(Record *record, int64 now_ns)
 {
 	HoldRecord(&open_record, record);
-	resumed_ns = now_ns;
+	record->resumed_ns = now_ns;
 	if (now_ns - cpu_read_ns > CPU_READ_NS)
 	{
 		cpu_ns = ReadCpuClock();
@@ -264,7 +286,7 @@ void
 PauseStatement(const Frame *frame, Outcome outcome)
 {
 	Record *record = frame->record;
-	int64 ns = ReadSystemClock() - resumed_ns;
+	int64 ns = ReadSystemClock() - record->resumed_ns;
 
 	if (IsWatchable())
 	{
@@ -289,13 +311,13 @@ PauseStatement(const Frame *frame, Outcome outcome)
 	HoldRecord(&open_record, NULL);
 }
 
-/* Says that a query has nothing more to do. Its record ends, unless a utility statement or a rule has more. */
+/* Says that a query will do no more. Its record ends, unless a utility statement or a rule has more. */
 void
-EndStatement(Record *record)
+EndStatement(Record *record, bool finished)
 {
 	if (record == open_record || record == expected)
 		return;
-	if (record->summary.outcome == OUTCOME_SUSPENDED)
+	if (finished && record->summary.outcome == OUTCOME_SUSPENDED)
 		record->summary.outcome = OUTCOME_FINISHED;
 	EndRecord(record);
 }

@@ -18,9 +18,10 @@ typedef struct StatementText
 } StatementText;
 
 extern StatementText CutStatement(const char *source, int location, int length);
+extern StatementText CutPlannedStatement(const Frame *frame, const char *source, int location, int length);
 extern bool IsClientText(const char *source);
 extern bool IsFirstStatement(const StatementText *text);
-extern void NoteParsed(const char *source);
+extern void NoteParsed(const char *source, const Query *query);
 
 extern bool PlaceStatement(Frame *frame, const StatementText *text, StatementKey *key, bool may_begin);
 extern int32 EnsureStartUp(const Frame *frame, const StatementKey *key);
@@ -28,7 +29,7 @@ extern void StopExpecting(const Record *record);
 
 extern void ResumeStatement(Record *record, int64 now_ns);
 extern void PauseStatement(const Frame *frame, Outcome outcome);
-extern void EndStatement(Record *record);
+extern void EndStatement(Record *record, bool finished);
 extern void NoteReader(void);
 
 static inline bool

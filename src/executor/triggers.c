@@ -12,6 +12,9 @@
 #include "executor/count.h"
 #include "executor/triggers.h"
 
+/* Each inner statement searches them for the one that is running. Further ones are part of whatever fires them. */
+#define MAX_TRIGGERS 256
+
 static bool
 Writes(const PlanState *node, const ResultRelInfo *relation)
 {
@@ -43,7 +46,7 @@ AddTriggers(const Frame *frame, ResultRelInfo *relation)
 	TimedQuery *query = frame->query;
 	int count = relation->ri_TrigDesc && relation->ri_TrigInstrument ? relation->ri_TrigDesc->numtriggers : 0;
 
-	for (int i = 0; i < count; i++)
+	for (int i = 0; i < count && query->trigger_count < MAX_TRIGGERS; i++)
 	{
 		TimedNode *timed = MemoryContextAllocZero(query->desc->estate->es_query_cxt, sizeof(TimedNode));
 		bool after = TRIGGER_FOR_AFTER(relation->ri_TrigDesc->triggers[i].tgtype);
@@ -52,7 +55,7 @@ AddTriggers(const Frame *frame, ResultRelInfo *relation)
 		timed->instr = &relation->ri_TrigInstrument[i];
 		timed->parent = after ? &query->root : FindWriter(query, relation);
 		query->node_count++;
-		query->has_triggers = true;
+		query->trigger_count++;
 		ReserveTallies(query);
 		OpenTally(frame, timed);
 		AddUnwrappedChild(timed->parent, timed);

@@ -147,15 +147,18 @@ PlaceUtility(Frame *frame, const PlannedStmt *pstmt, const char *source, Process
 
 	/* A copy, because the statement may be deallocated while it runs. */
 	if (traits & CARRIES)
+	{
 		frame->carried_text = prepared ? pstrdup(prepared->query_string) : source;
+		frame->carried_location = prepared ? prepared->raw_parse_tree->stmt_location : pstmt->stmt_location;
+		frame->carried_length = prepared ? prepared->raw_parse_tree->stmt_len : pstmt->stmt_len;
+	}
 	if (context == PROCESS_UTILITY_SUBCOMMAND || !ProfilingIsOn() || (frame->record == NULL && !may_begin))
 		return;
 
 	text = CutStatement(source, pstmt->stmt_location, pstmt->stmt_len);
 	first_in_message = from_client && IsFirstStatement(&text);
 	if (prepared)
-		text = CutStatement(
-			prepared->query_string, prepared->raw_parse_tree->stmt_location, prepared->raw_parse_tree->stmt_len);
+		text = CutStatement(frame->carried_text, frame->carried_location, frame->carried_length);
 	else if (IsA(pstmt->utilityStmt, ExplainStmt) && ((const ExplainStmt *) pstmt->utilityStmt)->options)
 		SkipExplain(&text);
 	text.first_in_message = first_in_message;
@@ -176,6 +179,7 @@ RunUtility(PROCESS_UTILITY_PARAMS, ProcessUtility_hook_type next)
 
 	PrepareFrame(&frame);
 	frame.is_utility = true;
+	frame.opens_cursor = IsA(statement, DeclareCursorStmt);
 	frame.explains = ExplainsTimes(statement);
 	frame.suspends_ticks = !(TraitsOf(statement) & MAY_TICK);
 

@@ -160,6 +160,8 @@ Dispatch(PlanState *node)
 	{
 		check_stack_depth();
 		OpenTally(frame, timed);
+		if (run->profiled && IsWatchable())
+			ShowEntry(frame->record, timed->entry);
 		if (unlikely(frame->query->is_parallel))
 			RewrapParallelJoin(timed);
 		timed->key = WrapperKey(node, run->exact_wrapper.id);

@@ -56,7 +56,7 @@ AddBackend(Rows *rows, int pid)
 
 	BeginRow(rows);
 	sighting = WatchBackend(pid);
-	if (sighting.finding != FOUND_STATEMENT && sighting.finding != FOUND_NO_RIGHTS)
+	if (sighting.finding == FOUND_NO_BACKEND || sighting.finding == FOUND_NO_STATEMENT)
 	{
 		ClearRow(rows);
 		return false;
@@ -68,7 +68,7 @@ AddBackend(Rows *rows, int pid)
 	else
 	{
 		AddNulls(rows, 5);
-		AddText(rows, HIDDEN_LABEL);
+		AddText(rows, sighting.finding == FOUND_NO_RIGHTS ? HIDDEN_LABEL : NULL);
 	}
 	EndRow(rows);
 	return true;

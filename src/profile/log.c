@@ -13,6 +13,7 @@
 /* Of a longer profile, about this many lines are logged. */
 #define MAX_LOGGED_LINES 200
 #define MAX_LOGGED_LABEL 1024
+#define LOG_BYTES ((Size) 4 * MAX_LOGGED_LINES * MAX_LOGGED_LABEL)
 
 static int
 CompareSelfTimes(const void *a, const void *b, void *argument)
@@ -92,8 +93,8 @@ FormatProfile(const View *view)
 	return out.data;
 }
 
-void
-LogProfile(const Record *record)
+static void
+LogWholeProfile(const Record *record)
 {
 	MemoryContext scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tsc_instr log", ALLOCSET_DEFAULT_SIZES);
 	MemoryContext caller = MemoryContextSwitchTo(scratch);
@@ -110,4 +111,23 @@ LogProfile(const Record *record)
 	}
 	MemoryContextSwitchTo(caller);
 	MemoryContextDelete(scratch);
+}
+
+/* An error within an abort is dangerous, and lack of memory is the one that logging could raise. */
+void
+LogProfile(const Record *record)
+{
+	Size need = LOG_BYTES + 2 * record->count * sizeof(Line);
+	void *probe = record->summary.sqlstate == ERRCODE_OUT_OF_MEMORY ? NULL : palloc_extended(need, MCXT_ALLOC_NO_OOM);
+
+	if (probe)
+	{
+		pfree(probe);
+		LogWholeProfile(record);
+	}
+	else
+		ereport(LOG_SERVER_ONLY,
+			errmsg("duration: %.3f ms  profile: not logged, for lack of memory",
+				(double) record->summary.elapsed_ns / 1e6),
+			errhidestmt(true), errhidecontext(true));
 }

@@ -91,7 +91,13 @@ StoreText(Record *record, const char *text, int length)
 	uint32 offset = record->text_used;
 
 	if (length > MAX_LABEL_BYTES)
+	{
 		length = pg_mbcliplen(text, length, MAX_LABEL_BYTES);
+
+		/* The characters are the client's, and only an ASCII byte is sure to begin one. */
+		while (GetDatabaseEncoding() == PG_SQL_ASCII && length > 0 && IS_HIGHBIT_SET(text[length - 1]))
+			length--;
+	}
 	if (offset + length >= record->text_capacity)
 	{
 		uint32 capacity = Max(2 * record->text_capacity, offset + length + FIRST_TEXT_BYTES);
@@ -135,6 +141,21 @@ FindEntry(const Record *record, int32 parent, uint64 key)
 		return parent;
 	while (index != NO_ENTRY && (record->entries[index].key != key || record->entries[index].parent != parent))
 		index = record->entries[index].next_in_bucket;
+	return index;
+}
+
+/*
+ * Anyone can forge a hash, and must not get another role's plan under a statement
+ * of their own by it. Leaves in *key what to add the entry with, if there is none.
+ */
+int32
+FindEntryOfRole(const Record *record, int32 parent, uint64 *key, EntryKind kind, Oid role)
+{
+	int32 index;
+
+	while ((index = FindEntry(record, parent, *key)) != NO_ENTRY && index != record->overflow &&
+		(record->entries[index].kind != kind || record->entries[index].role != role))
+		*key = MixKey(*key, 1);
 	return index;
 }
 

@@ -93,7 +93,8 @@ typedef struct Summary
 	int sqlstate;
 	bool has_waits;		  /* ticks sampled them */
 	bool reached_foreign; /* which is why they did not */
-	bool spoiled;		  /* the cycle counter misbehaved, so nodes' times are unreliable */
+	bool has_several_roles;
+	bool spoiled; /* the cycle counter misbehaved, so nodes' times are unreliable */
 } Summary;
 
 typedef struct Record
@@ -114,7 +115,8 @@ typedef struct Record
 	uint32 text_capacity;
 
 	/* For the record's owner. */
-	uint64 serial; /* never repeats in a process */
+	uint64 serial;	  /* never repeats in a process */
+	int64 resumed_ns; /* when its clock last started, on the system clock */
 	int references;
 	bool ran_plan;	/* or is a DO or a CALL */
 	bool is_reader; /* it called a function that reads profiles */
@@ -129,6 +131,7 @@ extern void FreeRecord(Record *record);
 
 /* Past the limits, AddEntry returns the overflow entry, and FindEntry does so for that entry's children. */
 extern int32 FindEntry(const Record *record, int32 parent, uint64 key);
+extern int32 FindEntryOfRole(const Record *record, int32 parent, uint64 *key, EntryKind kind, Oid role);
 extern int32 AddEntry(Record *record, int32 parent, uint64 key, EntryKind kind, const char *label, int length);
 extern int32 EnsureEntry(Record *record, int32 parent, EntryKind kind, const char *label);
 extern void SetRemark(Record *record, int32 entry, const char *remark);

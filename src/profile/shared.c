@@ -13,7 +13,7 @@
 
 #define KILOBYTE 1024
 
-static int watch_memory_kb = 48;
+static int watch_memory_kb = 60;
 static char *slots;
 static int slot_count;
 

@@ -2,7 +2,7 @@
  * shared.h
  *	  The layout of shared memory: one slot for each PGPROC that can run a statement.
  *
- *	  | Slot | items, by rising id -->      free      <-- their waits and text |
+ *	  | Slot | items, by rising id; guests -->  free  <-- their waits and text |
  *
  * Only its process writes to a slot, and nobody locks it. The change counter is
  * odd during a change, and a copy is good if it was even and the same before and
@@ -51,13 +51,14 @@ typedef struct Slot
 	int64 cpu_ns; /* the owner's CPU clock at cpu_read_ns, or 0 */
 	int64 cpu_read_ns;
 
-	int32 parallel_statement; /* a leader's: the entry that runs its last_run, or NO_ENTRY */
+	Announcement announced; /* a leader's. Workers add to its count, and write nothing else here */
 	uint32 last_run;
 	ParallelRun works_for; /* a worker's. It stays when the worker has gone, as do the items */
 
 	int32 entry_count; /* in the record; those beyond item_count are left out */
 	int64 left_out_ns;
 	int32 item_count;
+	int32 sorted_count; /* the items beyond are guests: left-out entries that lead to the newest call */
 	uint32 free_end;
 	SlotItem items[FLEXIBLE_ARRAY_MEMBER];
 } Slot;

@@ -24,7 +24,11 @@
 /* Entries are ranked by their subtree's time, four ranks to each doubling. Calls in progress rank highest. */
 #define ACTIVE_RANK 255
 
+/* One such part of a slot is kept for guests, and a refresh leaves another for new entries. */
+#define SLOT_PARTS 8
+
 static Slot *my_slot;
+static uint32 sorted_free_end; /* without the guests */
 static uint64 shown_serial;	   /* of the record that the slot holds */
 static int64 shown_elapsed_ns; /* that record's time when it was last copied whole */
 static int64 refresh_due_ns;   /* on the coarse clock */
@@ -67,9 +71,32 @@ FindLeadersRun(void)
 	/* The leader wrote this before it launched us. */
 	number = SlotNumberOf(MyProc->lockGroupLeader);
 	leader = GetSlot(number);
-	if (!leader->is_open || leader->parallel_statement == NO_ENTRY)
+	if (!leader->is_open || leader->announced.statement == NO_ENTRY)
 		return (ParallelRun){0};
-	return (ParallelRun){number, leader->last_run};
+	return (ParallelRun){number, leader->announced.run};
+}
+
+static void
+EmptySlot(void)
+{
+	my_slot->entry_count = my_slot->item_count = my_slot->sorted_count = 0;
+	my_slot->left_out_ns = 0;
+	my_slot->free_end = sorted_free_end = SlotSize();
+}
+
+/* Says that all the items so far are regular ones. */
+static void
+KeepItems(void)
+{
+	my_slot->sorted_count = my_slot->item_count;
+	sorted_free_end = my_slot->free_end;
+}
+
+static void
+DropGuests(void)
+{
+	my_slot->item_count = my_slot->sorted_count;
+	my_slot->free_end = sorted_free_end;
 }
 
 static pg_noinline bool
@@ -90,18 +117,11 @@ TakeSlot(void)
 	my_slot->database = MyDatabaseId;
 	my_slot->encoding = GetDatabaseEncoding();
 	my_slot->works_for = run;
-	my_slot->item_count = 0;
-	my_slot->free_end = SlotSize();
+	EmptySlot();
 	EndChange();
+	if (run.number != 0)
+		__atomic_fetch_add(&GetSlot(run.leader)->announced.workers, 1, __ATOMIC_SEQ_CST);
 	return true;
-}
-
-static void
-EmptySlot(void)
-{
-	my_slot->entry_count = my_slot->item_count = 0;
-	my_slot->left_out_ns = 0;
-	my_slot->free_end = SlotSize();
 }
 
 static uint32
@@ -177,23 +197,27 @@ AddItem(Record *record, int32 id, const Entry *entry, const ItemSize *size)
 static void
 AddNewItems(Record *record)
 {
+	if (my_slot->entry_count == record->count)
+		return;
+	DropGuests();
 	for (int32 id = my_slot->entry_count; id < record->count; id++)
 	{
 		const Entry *entry = &record->entries[id];
 		ItemSize size = MeasureItem(record, entry);
 
-		if (size.bytes > FreeBytes())
+		if (size.bytes + SlotSize() / SLOT_PARTS > FreeBytes())
 			break;
 		if (id == TOP_ENTRY || FindItem(record, entry->parent))
 			AddItem(record, id, entry, &size);
 	}
+	KeepItems();
 	my_slot->entry_count = record->count;
 }
 
 static bool
 HoldsAllEntries(void)
 {
-	return my_slot->item_count == my_slot->entry_count;
+	return my_slot->sorted_count == my_slot->entry_count;
 }
 
 Position *
@@ -216,7 +240,7 @@ OpenSlot(Record *record, int64 now_ns, int64 cpu_ns)
 	my_slot->summary = record->summary;
 	my_slot->opened_ns = my_slot->cpu_read_ns = now_ns;
 	my_slot->cpu_ns = cpu_ns;
-	my_slot->parallel_statement = NO_ENTRY;
+	my_slot->announced.statement = NO_ENTRY;
 	my_slot->position.entry = Max(record->summary.active, TOP_ENTRY);
 	my_slot->position.wait_event = 0;
 	my_slot->is_open = true;
@@ -233,6 +257,9 @@ CloseSlot(void)
 {
 	if (my_slot)
 		my_slot->is_open = false;
+
+	/* A reader that still finds it open must not see the wait that follows the statement. */
+	pg_write_barrier();
 }
 
 static void
@@ -241,9 +268,10 @@ CopyFlags(const Summary *summary)
 	my_slot->summary.has_waits = summary->has_waits;
 	my_slot->summary.reached_foreign = summary->reached_foreign;
 	my_slot->summary.spoiled = summary->spoiled;
+	my_slot->summary.has_several_roles = summary->has_several_roles;
 }
 
-void
+static void
 ShowNewEntries(Record *record)
 {
 	const Summary *shown = &my_slot->summary;
@@ -256,6 +284,37 @@ ShowNewEntries(Record *record)
 	BeginChange();
 	AddNewItems(record);
 	CopyFlags(&record->summary);
+	EndChange();
+}
+
+/* A guest's earlier time is among what was left out. Returns whether it fitted. */
+static bool
+AddGuest(Record *record, int32 id)
+{
+	Entry guest = record->entries[id];
+	ItemSize size;
+
+	if (FindItem(record, id))
+		return true;
+	guest.self_ns = guest.workers_ns = 0;
+	guest.variance = 0;
+	guest.first_wait = NO_ENTRY;
+	size = MeasureItem(record, &guest);
+	if (id == TOP_ENTRY || !AddGuest(record, guest.parent) || size.bytes > FreeBytes())
+		return false;
+	AddItem(record, id, &guest, &size);
+	return true;
+}
+
+void
+ShowEntry(Record *record, int32 entry)
+{
+	ShowNewEntries(record);
+	if (likely(FindItem(record, entry)))
+		return;
+	BeginChange();
+	DropGuests();
+	AddGuest(record, entry);
 	EndChange();
 }
 
@@ -324,7 +383,7 @@ void
 RefreshSlot(Record *record, const Entry *current)
 {
 	uint8 *ranks = RankEntries(current, record->count, my_slot->position.entry);
-	uint32 room = (SlotSize() - sizeof(Slot)) / 8 * 7; /* the rest is for new entries */
+	uint32 room = (SlotSize() - sizeof(Slot)) / SLOT_PARTS * (SLOT_PARTS - 2);
 	int lowest = FindLowestRank(record, current, ranks, &room);
 	int64 cpu_ns = my_slot->cpu_ns > 0 ? 0 : ReadCpuClock();
 
@@ -345,6 +404,7 @@ RefreshSlot(Record *record, const Entry *current)
 		else
 			my_slot->left_out_ns += Max(entry->self_ns, 0);
 	}
+	KeepItems();
 	my_slot->entry_count = record->count;
 	CopyFlags(&record->summary);
 	if (cpu_ns > 0)
@@ -359,12 +419,21 @@ RefreshSlot(Record *record, const Entry *current)
 }
 
 void
-AnnounceParallelRun(int32 statement)
+RestoreAnnouncement(Announcement earlier)
 {
 	BeginChange();
-	my_slot->parallel_statement = statement;
-	my_slot->last_run = my_slot->last_run % PG_UINT32_MAX + 1;
+	my_slot->announced = earlier;
 	EndChange();
+}
+
+Announcement
+AnnounceParallelRun(int32 statement)
+{
+	Announcement earlier = my_slot->announced;
+
+	my_slot->last_run = my_slot->last_run % PG_UINT32_MAX + 1;
+	RestoreAnnouncement((Announcement){statement, my_slot->last_run, 0});
+	return earlier;
 }
 
 bool

@@ -15,6 +15,13 @@ typedef struct Position
 	volatile int64 wait_since;	/* system clock; every tick since has seen the same. Stored first */
 } Position;
 
+typedef struct Announcement
+{
+	int32 statement; /* or NO_ENTRY */
+	uint32 run;
+	uint32 workers; /* that have taken a slot for it */
+} Announcement;
+
 /* Called from _PG_init. Does nothing unless preloading. */
 extern void RequestSlots(void);
 extern bool ServerCanBeWatched(void);
@@ -33,8 +40,8 @@ extern bool ServerCanBeWatched(void);
 extern Position *OpenSlot(Record *record, int64 now_ns, int64 cpu_ns);
 extern void CloseSlot(void);
 
-/* Adds the entries that are new since the last call, as far as they fit, and the summary's flags. Cheap if none is. */
-extern void ShowNewEntries(Record *record);
+/* Adds the new entries as far as they fit, the summary's flags, and in any case this entry, which is about to run. */
+extern void ShowEntry(Record *record, int32 entry);
 
 /* Stores an entry's new caller. */
 extern void ShowCaller(const Record *record, int32 entry);
@@ -47,8 +54,10 @@ extern void ShowCaller(const Record *record, int32 entry);
 extern bool RefreshIsDue(void);
 extern void RefreshSlot(Record *record, const Entry *current);
 
-/* A leader says which statement entry runs a parallel plan, or NO_ENTRY. A worker asks whether to keep a record. */
-extern void AnnounceParallelRun(int32 statement);
+/* A leader says which statement entry runs a parallel plan, until it restores what it said before. A worker asks
+ * whether to keep a record. */
+extern Announcement AnnounceParallelRun(int32 statement);
+extern void RestoreAnnouncement(Announcement earlier);
 extern bool LeaderIsWatched(void);
 
 #endif

@@ -4,7 +4,9 @@
  */
 #include "postgres.h"
 
+#include "catalog/pg_authid.h"
 #include "miscadmin.h"
+#include "utils/acl.h"
 #include "utils/timestamp.h"
 
 #include "clock/system.h"
@@ -107,8 +109,11 @@ CompareIds(const void *id, const void *item)
 static int32
 IndexOfId(const Slot *slot, int32 id, int32 otherwise)
 {
-	const SlotItem *item = bsearch(&id, slot->items, slot->item_count, sizeof(SlotItem), CompareIds);
+	int32 sorted = Min(slot->sorted_count, slot->item_count);
+	const SlotItem *item = bsearch(&id, slot->items, sorted, sizeof(SlotItem), CompareIds);
 
+	for (int32 i = sorted; i < slot->item_count && item == NULL; i++)
+		item = slot->items[i].id == id ? &slot->items[i] : NULL;
 	return item ? (int32) (item - slot->items) : otherwise;
 }
 
@@ -151,11 +156,13 @@ RebuildEntry(Record *record, const Slot *slot, const SlotItem *item)
 	}
 }
 
+/* Their number would tell of statements that the reader may not see. */
 static int32
 AddLeftOutEntry(Record *record, const Slot *slot)
 {
 	int32 count = slot->entry_count - slot->item_count;
-	const char *label = psprintf("%d row%s left out", count, count > 1 ? "s" : "");
+	bool may_count = !slot->summary.has_several_roles || has_privs_of_role(GetUserId(), ROLE_PG_READ_ALL_STATS);
+	const char *label = may_count && count > 1 ? psprintf("%d rows left out", count) : "Some rows left out";
 	int32 index = AddEntry(record, TOP_ENTRY, LEFT_OUT_KEY, ENTRY_OTHER, label, (int) strlen(label));
 
 	record->entries[index].self_ns += slot->left_out_ns;
@@ -207,7 +214,7 @@ RebuildRecord(SlotSnapshot *snapshot)
 	for (int32 i = 0; i < record->count; i++)
 		if (record->entries[i].caller >= slot->item_count)
 			record->entries[i].caller = record->entries[i].parent;
-	if (slot->item_count < slot->entry_count)
+	if (Min(slot->sorted_count, slot->item_count) < slot->entry_count)
 		elsewhere = AddLeftOutEntry(record, slot);
 
 	record->summary = slot->summary;
@@ -215,6 +222,6 @@ RebuildRecord(SlotSnapshot *snapshot)
 	if (slot->is_open)
 		BringUpToDate(record, snapshot,
 			IndexOfId(slot, slot->position.entry, slot->position.entry == NO_ENTRY ? TOP_ENTRY : elsewhere));
-	snapshot->parallel_statement = IndexOfId(slot, slot->parallel_statement, NO_ENTRY);
+	snapshot->parallel_statement = IndexOfId(slot, slot->announced.statement, NO_ENTRY);
 	return record;
 }

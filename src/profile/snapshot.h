@@ -17,7 +17,7 @@ typedef struct SlotSnapshot
 	uint32 wait_event; /* 0 unless it is open and waiting */
 	int64 waited_ns;   /* 0 if that is not known */
 
-	/* Set by RebuildRecord: the entry for the slot's parallel_statement, or NO_ENTRY. */
+	/* Set by RebuildRecord: the entry for the slot's announced statement, or NO_ENTRY. */
 	int32 parallel_statement;
 } SlotSnapshot;
 

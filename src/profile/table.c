@@ -73,7 +73,7 @@ FindBreak(const char *text, int width)
 
 	while (text[length] != '\0')
 	{
-		int size = pg_encoding_mblen_bounded(GetDatabaseEncoding(), text + length);
+		int size = CharacterLength(text + length);
 
 		if (text[length] == ' ' && length > 0)
 		{

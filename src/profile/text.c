@@ -22,10 +22,17 @@ IsBlank(const char *character)
 		strncmp(character, "\xe2\x80\xa9", 3) == 0;
 }
 
+/* SQL_ASCII passes bytes through, which then have to make sense to the client. */
 static int
+TextEncoding(void)
+{
+	return GetDatabaseEncoding() == PG_SQL_ASCII ? pg_get_client_encoding() : GetDatabaseEncoding();
+}
+
+int
 CharacterLength(const char *character)
 {
-	return pg_encoding_mblen_bounded(GetDatabaseEncoding(), character);
+	return pg_encoding_mblen_bounded(TextEncoding(), character);
 }
 
 void
@@ -74,7 +81,7 @@ TextWidth(const char *text, int length)
 static int
 AppendConverted(StringInfo out, const char *text, int length, int encoding, Oid conversion)
 {
-	int ours = GetDatabaseEncoding();
+	int ours = TextEncoding();
 	int taken = 0;
 
 	if (OidIsValid(conversion))
@@ -86,7 +93,7 @@ AppendConverted(StringInfo out, const char *text, int length, int encoding, Oid 
 		return taken;
 	}
 
-	if (encoding == PG_SQL_ASCII)
+	if (encoding == PG_SQL_ASCII || encoding == ours)
 		taken = pg_encoding_verifymbstr(ours, text, length);
 	else
 		while (taken < length && !IS_HIGHBIT_SET(text[taken]))
@@ -98,12 +105,12 @@ AppendConverted(StringInfo out, const char *text, int length, int encoding, Oid 
 char *
 ImportText(const char *text, int encoding)
 {
-	int ours = GetDatabaseEncoding();
+	int ours = TextEncoding();
 	const char *end = text + strlen(text);
 	Oid conversion;
 	StringInfoData out;
 
-	if (encoding == ours || ours == PG_SQL_ASCII)
+	if ((encoding == ours && ours == GetDatabaseEncoding()) || ours == PG_SQL_ASCII)
 		return pstrdup(text);
 
 	conversion = FindDefaultConversionProc(encoding, ours);

@@ -14,6 +14,7 @@
 extern void AppendOneLine(StringInfo out, const char *text, int max_columns, int max_bytes);
 
 /* The columns that a line takes on a terminal. */
+extern int CharacterLength(const char *character);
 extern int TextWidth(const char *text, int length);
 
 /* Returns text from another database, in this one's encoding. What that lacks becomes a question mark. */

@@ -87,9 +87,12 @@ FindActivity(int pid)
 	return NULL;
 }
 
+/* It may just as well be a statement that is not profiled, and has run for long. So only the wait gets the row. */
 static Sighting
-WatchUnseenStatement(int pid, uint32 wait_event)
+WatchUnseenStatement(int pid, PGPROC *process)
 {
+	uint32 wait_event = *(const volatile uint32 *) &process->wait_event_info;
+	TimestampTz wait_start = (TimestampTz) pg_atomic_read_u64(&process->waitStart);
 	const PgBackendStatus *status = WaitsToBegin(wait_event) ? FindActivity(pid) : NULL;
 	Record *record;
 	const char *query;
@@ -108,6 +111,8 @@ WatchUnseenStatement(int pid, uint32 wait_event)
 	record->summary.outcome = OUTCOME_RUNNING;
 	record->summary.began = status->st_activity_start_timestamp;
 	record->summary.elapsed_ns = (GetCurrentTimestamp() - record->summary.began) * ONE_MICROSECOND;
+	record->entries[TOP_ENTRY].self_ns =
+		wait_start != 0 ? Max(wait_start - record->summary.began, 0) * ONE_MICROSECOND : record->summary.elapsed_ns;
 	return (Sighting){FOUND_STATEMENT, record, wait_event, true};
 }
 
@@ -123,7 +128,8 @@ WatchStatement(int number, SlotSnapshot *snapshot)
 
 	record = RebuildRecord(snapshot);
 	if (snapshot->parallel_statement != NO_ENTRY)
-		is_blocked |= MergeWorkers(record, snapshot->parallel_statement, (ParallelRun){number, slot->last_run});
+		is_blocked |= MergeWorkers(
+			record, snapshot->parallel_statement, (ParallelRun){number, slot->announced.run}, slot->announced.workers);
 	return (Sighting){FOUND_STATEMENT, record, snapshot->wait_event, is_blocked};
 }
 
@@ -131,7 +137,7 @@ WatchStatement(int number, SlotSnapshot *snapshot)
 Sighting
 WatchBackend(int pid)
 {
-	const PGPROC *process = BackendPidGetProc(pid);
+	PGPROC *process = BackendPidGetProc(pid);
 	SlotSnapshot snapshot;
 
 	if (process == NULL || SlotNumberOf(process) >= SlotCount())
@@ -143,7 +149,7 @@ WatchBackend(int pid)
 
 	if (snapshot.slot->is_open && snapshot.slot->pid == pid && snapshot.slot->item_count > 0)
 		return WatchStatement(SlotNumberOf(process), &snapshot);
-	return WatchUnseenStatement(pid, *(const volatile uint32 *) &process->wait_event_info);
+	return WatchUnseenStatement(pid, process);
 }
 
 char *

@@ -92,11 +92,12 @@ static int32
 EnsureCounterpart(Record *record, int32 parent, const Record *worker, const Entry *source)
 {
 	const char *label = worker->text + source->label;
-	int32 index = FindEntry(record, parent, source->key);
+	uint64 key = source->key;
+	int32 index = FindEntryOfRole(record, parent, &key, source->kind, source->role);
 
 	if (index != NO_ENTRY)
 		return index;
-	index = AddEntry(record, parent, source->key, source->kind, label, (int) strlen(label));
+	index = AddEntry(record, parent, key, source->kind, label, (int) strlen(label));
 	if (index != record->overflow)
 	{
 		record->entries[index].role = source->role;
@@ -162,9 +163,10 @@ WorksFor(const volatile Slot *slot, ParallelRun run)
 }
 
 bool
-MergeWorkers(Record *record, int32 statement, ParallelRun run)
+MergeWorkers(Record *record, int32 statement, ParallelRun run, uint32 workers)
 {
 	Merge merge = BeginMerge(record, statement);
+	uint32 complete = 0;
 	bool is_blocked = false;
 
 	for (int number = 0; number < SlotCount(); number++)
@@ -175,12 +177,16 @@ MergeWorkers(Record *record, int32 statement, ParallelRun run)
 		if (!WorksFor(GetSlot(number), run))
 			continue;
 		CHECK_FOR_INTERRUPTS();
-		if (TakeSlotSnapshot(number, &snapshot) && WorksFor(snapshot.slot, run) && snapshot.slot->item_count > 0)
+		if (TakeSlotSnapshot(number, &snapshot) && WorksFor(snapshot.slot, run))
 		{
-			MergeWorker(&merge, RebuildRecord(&snapshot));
+			if (snapshot.slot->item_count > 0 && snapshot.slot->items[0].entry.role == record->entries[statement].role)
+				MergeWorker(&merge, RebuildRecord(&snapshot));
+			complete += snapshot.slot->left_out_ns == 0;
 			is_blocked |= IsLockWait(snapshot.wait_event);
 		}
 		pfree(snapshot.slot);
 	}
+	if (complete < workers)
+		SetRemark(record, statement, "some of its workers' time and rows are missing until it ends");
 	return is_blocked;
 }

@@ -7,7 +7,8 @@
 
 #include "profile/snapshot.h"
 
-/* "statement" is the entry that runs the plan. Returns whether a worker is waiting for a lock. */
-extern bool MergeWorkers(Record *record, int32 statement, ParallelRun run);
+/* "statement" is the entry that runs the plan, and so many workers have begun. Returns whether a worker is waiting for
+ * a lock. */
+extern bool MergeWorkers(Record *record, int32 statement, ParallelRun run, uint32 workers);
 
 #endif

@@ -1,6 +1,5 @@
 """Watching the statements that people watch, from another connection."""
 
-import re
 import subprocess
 import time
 
@@ -238,7 +237,7 @@ def test_blocked_in_a_node_that_the_slot_does_not_hold(db, watcher):
     with waiting(db, "SELECT 1 FROM heavy UNION ALL " * 400 + STUCK, watcher):
         time.sleep(0.05)
         innermost = [row for row in Profile(watcher, db.pid).assert_adds_up().rows if row.active][-1]
-        assert re.fullmatch(r"Seq Scan on dims|\d+ rows left out", innermost.label) and innermost.self_ms >= 45
+        assert innermost.label == "Seq Scan on dims" and innermost.self_ms >= 45
         assert activity(watcher, db.pid).wait == "Timeout:PgSleep"
 
 
