@@ -1,19 +1,20 @@
 """Runs benchmark suites. Start it through "make bench", on an otherwise idle machine."""
 
 import argparse
-import shutil
-
-from harness import sandbox
+import time
 
 from . import report
 from .accuracy import accuracy
-from .fixed_costs import instructions, lookups, memory, startup
-from .overhead import agreement, freund, overhead, parallel, scale, shapes, slow_clock
+from .fixed_costs import cursor, instructions, lookups, startup
+from .memory import memory, profile_size, shared_memory
+from .method import Rounds
+from .overhead import agreement, freund, long_plans, overhead, parallel, shapes, slow_clock, slow_clock_long
+from .profiling import pgbench, profile
 
 SUITES = {
     suite.__name__: suite
-    for suite in (overhead, shapes, parallel, slow_clock, scale, freund, agreement)
-    + (lookups, instructions, startup, memory, accuracy)
+    for suite in (overhead, long_plans, shapes, parallel, slow_clock, slow_clock_long, accuracy, agreement)
+    + (lookups, startup, profile, pgbench, memory, profile_size, shared_memory, cursor, instructions, freund)
 }
 
 
@@ -21,10 +22,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         prog="make bench ARGS=",
         formatter_class=argparse.RawDescriptionHelpFormatter,
-        epilog="suites:\n" + "".join(f"  {name:14}{suite.__doc__}\n" for name, suite in SUITES.items()),
+        epilog="suites:\n" + "".join(f"  {name:17}{suite.__doc__}\n" for name, suite in SUITES.items()),
     )
     parser.add_argument("suites", nargs="*", default=["overhead"], help='default: overhead; or "all"')
-    parser.add_argument("--rounds", type=int, default=40, help="default: 40")
+    parser.add_argument("--time", type=float, default=1, metavar="FACTOR", help="multiplies each measurement's time")
+    parser.add_argument("--rounds", type=int, default=400, help="the most that a measurement runs; default: 400")
     parser.add_argument("--write", action="store_true", help="put the results into docs/benchmark.md")
     args = parser.parse_args()
 
@@ -33,13 +35,17 @@ def main() -> None:
         parser.error(f"the suites are: {', '.join(SUITES)}, all")
     if args.rounds < 1:
         parser.error("--rounds must be at least 1")
+    if not args.time > 0:
+        parser.error("--time must be above 0")
 
     for name in names:
-        table = SUITES[name](args.rounds)
-        shutil.rmtree(sandbox() / "clusters" / name)
-        print(f"\n{name}: {SUITES[name].__doc__}\n\n{report.markdown(table)}", flush=True)
+        began = time.monotonic()
+        rounds = Rounds(args.rounds, args.time)
+        table = SUITES[name](rounds)
+        print(f"\n{name}, in {time.monotonic() - began:.0f} s: {SUITES[name].__doc__}\n")
+        print(report.section(table, rounds.counts), flush=True)
         if args.write:
-            report.write(name, table)
+            report.write(name, table, rounds.counts)
 
 
 main()

@@ -4,21 +4,23 @@ The truth comes from perf, on the plain query: the share of stack samples that
 have the node's function in them. It needs PostgreSQL 18 with its symbols.
 """
 
+import json
 import re
 import subprocess
 from dataclasses import dataclass
+from functools import partial
 from math import ceil
 from statistics import mean, median
 
 from harness import Cluster, find, sandbox, total_ms
 
-from . import workloads
-from .method import Table, progress, seconds, start
+from .method import PLAIN, Rounds, Table, Variant, auto_explained, explained, lengthen, progress, start
+from .workloads import repeated
 
 
 @dataclass(frozen=True)
 class Case:
-    query: str  # refers to g, so that all of it runs again for each g
+    query: str  # refers to g, so that it can be repeated
     node: str
     functions: str
 
@@ -44,22 +46,36 @@ CASES = {
     ),
 }
 
-# The plain query's seconds, and the runs of exact and of sampled modes as a share of the rounds.
-LENGTHS = {"40 ms": (0.04, 0.5, 1), "1 s": (1, 0.075, 0.5), "10 s": (10, 0.025, 0.1)}
+PLAN_AS_NOTICE = {
+    "auto_explain.log_level": "notice",
+    "auto_explain.log_format": "json",
+    "auto_explain.log_min_duration": 0,
+}
 
+VARIANTS = {
+    "stock": explained("off"),
+    "tsc": explained("tsc"),
+    "auto, auto_explain": Variant({**auto_explained("auto").settings, **PLAN_AS_NOTICE}),
+    "auto, BUFFERS": explained("auto", buffers=True),
+    "auto": explained("auto"),
+}
 
-def repeated(case: Case, times: int) -> str:
-    return f"SELECT sum(x) FROM generate_series(1, {times}) g, LATERAL ({case.query}) q(x)"
+# The plain query's seconds, the seconds to spend on each case, and the variants to spend them on.
+LENGTHS = {
+    "40 ms": (0.04, 12, list(VARIANTS)),
+    "1 s": (1, 20, ["auto, BUFFERS", "auto"]),
+    "10 s": (10, 12, ["auto"]),
+}
 
 
 def true_share(cluster: Cluster, case: Case) -> float:
     data = str(sandbox() / "perf.data")
     record = ["perf", "record", "-q", "-e", "cpu-clock", "-F", "2000", "--call-graph", "dwarf,4096", "-o", data]
     with cluster.connect() as session:
-        session.run(repeated(case, 1))
-        with subprocess.Popen([*record, "-p", str(session.pid), "sleep", "2"]) as perf:
+        PLAIN.time(session, repeated(case.query, 1))
+        with subprocess.Popen([*record, "-p", str(session.pid), "sleep", "1"]) as perf:
             while perf.poll() is None:
-                session.run(repeated(case, 10))
+                session.run(repeated(case.query, 5))
     stacks = subprocess.check_output(["perf", "script", "-i", data, "-F", "ip,sym", "--no-inline"], text=True)
     samples = stacks.split("\n\n")
     in_plan = [stack for stack in samples if "ExecAgg" in stack]
@@ -71,31 +87,36 @@ def true_share(cluster: Cluster, case: Case) -> float:
     return 100 * len(in_node) / len(in_plan)
 
 
-def reported_share(cluster: Cluster, case: Case, mode: str, times: int) -> float:
+def reported_share(cluster: Cluster, case: Case, variant: Variant, sql: str) -> float:
     """Each run has a new process, because memory layout alone moves a tight plan's shares."""
     with cluster.connect() as session:
-        session.set_mode(mode)
-        session.run(repeated(case, 1))
-        plan = session.explain(repeated(case, times), "BUFFERS off")
+        variant.time(session, repeated(case.query, 1))
+        if variant.options:
+            plan = session.value(f"EXPLAIN ({variant.options}, FORMAT JSON) {sql}")[0]
+        else:
+            session.run(sql)
+            notice = [text for text in session.notices if '"Plan"' in text][-1]
+            plan, _ = json.JSONDecoder().raw_decode(notice, notice.index("{"))
     return 100 * total_ms(find(plan, case.node)) / total_ms(plan["Plan"])
 
 
-def accuracy(rounds: int) -> Table:
+def summarize(shares: list[float], truth: float) -> str:
+    errors = sorted(abs(share - truth) for share in shares)
+    return f"{median(errors):.1f} / {errors[ceil(0.95 * len(errors)) - 1]:.1f}"
+
+
+def accuracy(rounds: Rounds) -> Table:
     """error in a node's share of the time, in points: median, and 95th percentile (needs perf)"""
-    table = [["node", "true share", "length", "stock", "tsc", "sampled"]]
-    with start("accuracy", workloads.SHOP_DATA, "CREATE TABLE few AS SELECT key FROM big LIMIT 50000") as cluster:
+    table = [["node", "true share", "length", "runs", *VARIANTS]]
+    with start() as cluster:
         for label, case in CASES.items():
             progress(f"{label}: perf")
-            truth = mean(true_share(cluster, case) for _ in range(4))
-            with cluster.connect() as session:
-                once = median(seconds(session, repeated(case, 1)) for _ in range(9))
-
-            for length, (target, exact_runs, sampled_runs) in LENGTHS.items():
-                times = max(round(target / once), 1)
-                table.append([label, f"{truth:.0f}%", length])
-                for mode, runs in (("off", exact_runs), ("tsc", exact_runs), ("sampled", sampled_runs)):
-                    progress(f"{label}: {length}, {mode}")
-                    shares = [reported_share(cluster, case, mode, times) for _ in range(ceil(runs * rounds))]
-                    errors = sorted(abs(share - truth) for share in shares)
-                    table[-1].append(f"{median(errors):.1f} / {errors[ceil(0.95 * len(errors)) - 1]:.1f}")
+            truth = mean(true_share(cluster, case) for _ in range(min(rounds.most, 4)))
+            for length, (target, budget, names) in LENGTHS.items():
+                with cluster.connect() as session:
+                    sql = lengthen(session, case.query, target)
+                runs = {name: partial(reported_share, cluster, case, VARIANTS[name], sql) for name in names}
+                shares = rounds.run(f"{label}, {length}", runs, budget, warm_up=False)
+                errors = [summarize(shares[name], truth) if name in shares else "" for name in VARIANTS]
+                table.append([label, f"{truth:.0f}%", length, str(len(shares["auto"])), *errors])
     return table

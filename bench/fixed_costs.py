@@ -4,57 +4,83 @@ import re
 import subprocess
 from functools import partial
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 
-from harness import AUTO_EXPLAIN, Cluster, Session, as_server_user, find
+from harness import Cluster, Session, as_server_user, find
 
 from . import workloads
-from .method import Table, in_rounds, median_ratio, progress, seconds, start
-
-LOOKUP_LOOP = "DO $$ BEGIN FOR i IN 1..2000 LOOP PERFORM grp FROM dim WHERE id = i % 1000; END LOOP; END $$"
-
-QUERY_MIX = """
-DO $$ BEGIN
-    FOR i IN 1..{} LOOP
-        BEGIN
-            PERFORM sum(1 / (g - 2 * (i % 2))) FROM generate_series(1, CASE WHEN i % 100 = 0 THEN 30000 ELSE 3 END) g;
-        EXCEPTION WHEN division_by_zero THEN END;
-    END LOOP;
-END $$"""
+from .method import PLAIN, PROFILED, Result, Rounds, Table, Variant, auto_explained, fixed, progress, seconds, start
 
 
-def lookups(rounds: int) -> Table:
+def lookups(rounds: Rounds) -> Table:
     """one-row lookups under auto_explain, against stock timing"""
-    modes = {"stock": "off", "stock (control)": "off"} | {m: m for m in ("system", "tsc_ordered", "tsc", "sampled")}
-    with start("lookups") as cluster, cluster.connect() as session:
-        session.run(f"LOAD 'auto_explain'; PREPARE lookup AS {workloads.LOOKUP}")
-        session.set(AUTO_EXPLAIN)
+    variants = {
+        "stock": auto_explained("off"),
+        "stock (control)": auto_explained("off"),
+        **{mode: auto_explained(mode) for mode in ("tsc", "sampled", "auto")},
+        "stock, BUFFERS": auto_explained("off", buffers=True),
+        "auto, BUFFERS": auto_explained("auto", buffers=True),
+    }
+    with start() as cluster, cluster.connect() as session:
+        session.run(f"PREPARE lookup AS {workloads.LOOKUP}")
 
-        def from_client(mode: str) -> float:
-            session.set_mode(mode)
-            return median(seconds(session, "EXECUTE lookup") for _ in range(100))
+        def from_client(variant: Variant) -> float:
+            variant.apply(session)
+            return median(seconds(session, "EXECUTE lookup") for _ in range(50))
 
-        def in_loop(mode: str) -> float:
-            session.set_mode(mode)
-            return seconds(session, LOOKUP_LOOP) / 2000
+        def in_loop(variant: Variant) -> float:
+            return variant.time(session, workloads.lookup_loop(1000)) / 1000
 
         results = [
-            in_rounds("lookups", {name: partial(run, mode) for name, mode in modes.items()}, 10 * rounds)
+            Result(rounds.run("lookups", {name: partial(run, variant) for name, variant in variants.items()}, 11))
             for run in (from_client, in_loop)
         ]
 
     table = [["variant", "from a client, µs", "ratio", "in a PL/pgSQL loop, µs", "ratio"]]
-    for name in modes:
+    for name in variants:
+        stock = "stock, BUFFERS" if "BUFFERS" in name else "stock"
         table.append([name])
-        for times in results:
-            table[-1] += [f"{1e6 * median(times[name]):.2f}", f"{median_ratio(times[name], times['stock']):.3f}"]
+        for result in results:
+            table[-1] += [f"{1000 * result.ms(name):.2f}", f"{result.slowdown(name, stock):.3f}"]
     return table
+
+
+def cursor(rounds: Rounds) -> Table:
+    """microseconds to fetch one row from a cursor over many partitions"""
+    variants = {
+        "plain": PLAIN,
+        "stock auto_explain": auto_explained("off"),
+        "auto, auto_explain": auto_explained("auto"),
+        "profile = all": PROFILED,
+    }
+
+    def fetch(session: Session, variant: Variant, name: str) -> float:
+        variant.apply(session)
+        took = mean(seconds(session, f'FETCH 1 FROM "{name}"') for _ in range(40))
+        if not session.run(f'FETCH 1 FROM "{name}"'):
+            session.run(f'MOVE ABSOLUTE 0 IN "{name}"')
+        return took
+
+    with start(data=workloads.PARTITIONS) as cluster, cluster.connect() as session:
+        session.run("BEGIN")
+        runs = {}
+        for count in workloads.PARTITION_COUNTS:
+            for name, variant in variants.items():
+                variant.time(session, f'DECLARE "{count} {name}" SCROLL CURSOR FOR TABLE parts{count}')
+                runs[f"{count} {name}"] = partial(fetch, session, variant, f"{count} {name}")
+        result = Result(rounds.run("cursor", runs, 3))
+
+    return [["partitions", *variants]] + [
+        [f"{count:,}", *fixed((1000 * result.ms(f"{count} {name}") for name in variants), 1)]
+        for count in workloads.PARTITION_COUNTS
+    ]
 
 
 def count_instructions(data: Path, libraries: str, script: str, *options: str) -> int:
     """Runs statements, one a line, in a single-user server under callgrind."""
     valgrind = ["valgrind", "--tool=callgrind", "--callgrind-out-file=/dev/null", *options]
-    server = ["postgres", "--single", "-D", str(data), "-c", f"shared_preload_libraries={libraries}", "postgres"]
+    server = ["postgres", "--single", "-D", str(data), "-c", f"shared_preload_libraries={libraries}"]
+    server += ["-c", "session_preload_libraries=", "postgres"]
     log = subprocess.run(as_server_user(valgrind + server), input=script, text=True, capture_output=True).stderr
     collected = re.search(r"Collected : (\d+)", log)
     if not collected or "ERROR" in log:
@@ -62,28 +88,29 @@ def count_instructions(data: Path, libraries: str, script: str, *options: str) -
     return int(collected[1])
 
 
-def instructions(_rounds: int) -> Table:
-    """instructions of an uninstrumented lookup, and of attaching to large plans"""
-    partitions = [
-        f"CREATE TABLE parts{n} (key int) PARTITION BY LIST (key);"
-        + "".join(f"CREATE TABLE parts{n}_{i} PARTITION OF parts{n} FOR VALUES IN ({i});" for i in range(n))
-        for n in (500, 5000)
-    ]
-    with start("instructions", *partitions) as cluster:
-        data = cluster.data
+def instructions(_rounds: Rounds) -> Table:
+    """instructions of a lookup, and of attaching to large plans (needs valgrind)"""
+    with start() as tables, start(data=workloads.PARTITIONS) as partitions:
+        pass  # a single-user server needs them stopped
 
-    table = [["work", "instructions"]]
-    for label, libraries in (("without the library", ""), ("with the library", "pg_tsc_instr")):
-        progress(f"instructions: {label}")
-        prepare = f"PREPARE lookup AS {workloads.LOOKUP}\n"
-        counts = [count_instructions(data, libraries, prepare + "EXECUTE lookup\n" * n) for n in (0, 1000, 3000)]
-        table.append([f"a prepared lookup, not instrumented, {label}", f"{(counts[2] - counts[1]) / 2000:,.0f}"])
-    for n in (500, 5000):
+    def per_lookup(libraries: str, setup: str = "") -> float:
+        progress("instructions: lookups")
+        setup += f"PREPARE lookup AS {workloads.LOOKUP}\n"
+        few, many = (count_instructions(tables.data, libraries, setup + "EXECUTE lookup\n" * n) for n in (1000, 3000))
+        return (many - few) / 2000
+
+    stock = per_lookup("")
+    added = {
+        "added by the library, neither timed nor profiled": per_lookup("pg_tsc_instr") - stock,
+        "added by profile = all": per_lookup("pg_tsc_instr", "SET pg_tsc_instr.profile = 'all'\n") - stock,
+    }
+    counts = {"a prepared lookup, without the library": stock, **added}
+    for n in workloads.PARTITION_COUNTS:
         progress(f"instructions: {n} partitions")
-        script = f"EXPLAIN ANALYZE SELECT * FROM parts{n}\n"
-        count = count_instructions(data, "pg_tsc_instr", script, "--toggle-collect=AttachWrappers")
-        table.append([f"attaching to a plan of {n:,} partitions", f"{count:,}"])
-    return table
+        counts[f"attaching to a plan of {n:,} partitions, under EXPLAIN ANALYZE"] = count_instructions(
+            partitions.data, "pg_tsc_instr", f"EXPLAIN ANALYZE TABLE parts{n}\n", "--toggle-collect=AttachWrappers"
+        )
+    return [["work", "instructions"], *([work, f"{count:,.0f}"] for work, count in counts.items())]
 
 
 def first_query(cluster: Cluster, load: str, mode: str) -> float:
@@ -97,14 +124,14 @@ def sleep_error(session: Session) -> float:
     return float(abs(find(plan, "Result")["Actual Total Time"] / plan["Execution Time"] - 1))
 
 
-def startup(rounds: int) -> Table:
+def startup(rounds: Rounds) -> Table:
     """what a new connection or worker pays, and how exact its first long time is"""
     load = "LOAD 'pg_tsc_instr'; "
     steps = {"stock": ("", "off"), "loaded": (load, "off"), "calibrated": (load, "auto")}
-    with start("startup", preload="") as cluster:
-        times = in_rounds("startup", {name: partial(first_query, cluster, *how) for name, how in steps.items()}, rounds)
+    with start("shared_preload_libraries = ''", "session_preload_libraries = ''") as cluster:
+        times = rounds.run("startup", {name: partial(first_query, cluster, *how) for name, how in steps.items()}, 2)
         errors = []
-        for _ in range(5):
+        for _ in range(3):
             with cluster.connect() as session:
                 session.run(f"{load}SELECT pg_sleep(0)")
                 errors.append(sleep_error(session))
@@ -116,22 +143,5 @@ def startup(rounds: int) -> Table:
         ["in a new connection", "measured"],
         ["loading the library", added("loaded")],
         ["loading it, and calibrating for the first timed query", added("calibrated")],
-        ["a node's one-second sleep against Execution Time, worst of 5", f"{100 * max(errors):.3f}%"],
+        ["a node's one-second sleep against Execution Time, worst of 3", f"{100 * max(errors):.3f}%"],
     ]
-
-
-def memory(_rounds: int) -> Table:
-    """a backend's memory over 100,000 instrumented queries, half of them failing"""
-    table = [["mode", "queries", "memory contexts, bytes", "private resident memory, kB"]]
-    with start("memory") as cluster:
-        for mode in ("auto", "sampled"):
-            with cluster.connect() as session:
-                session.run("LOAD 'auto_explain'")
-                session.set(AUTO_EXPLAIN | {"pg_tsc_instr.mode": mode})
-                for batch in range(1, 101):
-                    session.run(QUERY_MIX.format(1000))
-                    contexts = session.value("SELECT sum(used_bytes) FROM pg_backend_memory_contexts")
-                    resident = Path(f"/proc/{session.pid}/status").read_text().split("RssAnon:")[1].split()[0]
-                    if batch in (10, 100):
-                        table.append([mode, f"{1000 * batch:,}", f"{contexts:,}", resident])
-    return table

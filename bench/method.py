@@ -3,11 +3,12 @@
 import random
 import sys
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from statistics import median
 from typing import Callable, Iterable, Mapping, Sequence
 
-from harness import Cluster, Session
+from harness import AUTO_EXPLAIN, Cluster, Session, sandbox
 
 from . import workloads
 
@@ -21,35 +22,56 @@ SETTINGS = [
     "autovacuum = off",
     "max_locks_per_transaction = 256",
     "max_wal_size = 10GB",
+    "shared_preload_libraries = pg_tsc_instr",
+    "session_preload_libraries = auto_explain",
 ]
-PRELOAD = "shared_preload_libraries = pg_tsc_instr"
 
 
 @dataclass(frozen=True)
 class Variant:
-    mode: str = "off"
-    options: str = ""  # of EXPLAIN; the plain query has none
+    """A way to run a statement. Settings that it does not name have their defaults."""
+
+    settings: Mapping[str, object]
+    options: str = ""  # of EXPLAIN, if that is used
+
+    def apply(self, session: Session) -> None:
+        session.run("RESET ALL")
+        session.set(self.settings)
+
+    def time(self, session: Session, sql: str) -> float:
+        self.apply(session)
+        return seconds(session, f"EXPLAIN ({self.options}) {sql}" if self.options else sql)
+
+
+PLAIN = Variant({"pg_tsc_instr.mode": "off"})
+PROFILED = Variant({"pg_tsc_instr.profile": "all"})
 
 
 def explained(mode: str, buffers: bool = False, timing: bool = True) -> Variant:
-    return Variant(mode, f"ANALYZE, BUFFERS {buffers}, TIMING {timing}")
+    return Variant({"pg_tsc_instr.mode": mode}, f"ANALYZE, BUFFERS {buffers}, TIMING {timing}")
+
+
+def auto_explained(mode: str, buffers: bool = False) -> Variant:
+    return Variant({"pg_tsc_instr.mode": mode, "auto_explain.log_buffers": buffers, **AUTO_EXPLAIN})
 
 
 def progress(text: str) -> None:
     """Rewrites one line on a terminal, and elsewhere adds a line now and then."""
     if sys.stderr.isatty():
         print(f"\r\033[K{text}\r", end="", file=sys.stderr, flush=True)
-    elif text and ("round" not in text or "0 of" in text):
+    elif text and (": round" not in text or text.endswith(": round 1")):
         print(text, file=sys.stderr, flush=True)
 
 
-def start(name: str, *data: str, preload: str = PRELOAD, fake: Mapping[str, object] | None = None) -> Cluster:
-    """Starts a cluster with the basic tables and any others."""
-    progress(f"{name}: loading data")
-    cluster = Cluster(name, [*SETTINGS, preload], fake)
-    with cluster.connect() as session:
-        for sql in (workloads.BASIC_DATA, *data, "VACUUM FREEZE ANALYZE", "CHECKPOINT"):
-            session.run(sql)
+def start(*settings: str, data: workloads.Data = workloads.TABLES, fake: Mapping[str, object] | None = None) -> Cluster:
+    """Starts a server on some data, which the first suite to ask for it loads."""
+    is_new = not (sandbox() / "clusters" / data.name).exists()
+    cluster = Cluster(data.name, [*SETTINGS, *settings], fake)
+    if is_new:
+        progress(f"loading {data.name}")
+        with cluster.connect() as session:
+            for sql in ("CREATE EXTENSION pg_tsc_instr", *data.statements, "VACUUM FREEZE ANALYZE", "CHECKPOINT"):
+                session.run(sql)
     return cluster
 
 
@@ -59,15 +81,10 @@ def seconds(session: Session, sql: str) -> float:
     return time.perf_counter() - begin
 
 
-def in_rounds(label: str, runs: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
-    """Calls each function once a round in shuffled order, after a round to warm up."""
-    results: dict[str, list[float]] = {name: [] for name in runs}
-    for number in range(rounds + 1):
-        progress(f"{label}: round {number} of {rounds}")
-        for name in random.sample(list(runs), len(runs)):
-            results[name].append(runs[name]())
-    progress("")
-    return {name: values[1:] for name, values in results.items()}
+def lengthen(session: Session, query: str, target: float) -> str:
+    """Repeats a query that refers to g, so that the plain statement takes about so many seconds."""
+    once = median(PLAIN.time(session, workloads.repeated(query, 1)) for _ in range(5))
+    return workloads.repeated(query, max(round(target / once), 1))
 
 
 def median_ratio(values: Sequence[float], baseline: Sequence[float]) -> float:
@@ -76,30 +93,55 @@ def median_ratio(values: Sequence[float], baseline: Sequence[float]) -> float:
 
 @dataclass
 class Result:
-    ms: dict[str, float]
-    slowdown: dict[str, float]
+    """The seconds of each variant in each round. One of them is "plain"."""
 
-    def left(self, name: str, stock: str = "stock") -> float:
+    times: dict[str, list[float]]
+
+    def ms(self, name: str = "plain") -> float:
+        return 1000 * median(self.times[name])
+
+    def slowdown(self, name: str, baseline: str = "plain") -> float:
+        return median_ratio(self.times[name], self.times[baseline])
+
+    def left(self, name: str, stock: str) -> float:
         """The share of stock's overhead that a variant leaves."""
-        return (self.slowdown[name] - 1) / (self.slowdown[stock] - 1)
+        return (self.slowdown(name) - 1) / (self.slowdown(stock) - 1)
 
 
-def compare(session: Session, label: str, sql: str, variants: Mapping[str, Variant], rounds: int) -> Result:
-    """Times variants of a query against the plain one, which also runs as "control"."""
+@dataclass
+class Rounds:
+    """Runs a suite's measurements, each for as many rounds as fit its time, and remembers how many that was."""
 
-    def runner(variant: Variant) -> Callable[[], float]:
-        def run() -> float:
-            session.set_mode(variant.mode)
-            return seconds(session, f"EXPLAIN ({variant.options}) {sql}" if variant.options else sql)
+    most: int
+    time_factor: float
+    counts: list[int] = field(default_factory=list)
 
-        return run
+    def run(
+        self, label: str, runs: Mapping[str, Callable[[], float]], budget: float, warm_up: bool = True
+    ) -> dict[str, list[float]]:
+        """Calls each function once a round in shuffled order. The budget is in seconds; one round is always run."""
+        begin = time.monotonic()
+        if warm_up:
+            for run in runs.values():
+                run()
 
-    everything = {"plain": Variant(), "control": Variant(), **variants}
-    times = in_rounds(label, {name: runner(variant) for name, variant in everything.items()}, rounds)
-    return Result(
-        {name: 1000 * median(values) for name, values in times.items()},
-        {name: median_ratio(values, times["plain"]) for name, values in times.items()},
-    )
+        results: dict[str, list[float]] = {name: [] for name in runs}
+        for count in range(1, self.most + 1):
+            progress(f"{label}: round {count}")
+            for name in random.sample(list(runs), len(runs)):
+                results[name].append(runs[name]())
+            spent = time.monotonic() - begin
+            if spent + spent / (count + warm_up) > budget * self.time_factor:
+                break
+        progress("")
+        self.counts.append(count)
+        return results
+
+    def compare(self, session: Session, label: str, sql: str, variants: Mapping[str, Variant], budget: float) -> Result:
+        """Times variants of a query against the plain one. A long query warms up on that alone."""
+        is_short = PLAIN.time(session, sql) < 0.5
+        runs = {name: partial(variant.time, session, sql) for name, variant in {"plain": PLAIN, **variants}.items()}
+        return Result(self.run(label, runs, budget, warm_up=is_short))
 
 
 def fixed(values: Iterable[float], digits: int = 2) -> list[str]:

@@ -1,22 +1,26 @@
-"""The data and the queries. Each query takes about 40 ms."""
+"""The data and the queries. Each query takes about 40 ms, but for the lookups."""
 
-BASIC_DATA = """
-CREATE EXTENSION pg_tsc_instr;
+from dataclasses import dataclass
+from typing import Sequence
+
+
+@dataclass(frozen=True)
+class Data:
+    """The contents of one cluster."""
+
+    name: str
+    statements: Sequence[str]
+
+
+_NUMBERS = """
 CREATE TABLE big AS SELECT g AS key FROM generate_series(1, 1000000) g;
+CREATE TABLE few AS SELECT key FROM big LIMIT 50000;
+CREATE TABLE half AS SELECT key FROM big LIMIT 20000;
 CREATE TABLE dim AS SELECT g AS id, g % 10 AS grp FROM generate_series(0, 999) g;
 CREATE UNIQUE INDEX ON dim (id);
 """
 
-COUNT = "SELECT count(*) FROM big"
-
-BASIC = {
-    "count": COUNT,
-    "nested loop": "SELECT count(*) FROM (SELECT key FROM big LIMIT 500) a, dim b WHERE a.key <> b.id",
-    "hash join": "SELECT grp, count(*) FROM (SELECT * FROM big LIMIT 200000) l"
-    " JOIN dim d ON d.id = l.key % 1000 GROUP BY 1",
-}
-
-SHOP_DATA = """
+_SHOP = """
 SELECT setseed(0);
 CREATE TABLE customers AS SELECT g AS id, 'region ' || g % 25 AS region FROM generate_series(1, 5000) g;
 CREATE TABLE orders AS
@@ -30,6 +34,43 @@ ALTER TABLE customers ADD PRIMARY KEY (id);
 ALTER TABLE orders ADD PRIMARY KEY (id);
 CREATE INDEX ON items (order_id);
 """
+
+PARTITION_COUNTS = (500, 5000)
+ROWS_PER_PARTITION = 40
+
+
+def _partitioned(count: int) -> str:
+    return (
+        f"CREATE TABLE parts{count} (key int) PARTITION BY LIST (key);"
+        + "".join(f"CREATE TABLE parts{count}_{i} PARTITION OF parts{count} FOR VALUES IN ({i});" for i in range(count))
+        + f"INSERT INTO parts{count} SELECT g / {ROWS_PER_PARTITION}"
+        f" FROM generate_series(0, {count * ROWS_PER_PARTITION - 1}) g"
+    )
+
+
+TABLES = Data("tables", [_NUMBERS, _SHOP])
+PARTITIONS = Data("partitions", [_partitioned(count) for count in PARTITION_COUNTS])
+LOTSAROWS = Data(
+    "lotsarows", ["CREATE UNLOGGED TABLE lotsarows (key int); COPY lotsarows FROM PROGRAM 'seq 50000000' (FREEZE)"]
+)
+
+
+def repeated(query: str, times: int) -> str:
+    """A longer statement with the same plan. The query refers to g, so that all of it runs again for each g."""
+    return f"SELECT sum(x) FROM generate_series(1, {times}) g, LATERAL ({query}) q(x)"
+
+
+def _tight_plans(zero: str) -> dict[str, str]:
+    return {
+        "count": f"SELECT count(*) + {zero} FROM big",
+        "nested loop": f"SELECT count(*) + {zero} FROM (SELECT key FROM big LIMIT 500) a, dim b WHERE a.key <> b.id",
+        "hash join": f"SELECT count(*) FROM (SELECT * FROM big LIMIT 200000 OFFSET {zero}) l"
+        " JOIN dim d ON d.id = l.key % 1000 GROUP BY grp",
+    }
+
+
+TIGHT = _tight_plans("0")
+TIGHT_TO_REPEAT = _tight_plans("0 * g")
 
 
 def _stack_of_limits(depth: int, rows: int) -> str:
@@ -59,7 +100,10 @@ SHAPES = {
     " WHERE NOT EXISTS (SELECT FROM items i WHERE i.order_id = o.id AND price > 90)",
 }
 
-PARALLEL_DATA = "CREATE TABLE half AS SELECT key FROM big LIMIT 20000"
 PARALLEL_JOIN = "SELECT count(*) FROM big b JOIN half h ON h.key = b.key % 20000"
 
 LOOKUP = "SELECT grp FROM dim WHERE id = 7"
+
+
+def lookup_loop(times: int) -> str:
+    return f"DO $$ BEGIN FOR i IN 1..{times} LOOP PERFORM grp FROM dim WHERE id = i % 1000; END LOOP; END $$"
