@@ -140,5 +140,6 @@ def agreement(rounds: Rounds) -> Table:
         result = rounds.compare(session, "agreement", count, variants, 5)
         session.run("RESET ALL")
         rows = session.run("SELECT mode, slowdown FROM pg_tsc_compare(%s, %s)", count, rounds.counts[-1])
-    table = [[mode, str(slowdown), f"{result.slowdown(mode):.2f}"] for mode, slowdown in rows if mode in variants]
+    theirs = {mode: "too busy to tell" if slowdown is None else str(slowdown) for mode, slowdown in rows}
+    table = [[mode, theirs[mode], f"{result.slowdown(mode):.2f}"] for mode in variants]
     return [["mode", "pg_tsc_compare()", "benchmark"], *table]
