@@ -12,8 +12,8 @@ SELECT * FROM pg_test_timing(1);
 \echo '-- In the default mode a plan looks as it always did. A notice says when its times are estimates.'
 EXPLAIN ANALYZE SELECT region, sum(quantity) FROM items JOIN orders ON id = order_id GROUP BY region;
 
-\echo '-- The same query plain, under stock EXPLAIN ANALYZE ("off"), and in each of our modes; "auto" is the default.'
-SELECT * FROM pg_tsc_compare('SELECT region, sum(quantity) FROM items JOIN orders ON id = order_id GROUP BY region');
+\echo '-- What timing costs a count: under stock EXPLAIN ANALYZE ("off"), and in our modes ("auto" is the default).'
+SELECT * FROM pg_tsc_compare('SELECT count(*) FROM items');
 
 \echo '-- Why is deleting 50 orders slow? The profile shows a scan of items for each: its foreign key has no index.'
 DELETE FROM orders WHERE id <= 50;
