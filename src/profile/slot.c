@@ -14,6 +14,7 @@
 #include "profile/shared.h"
 #include "profile/text.h"
 
+/* Refreshes come sooner while a statement is young, so that one which soon blocks shows what it has done. */
 #define REFRESH_INTERVAL (100 * ONE_MILLISECOND)
 
 /* A record that comes back to the slot is copied again if it has run this much longer. */
@@ -248,7 +249,7 @@ OpenSlot(Record *record, int64 now_ns, int64 cpu_ns)
 
 	/* The first entries of a record that has run need not be its costliest. */
 	if (is_new)
-		refresh_due_ns = elapsed_ns > 0 && !HoldsAllEntries() ? 0 : ReadPosixClock(COARSE_CLOCK) + REFRESH_INTERVAL;
+		refresh_due_ns = elapsed_ns > 0 && !HoldsAllEntries() ? 0 : ReadPosixClock(COARSE_CLOCK) + 1;
 	return &my_slot->position;
 }
 
@@ -415,7 +416,8 @@ RefreshSlot(Record *record, const Entry *current)
 	EndChange();
 
 	pfree(ranks);
-	refresh_due_ns = ReadPosixClock(COARSE_CLOCK) + REFRESH_INTERVAL;
+	refresh_due_ns = ReadPosixClock(COARSE_CLOCK) +
+		Min(REFRESH_INTERVAL, my_slot->summary.elapsed_ns + ReadSystemClock() - my_slot->opened_ns);
 }
 
 void
