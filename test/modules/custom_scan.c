@@ -2,6 +2,8 @@
  * custom_scan.c
  *	  Puts a Custom Scan on top of each SELECT while custom_scan.enabled is on.
  *	  No module that comes with PostgreSQL has one.
+ *
+ * With custom_scan.pause on, it pauses at its start and after its last row.
  */
 #include "postgres.h"
 
@@ -10,14 +12,19 @@
 #include "nodes/extensible.h"
 #include "optimizer/planner.h"
 
+#include "pause.h"
+
 PG_MODULE_MAGIC;
 
 static bool enabled;
+static bool pauses;
 static planner_hook_type next_planner;
 
 static void
 BeginScan(CustomScanState *node, EState *estate, int eflags)
 {
+	if (pauses)
+		Pause("start");
 	node->custom_ps =
 		list_make1(ExecInitNode(linitial(((CustomScan *) node->ss.ps.plan)->custom_plans), estate, eflags));
 }
@@ -25,7 +32,11 @@ BeginScan(CustomScanState *node, EState *estate, int eflags)
 static TupleTableSlot *
 NextRow(CustomScanState *node)
 {
-	return ExecProcNode(linitial(node->custom_ps));
+	TupleTableSlot *slot = ExecProcNode(linitial(node->custom_ps));
+
+	if (pauses && TupIsNull(slot))
+		Pause("scan");
+	return slot;
 }
 
 static void
@@ -70,6 +81,7 @@ void
 _PG_init(void)
 {
 	DefineCustomBoolVariable("custom_scan.enabled", "Add it.", NULL, &enabled, false, PGC_USERSET, 0, NULL, NULL, NULL);
+	DefineCustomBoolVariable("custom_scan.pause", "Pause.", NULL, &pauses, false, PGC_USERSET, 0, NULL, NULL, NULL);
 	next_planner = planner_hook ? planner_hook : standard_planner;
 	planner_hook = PlanQuery;
 }

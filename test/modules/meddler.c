@@ -10,6 +10,9 @@
  *	 share		let the members of the top Append share one Instrumentation
  *	 renumber	give all nodes the same id
  *	 set_mode	set pg_tsc_instr.mode to off between start-up and the run
+ *	 peek		after each run, send a NOTICE with each node's time so far
+ *	 print		end each node's loop first, as printing the plan would
+ *	 watch		ask for fmgr_hook on every function that is not built in, and count its calls
  *
  * With meddler.report on, each process sends a NOTICE for each node.
  */
@@ -28,21 +31,29 @@
 #include "nodes/nodeFuncs.h"
 #include "utils/builtins.h"
 
+#include "clock/system.h"
+#include "pause.h"
+
 PG_MODULE_MAGIC;
 
 SQL_FUNCTION(meddler_calls);
 SQL_FUNCTION(meddler_timer_armed);
 SQL_FUNCTION(meddler_interruptions);
 SQL_FUNCTION(meddler_sabotage_timer);
+SQL_FUNCTION(meddler_spin);
+SQL_FUNCTION(meddler_spun_ms);
 
 static char *action;
 static bool report;
 static int64 calls;
+static int64 spun_ns[2];
 static ExecProcNodeMtd chained[64];
 static ExecProcNodeMtd borrowed;
 static ExecutorStart_hook_type next_start;
 static ExecutorRun_hook_type next_run;
 static ExecutorEnd_hook_type next_end;
+static needs_fmgr_hook_type next_needs_fmgr;
+static fmgr_hook_type next_fmgr;
 
 static bool
 Doing(const char *name, const QueryDesc *desc)
@@ -98,6 +109,15 @@ Report(PlanState *node, void *unused)
 	return planstate_tree_walker(node, Report, NULL);
 }
 
+static bool
+ReportTime(PlanState *node, void *unused)
+{
+	if (strcmp(action, "print") == 0)
+		InstrEndLoop(node->instrument);
+	elog(NOTICE, "time %f", (node->instrument->total + INSTR_TIME_GET_DOUBLE(node->instrument->counter)) * 1000);
+	return planstate_tree_walker(node, ReportTime, NULL);
+}
+
 static void
 MeddleAtStart(QueryDesc *desc, int eflags)
 {
@@ -106,7 +126,7 @@ MeddleAtStart(QueryDesc *desc, int eflags)
 		SetWrapper(desc->planstate, OwnWrapper);
 	if (Doing("renumber", desc))
 		Renumber(desc->planstate, NULL);
-	if (Doing("share", desc))
+	if (Doing("share", desc) && IsA(desc->planstate, AppendState))
 	{
 		AppendState *append = castNode(AppendState, desc->planstate);
 
@@ -127,6 +147,8 @@ MeddleAtRun(EXECUTOR_RUN_PARAMS)
 	if (strcmp(action, "lend") == 0 && borrowed)
 		SetWrapper(queryDesc->planstate, borrowed);
 	next_run(EXECUTOR_RUN_ARGS);
+	if (Doing("peek", queryDesc) || Doing("print", queryDesc))
+		ReportTime(queryDesc->planstate, NULL);
 }
 
 static void
@@ -139,6 +161,20 @@ MeddleAtEnd(QueryDesc *desc)
 	next_end(desc);
 }
 
+static bool
+NeedsWatching(Oid function)
+{
+	return (next_needs_fmgr && next_needs_fmgr(function)) || strcmp(action, "watch") == 0;
+}
+
+static void
+WatchFunction(FmgrHookEventType event, FmgrInfo *function, Datum *state)
+{
+	calls += event == FHET_START && strcmp(action, "watch") == 0;
+	if (next_fmgr)
+		next_fmgr(event, function, state);
+}
+
 void
 _PG_init(void)
 {
@@ -147,9 +183,13 @@ _PG_init(void)
 	next_start = ExecutorStart_hook ? ExecutorStart_hook : standard_ExecutorStart;
 	next_run = ExecutorRun_hook ? ExecutorRun_hook : standard_ExecutorRun;
 	next_end = ExecutorEnd_hook ? ExecutorEnd_hook : standard_ExecutorEnd;
+	next_needs_fmgr = needs_fmgr_hook;
+	next_fmgr = fmgr_hook;
 	ExecutorStart_hook = MeddleAtStart;
 	ExecutorRun_hook = MeddleAtRun;
 	ExecutorEnd_hook = MeddleAtEnd;
+	needs_fmgr_hook = NeedsWatching;
+	fmgr_hook = WatchFunction;
 }
 
 Datum
@@ -173,12 +213,26 @@ meddler_timer_armed(PG_FUNCTION_ARGS)
 Datum
 meddler_interruptions(PG_FUNCTION_ARGS)
 {
-	struct timespec left = {PG_GETARG_INT32(0) / 1000, PG_GETARG_INT32(0) % 1000 * 1000000L};
-	int count = 0;
+	PG_RETURN_INT32(CountInterruptions(PG_GETARG_INT32(0)));
+}
 
-	while (nanosleep(&left, &left) != 0)
-		count++;
-	PG_RETURN_INT32(count);
+/* Is busy for some microseconds, adds the time that really took to account 0 or 1, and returns true. */
+Datum
+meddler_spin(PG_FUNCTION_ARGS)
+{
+	int64 start = ReadSystemClock();
+	int64 ns = 0;
+
+	while (ns < PG_GETARG_INT32(0) * ONE_MICROSECOND)
+		ns = ReadSystemClock() - start;
+	spun_ns[PG_GETARG_INT32(1) != 0] += ns;
+	PG_RETURN_BOOL(true);
+}
+
+Datum
+meddler_spun_ms(PG_FUNCTION_ARGS)
+{
+	PG_RETURN_FLOAT8((double) spun_ns[PG_GETARG_INT32(0) != 0] / ONE_MILLISECOND);
 }
 
 /* Makes a timer impossible: by a limit, or by taking or blocking all realtime signals. */

@@ -6,7 +6,7 @@ import time
 
 from harness import AUTO_EXPLAIN, nodes, total_ms
 
-MODES = ["tsc", "tsc_ordered", "system", "sampled"]
+MODES = ["auto", "tsc", "tsc_ordered", "system", "sampled"]
 
 # Times may be off by this fraction, and by EXPLAIN's rounding to a microsecond per loop.
 TOLERANCE = 0.001
@@ -18,8 +18,16 @@ def assert_within(inner, outer):
     assert total_ms(inner) <= total_ms(outer) * (1 + TOLERANCE) + ROUNDING_MS * (loops + 1), (inner, outer)
 
 
+def self_ms(node):
+    return total_ms(node) - sum(total_ms(child) for child in node.get("Plans", []))
+
+
+def is_gather(node):
+    return node["Node Type"].startswith("Gather")
+
+
 def is_parallel(plan):
-    return any(node["Node Type"].startswith("Gather") for node in nodes(plan))
+    return any(is_gather(node) for node in nodes(plan))
 
 
 def assert_sound(plan):
@@ -28,7 +36,8 @@ def assert_sound(plan):
         for figures in [node, *node.get("Workers", [])]:
             assert 0 <= figures.get("Actual Startup Time", 0) <= figures.get("Actual Total Time", 0) + ROUNDING_MS
         for child in node.get("Plans", []):
-            if child["Parent Relationship"] not in ("InitPlan", "SubPlan") and not is_parallel(plan):
+            # Workers run on while their leader is outside the Gather.
+            if child["Parent Relationship"] not in ("InitPlan", "SubPlan") and not is_gather(node):
                 assert_within(child, node)
     assert total_ms(plan["Plan"]) <= plan["Execution Time"] * (1 + TOLERANCE) + 2 * ROUNDING_MS
 
@@ -52,7 +61,11 @@ def parallel_counts(plan):
     return {"types": [node["Node Type"] for node in nodes(plan)], "rows": plan["Plan"]["Actual Rows"]}
 
 
-def assert_same_as_core(session, explain, modes=MODES):
+def repeatable_counts(plan):
+    return parallel_counts(plan) if is_parallel(plan) else counts(plan)
+
+
+def assert_same_as_core(session, explain, modes=MODES, figures_of=repeatable_counts):
     """Compares each mode with the runs of stock before and after it, wherever those two agree.
 
     A background write can still get in between, so only a difference that repeats counts.
@@ -63,7 +76,7 @@ def assert_same_as_core(session, explain, modes=MODES):
         plan = explain()
         if "Actual Total Time" in plan["Plan"] and mode != "off":
             assert_sound(plan)
-        return parallel_counts(plan) if is_parallel(plan) else counts(plan)
+        return figures_of(plan)
 
     run("off")
     for _ in range(3):
@@ -103,11 +116,45 @@ def wrappers(session, sql, options=""):
     session.set({"meddler.report": "on"})
     session.notices.clear()
     session.explain(sql, options)
-    return [tuple(notice.split()[1:5]) for notice in session.notices]
+    return [tuple(notice.split()[1:5]) for notice in session.notices if re.match("NOTICE: +(leader|worker)", notice)]
 
 
 def warnings(session):
     return [notice for notice in session.notices if notice.startswith("WARNING")]
+
+
+def samples_in(message):
+    """Returns the number of samples that a message owns up to, if it says that times are estimates."""
+    match = re.search(r"times of busy nodes are estimates from (\d+) sample", message)
+    return match and int(match[1])
+
+
+def estimate_notices(session):
+    return [notice for notice in session.notices if samples_in(notice.split("\n")[0]) is not None]
+
+
+def assert_sampled(session):
+    status = session.status()
+    assert (status["last_query_mode"], status["why_exact"]) == ("sampled", None)
+    assert int(status["last_query_samples"]) > 0
+
+
+def assert_exact(session):
+    status = session.status()
+    assert (status["last_query_mode"], status["last_query_samples"]) == (status["clock"], "0")
+
+
+def assert_ticks_stopped(session):
+    """One shot may be left over from the last statement. Ticks that were never stopped would go on."""
+    assert session.value("SELECT meddler_interruptions(20)") <= 1
+    assert not session.value("SELECT meddler_timer_armed()")
+
+
+def pauses(session):
+    """Returns how the waits of modules/pause.h went since the last call, by place. One interruption counts."""
+    found = re.findall(r"^NOTICE: +pause in (\w+): (\w+)", "".join(session.notices), re.M)
+    session.notices.clear()
+    return dict(sorted(found, reverse=True))
 
 
 def wait_until(condition):

@@ -48,6 +48,19 @@ CREATE FUNCTION nap(seconds float8) RETURNS bool LANGUAGE plpgsql PARALLEL SAFE 
 AS 'BEGIN PERFORM pg_sleep(seconds); RETURN true; END';
 
 CREATE FUNCTION meddler_calls() RETURNS bigint AS 'meddler' LANGUAGE C;
-CREATE FUNCTION meddler_timer_armed() RETURNS bool AS 'meddler' LANGUAGE C;
-CREATE FUNCTION meddler_interruptions(ms int) RETURNS int AS 'meddler' LANGUAGE C;
+CREATE FUNCTION meddler_spun_ms(account int) RETURNS float8 AS 'meddler' LANGUAGE C;
 CREATE FUNCTION meddler_sabotage_timer(how text) RETURNS void AS 'meddler' LANGUAGE C;
+
+-- These claim to be immutable, or they would stop the ticks that they observe.
+-- A column as "per_row" keeps the planner from making the call itself.
+CREATE FUNCTION meddler_timer_armed(per_row int = 0) RETURNS bool AS 'meddler' LANGUAGE C IMMUTABLE PARALLEL SAFE;
+CREATE FUNCTION meddler_interruptions(ms int, per_row int = 0) RETURNS int AS 'meddler' LANGUAGE C IMMUTABLE;
+CREATE FUNCTION meddler_spin(us int, account int, per_row int) RETURNS bool AS 'meddler' LANGUAGE C IMMUTABLE;
+
+CREATE FUNCTION outsider_handler() RETURNS fdw_handler AS 'outsider' LANGUAGE C;
+CREATE FOREIGN DATA WRAPPER outsider HANDLER outsider_handler;
+CREATE SERVER outsider FOREIGN DATA WRAPPER outsider;
+CREATE TABLE routed (id int) PARTITION BY LIST (id);
+CREATE FOREIGN TABLE outside PARTITION OF routed FOR VALUES IN (15000) SERVER outsider;
+
+CREATE FUNCTION run(statement text) RETURNS bool LANGUAGE plpgsql AS 'BEGIN EXECUTE statement; RETURN true; END';

@@ -12,7 +12,8 @@ import psycopg2
 import pytest
 
 from harness import PARALLEL, find, total_ms
-from plans import assert_slept, assert_sound, assert_within, log_plans, logged_plans, wait_for_event, wrappers
+from plans import assert_sampled, assert_slept, assert_sound, assert_within, log_plans, logged_plans, self_ms
+from plans import wait_for_event, wrappers
 
 JOIN = "SELECT count(*) FROM facts x JOIN facts y USING (note)"
 
@@ -28,7 +29,7 @@ def test_off_leaves_plans_alone(db):
 
 
 @pytest.mark.parametrize(
-    "mode, options, reads", [("auto", "", 2), ("tsc_ordered", "", 2), ("system", "", 0), ("auto", "TIMING off", 0)]
+    "mode, options, reads", [("tsc", "", 2), ("tsc_ordered", "", 2), ("system", "", 0), ("auto", "TIMING off", 0)]
 )
 def test_counter_reads_per_row(machine, mode, options, reads):
     session = machine(options=f"-c pg_tsc_instr.mode={mode}")
@@ -45,6 +46,19 @@ def test_sleep_is_charged_to_its_node(timed):
     assert_slept(slow, 100)
     assert slow["Actual Startup Time"] <= total_ms(slow) - 90
     assert total_ms(quick) <= total_ms(plan["Plan"]) - 90
+
+
+@pytest.mark.parametrize("inner_us, outer_us", [(1, 4), (4, 1)])
+def test_cpu_time_is_charged_to_its_node(timed, inner_us, outer_us):
+    """The nodes take turns, many times between two ticks. Each keeps its own account of the time that it spins."""
+    inner = f"SELECT id FROM facts WHERE meddler_spin({inner_us}, 0, id) OFFSET 0"
+    plan = timed.explain(f"SELECT count(*) FROM ({inner}) s WHERE meddler_spin({outer_us}, 1, id)")
+    assert_sound(plan)
+    for account, name in enumerate(["facts", "s"]):
+        spun_ms = timed.value("SELECT meddler_spun_ms(%s)", account)
+        assert self_ms(find(plan, name)) >= spun_ms - 0.1 * plan["Execution Time"]
+    if timed.status()["mode"] == "sampled":
+        assert_sampled(timed)
 
 
 def test_first_row_of_each_loop_is_startup(timed):
@@ -122,7 +136,7 @@ def test_unread_writable_cte(timed):
 
 
 def test_nodes_that_run_at_the_finish_read_the_counter(machine):
-    session = machine()
+    session = machine(options="-c pg_tsc_instr.mode=tsc")
     session.run("CREATE TEMP TABLE sink (id int)")
     session.explain("WITH w AS (INSERT INTO sink TABLE facts) SELECT 1")
     assert session.value("SELECT scripted_reads()") >= 2 * 20000
@@ -130,6 +144,7 @@ def test_nodes_that_run_at_the_finish_read_the_counter(machine):
 
 def test_cursors_fetched_in_turn(timed):
     log_plans(timed)
+    timed_before = int(timed.status()["queries_timed"])
     timed.run("BEGIN")
     timed.run("DECLARE slow CURSOR FOR SELECT id FROM facts WHERE id <> 15000 OR nap(0.1)")
     timed.run("DECLARE quick CURSOR FOR SELECT id FROM facts")
@@ -145,7 +160,7 @@ def test_cursors_fetched_in_turn(timed):
         assert_sound(plan)
         assert plan["Plan"]["Actual Rows"] == 20000
     assert_slept(slow["Plan"], 100)
-    assert timed.status()["last_query_mode"] is not None
+    assert int(timed.status()["queries_timed"]) == timed_before + 2
 
 
 def test_scroll_and_hold_cursors(timed):

@@ -11,7 +11,7 @@ import psycopg2
 import pytest
 
 from harness import PARALLEL, nodes
-from plans import assert_same_as_core
+from plans import MODES, assert_same_as_core, assert_sound, counts, is_parallel
 from random_queries import random_query, random_settings
 
 NO_HASH = {"enable_hashjoin": "off", "enable_hashagg": "off"}
@@ -113,6 +113,38 @@ def test_plan(db, name, jit):
 @pytest.mark.parametrize("wal", ["on", "off"])
 def test_each_wrapper(db, timing, buffers, wal):
     assert_same_as_core(db, prepare(db, "on conflict", f"TIMING {timing}, BUFFERS {buffers}, WAL {wal}"))
+
+
+# Each reads all of its input, so only the sharing of the rows is left to chance.
+PARALLEL_CASES = {
+    "hash join": "SELECT count(*) FROM facts x JOIN facts y USING (note) WHERE x.a < 70",
+    "gather merge": "SELECT * FROM facts WHERE b > 3 ORDER BY note",
+    "append": "SELECT count(*) FROM parts WHERE a < 70",
+    "subplan": "SELECT count(*) FROM facts WHERE b > (SELECT min(id) FROM dims)",
+}
+
+
+@pytest.mark.parametrize("name", PARALLEL_CASES)
+def test_every_node_in_a_lone_worker(db, name):
+    db.set(PARALLEL | {"max_parallel_workers": 1, "parallel_leader_participation": "off", "enable_mergejoin": "off"})
+    assert is_parallel(db.explain(PARALLEL_CASES[name]))
+    assert_same_as_core(db, lambda: db.explain(PARALLEL_CASES[name], "VERBOSE"), ["auto", "sampled"], counts)
+
+
+@pytest.mark.parametrize("name", PARALLEL_CASES)
+def test_rows_of_every_node_add_up_over_processes(db, name):
+    def rows(mode):
+        db.set_mode(mode)
+        plan = db.explain(PARALLEL_CASES[name])
+        assert is_parallel(plan)
+        assert_sound(plan)
+        return [node["Actual Rows"] * node["Actual Loops"] for node in nodes(plan)]
+
+    db.set(PARALLEL | {"enable_mergejoin": "off"})
+    expected = rows("off")
+    for mode in MODES:
+        # EXPLAIN rounds the mean of three processes.
+        assert rows(mode) == pytest.approx(expected, abs=3)
 
 
 def test_local_buffers_and_io_times(timed):

@@ -2,8 +2,17 @@
 
 import pytest
 
-from harness import AUTO_EXPLAIN, Cluster, find
-from plans import assert_same_as_core, assert_slept, log_plans, logged_plans, wrappers
+from harness import AUTO_EXPLAIN, Cluster, find, nodes, total_ms
+from plans import (
+    assert_same_as_core,
+    assert_sampled,
+    assert_slept,
+    assert_sound,
+    log_plans,
+    logged_plans,
+    pauses,
+    wrappers,
+)
 
 SLEEPY = "SELECT count(*) FROM (SELECT * FROM facts WHERE id <> 15000 OR nap(0.05) LIMIT 19000) s"
 
@@ -63,6 +72,75 @@ def test_shared_instrumentation(either_order):
 
     either_order.set({"meddler.action": "share"})
     assert_same_as_core(either_order, explain, ["auto", "sampled"])
+
+
+def times_seen(session):
+    """Returns the times that meddler has reported since the last call, parents first."""
+    times = [float(notice.split()[2]) for notice in session.notices if notice.startswith("NOTICE:  time ")]
+    session.notices.clear()
+    return times
+
+
+@pytest.mark.parametrize("action", ["peek", "print"])
+def test_times_are_there_straight_after_the_run(timed, action):
+    timed.set({"meddler.action": action})
+    plan = timed.explain("SELECT count(*) FROM facts WHERE id <> 15000 OR pg_sleep(0.02) IS NULL")
+    assert_sound(plan)
+    assert_slept(find(plan, "facts"), 20)
+    assert times_seen(timed) == pytest.approx([total_ms(node) for node in nodes(plan)], rel=0.001, abs=0.002)
+
+
+@pytest.mark.parametrize("action", ["peek", "print"])
+def test_times_are_there_after_each_fetch(timed, action):
+    log_plans(timed)
+    timed.set({"meddler.action": action})
+    sleepy = "SELECT id FROM facts WHERE id % 5000 <> 4000 OR pg_sleep(0.01) IS NOT NULL"
+    timed.run(f"BEGIN; DECLARE c CURSOR FOR {sleepy} LIMIT 20000")
+    times_seen(timed)
+    before = 0
+    for _ in range(4):
+        timed.run("MOVE 5000 c")
+        limit, scan = times_seen(timed)
+        assert before + 9 <= scan <= limit * 1.001
+        before = scan
+    timed.run("COMMIT")
+    (plan,) = logged_plans(timed, "DECLARE c")
+    assert_sound(plan)
+    assert total_ms(find(plan, "facts")) == pytest.approx(scan, rel=0.001, abs=0.005)
+
+
+def test_single_fetches_from_a_wide_plan(timed):
+    """Only the nodes that a fetch ran are handed over after it, and none may be missed."""
+    members = [f"SELECT {n} FROM pg_sleep({0.01 if n % 50 == 7 else 0})" for n in range(100)]
+    log_plans(timed)
+    timed.run(f"BEGIN; DECLARE c CURSOR FOR {' UNION ALL '.join(members)}")
+    timed.set({"meddler.action": "peek"})
+    for fetched in range(60):
+        timed.notices.clear()
+        timed.run("FETCH c")
+        append, *times = times_seen(timed)
+        assert sum(times) <= append * 1.001 + 0.001
+        assert all(times[n] >= 9 for n in (7, 57) if n <= fetched)
+
+
+@pytest.mark.parametrize("calls, action", [(0, ""), (200, "watch")])
+def test_function_hooks_of_others_are_served(either_order, calls, action):
+    """A module that asks for the hook keeps a function from being inlined. Our watching must not."""
+    either_order.run("CREATE FUNCTION pg_temp.positive(int) RETURNS bool LANGUAGE sql AS 'SELECT $1 >= 0'")
+    either_order.set({"meddler.action": action})
+    plan = either_order.explain("SELECT * FROM dims WHERE pg_temp.positive(a)")
+    assert ("positive" in plan["Plan"]["Filter"]) == (action == "watch")
+    either_order.run("RESET meddler.action")
+    assert either_order.value("SELECT meddler_calls()") == calls
+
+
+def test_foreign_code_is_seen_behind_the_function_hooks_of_others(either_order):
+    either_order.run("CREATE FUNCTION pg_temp.pause() RETURNS bool AS 'outsider', 'outsider_pause' LANGUAGE C")
+    either_order.set({"meddler.action": "watch"})
+    either_order.explain("SELECT count(*) FROM facts WHERE id <> 15000 OR pg_temp.pause()")
+    assert pauses(either_order) == {"function": "undisturbed"}
+    either_order.explain("SELECT count(*) FROM big WHERE id <> 15000 OR nap(0)")
+    assert_sampled(either_order)
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,16 @@
 """Sampled mode: when it samples, what the samples say, and what its timer must not disturb."""
 
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psycopg2
 import pytest
 
 from harness import PARALLEL, find, total_ms
-from plans import assert_slept, assert_sound, assert_within, log_plans, logged_plans, wait_for_event
+from plans import assert_exact, assert_sampled, assert_slept, assert_sound, assert_ticks_stopped, assert_within
+from plans import estimate_notices, log_plans, logged_plans, wait_for_event
 
 COUNT = "SELECT count(*) FROM big"
 
@@ -18,23 +21,18 @@ def db(db):
     return db
 
 
-def timer_armed(session):
-    return session.value("SELECT meddler_timer_armed()")
-
-
 def test_short_queries_make_no_timer(db):
-    plan = db.explain("SELECT count(*) FROM dims")
-    assert total_ms(find(plan, "dims")) > 0
-    assert timer_armed(db) is None
-    assert db.status()["last_query_samples"] == "0"
+    log_plans(db)
+    db.run("SELECT count(*) FROM dims")
+    assert total_ms(find(logged_plans(db, "dims")[0], "dims")) > 0
+    assert_exact(db)
+    assert db.value("SELECT meddler_timer_armed()") is None
 
 
 def test_long_queries_are_sampled(db):
     assert_sound(db.explain(COUNT))
-    status = db.status()
-    assert status["last_query_mode"] == "sampled"
-    assert int(status["last_query_samples"]) > 0
-    assert timer_armed(db) is False
+    assert_sampled(db)
+    assert_ticks_stopped(db)
 
 
 def test_hot_nodes_stop_reading_the_counter(machine):
@@ -53,9 +51,7 @@ def test_samples_without_a_counter(machine):
 
 def test_workers_sample(db):
     db.set(PARALLEL | {"parallel_leader_participation": "off"})
-    db.run("CREATE OR REPLACE FUNCTION has_timer() RETURNS bool AS 'meddler', 'meddler_timer_armed' LANGUAGE C")
-    db.run("ALTER FUNCTION has_timer PARALLEL SAFE")
-    plan = db.explain("SELECT * FROM big WHERE id % 100000 <> 0 OR has_timer() IS NOT NULL")
+    plan = db.explain("SELECT * FROM big WHERE id % 100000 <> 0 OR meddler_timer_armed(id) IS NOT NULL")
     assert plan["Plan"]["Actual Rows"] >= 1000000 - 2
 
 
@@ -68,6 +64,19 @@ def test_nested_queries_sample(db):
     for nested in (plan, *inner):
         assert_sound(nested)
     assert_slept(find(plan, "facts"), sum(nested["Execution Time"] for nested in inner))
+
+
+def test_inner_statement_leaves_the_rate_alone(db):
+    db.run(
+        "CREATE FUNCTION pg_temp.hasty() RETURNS bigint LANGUAGE plpgsql SET pg_tsc_instr.sample_interval = 0.1"
+        " AS 'BEGIN RETURN (SELECT count(*) FROM facts); END'"
+    )
+    db.run("SET pg_tsc_instr.sample_interval = 5")
+    log_plans(db)
+    db.run("SELECT count(*) FROM big WHERE CASE id WHEN 500000 THEN pg_temp.hasty() > 0 ELSE id % 3 >= 0 END")
+    (outer,), (inner,) = logged_plans(db, "FROM big"), logged_plans(db, "FROM facts")
+    allowed = outer["Execution Time"] / 5 + inner["Execution Time"] / 0.1 + 3
+    assert 0 < int(db.status()["last_query_samples"]) <= allowed
 
 
 def test_one_slow_row_among_a_million(db):
@@ -95,26 +104,37 @@ def test_hot_parent_covers_its_exact_children(db):
         assert_sound(db.explain(f"SELECT count(*) FROM generate_series(1, 3000) g, LATERAL ({inner}) s"))
 
 
-def test_blocked_backend_is_interrupted_at_most_once(db):
+@pytest.mark.parametrize("explained", [False, True])
+def test_blocked_backend_is_interrupted_ever_more_rarely(db, explained):
+    """A spinlock's waiter gives up after 1000 sleeps, however short. At the full rate these would be 3000."""
     log_plans(db)
-    sql = "SELECT max(CASE id WHEN 900000 THEN meddler_interruptions(200) END) FROM big"
-    assert db.value(sql) <= 1
-    assert timer_armed(db) is False
+    count = "set_config('test.count', meddler_interruptions(300, id)::text, false)"
+    (db.explain if explained else db.run)(f"SELECT max(CASE id WHEN 15000 THEN {count} END) FROM facts")
+    assert 0 < int(db.value("SHOW test.count")) < 300
+    assert_ticks_stopped(db)
 
 
-def test_idle_backend_is_never_interrupted(db):
+@pytest.mark.parametrize("sql", [f"EXPLAIN ANALYZE {COUNT}", "BEGIN; DECLARE c CURSOR FOR TABLE big; MOVE 500000 c"])
+def test_idle_backend_is_left_asleep(db, sql):
+    def naps():
+        return int(re.search(r"^voluntary_ctxt_switches:\s*(\d+)", Path(f"/proc/{db.pid}/status").read_text(), re.M)[1])
+
     log_plans(db)
-    db.run("BEGIN; DECLARE c CURSOR FOR SELECT * FROM big; MOVE 500000 c")
-    assert timer_armed(db) is False
-    assert db.value("SELECT meddler_interruptions(50)") == 0
+    db.run(sql)
+    before = naps()
+    time.sleep(0.05)
+
+    # It goes to sleep, and may be woken by one last shot and by core's statistics timer.
+    assert naps() - before <= 3
+    assert_ticks_stopped(db)
 
 
 def test_errors_leave_no_timer(db):
-    db.run("SET pg_tsc_instr.sample_interval = 10")
-    for _ in range(3):
+    log_plans(db)
+    for execute in (db.explain, db.run, db.explain):
         with pytest.raises(psycopg2.errors.DivisionByZero):
-            db.explain("SELECT sum(1 / (999999 - id)) FROM big")
-        assert timer_armed(db) is False
+            execute("SELECT sum(1 / (99999 - id)) FROM big")
+        assert_ticks_stopped(db)
 
 
 def test_statement_timeout(db):
@@ -122,7 +142,7 @@ def test_statement_timeout(db):
     with pytest.raises(psycopg2.errors.QueryCanceled):
         db.explain("SELECT count(*) FROM big a, big b")
     db.run("RESET statement_timeout")
-    assert not timer_armed(db)
+    assert_ticks_stopped(db)
 
 
 def test_lock_timeout(db, connect):
@@ -142,14 +162,15 @@ def test_cancel_and_terminate(db, connect):
             wait_for_event(connect(), db, "PgSleep")
             connect().run(f"SELECT pg_{function}_backend(%s)", db.pid)
         assert isinstance(query.exception(), error)
-        assert function == "terminate" or timer_armed(db) is False
+        if function == "cancel":
+            assert_ticks_stopped(db)
 
 
 def test_copy_program(db, cluster):
     log_plans(db)
     db.run("COPY (SELECT * FROM big) TO PROGRAM 'sleep 0.1; wc -l >lines'")
     assert (cluster.data / "lines").read_text().strip() == "1000000"
-    assert timer_armed(db) is False
+    assert_ticks_stopped(db)
 
 
 def test_postgres_fdw(db):
@@ -157,7 +178,7 @@ def test_postgres_fdw(db):
     expected = db.run(sql)
     log_plans(db)
     assert db.run(sql) == expected
-    assert timer_armed(db) is False
+    assert_ticks_stopped(db)
 
 
 @pytest.mark.parametrize(
@@ -168,8 +189,11 @@ def test_without_a_timer_timing_is_exact(db, sabotage, already_sampled, reason):
     if already_sampled:
         db.explain(COUNT)
     db.run("SELECT meddler_sabotage_timer(%s)", sabotage)
+    db.notices.clear()
     for _ in range(2):
         assert_slept(find(db.explain("SELECT count(*) FROM facts WHERE id <> 15000 OR nap(0.05)"), "facts"), 50)
         status = db.status()
         assert status["last_query_mode"] == status["clock"]
         assert "timing is exact" in status["reason"] and reason in status["reason"]
+        assert reason in status["why_exact"]
+    assert estimate_notices(db) == []
