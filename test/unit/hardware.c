@@ -2,11 +2,13 @@
  * hardware.c
  *	  The real counter, clocks and timer of whatever this runs on, and an HPET in a file.
  */
+#include <errno.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <unistd.h>
 
 #include "clock/counter.h"
-#include "clock/sampler.h"
+#include "clock/ticker.h"
 #include "diagnose/sources.h"
 #include "clock/watch.h"
 #include "tap.h"
@@ -71,22 +73,47 @@ TestClocks(void)
 	}
 }
 
+static volatile int64_t ticked_ns;
+
+static void
+AddTick(int64_t now_ns, int64_t weight_ns)
+{
+	ticked_ns += weight_ns;
+	errno = EDOM;
+}
+
+/* A Go runtime in the process refuses any other handler. */
+static bool
+HandlerUsesAlternateStack(void)
+{
+	struct sigaction action;
+
+	for (int signo = SIGRTMIN; signo <= SIGRTMAX; signo++)
+		if (sigaction(signo, NULL, &action) == 0 && action.sa_handler != SIG_DFL && action.sa_handler != SIG_IGN)
+			return action.sa_flags & SA_ONSTACK;
+	return false;
+}
+
 static void
 TestTimer(void)
 {
 	int64_t before = ReadSystemClock();
-	int64_t start;
-	int64_t elapsed;
 
-	CHECK(AcquireSampler(ONE_MILLISECOND));
-	start = ReadSampler();
-	CHECK(Sleep(50) <= 1);
-	while (PeekSampler() != SAMPLER_STALE)
-		Sleep(1);
-	elapsed = ReadSampler() - start;
-	CHECK(elapsed >= 40 * ONE_MILLISECOND && elapsed <= ReadSystemClock() - before + 10 * ONE_MILLISECOND);
-	ReleaseSampler();
-	CHECK(Sleep(20) == 0 && PeekSampler() == SAMPLER_STALE);
+	CHECK(StartTicker(AddTick, ONE_MILLISECOND));
+	CHECK(HandlerUsesAlternateStack());
+	CHECK(MeasureTickCost() > 0 && MeasureTickCost() < ONE_SECOND);
+
+	errno = 0;
+	while (ticked_ns < 50 * ONE_MILLISECOND && ReadSystemClock() - before < 20 * ONE_SECOND)
+		continue;
+	CHECK(*(volatile int *) &errno == 0);
+	RestTicker();
+	CHECK(ticked_ns >= 50 * ONE_MILLISECOND && ticked_ns <= ReadSystemClock() - before);
+	CHECK(Sleep(20) <= 1);
+
+	CHECK(StartTicker(AddTick, ONE_MILLISECOND));
+	StopTicker();
+	CHECK(Sleep(20) == 0 && !TickMayCome());
 }
 
 static void

@@ -1,17 +1,18 @@
 /*
  * simulated.c
- *	  Calibration, the watch and the sampler, on a machine whose time is simulated.
+ *	  Calibration, the watch and the ticker, on a machine whose time is simulated.
  *
  * The build uses test/scripted/counter.h, and renames the C library's clock
  * functions to the ones here. Each scenario has a process of its own.
  */
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include "clock/counter.h"
-#include "clock/sampler.h"
+#include "clock/ticker.h"
 #include "clock/watch.h"
 #include "tap.h"
 
@@ -27,16 +28,35 @@ static int preempt_every;
 static int64_t timer_due;
 
 static void
-Pass(int64_t ns)
+Advance(int64_t ns)
 {
 	now += ns;
 	ticks += (double) ns * ghz;
 	ghz += (double) ns * acceleration;
-	if (timer_due > 0 && now >= timer_due)
+}
+
+/* Calls the ticker's handler, which is the only one on a realtime signal. */
+static void
+FireTimer(void)
+{
+	static struct sigaction action;
+
+	for (int signo = SIGRTMIN; action.sa_handler == SIG_DFL || action.sa_handler == SIG_IGN; signo++)
+		sigaction(signo, NULL, &action);
+	timer_due = 0;
+	action.sa_handler(0);
+}
+
+static void
+Pass(int64_t ns)
+{
+	while (timer_due > 0 && timer_due <= now + ns)
 	{
-		timer_due = 0;
-		sampler_time = SAMPLER_STALE;
+		ns -= timer_due - now;
+		Advance(timer_due - now);
+		FireTimer();
 	}
+	Advance(ns);
 }
 
 int
@@ -196,37 +216,142 @@ CatchesDriftAmongShortSpans(void)
 	return right && GetCounterHealth()->faults == 1;
 }
 
-/* Code that waits 2 ms, and then is busy for 2 ms, must get half of the time for each. */
-static bool
-SamplesWithoutBias(void)
+static int64_t samples;
+static int64_t uncollected_ns;
+
+static void
+CountTick(int64_t now_ns, int64_t weight_ns)
 {
-	int64_t waited = 0;
+	samples++;
+	uncollected_ns += weight_ns;
+}
+
+static void
+StartTicks(TickPurpose purpose)
+{
+	StartTicker(CountTick, ONE_MILLISECOND);
+	SetTickPurpose(purpose);
+}
+
+/* Spends time in a node's call, and returns the estimate that the node gets at its end. */
+static int64_t
+Call(int64_t ns)
+{
+	int64_t estimate = 0;
+
+	Pass(ns);
+	if (uncollected_ns > 0)
+		estimate = EndQuietSpell() + uncollected_ns;
+	uncollected_ns = 0;
+	return estimate;
+}
+
+/* Returns the number of ticks in a stretch of short calls. */
+static double
+TicksWhileBusy(int64_t ms)
+{
+	int64_t before = samples;
+
+	for (int64_t call = 0; call < 50 * ms; call++)
+		Call(20 * ONE_MICROSECOND);
+	return (double) (samples - before);
+}
+
+/* Code that waits, and then is busy for as long, must get half of the time for each. */
+static bool
+SamplesWithoutBias(int64_t ms)
+{
+	double waited = 0;
+	double busy = 0;
 	int64_t began = now;
 
-	AcquireSampler(ONE_MILLISECOND);
-	for (int round = 0; round < 20000; round++)
+	StartTicks(TICK_FOR_TIMES);
+	while (now - began < 200 * ONE_SECOND)
 	{
-		int64_t start = ReadSampler();
-
-		Pass(2 * ONE_MILLISECOND);
-		waited += ReadSampler() - start;
+		waited += (double) Call(ms * ONE_MILLISECOND);
 		for (int call = 0; call < 100; call++)
-		{
-			Pass(20 * ONE_MICROSECOND);
-			ReadSampler();
-		}
+			busy += (double) Call(ms * ONE_MILLISECOND / 100);
 	}
-	return Near((double) waited / (double) (now - began), 0.5, 0.02);
+	return Near(waited / (double) (now - began), 0.5, 0.02) && Near(busy / (double) (now - began), 0.5, 0.02);
+}
+
+/* No tick sees a run's tail, yet the estimates of runs this short must add up to their time. */
+static bool
+ShortRunsAddUp(int64_t ns)
+{
+	double sum = 0;
+
+	for (int run = 0; run < 20000; run++)
+	{
+		StartTicks(TICK_FOR_TIMES);
+		sum += (double) Call(ns);
+		StopTicker();
+	}
+	return Near(sum / 20000 / (double) ns, 1, 0.05);
 }
 
 static bool
-SamplesAreCounted(int seconds, double expected)
+TicksAtRate(TickPurpose purpose, int64_t ms, double expected)
 {
-	AcquireSampler(ONE_MILLISECOND);
-	for (int64_t end = now + seconds * ONE_SECOND; now < end; Pass(5 * ONE_MICROSECOND))
-		ReadSampler();
-	ReleaseSampler();
-	return Near((double) CountSamples(), expected, expected / 50) && timer_due == 0;
+	StartTicks(purpose);
+	return Near(TicksWhileBusy(ms), expected, expected / 10);
+}
+
+/* After ten seconds the period is ten intervals, and an inner statement's start must leave it so. */
+static bool
+KeepsItsAge(void)
+{
+	StartTicks(TICK_FOR_TIMES);
+	TicksWhileBusy(10000);
+	StartTicker(CountTick, ONE_MILLISECOND / 10);
+	SetTickPurpose(TICK_FOR_EXPLAIN);
+	SetTickPurpose(TICK_FOR_TIMES);
+	return Near(TicksWhileBusy(1000), 100, 10);
+}
+
+/* A spinlock's waiter gives up after 1000 sleeps. The wait is still measured, and the rate comes back after it. */
+static bool
+BacksOff(TickPurpose purpose)
+{
+	int64_t estimate;
+
+	StartTicks(purpose);
+	estimate = Call(600 * ONE_SECOND);
+	return samples < 1000 && Near((double) estimate, 600e9, 1e7) && TicksWhileBusy(1000) > 90;
+}
+
+/* At rest, the pending shot is not a sample and arms no other. A start before it comes takes it over. */
+static bool
+Rests(void)
+{
+	int64_t shot;
+	bool right;
+
+	StartTicks(TICK_FOR_WAITS);
+	shot = timer_due;
+	RestTicker();
+	StartTicks(TICK_FOR_WAITS);
+	right = shot > 0 && timer_due == shot;
+	RestTicker();
+	right &= TickMayCome();
+	Pass(ONE_SECOND);
+	return right && samples == 0 && timer_due == 0 && !TickMayCome();
+}
+
+/* With slow reads, many shots fall while the rate is being changed. */
+static bool
+LosesNoShot(void)
+{
+	bool right = true;
+
+	StartTicks(TICK_FOR_TIMES);
+	for (int i = 0; i < 2000; i++)
+	{
+		SetTickPurpose(i % 2 ? TICK_FOR_TIMES : TICK_FOR_EXPLAIN);
+		right &= timer_due > 0;
+	}
+	StopTicker();
+	return right && timer_due == 0;
 }
 
 static bool
@@ -275,8 +400,17 @@ main(void)
 	SCENARIO("slightly new rate", ORDINARY, CatchesDriftAmongShortSpans());
 	SCENARIO("new rates while idle", ORDINARY, RecoversTwice());
 
-	SCENARIO("sampler", ORDINARY, SamplesWithoutBias());
-	SCENARIO("sampler's first second", ORDINARY, SamplesAreCounted(1, 1000));
-	SCENARIO("sampler's first 20 seconds", ORDINARY, SamplesAreCounted(20, 3929));
+	SCENARIO("short waits", ORDINARY, SamplesWithoutBias(2));
+	SCENARIO("waits in which ticks back off", ORDINARY, SamplesWithoutBias(500));
+	SCENARIO("runs shorter than a period", ORDINARY, ShortRunsAddUp(300 * ONE_MICROSECOND));
+	SCENARIO("runs of a few periods", ORDINARY, ShortRunsAddUp(3 * ONE_MILLISECOND));
+	SCENARIO("a log's first second", ORDINARY, TicksAtRate(TICK_FOR_TIMES, 1000, 1000));
+	SCENARIO("a log's first 20 seconds", ORDINARY, TicksAtRate(TICK_FOR_TIMES, 20000, 3929));
+	SCENARIO("EXPLAIN's first 30 ms", ORDINARY, TicksAtRate(TICK_FOR_EXPLAIN, 30, 180));
+	SCENARIO("inner statement", ORDINARY, KeepsItsAge());
+	SCENARIO("blocked under a log", ORDINARY, BacksOff(TICK_FOR_TIMES));
+	SCENARIO("blocked under EXPLAIN", ORDINARY, BacksOff(TICK_FOR_EXPLAIN));
+	SCENARIO("between statements", ORDINARY, Rests());
+	SCENARIO("shots during changes", read_cost = 50 * ONE_MICROSECOND, LosesNoShot());
 	return DoneTesting();
 }
