@@ -55,8 +55,18 @@ def test_exact_times_need_no_timer(db, quick_clock):
     db.run("RESET pg_tsc_instr.profile")
     db.explain(COUNT, "TIMING off")
     db.set(AUTO_EXPLAIN)
-    db.run("SELECT count(*) FROM generate_series(1, 1500) g WHERE meddler_spin(50, 0, g)")
+    db.run("SELECT pg_sleep(0.02) FROM dims LIMIT 1")
     assert db.value("SELECT meddler_timer_armed()") is None
+
+
+@pytest.mark.parametrize("cheap_rows", [0, 200000])
+def test_costly_rows_are_not_interrupted_for_a_log(db, quick_clock, cheap_rows):
+    """Not even where the same scan was sampled before."""
+    rows = f"SELECT generate_series({-cheap_rows}, 1500) AS g"
+    last = "CASE g WHEN 1500 THEN meddler_interruptions(20, g) END"
+    db.set(AUTO_EXPLAIN)
+    assert db.value(f"SELECT max({last}) FROM ({rows}) s WHERE g < 0 OR meddler_spin(100, 0, g)") == 0
+    (assert_sampled if cheap_rows else assert_exact)(db)
 
 
 @pytest.mark.parametrize("mode", ["tsc", "tsc_ordered", "system"])
@@ -76,7 +86,7 @@ def test_cheap_rows_are_sampled(db, timed_plan):
     assert_ticks_stopped(db)
 
 
-def test_cold_node_beside_hot_ones_is_exact(db):
+def test_cold_node_beside_hot_ones_is_exact(db, quick_clock):
     """An estimate of so short a time would be zero, or a whole period."""
     plan = db.explain("SELECT count(*) FROM (TABLE big UNION ALL SELECT id FROM dims WHERE meddler_spin(1, 0, a)) s")
     assert_sampled(db)
@@ -130,15 +140,15 @@ def test_explain_samples_faster_than_a_log(db):
 @pytest.mark.parametrize("mode", ["auto", "sampled"])
 def test_notice_owns_up_to_estimates(db, mode):
     db.set_mode(mode)
-    lines = db.run(f"EXPLAIN ANALYZE {COUNT}")
+    explain = f"EXPLAIN (ANALYZE, BUFFERS off) {COUNT}"
+    lines = db.run(explain)
     (notice,) = db.notices
     assert samples_in(notice) == int(db.status()["last_query_samples"]) > 0
     assert re.search(r"\d+(\.\d+)? ?(%|percent|point)", notice) and re.search(r"HINT: .*\btsc\b", notice)
 
     db.set_mode("off")
-    shapes = [[re.sub(r"[\d.]+", "", line) for line, in plan] for plan in (lines, db.run(f"EXPLAIN ANALYZE {COUNT}"))]
-    assert [line for line in shapes[0] if "actual" in line] == [line for line in shapes[1] if "actual" in line]
-    assert not any("sample" in line for line in shapes[0])
+    ours, stock = (re.sub(r"[\d.]+", "", str(plan)) for plan in (lines, db.run(explain)))
+    assert ours == stock
 
 
 def test_one_notice_for_a_statement_with_inner_ones(db):
@@ -159,13 +169,14 @@ def test_no_notice_without_estimates_to_read(db, sql):
     assert list(db.notices) == []
 
 
-def test_logged_plan_owns_up_to_estimates(connect):
+def test_logged_plan_owns_up_to_estimates(connect, cluster):
     session = connect("auto_explain,pg_tsc_instr")
-    log_plans(session)
+    session.set(AUTO_EXPLAIN | {"auto_explain.log_min_duration": 0})
+    start = len(cluster.log())
     session.run(COUNT)
     session.run("SELECT 1")
-    estimated, exact = session.notices
-    assert "plan:" in estimated and samples_in(estimated.split("CONTEXT:")[1]) > 0
+    _, estimated, exact = cluster.log()[start:].split("plan:\n")
+    assert samples_in(estimated.split("CONTEXT:")[1]) > 0
     assert "CONTEXT" not in exact
 
 
@@ -187,7 +198,7 @@ def test_samples_of_workers_count(db, mode):
 
 def test_exact_parallel_plan_gets_no_notice(db, quick_clock):
     db.set(PARALLEL | {"parallel_leader_participation": "off"})
-    assert find(db.explain(f"{SHORT} WHERE id <> 5 OR nap(0.02)"), "Gather")["Workers Launched"] > 0
+    assert find(db.explain("SELECT count(*) FROM facts WHERE id % 100 = 0"), "Gather")["Workers Launched"] > 0
     assert_exact(db)
     assert estimate_notices(db) == []
 

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from harness import AUTO_EXPLAIN, PARALLEL, Cluster, find
-from plans import assert_slept, assert_sound, log_plans, logged_plans, wait_for_event, warnings
+from plans import assert_slept, assert_sound, estimate_notices, log_plans, logged_plans, wait_for_event, warnings
 
 FAULTS = [
     ("scripted_step(86400)", "stepped forwards"),
@@ -86,7 +86,7 @@ def test_warning_goes_where_the_plan_goes(machine, cluster, explained, parallel)
     logged = cluster.log().count("stepped forwards during")
     (session.explain if explained else session.run)(upset("scripted_step(60)"))
     assert cluster.log().count("stepped forwards during") > logged
-    assert len(session.notices) == explained
+    assert len(session.notices) - len(estimate_notices(session)) == explained
 
 
 @pytest.mark.parametrize("mode", ["auto", "sampled"])

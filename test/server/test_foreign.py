@@ -212,10 +212,7 @@ SEQUENCES = {
         f"DO $$ DECLARE r record; BEGIN FOR r IN {late('pause(id)')} LOOP COMMIT; END LOOP; END $$"
     ],
     "deferred trigger": [late_insert("with_deferred")],
-    "shot left by the last statement": [
-        "SET pg_tsc_instr.sample_interval = 10",
-        f"EXPLAIN ANALYZE {COUNT}; SET pg_tsc_instr.mode = off; SELECT pause(1)",
-    ],
+    "shot left by the last statement": ["SET pg_tsc_instr.sample_interval = 2", "TABLE dims; SELECT pause(1)"],
 }
 
 
@@ -377,11 +374,13 @@ def test_utility_statements(db, statement, outcome, nested):
     assert pauses(db) == outcome
 
 
-@pytest.mark.parametrize("statement", ["CREATE TEMP TABLE made ()", "DROP TABLE missing"])
+@pytest.mark.parametrize("statement", ["ANALYZE watched", "DROP TABLE missing"])
 def test_ticks_return_after_a_utility_statement(db, statement):
     use(db, "immutable_c")
     block = f"DO $$ BEGIN {statement}; EXCEPTION WHEN undefined_table THEN END $$"
     assert explained(db, late(f"run('{block}') AND pause(id)")) == INTERRUPTED
+    steps = f"CASE id WHEN 15000 THEN run('{block}') WHEN 900000 THEN pause(id) ELSE true END"
+    assert logged(db, f"SELECT count(*) FROM big WHERE {steps}") == INTERRUPTED
 
 
 @pytest.mark.parametrize("sql", ["CREATE TEMP TABLE made AS {}", "COPY ({}) TO '/dev/null'"])

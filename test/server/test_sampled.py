@@ -9,7 +9,7 @@ import psycopg2
 import pytest
 
 from harness import PARALLEL, find, total_ms
-from plans import assert_exact, assert_sampled, assert_slept, assert_sound, assert_ticks_stopped, assert_within
+from plans import assert_sampled, assert_slept, assert_sound, assert_ticks_stopped, assert_within
 from plans import estimate_notices, log_plans, logged_plans, wait_for_event
 
 COUNT = "SELECT count(*) FROM big"
@@ -25,7 +25,7 @@ def test_short_queries_make_no_timer(db):
     log_plans(db)
     db.run("SELECT count(*) FROM dims")
     assert total_ms(find(logged_plans(db, "dims")[0], "dims")) > 0
-    assert_exact(db)
+    assert db.status()["last_query_samples"] == "0"
     assert db.value("SELECT meddler_timer_armed()") is None
 
 
