@@ -14,8 +14,8 @@ SHORT = "SELECT count(*) FROM dims"
 
 @pytest.fixture
 def db(connect):
-    """A session with no setting touched."""
-    return connect("pg_tsc_instr,auto_explain")
+    """Half the default rate of ticks, so that sampling a count pays even on a slow build, or where ticks are dear."""
+    return connect("pg_tsc_instr,auto_explain", "-c pg_tsc_instr.sample_interval=2")
 
 
 @pytest.fixture(params=["explained", "logged"])
@@ -31,8 +31,8 @@ def timed_plan(request, db):
 
 
 @pytest.fixture
-def quick_clock(db):
-    if float(db.status()["read_ns"]) > 100:
+def quick_clock(connect):
+    if float(connect().status()["read_ns"]) > 100:
         pytest.skip("where reads are this dear, sampling pays for almost any plan")
 
 
@@ -44,8 +44,8 @@ def test_short_query_is_exact(db, timed_plan, quick_clock):
 
 
 def test_costly_rows_are_exact(db, timed_plan, quick_clock):
-    plan = timed_plan("SELECT count(*) FROM generate_series(1, 2000) g WHERE meddler_spin(50, 0, g)")
-    assert_slept(find(plan, "g"), 100)
+    plan = timed_plan("SELECT count(*) FROM generate_series(1, 1500) g WHERE meddler_spin(100, 0, g)")
+    assert_slept(find(plan, "g"), 150)
     assert_exact(db)
 
 
@@ -111,6 +111,15 @@ def test_follows_the_pace_of_the_plan(machine, scripted_database, explained):
     cheap, costly, cheap_again = [(reads[i + 1] - reads[i]) / (marks[i + 1] - marks[i]) for i in (0, 2, 4)]
     assert cheap < 2 <= costly and cheap_again < 2
     assert_sampled(session)
+
+
+def test_times_hold_through_changes_of_pace(db, timed_plan):
+    """The inner scan's rows are cheap and costly in turn, so its calls are cut by the ends of sampling."""
+    costly = "id % 250000 >= 300 OR meddler_spin(200, 0, id)"
+    plan = timed_plan(f"SELECT count(*) FROM (SELECT * FROM big WHERE {costly} OFFSET 0) s WHERE id > 0")
+    assert_sound(plan)
+    assert find(plan, "s")["Actual Rows"] == find(plan, "big")["Actual Rows"] == 1000000
+    assert_slept(find(plan, "big"), db.value("SELECT meddler_spun_ms(0)"))
 
 
 def test_slow_clock_is_sampled_with_no_setting_touched():

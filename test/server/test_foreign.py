@@ -240,6 +240,7 @@ def test_sighting_lasts_to_the_end_of_the_transaction(db, ending):
 
 def test_earlier_estimates_stand(db):
     use(db, "volatile_c")
+    db.set_mode("sampled")
     plan = db.explain("SELECT count(*) FROM big WHERE id <> 900000 OR by_plpgsql(id) AND nap(0.05)")
     assert_sound(plan)
     assert_slept(find(plan, "big"), 65)

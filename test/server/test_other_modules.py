@@ -136,10 +136,10 @@ def test_function_hooks_of_others_are_served(either_order, calls, action):
 
 def test_foreign_code_is_seen_behind_the_function_hooks_of_others(either_order):
     either_order.run("CREATE FUNCTION pg_temp.pause() RETURNS bool AS 'outsider', 'outsider_pause' LANGUAGE C")
-    either_order.set({"meddler.action": "watch"})
+    either_order.set({"meddler.action": "watch", "pg_tsc_instr.mode": "sampled"})
     either_order.explain("SELECT count(*) FROM facts WHERE id <> 15000 OR pg_temp.pause()")
     assert pauses(either_order) == {"function": "undisturbed"}
-    either_order.explain("SELECT count(*) FROM big WHERE id <> 15000 OR nap(0)")
+    either_order.explain("SELECT count(*) FROM facts WHERE id <> 15000 OR nap(0)")
     assert_sampled(either_order)
 
 

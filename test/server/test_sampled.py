@@ -25,8 +25,8 @@ def test_short_queries_make_no_timer(db):
     log_plans(db)
     db.run("SELECT count(*) FROM dims")
     assert total_ms(find(logged_plans(db, "dims")[0], "dims")) > 0
-    assert db.status()["last_query_samples"] == "0"
     assert db.value("SELECT meddler_timer_armed()") is None
+    assert db.status()["last_query_samples"] == "0"
 
 
 def test_long_queries_are_sampled(db):

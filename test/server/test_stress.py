@@ -28,6 +28,7 @@ DECLARE
     c CURSOR FOR SELECT * FROM numbers;
 BEGIN
     PERFORM set_config('pg_tsc_instr.mode', ('{auto,system,sampled,sampled}'::text[])[1 + floor(random() * 4)], true);
+    PERFORM set_config('pg_tsc_instr.profile', ('{explain,all}'::text[])[1 + floor(random() * 2)], true);
     OPEN c;
     MOVE FORWARD 9000 FROM c;
     ASSERT (SELECT count(*) FROM numbers a JOIN numbers b USING (n)) = 20000;
@@ -40,7 +41,8 @@ END $$;
 
 def test_pgbench_under_fire():
     script = sandbox() / "churn.sql"
-    script.write_text("SELECT count(*) FROM numbers WHERE n % 7000 <> 0 OR churn() IS NULL")
+    query = "SELECT count(*) FROM numbers WHERE n % 7000 <> 0 OR churn() IS NULL"
+    script.write_text(f"{query};\nEXPLAIN ANALYZE {query};")
     others = "FROM pg_stat_activity WHERE application_name = 'pgbench' ORDER BY random() LIMIT 1"
     deadline = time.monotonic() + float(os.environ.get("STRESS_SECONDS", 5))
 
