@@ -10,6 +10,7 @@
  *	 share		let the members of the top Append share one Instrumentation
  *	 renumber	give all nodes the same id
  *	 set_mode	set pg_tsc_instr.mode to off between start-up and the run
+ *	 dawdle		wait before each run
  *	 peek		after each run, send a NOTICE with each node's time so far
  *	 print		end each node's loop first, as printing the plan would
  *	 watch		ask for fmgr_hook on every function that is not built in, and count its calls
@@ -146,6 +147,8 @@ MeddleAtRun(EXECUTOR_RUN_PARAMS)
 		SetWrapper(queryDesc->planstate, queryDesc->planstate->ExecProcNode);
 	if (strcmp(action, "lend") == 0 && borrowed)
 		SetWrapper(queryDesc->planstate, borrowed);
+	if (Doing("dawdle", queryDesc))
+		CountInterruptions(3);
 	next_run(EXECUTOR_RUN_ARGS);
 	if (Doing("peek", queryDesc) || Doing("print", queryDesc))
 		ReportTime(queryDesc->planstate, NULL);

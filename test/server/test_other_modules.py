@@ -74,6 +74,19 @@ def test_shared_instrumentation(either_order):
     assert_same_as_core(either_order, explain, ["auto", "sampled"])
 
 
+def test_estimate_fits_the_duration_that_auto_explain_logs(connect):
+    """That duration leaves out what other modules do around a run. So few samples often come to more."""
+    session = connect("meddler,pg_tsc_instr,auto_explain")
+    session.set({"meddler.action": "dawdle", "pg_tsc_instr.mode": "sampled", "pg_tsc_instr.sample_interval": 3})
+    log_plans(session)
+    for _ in range(12):
+        session.run("BEGIN; DECLARE c CURSOR FOR SELECT FROM big WHERE id % 3 = 0; MOVE 50000 c; COMMIT")
+    plans = logged_plans(session, "big")
+    assert len(plans) == 12
+    for plan in plans:
+        assert_sound(plan)
+
+
 def times_seen(session):
     """Returns the times that meddler has reported since the last call, parents first."""
     times = [float(notice.split()[2]) for notice in session.notices if notice.startswith("NOTICE:  time ")]
