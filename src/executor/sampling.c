@@ -243,6 +243,8 @@ StartSampling(TimedQuery *query)
 		tally->since = 0;
 		tally->adopted = false;
 	}
+	if (query->desc->totaltime)
+		query->run.earlier_ns = InstrTotalNs(query->desc->totaltime);
 	query->run.sampling = true;
 	NoteSamplingChange(+1);
 }

@@ -76,6 +76,7 @@ typedef struct Run
 	bool is_described; /* every node of the tree has its entry already */
 	int32 count;	   /* of tallies */
 	double calls_at_look;
+	double earlier_ns; /* of a run that samples: core's duration of the query before it */
 	SampleCount samples;
 
 	/* From here on, nothing starts out zeroed. The first three are in ticks of the clock. */

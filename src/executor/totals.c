@@ -65,6 +65,16 @@ ReadCoreTimes(TimedQuery *query)
 	}
 }
 
+/* auto_explain logs a duration that core measures inside all hooks. Returns what that leaves out of a sampled run. */
+static double
+TimeInHooks(const TimedQuery *query, const RunLength *length)
+{
+	const Instrumentation *duration = query->desc->totaltime;
+	double ns = duration && !InstrCallIsOpen(duration) ? InstrTotalNs(duration) - query->run.earlier_ns : 0;
+
+	return ns > 0 ? Max((double) length->ns - ns, 0) : 0;
+}
+
 static void
 Settle(TimedQuery *query, RunLength *length)
 {
@@ -75,6 +85,8 @@ Settle(TimedQuery *query, RunLength *length)
 		length->sample_ns = samples->ns_squared / samples->ns;
 	else if (query->run.estimated)
 		length->sample_ns = (double) MeanTickPeriod(PurposeOfSampling(query), SampleIntervalNs(), length->ns);
+	if (samples->count > 0)
+		length->hooks_ns = TimeInHooks(query, length);
 	SettleTimes(query->tallies, query->run.count, length, query->times);
 }
 

@@ -79,6 +79,7 @@ FitIntoCallers(const Tally *tallies, int32 count, const RunLength *run, Times *t
 		const Times *caller = &times[tally->caller];
 		Times *own = &times[i];
 		double room;
+		double granted;
 
 		if (i > 0 && HasOneCaller(tallies, i))
 			own->total = Min(caller->total, own->least + (own->guess - own->least) * caller->share);
@@ -92,8 +93,9 @@ FitIntoCallers(const Tally *tallies, int32 count, const RunLength *run, Times *t
 				(double) tally->startup.sampled * Min(1, (own->total - own->exact) / (double) tally->total.sampled);
 
 		room = Max(own->total - own->needed, 0);
-		own->share = own->wanted > room ? room / own->wanted : 1;
-		own->self = Max(room - own->wanted, 0);
+		granted = Min(own->wanted, i > 0 ? room : Max(room - run->hooks_ns, 0));
+		own->share = own->wanted > granted ? granted / own->wanted : 1;
+		own->self = room - granted;
 		own->workers_self = Max(own->workers_self, 0);
 	}
 }

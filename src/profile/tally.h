@@ -45,6 +45,7 @@ typedef struct RunLength
 	int64 ns;
 	TickScale scale;
 	double sample_ns; /* how much time the typical sampled moment's tick stands for */
+	double hooks_ns;  /* known to lie outside the top node, so no estimate may take it */
 } RunLength;
 
 /* Nanoseconds. */
