@@ -6,7 +6,7 @@ import pytest
 
 from harness import AUTO_EXPLAIN, PARALLEL, Cluster, fake_clocksource, find, nodes
 from plans import assert_exact, assert_sampled, assert_slept, assert_sound, assert_ticks_stopped, assert_within
-from plans import estimate_notices, log_plans, logged_plans, samples_in, wait_until
+from plans import estimate_notices, log_plans, logged_plans, samples_in
 
 COUNT = "SELECT count(*) FROM big"
 SHORT = "SELECT count(*) FROM dims"
@@ -138,7 +138,7 @@ def samples_per_ms(session, plan):
 def test_explain_samples_faster_than_a_log(db):
     """A busy machine loses samples, so one run in which EXPLAIN beats the interval is enough."""
     db.run("SET pg_tsc_instr.sample_interval = 5")
-    wait_until(lambda: samples_per_ms(db, db.explain(COUNT)) > 2 / 5)
+    assert any(samples_per_ms(db, db.explain(COUNT)) > 2 / 5 for _ in range(100))
 
     log_plans(db)
     db.run(COUNT)
