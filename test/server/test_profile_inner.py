@@ -66,7 +66,7 @@ def test_same_text_on_another_table_is_another_statement(db):
             EXECUTE 'SELECT FROM dims'; CREATE TEMP TABLE dims (id int); EXECUTE 'SELECT FROM dims';
         END $$""",
     )
-    assert sorted(scan.rows for scan in profile.all("Seq Scan on dims")) == [0, 200]
+    assert [(row.loops, row.rows) for row in profile.all("SELECT FROM dims")] == [(1, 200), (1, 0)]
 
 
 def test_sql_function_shows_each_statement_by_its_own_text(db):

@@ -79,7 +79,7 @@ def test_library_loaded_in_the_session(cluster, load):
 def test_library_loaded_in_the_middle_of_a_statement(cluster):
     with cluster.connect(options=ALL) as session:
         session.run("DO $$ BEGIN LOAD 'pg_tsc_instr'; PERFORM FROM dims; COMMIT; PERFORM FROM dims; END $$")
-        assert profile_of(session, COUNT).top.label == COUNT
+        assert profile_of(session, COUNT).one("Seq Scan on dims").rows == 200
 
 
 @pytest.mark.parametrize("function", READERS)

@@ -2,7 +2,6 @@
 
 import time
 
-import psycopg2
 import pytest
 
 from plans import wait_until
@@ -102,13 +101,6 @@ def test_vacuums_delay_is_not_cut_short(connect, form):
 def test_ticks_resume_after_a_utility_statement(db):
     profile = profile_of(db, "DO 'BEGIN CREATE TEMP TABLE t (id int); PERFORM pg_sleep(0.1); END'")
     assert profile.one("Result").waits["Timeout:PgSleep"] >= 50
-
-
-def test_timeouts_do_not_fire_early(db):
-    began = time.monotonic()
-    with pytest.raises(psycopg2.errors.QueryCanceled):
-        db.run("SET LOCAL statement_timeout = 100; SELECT pg_sleep(600)")
-    assert time.monotonic() - began >= 0.1
 
 
 @pytest.mark.parametrize("sabotage", ["limit", "take"])

@@ -4,14 +4,17 @@ import os
 import random
 import re
 import signal
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from threading import Event
 
 import psycopg2
+import pytest
 
-from harness import PARALLEL
-from profiles import LogTail, Profile, running, watch_until, watchable_cluster
+from harness import PARALLEL, sandbox
+from plans import wait_until
+from profiles import LogTail, Profile, watchable_cluster
 
 cluster = watchable_cluster(
     "pg_tsc_instr.sample_interval = 0.1",
@@ -32,6 +35,8 @@ cluster = watchable_cluster(
     ANALYZE numbers;
     """,
 )
+
+STRESS_SECONDS = float(os.environ.get("STRESS_SECONDS", 3))
 
 WORK = [
     "SELECT 1",
@@ -80,7 +85,7 @@ def test_watchers_and_writers_under_fire(cluster, connect):
                 readings.append(len(profile.assert_adds_up().rows))
 
     victim = "FROM pg_stat_activity WHERE application_name IN ('writer', 'watcher') ORDER BY random() LIMIT 1"
-    deadline = time.monotonic() + float(os.environ.get("STRESS_SECONDS", 3))
+    deadline = time.monotonic() + STRESS_SECONDS
     with ThreadPoolExecutor(6) as pool:
         roles = [("writer", write), ("watcher", watch)] * 3
         clients = [pool.submit(repeat, cluster, name, stop, action) for name, action in roles]
@@ -100,16 +105,50 @@ def test_watchers_and_writers_under_fire(cluster, connect):
     assert {line for line in complaints if not re.search(EXPECTED, line)} == set()
 
 
-def test_watcher_does_not_wait_for_a_backend_that_is_frozen(connect):
-    """The backend does little but write to its slot, so some stops catch it halfway."""
-    session, watcher = connect(), connect(options="-c statement_timeout=20s")
-    with running(session, "DO $$ BEGIN FOR i IN 1..2e9 LOOP EXECUTE 'SELECT ' || i; END LOOP; END $$"):
-        watch_until(watcher, session.pid, lambda profile: len(profile.rows) > 5)
-        for _ in range(40):
-            os.kill(session.pid, signal.SIGSTOP)
-            try:
-                profile = Profile(watcher, session.pid)
-            finally:
-                os.kill(session.pid, signal.SIGCONT)
-            assert not profile.rows or profile.assert_adds_up()
-            time.sleep(0.002)
+@pytest.fixture
+def restless(cluster, connect):
+    """The pid of a backend that does little but rewrite its slot: with a statement about apples, then pears."""
+    script, observer = sandbox() / "restless.sql", connect()
+    scans = [f"SELECT FROM generate_series(1, 1) {fruit}" for fruit in ("apples", "pears")]
+    script.write_text("".join(" UNION ALL ".join([scan] * 20) + ";\n" for scan in scans))
+    find = "SELECT pid FROM pg_stat_activity WHERE application_name = 'pgbench' AND query ~ 'UNION'"
+    command = ["pgbench", "-n", "-h", cluster.data, "-Mprepared", "-T86400", "-f", script]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as pgbench:
+        try:
+            wait_until(lambda: observer.run(find))
+            yield observer.value(find)
+        finally:
+            pgbench.terminate()
+    wait_until(lambda: not observer.run(find))
+
+
+def test_reading_never_mixes_two_statements(connect, restless):
+    watcher, seen = connect(), set()
+    watcher.run("SET client_min_messages = warning")
+    readings = """SELECT DISTINCT fruits FROM generate_series(1, 1000) g, LATERAL (
+        SELECT string_agg(DISTINCT coalesce(substring(label, ' (apples|pears)(?: UNION|$)'), label), ',') AS fruits
+        FROM pg_tsc_profile_nodes(%s + 0 * g)
+        WHERE label !~ '^(Append|Start-up|Planning|Sending rows|Parsing and locks)$'
+    ) reading WHERE fruits IS NOT NULL"""
+    deadline = time.monotonic() + STRESS_SECONDS / 3
+    while time.monotonic() < deadline or (len(seen) < 2 and time.monotonic() < deadline + 60):
+        seen |= {fruits for fruits, in watcher.run(readings, restless)}
+    assert seen == {"apples", "pears"}
+
+
+def test_watcher_does_not_wait_for_a_backend_that_is_frozen(connect, restless):
+    """Tries until a stop catches the backend halfway through a change, which most runs achieve."""
+    watcher = connect(options="-c statement_timeout=20s")
+    Profile(watcher, restless)
+    for _ in range(1000):
+        watcher.notices.clear()
+        os.kill(restless, signal.SIGSTOP)
+        try:
+            profile = Profile(watcher, restless)
+        finally:
+            os.kill(restless, signal.SIGCONT)
+        if profile.rows:
+            profile.assert_adds_up()
+        elif "kept changing" in watcher.notices[0]:
+            break
+        time.sleep(0.0005)
