@@ -90,6 +90,6 @@ pg_tsc_activity_needs_1_1_reconnect_or_restart(PG_FUNCTION_ARGS)
 
 	if (!found)
 		ereport(NOTICE, errmsg("no backend is running a profiled statement"),
-			errhint("To watch more than EXPLAIN ANALYZE, a session needs " PROFILE_SETTING " = all."));
+			errhint("To watch more than EXPLAIN ANALYZE, a session needs " PROFILE_SETTING " = 'all'."));
 	return (Datum) 0;
 }

@@ -40,8 +40,8 @@ HowToGetProfile(void)
 	if (profile_scope == PROFILE_OFF)
 		return "SET " PROFILE_SETTING " = explain to profile EXPLAIN ANALYZE, or = all for every statement.";
 	if (profile_scope == PROFILE_EXPLAIN)
-		return "Run EXPLAIN ANALYZE first, or SET " PROFILE_SETTING " = all to profile every statement.";
-	return "Run a statement first. With " PROFILE_SETTING " = all, each one that runs a plan is profiled.";
+		return "Run EXPLAIN ANALYZE first, or SET " PROFILE_SETTING " = 'all' to profile every statement.";
+	return "Run a statement first. With " PROFILE_SETTING " = 'all', each one that runs a plan is profiled.";
 }
 
 static void
@@ -58,7 +58,7 @@ SayWhyNot(Finding finding, int pid)
 			NOTICE, errmsg("the profile of backend %d kept changing while it was read", pid), errhint("Try again."));
 	else
 		ereport(NOTICE, errmsg("backend %d is not running a profiled statement", pid),
-			errhint("To watch more than EXPLAIN ANALYZE, that session needs " PROFILE_SETTING " = all "
+			errhint("To watch more than EXPLAIN ANALYZE, that session needs " PROFILE_SETTING " = 'all' "
 					"before its statement starts."));
 }
 
