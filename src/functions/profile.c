@@ -38,7 +38,7 @@ HowToGetProfile(void)
 	if (timing_mode == MODE_OFF)
 		return "Nothing is profiled while " MODE_SETTING " is off. SET " MODE_SETTING " = auto.";
 	if (profile_scope == PROFILE_OFF)
-		return "SET " PROFILE_SETTING " = explain to profile EXPLAIN ANALYZE, or = all for every statement.";
+		return "SET " PROFILE_SETTING " = explain to profile EXPLAIN ANALYZE, or = 'all' for every statement.";
 	if (profile_scope == PROFILE_EXPLAIN)
 		return "Run EXPLAIN ANALYZE first, or SET " PROFILE_SETTING " = 'all' to profile every statement.";
 	return "Run a statement first. With " PROFILE_SETTING " = 'all', each one that runs a plan is profiled.";
