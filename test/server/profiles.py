@@ -98,11 +98,18 @@ def last_profile(session):
     return Profile(session).assert_adds_up()
 
 
+def ms_since(began):
+    return 1000 * (time.monotonic() - began)
+
+
 def profile_of(session, sql):
-    """Runs a serial statement. Its profile must add up to no more than the client waited."""
+    """Runs a serial statement. Its profile must add up to no more than the client waited.
+
+    So a sleep that is found in one row is in no other, and no test needs an upper bound on a time.
+    """
     began = time.monotonic()
     session.run(sql)
-    waited_ms = 1000 * (time.monotonic() - began)
+    waited_ms = ms_since(began)
     profile = last_profile(session)
     assert profile.top.total_ms <= 1.01 * waited_ms, f"the client waited only {waited_ms} ms for {profile}"
     return profile

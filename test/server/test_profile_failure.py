@@ -100,7 +100,7 @@ def test_caught_errors_do_not_end_the_statement(timed):
     profile = profile_of(timed, block)
     scan, after = profile.one("Seq Scan on dims"), profile.one("SELECT pg_sleep(0.2)")
     assert (scan.loops, scan.rows, profile.one("SELECT FROM dims").loops) == (3, 150, 3)
-    assert 27 <= scan.self_ms < 200 and after.total_ms >= 180 and after.parent == profile.top.id
+    assert scan.self_ms >= 27 and after.total_ms >= 180 and after.parent == profile.top.id
     assert profile.active() == [] and "failed" not in note(timed)
 
 

@@ -113,7 +113,7 @@ def test_cte_with_two_readers(timed):
         timed, f"EXPLAIN ANALYZE WITH c AS MATERIALIZED ({cte}) (SELECT * FROM c x LIMIT 10) UNION ALL TABLE c"
     )
     assert profile.one("Seq Scan on dims").self_ms >= 180
-    assert [reader.self_ms < 80 for reader in profile.all("CTE Scan on c")] == [True, True], profile
+    assert [reader.rows for reader in profile.all("CTE Scan on c")] == [10, 200]
 
 
 def test_jit(db):

@@ -7,10 +7,10 @@ import psycopg2
 import pytest
 
 from harness import sandbox
-from profiles import ALL, Profile, Wire, last_profile, profile_of, profile_of_failure
+from profiles import ALL, Profile, Wire, last_profile, ms_since, profile_of, profile_of_failure
 
 OPTIONS = f"-c session_preload_libraries=pg_tsc_instr {ALL}"
-IDLE_MS = 250
+IDLE_MS = 100
 
 # Takes at least 2 ms a row.
 SLOW_ROWS = "SELECT id, pg_sleep(0.002) FROM dims"
@@ -40,6 +40,7 @@ def test_execute_shows_the_prepared_text(db, prefix):
 
 
 def test_cursor_sums_its_fetches_without_the_idle_time(db):
+    began = time.monotonic()
     db.run(f"BEGIN; DECLARE c CURSOR FOR {SLOW_ROWS}; FETCH 5 c")
     assert last_profile(db).one("Seq Scan on dims").rows == 5
     time.sleep(IDLE_MS / 1000)
@@ -48,7 +49,8 @@ def test_cursor_sums_its_fetches_without_the_idle_time(db):
     profile = last_profile(db)
     scan = profile.one("Seq Scan on dims")
     assert SLOW_ROWS in profile.top.label and profile.active() == []
-    assert (scan.loops, scan.rows) == (1, 10) and 18 <= scan.self_ms <= profile.top.total_ms < IDLE_MS
+    assert (scan.loops, scan.rows) == (1, 10) and scan.self_ms >= 18
+    assert profile.top.total_ms <= ms_since(began) - IDLE_MS
 
 
 def test_closing_a_cursor_is_no_run_of_it(db):
@@ -85,6 +87,7 @@ def test_cursor_held_past_its_transaction(db):
 def test_parse_bind_and_execute_without_the_idle_time(client):
     sql = "SELECT count(*) FROM dims WHERE a = $1"
     client.run("BEGIN")
+    began = time.monotonic()
     client.parse(sql).sync()
     time.sleep(IDLE_MS / 1000)
     client.bind("3").sync()
@@ -92,7 +95,7 @@ def test_parse_bind_and_execute_without_the_idle_time(client):
     assert client.execute().sync() == [["20"]]
     profile = last_profile(client)
     assert (profile.top.label, profile.one("Seq Scan on dims").rows, profile.one("Planning").loops) == (sql, 20, 1)
-    assert profile.top.total_ms < IDLE_MS
+    assert profile.top.total_ms <= ms_since(began) - 2 * IDLE_MS
 
 
 def test_portal_is_the_last_profile_before_it_is_dropped(client):
@@ -112,21 +115,24 @@ def test_portal_that_never_runs_is_no_profile(client):
 
 def test_suspended_portals_in_turns(client):
     client.run("BEGIN")
+    began = time.monotonic()
     client.parse(SLOW_ROWS).bind(portal="slow").parse("TABLE facts").bind(portal="quick").sync()
     for turn in (1, 2):
-        time.sleep(IDLE_MS / 1000 * (turn - 1))
+        time.sleep(IDLE_MS / 1000)
         assert len(client.execute("slow", 5).sync()) == 5
         profile = last_profile(client)
         assert (profile.top.label, profile.top.loops, profile.top.rows) == (SLOW_ROWS, 1, 5 * turn)
-        assert 9 * turn <= profile.one("Seq Scan on dims").self_ms <= profile.top.total_ms < IDLE_MS
+        assert profile.one("Seq Scan on dims").self_ms >= 9 * turn
+        assert profile.top.total_ms <= ms_since(began) - turn * IDLE_MS
         client.execute("quick", 100).sync()
         assert last_profile(client).one("Seq Scan on facts").rows == 100 * turn
 
 
 def test_pipeline_keeps_its_statements_apart(client):
-    client.parse("SELECT pg_sleep(0.25)").bind().execute().parse("TABLE dims").bind().execute().sync()
+    began = time.monotonic()
+    client.parse("SELECT pg_sleep(0.1)").bind().execute().parse("TABLE dims").bind().execute().sync()
     profile = last_profile(client)
-    assert profile.top.label == "TABLE dims" and profile.top.total_ms < 250
+    assert profile.top.label == "TABLE dims" and profile.top.total_ms <= ms_since(began) - 100
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,11 @@
 """Which statements are profiled, and which of them becomes the last profile."""
 
+import time
+
 import psycopg2
 import pytest
 
-from profiles import ALL, READERS, Profile, last_profile, profile_of
+from profiles import ALL, READERS, Profile, last_profile, ms_since, profile_of
 
 COUNT = "SELECT count(*) FROM dims"
 
@@ -142,9 +144,10 @@ def test_discard_all_clears_it(connect):
 def test_each_statement_of_a_string_stands_alone(connect):
     """The string's start is not the second statement's own."""
     session = connect(options=ALL)
-    session.run(f"SELECT pg_sleep(0.3) AS first;\n  {COUNT}; SET application_name = 'third'")
+    began = time.monotonic()
+    session.run(f"SELECT pg_sleep(0.1) AS first;\n  {COUNT}; SET application_name = 'third'")
     profile = last_profile(session)
-    assert profile.top.label == COUNT and profile.top.total_ms < 300
+    assert profile.top.label == COUNT and profile.top.total_ms <= ms_since(began) - 100
 
 
 def test_triggers_deferred_to_the_commit_are_outside(connect):
@@ -152,13 +155,14 @@ def test_triggers_deferred_to_the_commit_are_outside(connect):
     session.run(
         """CREATE TEMP TABLE late (id int);
         CREATE FUNCTION pg_temp.late() RETURNS trigger LANGUAGE plpgsql
-        AS 'BEGIN PERFORM pg_sleep(0.3) FROM dims LIMIT 1; RETURN NULL; END';
+        AS 'BEGIN PERFORM pg_sleep(0.1) FROM dims LIMIT 1; RETURN NULL; END';
         CREATE CONSTRAINT TRIGGER late AFTER INSERT ON late INITIALLY DEFERRED
         FOR EACH ROW EXECUTE FUNCTION pg_temp.late()"""
     )
     for sql in ("INSERT INTO late VALUES (1)", "BEGIN; INSERT INTO late VALUES (1); COMMIT"):
+        began = time.monotonic()
         profile = profile_of(session, sql)
-        assert profile.top.label == "INSERT INTO late VALUES (1)" and profile.top.total_ms < 300
+        assert profile.top.label == "INSERT INTO late VALUES (1)" and profile.top.total_ms <= ms_since(began) - 100
         assert not profile.all("SELECT pg_sleep")
 
 

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from harness import PARALLEL, Cluster, as_server_user, sandbox
-from profiles import READERS, STUCK, WATCHABLE, Profile, activity, note, report, running, stacks, waiting
+from profiles import READERS, STUCK, WATCHABLE, Profile, activity, ms_since, note, report, running, stacks, waiting
 from profiles import watch_until, watchable_cluster
 
 cluster = watchable_cluster(
@@ -57,7 +57,7 @@ def test_blocked_from_its_first_call(db, watcher, connect, mode):
         time.sleep(0.1)
         profile = Profile(watcher, db.pid).assert_adds_up()
         assert profile.active() == [update, "Update on dims"]
-        assert 90 <= profile.one("Update on dims").self_ms <= profile.top.total_ms <= 1010 * (time.monotonic() - began)
+        assert 90 <= profile.one("Update on dims").self_ms <= profile.top.total_ms <= 1.01 * ms_since(began)
         shown = note(watcher, "Update on dims", db.pid)
         assert "Lock:transactionid" in shown and str(holder.pid) in shown
 
