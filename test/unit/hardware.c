@@ -99,7 +99,7 @@ TestTimer(void)
 {
 	int64_t before = ReadSystemClock();
 
-	CHECK(StartTicker(AddTick, ONE_MILLISECOND));
+	CHECK(StartTicker(AddTick, ONE_MILLISECOND, 0));
 	CHECK(HandlerUsesAlternateStack());
 	CHECK(MeasureTickCost() > 0 && MeasureTickCost() < ONE_SECOND);
 
@@ -111,7 +111,7 @@ TestTimer(void)
 	CHECK(ticked_ns >= 50 * ONE_MILLISECOND && ticked_ns <= ReadSystemClock() - before);
 	CHECK(Sleep(20) <= 1);
 
-	CHECK(StartTicker(AddTick, ONE_MILLISECOND));
+	CHECK(StartTicker(AddTick, ONE_MILLISECOND, 0));
 	StopTicker();
 	CHECK(Sleep(20) == 0 && !TickMayCome());
 }

@@ -229,7 +229,7 @@ CountTick(int64_t now_ns, int64_t weight_ns)
 static void
 StartTicks(TickPurpose purpose)
 {
-	StartTicker(CountTick, ONE_MILLISECOND);
+	StartTicker(CountTick, ONE_MILLISECOND, 0);
 	SetTickPurpose(purpose);
 }
 
@@ -303,7 +303,7 @@ KeepsItsAge(void)
 {
 	StartTicks(TICK_FOR_TIMES);
 	TicksWhileBusy(10000);
-	StartTicker(CountTick, ONE_MILLISECOND / 10);
+	StartTicker(CountTick, ONE_MILLISECOND / 10, 0);
 	SetTickPurpose(TICK_FOR_EXPLAIN);
 	SetTickPurpose(TICK_FOR_TIMES);
 	return Near(TicksWhileBusy(1000), 100, 10);
