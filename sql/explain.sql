@@ -4,7 +4,7 @@ CREATE TABLE numbers AS SELECT generate_series(1, 5000) AS n;
 VACUUM ANALYZE numbers;
 
 -- EXPLAIN's output in a mode, with every number masked.
-CREATE FUNCTION shape(mode text, format text) RETURNS text LANGUAGE plpgsql AS $$
+CREATE FUNCTION shape(mode text, format text) RETURNS text LANGUAGE plpgsql SET client_min_messages = warning AS $$
 DECLARE
     line text;
     result text = '';
