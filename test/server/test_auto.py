@@ -88,9 +88,11 @@ def test_cheap_rows_are_sampled(db, timed_plan):
 
 def test_cold_node_beside_hot_ones_is_exact(db, quick_clock):
     """An estimate of so short a time would be zero, or a whole period."""
-    plan = db.explain("SELECT count(*) FROM (TABLE big UNION ALL SELECT id FROM dims WHERE meddler_spin(1, 0, a)) s")
+    cold = " UNION ALL SELECT id FROM dims WHERE meddler_spin(1, 0, a)"
+    _, *scans = find(db.explain(f"SELECT count(*) FROM (TABLE big {cold * 8}) s"), "Append")["Plans"]
     assert_sampled(db)
-    assert find(plan, "dims")["Actual Total Time"] >= 0.99 * db.value("SELECT meddler_spun_ms(0)")
+    for scan in scans:
+        assert_slept(scan, 0.2)
 
 
 @pytest.mark.parametrize("explained", [False, True])

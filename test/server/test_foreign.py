@@ -211,7 +211,7 @@ SEQUENCES = {
     "loop whose query outlives a commit": [
         f"DO $$ DECLARE r record; BEGIN FOR r IN {late('pause(id)')} LOOP COMMIT; END LOOP; END $$"
     ],
-    "deferred trigger": [late_insert("with_deferred")],
+    "deferred trigger": ["SET pg_tsc_instr.sample_interval = 2", "INSERT INTO with_deferred VALUES (1)"],
     "shot left by the last statement": ["SET pg_tsc_instr.sample_interval = 2", "TABLE dims; SELECT pause(1)"],
 }
 
@@ -236,6 +236,12 @@ def test_sighting_lasts_to_the_end_of_the_transaction(db, ending):
     db.run(ending)
     db.explain(COUNT)
     assert_sampled(db)
+
+
+def test_sighting_outlasts_a_commit_within_the_statement(db):
+    use(db, "volatile_c")
+    logged(db, f"DO $$ BEGIN PERFORM pause(1); COMMIT; PERFORM ({COUNT}); END $$")
+    assert_exact(db)
 
 
 def test_earlier_estimates_stand(db):
@@ -384,7 +390,9 @@ def test_ticks_return_after_a_utility_statement(db, statement):
     assert logged(db, f"SELECT count(*) FROM big WHERE {steps}") == INTERRUPTED
 
 
+@pytest.mark.parametrize("profile", ["off", "all"])
 @pytest.mark.parametrize("sql", ["CREATE TEMP TABLE made AS {}", "COPY ({}) TO '/dev/null'"])
-def test_plan_inside_a_utility_statement_is_sampled(db, sql):
+def test_plan_inside_a_utility_statement_is_sampled(db, sql, profile):
+    db.set({"pg_tsc_instr.profile": profile})
     logged(db, sql.format(COUNT))
     assert_sampled(db)
