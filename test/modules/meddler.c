@@ -24,9 +24,6 @@
 #include <dlfcn.h>
 #include <signal.h>
 #include <sys/resource.h>
-#include <sys/syscall.h>
-#include <time.h>
-#include <unistd.h>
 
 #include "access/parallel.h"
 #include "nodes/nodeFuncs.h"
@@ -201,15 +198,14 @@ meddler_calls(PG_FUNCTION_ARGS)
 	PG_RETURN_INT64(calls);
 }
 
-/* Is the first POSIX timer of this process armed? NULL if it has none. Core creates none. */
+/* NULL if this process has no timer. */
 Datum
 meddler_timer_armed(PG_FUNCTION_ARGS)
 {
-	struct itimerspec left;
+	int state = TimerState();
 
-	if (syscall(SYS_timer_gettime, 0, &left) != 0)
-		PG_RETURN_NULL();
-	PG_RETURN_BOOL(left.it_value.tv_sec != 0 || left.it_value.tv_nsec != 0);
+	fcinfo->isnull = state < 0;
+	PG_RETURN_BOOL(state > 0);
 }
 
 /* Sleeps for some milliseconds, and returns how often a signal cut that short. */

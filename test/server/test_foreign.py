@@ -12,10 +12,10 @@ COUNT = "SELECT count(*) FROM facts"
 UNDISTURBED = {"function": "undisturbed"}
 INTERRUPTED = {"function": "interrupted"}
 
-PERL = """my (undef, $left) = select(undef, undef, undef, 0.015);
+PERL = """my (undef, $left) = select(undef, undef, undef, 0.01);
     elog(NOTICE, 'pause in function: ' . ($left > 0 ? 'interrupted' : 'undisturbed'));"""
 PYTHON = """import ctypes
-plpy.notice('pause in function: ' + ('interrupted' if ctypes.CDLL(None).poll(None, 0, 15) else 'undisturbed'))
+plpy.notice('pause in function: ' + ('interrupted' if ctypes.CDLL(None).poll(None, 0, 10) else 'undisturbed'))
 """
 
 
@@ -249,7 +249,7 @@ def test_earlier_estimates_stand(db):
     db.set_mode("sampled")
     plan = db.explain("SELECT count(*) FROM big WHERE id <> 900000 OR by_plpgsql(id) AND nap(0.05)")
     assert_sound(plan)
-    assert_slept(find(plan, "big"), 65)
+    assert_slept(find(plan, "big"), 50)
     assert find(plan, "big")["Actual Rows"] == 1000000 and len(estimate_notices(db)) == 1
     status = db.status()
     assert status["last_query_mode"] == "sampled" and "pause" in status["why_exact"]
