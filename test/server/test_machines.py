@@ -178,12 +178,13 @@ def test_advice_on_a_slow_clock():
         assert (status["clock"], status["kernel_clocksource"]) == ("system", "acpi_pm")
         if float(status["read_ns"]) < 120:
             pytest.skip("system calls are fast here")
-        assert "name=tsc" in status["advice"]
-        session.run(status["advice"])
-        status = session.status()
-        assert status["mode"] == "sampled" and "sampled" not in status["advice"]
+        assert "name=tsc" in status["advice"] and "SET" not in status["advice"]
+        session.set_mode("system")
+        session.run(session.status()["advice"])
+        assert session.status()["mode"] == "auto"
 
         # With reads this dear, a node is hot long before its thousandth call.
+        session.set_mode("sampled")
         session.explain("SELECT pg_sleep(0.0001) FROM generate_series(1, 400)")
         assert int(session.status()["last_query_samples"]) > 0
 
