@@ -13,6 +13,8 @@ WARM_UP = "pg_sleep(0.02)"
 
 @pytest.fixture(params=["auto", "sampled"])
 def db(db, request):
+    """Unlike the schema's declaration of that C function, this one is volatile, and so foreign code."""
+    db.run("CREATE FUNCTION pg_temp.interruptions(ms int) RETURNS int AS 'meddler', 'meddler_interruptions' LANGUAGE C")
     db.set({"pg_tsc_instr.profile": "all", "pg_tsc_instr.mode": request.param})
     return db
 
@@ -24,28 +26,28 @@ def seconds_for(session, sql):
 
 
 def test_foreign_code_gets_no_tick(db):
-    assert db.value(f"SELECT meddler_interruptions(40) FROM {WARM_UP}") == 0
+    assert db.value(f"SELECT pg_temp.interruptions(40) FROM {WARM_UP}") == 0
     profile = last_profile(db)
     assert {row.waits is None for row in profile.rows} == {True} and profile.top.total_ms >= 60
     assert profile_of(db, f"SELECT {WARM_UP}").one("Result").waits
 
 
 def test_shot_left_by_an_earlier_statement_misses_foreign_code(db):
-    db.run("SELECT meddler_interruptions(0)")
+    db.run("SELECT pg_temp.interruptions(0)")
     for _ in range(3):
-        assert db.value("SELECT 1; SELECT meddler_interruptions(20)") == 0
+        assert db.value("SELECT 1; SELECT pg_temp.interruptions(20)") == 0
 
 
 def test_foreign_code_reached_late_and_again_after_a_commit(db):
     db.run(
         f"""DO $$ BEGIN FOR i IN 1..2 LOOP
-            PERFORM {WARM_UP}; ASSERT meddler_interruptions(20) = 0; COMMIT;
+            PERFORM {WARM_UP}; ASSERT pg_temp.interruptions(20) = 0; COMMIT;
         END LOOP; END $$"""
     )
 
 
 def test_foreign_code_cached_by_an_earlier_statement_of_the_transaction(db):
-    db.run("CREATE FUNCTION pg_temp.f() RETURNS int LANGUAGE plpgsql AS 'BEGIN RETURN meddler_interruptions(20); END'")
+    db.run("CREATE FUNCTION pg_temp.f() RETURNS int LANGUAGE plpgsql AS 'BEGIN RETURN pg_temp.interruptions(20); END'")
     db.run("BEGIN")
     assert [db.value(f"SELECT pg_temp.f() FROM {WARM_UP}") for _ in range(2)] == [0, 0]
 
