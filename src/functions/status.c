@@ -13,7 +13,7 @@
 #include "functions/arguments.h"
 #include "functions/preload.h"
 #include "functions/rows.h"
-#include "profile/slot.h"
+#include "profile/shared.h"
 
 SQL_FUNCTION(pg_tsc_status);
 

@@ -14,9 +14,24 @@
 
 #include "storage/proc.h"
 
-#include "profile/slot.h"
+#include "profile/record.h"
 
 #define WATCH_MEMORY_SETTING "pg_tsc_instr.watch_memory"
+
+/* Words of the slot that are stored one by one, outside the change counter, even from a signal handler. */
+typedef struct Position
+{
+	volatile int32 entry;		/* of the innermost call */
+	volatile uint32 wait_event; /* what the last tick saw */
+	volatile int64 wait_since;	/* system clock; every tick since has seen the same. Stored first */
+} Position;
+
+typedef struct Announcement
+{
+	int32 statement; /* or NO_ENTRY */
+	uint32 run;
+	uint32 workers; /* that have taken a slot for it */
+} Announcement;
 
 /* An entry whose label, remark and first_wait are offsets into the slot. Its parent and caller are ids. */
 typedef struct SlotItem
@@ -62,6 +77,10 @@ typedef struct Slot
 	uint32 free_end;
 	SlotItem items[FLEXIBLE_ARRAY_MEMBER];
 } Slot;
+
+/* Called from _PG_init. Does nothing unless preloading. */
+extern void RequestSlots(void);
+extern bool ServerCanBeWatched(void);
 
 /* The count is 0 without shared memory. */
 extern int SlotCount(void);

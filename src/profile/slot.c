@@ -11,7 +11,7 @@
 #include "storage/ipc.h"
 
 #include "clock/system.h"
-#include "profile/shared.h"
+#include "profile/slot.h"
 #include "profile/text.h"
 
 /* Refreshes come sooner while a statement is young, so that one which soon blocks shows what it has done. */

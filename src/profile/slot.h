@@ -5,26 +5,7 @@
 #ifndef TSC_SLOT_H
 #define TSC_SLOT_H
 
-#include "profile/record.h"
-
-/* Words of the slot that are stored one by one, outside the change counter, even from a signal handler. */
-typedef struct Position
-{
-	volatile int32 entry;		/* of the innermost call */
-	volatile uint32 wait_event; /* what the last tick saw */
-	volatile int64 wait_since;	/* system clock; every tick since has seen the same. Stored first */
-} Position;
-
-typedef struct Announcement
-{
-	int32 statement; /* or NO_ENTRY */
-	uint32 run;
-	uint32 workers; /* that have taken a slot for it */
-} Announcement;
-
-/* Called from _PG_init. Does nothing unless preloading. */
-extern void RequestSlots(void);
-extern bool ServerCanBeWatched(void);
+#include "profile/shared.h"
 
 /*
  * The writer's side. All but OpenSlot need an open slot, allocate nothing, and
