@@ -42,7 +42,7 @@ typedef struct Usage
 {
 	BufferUsage buffers;
 	WalUsage wal;
-} Usage;
+} pg_attribute_aligned(64) Usage; /* so that no vector straddles a cache line */
 
 /* ExecProcNodeFirst and ExecProcNodeInstr, which core keeps static. */
 static ExecProcNodeMtd core_first_call;
@@ -199,28 +199,30 @@ ChargeWal(const PlanState *node, const Usage *start, TupleTableSlot *slot)
 	return slot;
 }
 
-/* Calls the node itself, and counts its row and its usage. All arguments but the first are constants. */
+/* Calls the node itself. Here and below, all arguments from "usage" on are constants. */
 static pg_attribute_always_inline TupleTableSlot *
-CallAndCount(PlanState *node, int usage, CopyFunction copy, DiffersFunction differs)
+CallNode(PlanState *node, Usage *start, int usage, CopyFunction copy)
 {
-	Usage start pg_attribute_aligned(64); /* so that no vector straddles a cache line */
-	TupleTableSlot *slot;
-
 	if (usage & USE_BUFFERS)
-		copy(&start.buffers, &pgBufferUsage, sizeof(BufferUsage));
+		copy(&start->buffers, &pgBufferUsage, sizeof(BufferUsage));
 	if (usage & USE_WAL)
-		copy(&start.wal, &pgWalUsage, sizeof(WalUsage));
+		copy(&start->wal, &pgWalUsage, sizeof(WalUsage));
 
 	/* Not to be cached: a Parallel Hash Join changes it after start-up. */
-	slot = node->ExecProcNodeReal(node);
+	return node->ExecProcNodeReal(node);
+}
+
+static pg_attribute_always_inline TupleTableSlot *
+CountCall(PlanState *node, const Usage *start, TupleTableSlot *slot, int usage, DiffersFunction differs)
+{
 	if (likely(!TupIsNull(slot)))
 		InstrCountRow(node->instrument);
 
 	/* Most calls touch no buffer, and no one counter says so for all the others. */
-	if ((usage & USE_BUFFERS) && unlikely(differs(&start.buffers, &pgBufferUsage, sizeof(BufferUsage))))
-		slot = ChargeBuffers(node, &start, slot);
-	if ((usage & USE_WAL) && unlikely(differs(&start.wal, &pgWalUsage, sizeof(WalUsage))))
-		slot = ChargeWal(node, &start, slot);
+	if ((usage & USE_BUFFERS) && unlikely(differs(&start->buffers, &pgBufferUsage, sizeof(BufferUsage))))
+		slot = ChargeBuffers(node, start, slot);
+	if ((usage & USE_WAL) && unlikely(differs(&start->wal, &pgWalUsage, sizeof(WalUsage))))
+		slot = ChargeWal(node, start, slot);
 	return slot;
 }
 
@@ -251,23 +253,25 @@ LookAndCloseExactCall(const TimedNode *timed, int64 now, TupleTableSlot *slot)
  * A tick that finds a node running must be collected while the call is open. So
  * the call opens before the node is said to run, and on the way out the guard is
  * tested after it has ceased to, and before the call closes.
+ *
+ * On some CPUs a read of the counter waits for the loads before it. So both come
+ * ahead of our own work, which can then overlap with the node's.
  */
 static pg_attribute_always_inline TupleTableSlot *
 CallExact(PlanState *node, TimingMode clock, int usage, CopyFunction copy, DiffersFunction differs)
 {
+	int64 now = ReadTicks(clock);
 	uint32 id = (uint32) node->plan->plan_node_id;
 	TimedNode *timed = likely(id < running.id_limit) ? running.by_id[id] : NULL;
 	PlanState *caller = running.node;
+	Usage start;
 	int32 caller_entry;
-	int64 now;
 	TupleTableSlot *slot;
 
 	if (unlikely(!timed || timed->key != WrapperKey(node, WRAPPER_ID(clock, usage)) ||
 			timed->tally->calls >= running.hot_calls))
 		return Dispatch(node);
 	timed->tally->calls++;
-
-	now = ReadTicks(clock);
 	if (unlikely(now >= running.look_at))
 	{
 		LookAround();
@@ -278,9 +282,10 @@ CallExact(PlanState *node, TimingMode clock, int usage, CopyFunction copy, Diffe
 	SetRunningEntry(timed->entry);
 	SetRunningNode(node);
 
-	slot = CallAndCount(node, usage, copy, differs);
+	slot = CallNode(node, &start, usage, copy);
 
 	now = ReadTicks(clock);
+	slot = CountCall(node, &start, slot, usage, differs);
 	SetRunningNode(caller);
 	SetRunningEntry(caller_entry);
 	if (unlikely(now >= running.look_at))
@@ -310,13 +315,14 @@ static pg_attribute_always_inline TupleTableSlot *
 CallHot(PlanState *node, TimingMode clock, int usage, CopyFunction copy, DiffersFunction differs)
 {
 	PlanState *caller = running.node;
+	Usage start;
 	TupleTableSlot *slot;
 
 	if (unlikely(running.hot_key != WrapperKey(node->state, WRAPPER_ID(clock, usage))))
 		return Dispatch(node);
 
 	SetRunningNode(node);
-	slot = CallAndCount(node, usage, copy, differs);
+	slot = CountCall(node, &start, CallNode(node, &start, usage, copy), usage, differs);
 	SetRunningNode(caller);
 
 	if (unlikely(running.hot_key == 0))
