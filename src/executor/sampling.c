@@ -187,7 +187,7 @@ UpdateTicker(void)
 
 	if (WantsWaits(frame) || sampling_runs > 0)
 	{
-		if (!StartTicker(TakeSample, SampleIntervalNs(), frame->record ? frame->record->resumed_ns : 0))
+		if (!StartTicker(TakeSample, SampleIntervalNs(), GetOpenRecord() ? GetOpenRecord()->resumed_ns : 0))
 			WantsWaits(frame);
 	}
 	else if (frame == NULL && profile_scope == PROFILE_ALL && ModeUsesTicks(timing_mode))

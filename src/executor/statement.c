@@ -112,7 +112,7 @@ CutPlannedStatement(const Frame *frame, const char *source, int location, int le
 bool
 IsFirstStatement(const StatementText *text)
 {
-	return memchr(text->source, ';', text->start - text->source) == NULL;
+	return text->source && memchr(text->source, ';', text->start - text->source) == NULL;
 }
 
 /* Over the extended protocol, parsing and its lock waits are a message of their own, which may reach no other hook. */

@@ -126,7 +126,7 @@ RewrapParallelJoin(const TimedNode *child)
 
 	if (join->node && IsA(join->node, HashState))
 		join = join->parent;
-	if (join->wrapped && HasCoreWrapper(join->node))
+	if (join->node && join->wrapped && HasCoreWrapper(join->node))
 		join->node->ExecProcNode = join->installed = Dispatch;
 }
 
