@@ -209,12 +209,12 @@ def test_in_another_database_and_encoding(connect, watcher):
 
 
 def test_on_a_standby(cluster):
-    data = sandbox() / "clusters" / "standby"
+    data = sandbox() / "clusters" / "watched_standby"
     backup = ["pg_basebackup", "-h", str(cluster.data), "-D", str(data), "-R", "--checkpoint=fast", "--no-sync"]
     subprocess.run(as_server_user(backup), check=True, capture_output=True)
     for lock in data.glob(".s.PGSQL.*"):
         lock.unlink()
-    with Cluster("standby", WATCHABLE) as standby, standby.connect() as session, standby.connect() as watcher:
+    with Cluster("watched_standby", WATCHABLE) as standby, standby.connect() as session, standby.connect() as watcher:
         assert session.value("SELECT pg_is_in_recovery()")
         with waiting(session, STUCK, watcher):
             assert Profile(watcher, session.pid).assert_adds_up().is_active("Seq Scan on dims")
