@@ -96,4 +96,5 @@ def test_hypopg(session):
     session.run("SELECT hypopg_create_index('CREATE INDEX ON t (id)')")
     assert "Index" in session.value(f"EXPLAIN {query}")
     assert find(session.explain(query), "Seq Scan")["Actual Rows"] == 1
+    session.run("SET pg_qualstats.sample_rate = 0")
     assert session.value("SELECT median_ms FROM pg_tsc_compare(%s, 1)", query) > 0

@@ -55,14 +55,10 @@ def test_foreign_code_cached_by_an_earlier_statement_of_the_transaction(db):
 def test_perl_sleeps_its_full_time(db):
     if not db.run("SELECT 1 FROM pg_available_extensions WHERE name = 'plperl'"):
         pytest.skip("the server has no PL/Perl")
-    db.run("BEGIN; CREATE EXTENSION plperl")
-    db.run("CREATE FUNCTION doze() RETURNS void LANGUAGE plperl AS 'select(undef, undef, undef, 0.1)'")
-    db.run("COMMIT")
-    try:
-        assert seconds_for(db, "DO LANGUAGE plperl 'select(undef, undef, undef, 0.1)'") >= 0.1
-        assert seconds_for(db, f"SELECT doze() FROM {WARM_UP}") >= 0.12
-    finally:
-        db.run("DROP EXTENSION plperl CASCADE")
+    db.run("CREATE EXTENSION IF NOT EXISTS plperl")
+    db.run("CREATE FUNCTION pg_temp.doze() RETURNS void LANGUAGE plperl AS 'select(undef, undef, undef, 0.1)'")
+    assert seconds_for(db, "DO LANGUAGE plperl 'select(undef, undef, undef, 0.1)'") >= 0.1
+    assert seconds_for(db, f"SELECT pg_temp.doze() FROM {WARM_UP}") >= 0.12
 
 
 def test_idle_backend_is_left_alone(db):
