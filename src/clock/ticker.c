@@ -58,6 +58,11 @@ static void HandleSignal(int signo);
 
 #if defined(__linux__) || defined(__FreeBSD__)
 
+/* A Go runtime in the process requires SA_ONSTACK of every handler. */
+#ifndef HANDLER_FLAGS
+#define HANDLER_FLAGS (SA_RESTART | SA_ONSTACK)
+#endif
+
 static timer_t timer;
 static int timer_signal;
 
@@ -75,12 +80,11 @@ SignalGoesTo(int signo, void (*handler)(int))
 /*
  * Creates the timer on first use, and returns what is wrong with it, if anything.
  * Core's timeouts would set the latch at every tick, so it has its own signal.
- * A Go runtime in the process requires SA_ONSTACK of every handler.
  */
 static const char *
 PrepareTimer(void)
 {
-	struct sigaction action = {.sa_handler = HandleSignal, .sa_flags = SA_RESTART | SA_ONSTACK};
+	struct sigaction action = {.sa_handler = HandleSignal, .sa_flags = HANDLER_FLAGS};
 	struct sigevent event = {.sigev_notify = SIGEV_SIGNAL};
 
 	if (timer_signal)
