@@ -104,5 +104,5 @@ def test_sql_ascii_text_is_cut_by_the_clients_characters(connect, padding):
     assert report(reader)[0].node.endswith("é...") and stacks(reader)[0][0][0].endswith("é...")
 
     latin.run("CREATE TABLE dims AS SELECT 100 AS id")
-    with waiting(latin, f"{STUCK} -- é", admin):
-        assert activity(reader, latin.pid).query.endswith("-- é")
+    with waiting(latin, f"{STUCK} -- é and more", admin):
+        assert activity(reader, latin.pid).query.endswith("-- é and more")
