@@ -28,7 +28,7 @@ DATA = $(call sources,sql/$(EXTENSION)--*.sql)
 REGRESS = install explain arguments
 PG_CPPFLAGS = -I$(SOURCE)/src -DEXTENSION_VERSION='"$(EXTVERSION)"'
 PG_CFLAGS = -fvisibility=hidden
-SHLIB_LINK = $(if $(filter linux freebsd,$(PORTNAME)),-lrt) -lm
+SHLIB_LINK = $(if $(filter linux,$(PORTNAME)),-lrt) -pthread -lm
 
 # JIT must not inline our functions: they refer to hidden symbols.
 override with_llvm = no

@@ -27,6 +27,9 @@
 #define ExecutorRunToEnd(queryDesc) ExecutorRun(queryDesc, ForwardScanDirection, 0, true)
 #endif
 
+#define PLANNER_PARAMS Query *query, const char *source, int options, ParamListInfo params
+#define PLANNER_ARGS query, source, options, params
+
 /* We hide our symbols on every version. Core expects that only from 16. */
 #if PG_VERSION_NUM < 160000
 #undef PGDLLEXPORT
@@ -85,19 +88,26 @@ JitTimeNs(const EState *estate)
 }
 
 static inline bool
-InstrHasOptions(const Instrumentation *instr, int options)
+InstrHasUsageOptions(const Instrumentation *instr, int options)
 {
-	return instr->need_timer == ((options & INSTRUMENT_TIMER) != 0) &&
-		instr->need_bufusage == ((options & INSTRUMENT_BUFFERS) != 0) &&
+	return instr->need_bufusage == ((options & INSTRUMENT_BUFFERS) != 0) &&
 		instr->need_walusage == ((options & INSTRUMENT_WAL) != 0);
 }
 
-/* Is core timing a call of it right now? */
+/* Is core timing a call of it right now? The sampler asks too, without a lock. */
 static inline bool
 InstrCallIsOpen(const Instrumentation *instr)
 {
-	return instr && !INSTR_TIME_IS_ZERO(instr->starttime);
+#if PG_VERSION_NUM >= 160000
+	return __atomic_load_n(&instr->starttime.ticks, __ATOMIC_RELAXED) != 0;
+#else
+	return (__atomic_load_n(&instr->starttime.tv_sec, __ATOMIC_RELAXED) |
+			   __atomic_load_n(&instr->starttime.tv_nsec, __ATOMIC_RELAXED)) != 0;
+#endif
 }
+
+#define InstrHaveCoreTime(instr) ((instr)->need_timer = true)
+#define InstrMarkAsync(instr, is_async) ((instr)->async_mode = (is_async))
 
 /* Has a call of the current loop returned? If not, time is start-up time. */
 #define InstrLoopHasBegun(instr) ((instr)->running)
@@ -110,11 +120,15 @@ InstrCallIsOpen(const Instrumentation *instr)
 #define InstrAddBuffers(instr, start) BufferUsageAccumDiff(&(instr)->bufusage, &pgBufferUsage, start)
 #define InstrAddWal(instr, start) WalUsageAccumDiff(&(instr)->walusage, &pgWalUsage, start)
 
+/* Core counts a trigger's calls as rows. */
+#define TriggerInstr(relation, index) (&(relation)->ri_TrigInstrument[index])
+#define TriggerCalls(relation, index) ((int64) InstrRows(TriggerInstr(relation, index)))
+
 /* Returns the time of the calls that have returned: core's, the workers', and those that we have added. */
-static inline double
+static inline int64
 InstrTotalNs(const Instrumentation *instr)
 {
-	return instr->total * 1e9 + (double) InstrTimeNs(instr->counter);
+	return (int64) (instr->total * 1e9) + InstrTimeNs(instr->counter);
 }
 
 static inline int64
@@ -134,18 +148,6 @@ InstrAddTime(Instrumentation *instr, double total_ns, double startup_ns)
 {
 	instr->total += total_ns * 1e-9;
 	instr->startup += startup_ns * 1e-9;
-}
-
-/*
- * Returns a count that core sums from workers to their leader, but does not use
- * for this node; NULL if it uses all.
- */
-static inline double *
-InstrSpareCount(const PlanState *node, Instrumentation *instr)
-{
-	if (IsA(node, IndexOnlyScanState))
-		return ((const IndexOnlyScanState *) node)->recheckqual ? NULL : &instr->nfiltered2;
-	return IsA(node, ModifyTableState) || IsA(node, CustomScanState) ? NULL : &instr->ntuples2;
 }
 
 /* From 15, the right to change a superuser's setting can be granted. */
@@ -195,7 +197,15 @@ InitMaterializedSRF(FunctionCallInfo fcinfo, bits32 flags)
 typedef void (*ShmemRequestHook)(void);
 #if PG_VERSION_NUM >= 150000
 #define CountBackends() MaxBackends
-#define InstallShmemRequestHook(hook, next) (*(next) = shmem_request_hook, shmem_request_hook = (hook))
+
+static inline void
+InstallShmemRequestHook(ShmemRequestHook hook, ShmemRequestHook *next)
+{
+	if (shmem_request_hook == hook)
+		return;
+	*next = shmem_request_hook;
+	shmem_request_hook = hook;
+}
 #else
 #include "postmaster/autovacuum.h"
 #include "replication/walsender.h"

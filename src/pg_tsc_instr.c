@@ -9,16 +9,12 @@
 #include "parser/analyze.h"
 #include "tcop/pquery.h"
 
-#include "executor/foreign.h"
-#include "executor/planning.h"
-#include "executor/query.h"
-#include "executor/running.h"
-#include "executor/sampling.h"
-#include "executor/statement.h"
-#include "executor/utility.h"
-#include "executor/workers.h"
-#include "executor/wrappers.h"
 #include "functions/preload.h"
+#include "hooks/hooks.h"
+#include "profile/slot.h"
+#include "sampler/worker.h"
+#include "timing/parallel.h"
+#include "timing/wrappers.h"
 
 PG_MODULE_MAGIC;
 
@@ -61,64 +57,49 @@ CheckMode(int *newval, void **extra, GucSource source)
 }
 
 static void
-AssignMode(int newval, void *extra)
-{
-	if (!ModeUsesTicks(newval))
-		GiveUpWaits();
-}
-
-static void
-AssignProfile(int newval, void *extra)
-{
-	if (newval == PROFILE_OFF || (newval != PROFILE_ALL && running.frame == NULL))
-		GiveUpWaits();
-}
-
-static void
 DefineSettings(void)
 {
 	DefineCustomEnumVariable(MODE_SETTING, "Selects how plan nodes are timed.", NULL, &timing_mode, MODE_AUTO,
-		timing_mode_options, PGC_USERSET, GUC_EXPLAIN, CheckMode, AssignMode, NULL);
+		timing_mode_options, PGC_USERSET, GUC_EXPLAIN, CheckMode, NULL, NULL);
 
 	DefineCustomRealVariable("pg_tsc_instr.sample_interval", "Sets the mean time between samples.",
 		"The time grows with each second that a query runs, up to tenfold.", &sample_interval_ms, 1, 0.1, 100,
 		PGC_SUSET, GUC_UNIT_MS | GUC_EXPLAIN, NULL, NULL, NULL);
 
 	DefineCustomEnumVariable(PROFILE_SETTING, "Selects the statements that are profiled.", NULL, &profile_scope,
-		PROFILE_EXPLAIN, profile_options, PGC_USERSET, 0, NULL, AssignProfile, NULL);
+		PROFILE_EXPLAIN, profile_options, PGC_USERSET, 0, NULL, NULL, NULL);
 
 	DefineCustomIntVariable("pg_tsc_instr.log_min_duration",
 		"Sets the time from which a profiled statement's profile is logged, whether it ended or failed.",
 		"-1 logs none, and 0 all.", &log_min_duration_ms, -1, -1, INT_MAX, PGC_SUSET, GUC_UNIT_MS, NULL, NULL, NULL);
 
-	DefineLeaderSetting();
-	RequestSlots();
-	MarkGUCPrefixReserved("pg_tsc_instr");
+	DefineLeaderSettings();
 }
 
 /* Each hook is a test or two for a statement that is none of our business. The rest is out of line. */
 static void
 tsc_post_parse_analyze(ParseState *state, Query *query, JumbleState *jumble)
 {
-	if (unlikely(profile_scope == PROFILE_ALL || (query->utilityStmt && IsA(query->utilityStmt, ExplainStmt))) &&
-		running.frame == NULL && state->p_sourcetext == debug_query_string && debug_query_string)
-		NoteParsed(debug_query_string, query);
+	if (unlikely(profile_scope == PROFILE_ALL || open_record ||
+			(query->utilityStmt && IsA(query->utilityStmt, ExplainStmt))))
+		NoteParsed(state->p_sourcetext, query,
+			running.frame == NULL && state->p_sourcetext == debug_query_string && debug_query_string);
 	if (next_post_parse_analyze)
 		next_post_parse_analyze(state, query, jumble);
 }
 
 static PlannedStmt *
-tsc_planner(Query *query, const char *source, int options, ParamListInfo params)
+tsc_planner(PLANNER_PARAMS)
 {
-	if (unlikely(profile_scope == PROFILE_ALL || GetOpenRecord()))
-		return PlanStatement(query, source, options, params, next_planner);
-	return next_planner(query, source, options, params);
+	if (unlikely(profile_scope == PROFILE_ALL || open_record))
+		return PlanStatement(PLANNER_ARGS, next_planner);
+	return next_planner(PLANNER_ARGS);
 }
 
 static void
 tsc_ExecutorStart(QueryDesc *queryDesc, int eflags)
 {
-	if (unlikely(profile_scope == PROFILE_ALL || running.frame || queryDesc->instrument_options))
+	if (unlikely(profile_scope == PROFILE_ALL || open_record || queryDesc->instrument_options))
 		StartQuery(queryDesc, eflags, next_ExecutorStart);
 	else
 	{
@@ -128,16 +109,10 @@ tsc_ExecutorStart(QueryDesc *queryDesc, int eflags)
 	}
 }
 
-static inline bool
-ConcernsUs(const QueryDesc *queryDesc)
-{
-	return unlikely(queryDesc->estate->es_instrument || running.frame || profile_scope == PROFILE_ALL);
-}
-
 static void
 tsc_ExecutorRun(EXECUTOR_RUN_PARAMS)
 {
-	if (ConcernsUs(queryDesc))
+	if (unlikely(followed_queries > 0))
 		RunQuery(EXECUTOR_RUN_ARGS, next_ExecutorRun);
 	else
 		next_ExecutorRun(EXECUTOR_RUN_ARGS);
@@ -146,7 +121,7 @@ tsc_ExecutorRun(EXECUTOR_RUN_PARAMS)
 static void
 tsc_ExecutorFinish(QueryDesc *queryDesc)
 {
-	if (ConcernsUs(queryDesc))
+	if (unlikely(followed_queries > 0))
 		FinishQuery(queryDesc, next_ExecutorFinish);
 	else
 		next_ExecutorFinish(queryDesc);
@@ -164,8 +139,8 @@ tsc_ExecutorEnd(QueryDesc *queryDesc)
 static void
 tsc_ProcessUtility(PROCESS_UTILITY_PARAMS)
 {
-	if (unlikely(profile_scope == PROFILE_ALL || running.frame || IsA(pstmt->utilityStmt, ExplainStmt) ||
-			IsA(pstmt->utilityStmt, DiscardStmt)))
+	if (unlikely(profile_scope == PROFILE_ALL || open_record || carrier.source ||
+			IsA(pstmt->utilityStmt, ExplainStmt) || IsA(pstmt->utilityStmt, DiscardStmt)))
 		RunUtility(PROCESS_UTILITY_ARGS, next_ProcessUtility);
 	else
 		next_ProcessUtility(PROCESS_UTILITY_ARGS);
@@ -185,7 +160,13 @@ _PG_init(void)
 	NoteHowLoaded();
 	LearnCoreWrappers();
 	DefineSettings();
-	WatchForForeignCode();
+	if (process_shared_preload_libraries_in_progress)
+	{
+		RequestPositions();
+		RequestSlots();
+		RegisterSamplerWorker();
+	}
+	MarkGUCPrefixReserved("pg_tsc_instr");
 
 	next_post_parse_analyze = post_parse_analyze_hook;
 	post_parse_analyze_hook = tsc_post_parse_analyze;

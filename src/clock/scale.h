@@ -37,4 +37,15 @@ TicksToNs(int64_t ticks, TickScale scale)
 	return ticks < 0 ? -ns : ns;
 }
 
+/* Converts a reading in one multiplication. Only differences between the results mean anything. */
+static inline int64_t
+ReadingToNs(int64_t ticks, TickScale scale)
+{
+#ifdef __SIZEOF_INT128__
+	return (int64_t) (((__int128) ticks * (int64_t) scale) >> 32);
+#else
+	return TicksToNs(ticks, scale);
+#endif
+}
+
 #endif

@@ -67,25 +67,4 @@ ReadSystemClock(void)
 	return ReadPosixClock(SYSTEM_CLOCK);
 }
 
-/* The CPU time that this process has used. Unlike the other clocks, it takes a system call. */
-static inline int64_t
-ReadCpuClock(void)
-{
-	return ReadPosixClock(CLOCK_PROCESS_CPUTIME_ID);
-}
-
-/* The same of another process. Returns 0 if that has gone, or the system does not tell. */
-static inline int64_t
-ReadCpuClockOf(pid_t pid)
-{
-#if defined(_POSIX_CPUTIME) && _POSIX_CPUTIME >= 0
-	clockid_t id;
-	struct timespec used;
-
-	if (clock_getcpuclockid(pid, &id) == 0 && clock_gettime(id, &used) == 0)
-		return TimespecToNs(&used);
-#endif
-	return 0;
-}
-
 #endif

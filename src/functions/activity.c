@@ -6,12 +6,12 @@
 
 #include "compat.h"
 
-#include "executor/statement.h"
+#include "profile/open.h"
 #include "functions/rows.h"
-#include "profile/history.h"
-#include "profile/text.h"
-#include "profile/view.h"
-#include "profile/watcher.h"
+#include "profile/session.h"
+#include "report/text.h"
+#include "report/view.h"
+#include "watch/watcher.h"
 
 /* A node's label may be a whole statement. */
 #define MAX_NODE_TEXT 200

@@ -11,7 +11,7 @@
 #include "utils/float.h"
 
 #include "clock/system.h"
-#include "executor/mode.h"
+#include "timing/mode.h"
 #include "functions/arguments.h"
 
 #define MAX_DURATION_SECONDS 3600

@@ -8,7 +8,7 @@
 #include "fmgr.h"
 
 #include "diagnose/sources.h"
-#include "executor/mode.h"
+#include "timing/mode.h"
 
 extern int64 GetDurationArg(FunctionCallInfo fcinfo, int index);
 extern int GetCountArg(FunctionCallInfo fcinfo, int index, const char *name, int limit);

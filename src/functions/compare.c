@@ -14,10 +14,10 @@
 #include "utils/builtins.h"
 
 #include "clock/system.h"
-#include "executor/sampling.h"
 #include "functions/arguments.h"
 #include "functions/rows.h"
 #include "functions/trial.h"
+#include "sampler/request.h"
 
 #define PROGRESS_NS (5 * ONE_SECOND)
 
@@ -69,7 +69,7 @@ static bool
 IsAvailable(const Variant *variant)
 {
 	if (variant->mode == MODE_SAMPLED)
-		return PrepareTicker() == NULL && GetForeignCode() == NULL;
+		return WhyNoSampler() == NULL;
 	return variant->mode == MODE_AUTO || ChooseClock(variant->mode).no_counter == NULL;
 }
 
@@ -126,7 +126,7 @@ JudgeVariants(Comparison *comparison)
 {
 	for (int i = 0; i < VARIANTS; i++)
 	{
-		/* Asked again, because the counter or the timer may have failed since. */
+		/* Asked again, because the counter or the sampler may have failed since. */
 		if (comparison->times[i] == NULL || !IsAvailable(&variants[i]))
 		{
 			comparison->times[i] = NULL;

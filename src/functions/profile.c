@@ -9,14 +9,14 @@
 #include "utils/fmgrprotos.h"
 #include "utils/json.h"
 
-#include "executor/mode.h"
-#include "executor/statement.h"
+#include "timing/mode.h"
+#include "profile/open.h"
 #include "functions/rows.h"
-#include "profile/history.h"
-#include "profile/stacks.h"
-#include "profile/table.h"
-#include "profile/text.h"
-#include "profile/watcher.h"
+#include "profile/session.h"
+#include "report/stacks.h"
+#include "report/table.h"
+#include "report/text.h"
+#include "watch/watcher.h"
 
 /* The upgrade script to 1.1.0 says why the names are so long. */
 SQL_FUNCTION(pg_tsc_profile_needs_1_1_reconnect_or_restart);
@@ -24,12 +24,12 @@ SQL_FUNCTION(pg_tsc_profile_nodes_needs_1_1_reconnect_or_restart);
 SQL_FUNCTION(pg_tsc_stacks_needs_1_1_reconnect_or_restart);
 
 static const char *const kind_names[] = {
-	[ENTRY_STATEMENT] = "statement",
-	[ENTRY_PLANNING] = "planning",
-	[ENTRY_NODE] = "node",
-	[ENTRY_TRIGGER] = "trigger",
-	[ENTRY_JIT] = "jit",
-	[ENTRY_OTHER] = "other",
+	[ROW_STATEMENT] = "statement",
+	[ROW_PLANNING] = "planning",
+	[ROW_NODE] = "node",
+	[ROW_TRIGGER] = "trigger",
+	[ROW_JIT] = "jit",
+	[ROW_OTHER] = "other",
 };
 
 static const char *

@@ -6,14 +6,12 @@
 
 #include "compat.h"
 
-#include "clock/ticker.h"
 #include "diagnose/sources.h"
-#include "executor/query.h"
-#include "executor/statement.h"
 #include "functions/arguments.h"
 #include "functions/preload.h"
 #include "functions/rows.h"
-#include "profile/shared.h"
+#include "hooks/hooks.h"
+#include "profile/slot.h"
 
 SQL_FUNCTION(pg_tsc_status);
 
@@ -50,8 +48,8 @@ Reason(const ClockChoice *choice, const Trust *trust)
 		return "the mode asks for the system clock";
 	if (!choice->no_counter && trust->level == COUNTER_DOUBTED)
 		return psprintf("the mode asks for the cycle counter, although\n%s", reason);
-	if (ModeUsesTicks(timing_mode) && PrepareTicker())
-		return psprintf("%s;\ntiming is exact, not sampled, because %s", reason, GetTickerProblem());
+	if (ModeSamples(timing_mode) && WhyNoSampler())
+		return psprintf("%s;\ntiming is exact, not sampled, because %s", reason, WhyNoSampler());
 	return reason;
 }
 
@@ -67,7 +65,7 @@ Advice(const ClockChoice *choice, const KernelFacts *kernel, double read_ns)
 	initStringInfo(&advice);
 	if (preload)
 		appendStringInfo(&advice, "\n%s", preload);
-	if (read_ns >= SLOW_READ_NS && !ModeUsesTicks(timing_mode) && PrepareTicker() == NULL)
+	if (read_ns >= SLOW_READ_NS && !ModeSamples(timing_mode) && WhyNoSampler() == NULL)
 		appendStringInfo(&advice,
 			"\n-- A clock read takes %.0f ns, which distorts timed plans. Sampling avoids most reads:\n%s", read_ns,
 			"SET " MODE_SETTING " = auto;");
@@ -123,6 +121,7 @@ pg_tsc_status(PG_FUNCTION_ARGS)
 	AddItem(&rows, "available_clocksources", kernel.available);
 	AddItem(&rows, "loaded_by", HowLoaded());
 	AddItem(&rows, "can_be_watched", ServerCanBeWatched() ? "yes" : "no: it is not in shared_preload_libraries");
+	AddItem(&rows, "sampler", DescribeSampler());
 	AddItem(&rows, "queries_timed", Decimal(query_stats.count));
 	AddItem(&rows, "last_query_mode", query_stats.count ? ModeName(query_stats.last_mode) : NULL);
 	AddItem(&rows, "last_query_samples", query_stats.count ? Decimal(query_stats.last_samples) : NULL);

@@ -18,10 +18,9 @@
 #include "utils/resowner.h"
 #include "utils/snapmgr.h"
 
-#include "clock/system.h"
-#include "diagnose/queue.h"
+#include "clock/scheduler.h"
 #include "functions/trial.h"
-#include "profile/history.h"
+#include "profile/session.h"
 
 #define NESTED_SETTING "auto_explain.log_nested_statements"
 

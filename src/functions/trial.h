@@ -8,7 +8,7 @@
 #include "nodes/plannodes.h"
 
 #include "diagnose/rounds.h"
-#include "executor/mode.h"
+#include "timing/mode.h"
 
 typedef struct Trial
 {

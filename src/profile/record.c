@@ -1,52 +1,50 @@
 /*
  * record.c
- *	  Grows a record, within its limits, and finds entries by parent and key.
+ *	  Grows a record, within its limits, and finds rows by parent and key.
  */
 #include "postgres.h"
 
-#include "mb/pg_wchar.h"
+#include "utils/memutils.h"
 
 #include "profile/record.h"
 
-#define FIRST_CAPACITY 16
-#define FIRST_TEXT_BYTES 1024
-#define MAX_WAITS (4 * MAX_ENTRIES)
-#define OVERFLOW_LABEL "Beyond the profile's limits"
-
-static int32 *
+static inline Row **
 BucketOf(const Record *record, int32 parent, uint64 key)
 {
 	return &record->buckets[MixKey(key, parent) & (record->capacity - 1)];
 }
 
-/* Empties a record, and keeps its memory. */
+/* Empties a record. Cannot fail. */
 void
 ClearRecord(Record *record)
 {
 	static uint64 last_serial;
 
-	record->summary = (Summary){.active = NO_ENTRY};
-	record->count = record->wait_count = 0;
-	record->overflow = NO_ENTRY;
-	record->text[0] = '\0';
-	record->text_used = 1;
+	for (int32 i = 0; i < record->count; i++)
+	{
+		ReleaseLabel(record->rows[i]->label);
+		ReleaseLabel(record->rows[i]->remark);
+	}
+	if (!record->context->isReset)
+		MemoryContextReset(record->context);
+
+	memset(record, 0, offsetof(Record, context));
+	record->summary.active = NO_ROW;
 	record->serial = ++last_serial;
-	record->ran_plan = record->is_reader = record->has_ended = false;
-	memset(record->buckets, NO_ENTRY, record->capacity * sizeof(int32));
+	record->rows = record->first_pointers;
+	record->buckets = memset(record->first_buckets, 0, sizeof(record->first_buckets));
+	record->capacity = FIRST_ROWS;
+	record->text_bytes = 0;
 }
 
 Record *
-CreateRecord(MemoryContext context)
+CreateRecord(MemoryContext parent)
 {
-	Record *record = MemoryContextAllocZero(context, sizeof(Record));
+	MemoryContext context = AllocSetContextCreate(parent, "pg_tsc_instr profile", 0, 1024, 256 * 1024);
+	Record *record = MemoryContextAlloc(parent, sizeof(Record));
 
-	record->capacity = FIRST_CAPACITY;
-	record->entries = MemoryContextAlloc(context, FIRST_CAPACITY * sizeof(Entry));
-	record->buckets = MemoryContextAlloc(context, FIRST_CAPACITY * sizeof(int32));
-	record->wait_capacity = 2 * RESERVED_WAITS;
-	record->waits = MemoryContextAlloc(context, record->wait_capacity * sizeof(Wait));
-	record->text_capacity = FIRST_TEXT_BYTES;
-	record->text = MemoryContextAlloc(context, FIRST_TEXT_BYTES);
+	record->context = context;
+	record->count = 0;
 	ClearRecord(record);
 	return record;
 }
@@ -54,165 +52,143 @@ CreateRecord(MemoryContext context)
 void
 FreeRecord(Record *record)
 {
-	pfree(record->entries);
-	pfree(record->buckets);
-	pfree(record->waits);
-	pfree(record->text);
+	ClearRecord(record);
+	MemoryContextDelete(record->context);
 	pfree(record);
 }
 
-static void
-LinkEntry(Record *record, int32 index)
+static inline void
+LinkRow(Record *record, Row *row)
 {
-	Entry *entry = &record->entries[index];
-	int32 *bucket = BucketOf(record, entry->parent, entry->key);
+	Row **bucket = BucketOf(record, row->facts.parent, row->facts.key);
 
-	entry->next_in_bucket = *bucket;
-	*bucket = index;
+	row->next_in_bucket = *bucket;
+	*bucket = row;
 }
 
-static void
-GrowEntries(Record *record)
+/* Rows come in blocks, of which the pointers beyond the count are the stock. */
+static pg_noinline Row *
+AllocateRow(Record *record)
 {
-	int32 capacity = 2 * record->capacity;
+	int32 count = record->count;
 
-	record->entries = repalloc(record->entries, capacity * sizeof(Entry));
-	record->buckets = repalloc(record->buckets, capacity * sizeof(int32));
-	record->capacity = capacity;
-	memset(record->buckets, NO_ENTRY, capacity * sizeof(int32));
-	for (int32 i = 0; i < record->count; i++)
-		LinkEntry(record, i);
-}
-
-/* Returns the copy's offset. */
-static uint32
-StoreText(Record *record, const char *text, int length)
-{
-	uint32 offset = record->text_used;
-
-	if (length > MAX_LABEL_BYTES)
+	if (count == record->capacity)
 	{
-		length = pg_mbcliplen(text, length, MAX_LABEL_BYTES);
+		Row **rows = MemoryContextAllocZero(record->context, 4 * count * sizeof(Row *));
 
-		/* The characters are the client's, and only an ASCII byte is sure to begin one. */
-		while (GetDatabaseEncoding() == PG_SQL_ASCII && length > 0 && IS_HIGHBIT_SET(text[length - 1]))
-			length--;
+		memcpy(rows, record->rows, count * sizeof(Row *));
+		if (record->rows != record->first_pointers)
+			pfree(record->rows);
+		record->rows = rows;
+		record->capacity = 2 * count;
+		record->buckets = rows + record->capacity;
+		for (int32 i = 0; i < count; i++)
+			LinkRow(record, rows[i]);
 	}
-	if (offset + length >= record->text_capacity)
+	if (record->rows[count] == NULL)
 	{
-		uint32 capacity = Max(2 * record->text_capacity, offset + length + FIRST_TEXT_BYTES);
+		int32 stock = Min(count, 128);
+		Row *block = MemoryContextAlloc(record->context, stock * sizeof(Row));
 
-		record->text = repalloc(record->text, capacity);
-		record->text_capacity = capacity;
+		for (int32 i = 0; i < stock; i++)
+			record->rows[count + i] = &block[i];
 	}
-	memcpy(record->text + offset, text, length);
-	record->text[offset + length] = '\0';
-	record->text_used += length + 1;
-	return offset;
+	return record->rows[count];
 }
 
-static int32
-AppendEntry(Record *record, int32 parent, uint64 key, EntryKind kind, const char *label, int length)
+static inline Row *
+AppendRow(Record *record, const Row *parent, uint64 key, RowKind kind, Label *label)
 {
-	uint32 offset = StoreText(record, label, length);
+	Row *row = likely(record->count < FIRST_ROWS) ? &record->first_rows[record->count] : AllocateRow(record);
 
-	if (record->count == record->capacity)
-		GrowEntries(record);
-	record->entries[record->count] = (Entry){
-		.key = key,
-		.parent = parent,
-		.caller = parent,
-		.kind = kind,
-		.depth = parent == NO_ENTRY ? 0 : record->entries[parent].depth + 1,
-		.label = offset,
-		.first_wait = NO_ENTRY,
-	};
-	LinkEntry(record, record->count);
-	return record->count++;
+	ZeroWords(row, sizeof(Row));
+	row->tally.row = record->count;
+	row->facts.key = key;
+	row->facts.parent = row->facts.caller = RowNumber(parent);
+	row->facts.node = NO_NODE;
+	row->facts.kind = kind;
+	row->facts.depth = parent ? parent->facts.depth + 1 : 0;
+	row->label = RetainLabel(label);
+	record->text_bytes += label->length;
+	LinkRow(record, row);
+	return record->rows[record->count++] = row;
 }
 
-/* Returns NO_ENTRY if there is no such entry yet. */
-int32
-FindEntry(const Record *record, int32 parent, uint64 key)
+/* Returns NULL if there is no such row yet. */
+Row *
+FindRow(const Record *record, const Row *parent, uint64 key)
 {
-	int32 index = *BucketOf(record, parent, key);
+	int32 number = RowNumber(parent);
+	Row *row = *BucketOf(record, number, key);
 
-	if (parent == record->overflow && parent != NO_ENTRY)
-		return parent;
-	while (index != NO_ENTRY && (record->entries[index].key != key || record->entries[index].parent != parent))
-		index = record->entries[index].next_in_bucket;
-	return index;
+	if (unlikely(parent == record->overflow))
+		return record->overflow;
+	while (row && (row->facts.key != key || row->facts.parent != number))
+		row = row->next_in_bucket;
+	return row;
 }
 
 /*
  * Anyone can forge a hash, and must not get another role's plan under a statement
- * of their own by it. Leaves in *key what to add the entry with, if there is none.
+ * of their own by it. Leaves in *key what to add the row with, if there is none.
  */
-int32
-FindEntryOfRole(const Record *record, int32 parent, uint64 *key, EntryKind kind, Oid role)
+Row *
+FindRowOfRole(const Record *record, const Row *parent, uint64 *key, RowKind kind, Oid role)
 {
-	int32 index;
+	Row *row;
 
-	while ((index = FindEntry(record, parent, *key)) != NO_ENTRY && index != record->overflow &&
-		(record->entries[index].kind != kind || record->entries[index].role != role))
+	while ((row = FindRow(record, parent, *key)) != NULL && row != record->overflow &&
+		(row->facts.kind != kind || row->facts.role != role))
 		*key = MixKey(*key, 1);
-	return index;
+	return row;
 }
 
-int32
-AddEntry(Record *record, int32 parent, uint64 key, EntryKind kind, const char *label, int length)
+Row *
+AddRow(Record *record, const Row *parent, uint64 key, RowKind kind, Label *label)
 {
-	if (parent == NO_ENTRY ||
-		(parent != record->overflow && record->count < MAX_ENTRIES - 1 &&
-			record->entries[parent].depth < MAX_DEPTH - 1 &&
-			record->text_used + Min(length, MAX_LABEL_BYTES) < MAX_TEXT_BYTES))
-		return AppendEntry(record, parent, key, kind, label, length);
-
-	if (record->overflow == NO_ENTRY)
-		record->overflow = AppendEntry(record, TOP_ENTRY, 0, ENTRY_OTHER, OVERFLOW_LABEL, strlen(OVERFLOW_LABEL));
-	return record->overflow;
-}
-
-/* Finds or adds an entry with a fixed label. Labels that may be siblings must differ in their first two bytes. */
-int32
-EnsureEntry(Record *record, int32 parent, EntryKind kind, const char *label)
-{
-	uint64 key = (uint8) label[0] << 8 | (uint8) label[1];
-	int32 index = FindEntry(record, parent, key);
-
-	return index != NO_ENTRY ? index : AddEntry(record, parent, key, kind, label, (int) strlen(label));
-}
-
-void
-SetRemark(Record *record, int32 entry, const char *remark)
-{
-	if (entry != record->overflow && remark[0] != '\0')
-		record->entries[entry].remark = StoreText(record, remark, (int) strlen(remark));
-}
-
-void
-ReserveWaits(Record *record)
-{
-	if (record->wait_capacity - record->wait_count < RESERVED_WAITS && record->wait_capacity < MAX_WAITS)
+	if (unlikely(parent &&
+			(parent == record->overflow || record->count >= MAX_ROWS - 1 || parent->facts.depth >= MAX_DEPTH - 1 ||
+				record->text_bytes + label->length >= MAX_TEXT_BYTES)))
 	{
-		record->waits = repalloc(record->waits, 2 * record->wait_capacity * sizeof(Wait));
-		record->wait_capacity *= 2;
+		if (record->overflow == NULL)
+			record->overflow = AppendRow(record, record->rows[TOP_ROW], overflow_label.key, ROW_OTHER, &overflow_label);
+		return record->overflow;
 	}
+	return AppendRow(record, parent, key, kind, label);
 }
 
-/* Without room, the time stays self time that names no wait. */
-void
-AddWait(Record *record, int32 entry, uint32 event, int64 ns)
+Row *
+EnsureRow(Record *record, const Row *parent, RowKind kind, Label *constant_label)
 {
-	int32 *link = &record->entries[entry].first_wait;
+	Row *row = FindRow(record, parent, constant_label->key);
 
-	while (*link != NO_ENTRY && record->waits[*link].event != event)
-		link = &record->waits[*link].next;
-	if (*link != NO_ENTRY)
-		record->waits[*link].ns += ns;
-	else if (record->wait_count < record->wait_capacity)
-	{
-		record->waits[record->wait_count] = (Wait){event, NO_ENTRY, ns};
-		*link = record->wait_count++;
-	}
+	return row ? row : AddRow(record, parent, constant_label->key, kind, constant_label);
+}
+
+void
+SetRemark(Record *record, Row *row, Label *remark)
+{
+	if (row == record->overflow || remark == NULL)
+		return;
+	ReleaseLabel(row->remark);
+	row->remark = RetainLabel(remark);
+}
+
+/* Without memory, the time names no wait. */
+void
+AddLook(Record *record, Row *row, uint32 event, int64 ns)
+{
+	Wait **link = &row->waits;
+
+	row->seen_ns += ns;
+	if (event == 0)
+		return;
+	while (*link && (*link)->event != event)
+		link = &(*link)->next;
+	if (*link == NULL)
+		*link = MemoryContextAllocExtended(record->context, sizeof(Wait), MCXT_ALLOC_NO_OOM | MCXT_ALLOC_ZERO);
+	if (*link == NULL)
+		return;
+	(*link)->event = event;
+	(*link)->ns += ns;
 }

@@ -1,76 +1,72 @@
 /*
  * record.h
- *	  A statement's record: one flat array of entries, which name each other by index.
+ *	  A statement's record: a tree of rows, each with its tally.
  *
- * It holds self times and counts, and no pointer into a plan or a catalog. So it
- * outlives a failure, and means the same in another process. Totals, shares and
- * notes are for readers to compute.
+ * It holds self times and counts, and no pointer into a plan or a catalog that a
+ * reader follows. So it outlives a failure. Totals, shares and notes are for
+ * readers to compute.
  */
 #ifndef TSC_RECORD_H
 #define TSC_RECORD_H
 
 #include "datatype/timestamp.h"
 
-/* Past any of these limits, time goes to the one overflow entry. */
-#define MAX_ENTRIES 50000
+#include "profile/label.h"
+#include "timing/tally.h"
+
+/* Past any of these limits, time goes to the one overflow row. */
+#define MAX_ROWS 50000
 #define MAX_DEPTH 256
 #define MAX_TEXT_BYTES (16 * 1024 * 1024)
 
-/* A longer statement's text is cut. */
-#define MAX_LABEL_BYTES (1024 * 1024)
+#define TOP_ROW 0
+#define FIRST_ROWS 8
 
-/* The time before our first hook. */
-#define PARSING_LABEL "Parsing and locks"
-
-#define TOP_ENTRY 0
-#define NO_ENTRY (-1)
-
-typedef enum EntryKind
+typedef enum RowKind
 {
-	ENTRY_STATEMENT,
-	ENTRY_PLANNING,
-	ENTRY_NODE,
-	ENTRY_TRIGGER, /* every trigger of a written table has one, whether it fired or not */
-	ENTRY_JIT,
-	ENTRY_OTHER,
-} EntryKind;
+	ROW_STATEMENT,
+	ROW_PLANNING,
+	ROW_NODE,
+	ROW_TRIGGER,
+	ROW_JIT,
+	ROW_OTHER,
+} RowKind;
 
-typedef struct Entry
+/* What a row is. It means the same in another process. */
+typedef struct RowFacts
 {
-	/* The description. */
 	uint64 key;	  /* tells it from its siblings */
-	int32 parent; /* a lower index; NO_ENTRY for the top */
+	int32 parent; /* a lower number; NO_ROW for the top */
 	int32 caller; /* the parent, but for a subplan the node that pulled it last */
-	uint8 kind;
-	bool unsampled; /* no tick sees its waits, as in a utility statement */
-	uint16 depth;
-	Oid role; /* whom a statement ran as */
+	int32 node;	  /* a plan_node_id, or NO_NODE */
+	Oid role;	  /* whom a statement ran as */
 	Oid relation;
-	uint32 label;  /* an offset into the record's text */
-	uint32 remark; /* likewise: "CTE c", "SubPlan 1" or, at offset 0, "" */
+	uint8 kind;
+	bool is_optional; /* shown only if it ran */
+	uint16 depth;
+} RowFacts;
 
-	/* The measures, summed over loops and executions. */
-	int32 processes;  /* the most that ran it at once; 0 unless workers did */
-	int64 self_ns;	  /* in this process */
-	int64 workers_ns; /* self time in parallel workers */
-	double variance;  /* of the sum of those two, in ns squared; 0 if they are exact */
-	int64 loops;
-	int64 rows;
-	double planned_rows; /* over all loops, or over one if there was none */
-	int32 first_wait;	 /* NO_ENTRY ends the list */
-
-	int32 next_in_bucket;
-	int32 shown_at;		   /* where slot.c put it */
-	bool active_in_worker; /* set by a watcher: it is a parallel worker's innermost call */
-} Entry;
-
-/* Sampled, so an entry's waits may exceed its self time. Readers scale them down. */
+/* Of the looks that found a row, those that found it in this wait. */
 typedef struct Wait
 {
+	struct Wait *next;
 	uint32 event; /* a wait_event_info */
-	int32 next;
 	int64 ns;
 } Wait;
+
+typedef struct Row
+{
+	Tally tally; /* first, so that a tally without a stand-in leads to its row */
+	RowFacts facts;
+	Label *label;
+	Label *remark;	  /* "CTE c", "SubPlan 1" or NULL */
+	double plan_rows; /* of one loop */
+	int64 seen_ns;	  /* what all looks that found it stand for */
+	Wait *waits;
+	struct Row *next_in_bucket;
+	int32 shown_at;		   /* where publish.c put it */
+	bool active_in_worker; /* set by a watcher: it is a parallel worker's innermost call */
+} Row;
 
 typedef enum Outcome
 {
@@ -85,61 +81,72 @@ typedef enum Outcome
 typedef struct Summary
 {
 	TimestampTz began;
-	int64 elapsed_ns; /* without idle time. What no entry has of it is the top's own, or if running, the active one's */
+	int64 elapsed_ns; /* without idle time. Readers scale the self times to it */
 	int64 cpu_ns;	  /* in this process, during cpu_span_ns of the elapsed time */
 	int64 cpu_span_ns;
-	int32 active; /* the innermost call, now or at the failure; its callers are in progress too. Or NO_ENTRY */
+	int32 active; /* the innermost call, now or at the failure; its callers are in progress too. Or NO_ROW */
 	Outcome outcome;
 	int sqlstate;
-	bool has_waits;		  /* ticks sampled them */
-	bool reached_foreign; /* which is why they did not */
+	bool wants_waits;	/* as its mode samples */
+	bool lacks_sampler; /* for some of its time, so no waits are shown */
+	bool was_sampled;
+	bool has_missed; /* some time in which it ran, so the looks are right only about the length of waits */
 	bool has_several_roles;
-	bool spoiled; /* the cycle counter misbehaved, so nodes' times are unreliable */
+	bool is_spoiled; /* the cycle counter misbehaved, so its times are unreliable */
 } Summary;
 
 typedef struct Record
 {
 	Summary summary;
-	Entry *entries;
+	Row **rows; /* a row never moves */
 	int32 count;
-	int32 overflow; /* the entry for what is past the limits, or NO_ENTRY */
-	Wait *waits;
-	char *text; /* strings, each with its terminator */
-
-	/* For record.c alone. */
-	int32 capacity;
-	int32 *buckets;
-	int32 wait_count;
-	int32 wait_capacity;
-	uint32 text_used;
-	uint32 text_capacity;
+	Row *overflow; /* the row for what is past the limits, or NULL */
 
 	/* For the record's owner. */
-	uint64 serial;	  /* never repeats in a process */
-	int64 resumed_ns; /* when its clock last started, on the system clock */
+	uint64 serial; /* never repeats in a process */
 	int references;
 	bool ran_plan;	/* or is a DO or a CALL */
 	bool is_reader; /* it called a function that reads profiles */
 	bool has_ended; /* so it has had its chance of the log */
 	struct Record *next_to_log;
+
+	/* For record.c alone. */
+	MemoryContext context; /* of all but the record itself */
+	int32 capacity;
+	Row **buckets;
+	int64 text_bytes;
+	Row *first_buckets[FIRST_ROWS];
+	Row *first_pointers[FIRST_ROWS];
+	Row first_rows[FIRST_ROWS];
 } Record;
 
-/* A record starts empty; the first entry added, with parent NO_ENTRY, is its top. */
-extern Record *CreateRecord(MemoryContext context);
+/* A record starts empty; the first row added, without a parent, is its top. */
+extern Record *CreateRecord(MemoryContext parent);
 extern void ClearRecord(Record *record);
 extern void FreeRecord(Record *record);
 
-/* Past the limits, AddEntry returns the overflow entry, and FindEntry does so for that entry's children. */
-extern int32 FindEntry(const Record *record, int32 parent, uint64 key);
-extern int32 FindEntryOfRole(const Record *record, int32 parent, uint64 *key, EntryKind kind, Oid role);
-extern int32 AddEntry(Record *record, int32 parent, uint64 key, EntryKind kind, const char *label, int length);
-extern int32 EnsureEntry(Record *record, int32 parent, EntryKind kind, const char *label);
-extern void SetRemark(Record *record, int32 entry, const char *remark);
+/* Past the limits, AddRow returns the overflow row, and FindRow does so for that row's children. */
+extern Row *FindRow(const Record *record, const Row *parent, uint64 key);
+extern Row *FindRowOfRole(const Record *record, const Row *parent, uint64 *key, RowKind kind, Oid role);
+extern Row *AddRow(Record *record, const Row *parent, uint64 key, RowKind kind, Label *label);
+extern Row *EnsureRow(Record *record, const Row *parent, RowKind kind, Label *constant_label);
+extern void SetRemark(Record *record, Row *row, Label *remark);
 
-/* AddWait never allocates. ReserveWaits makes room for at least RESERVED_WAITS new ones. */
-#define RESERVED_WAITS 64
-extern void ReserveWaits(Record *record);
-extern void AddWait(Record *record, int32 entry, uint32 event, int64 ns);
+/* Takes 0 for a look that found no wait. Cannot fail. */
+extern void AddLook(Record *record, Row *row, uint32 event, int64 ns);
+
+static inline int32
+RowNumber(const Row *row)
+{
+	return row ? row->tally.row : NO_ROW;
+}
+
+/* Before a loop has ended, the plan's figure is that of one. */
+static inline double
+PlannedRows(const Row *row)
+{
+	return row->tally.planned_rows > 0 ? row->tally.planned_rows : row->plan_rows;
+}
 
 static inline uint64
 MixKey(uint64 key, uint64 value)

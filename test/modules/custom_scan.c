@@ -1,9 +1,10 @@
 /*
  * custom_scan.c
- *	  Puts a Custom Scan on top of each SELECT while custom_scan.enabled is on.
+ *	  Puts a Custom Scan on top of each plan while custom_scan.enabled is on.
  *	  No module that comes with PostgreSQL has one.
  *
- * With custom_scan.pause on, it pauses at its start and after its last row.
+ * With custom_scan.pause on, it pauses at its start and after its last row. Citus
+ * takes es_instrument to mean EXPLAIN ANALYZE; with custom_scan.strict on, that flag is an error.
  */
 #include "postgres.h"
 
@@ -18,6 +19,7 @@ PG_MODULE_MAGIC;
 
 static bool enabled;
 static bool pauses;
+static bool is_strict;
 static planner_hook_type next_planner;
 
 static void
@@ -34,6 +36,8 @@ NextRow(CustomScanState *node)
 {
 	TupleTableSlot *slot = ExecProcNode(linitial(node->custom_ps));
 
+	if (is_strict && node->ss.ps.state->es_instrument)
+		elog(ERROR, "es_instrument is set");
 	if (pauses && TupIsNull(slot))
 		Pause("scan");
 	return slot;
@@ -65,7 +69,7 @@ PlanQuery(Query *query, const char *text, int options, ParamListInfo params)
 {
 	PlannedStmt *stmt = next_planner(query, text, options, params);
 
-	if (enabled && stmt->commandType == CMD_SELECT && stmt->planTree->targetlist == NIL)
+	if (enabled && stmt->planTree->targetlist == NIL)
 	{
 		CustomScan *scan = makeNode(CustomScan);
 
@@ -82,6 +86,7 @@ _PG_init(void)
 {
 	DefineCustomBoolVariable("custom_scan.enabled", "Add it.", NULL, &enabled, false, PGC_USERSET, 0, NULL, NULL, NULL);
 	DefineCustomBoolVariable("custom_scan.pause", "Pause.", NULL, &pauses, false, PGC_USERSET, 0, NULL, NULL, NULL);
+	DefineCustomBoolVariable("custom_scan.strict", "Fail.", NULL, &is_strict, false, PGC_USERSET, 0, NULL, NULL, NULL);
 	next_planner = planner_hook ? planner_hook : standard_planner;
 	planner_hook = PlanQuery;
 }

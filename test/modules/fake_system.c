@@ -6,6 +6,7 @@
  * FAKE_SLEW			CLOCK_MONOTONIC runs at this rate, as under NTP
  * FAKE_CLOCKSOURCE		a directory that stands in for the kernel's clocksource0
  * FAKE_HPET_ERRNO		opening /dev/hpet fails with this
+ * FAKE_SLOW_OPEN		opening a path with this in it takes 10 ms, and a signal makes it fail, as on some FUSE mounts
  * FAKE_FILTER			the numbers of the system calls that a filter kills for, with commas between
  * FAKE_FILTER_ERRNO	the filter makes them fail with this instead
  */
@@ -16,6 +17,7 @@
 #include <limits.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
+#include <poll.h>
 #include <stdarg.h>
 #include <stdbool.h>
 #include <stddef.h>
@@ -63,6 +65,7 @@ open(const char *path, int flags, ...)
 {
 	const char *directory = getenv("FAKE_CLOCKSOURCE");
 	const char *hpet_errno = getenv("FAKE_HPET_ERRNO");
+	const char *slow_path = getenv("FAKE_SLOW_OPEN");
 	char fake[PATH_MAX];
 	va_list args;
 	int mode;
@@ -75,6 +78,8 @@ open(const char *path, int flags, ...)
 		errno = (int) strtol(hpet_errno, NULL, 10);
 		return -1;
 	}
+	if (slow_path && strstr(path, slow_path) && poll(NULL, 0, 10) != 0)
+		return -1;
 	if (directory && strstr(path, "/clocksource0/"))
 	{
 		snprintf(fake, sizeof(fake), "%s%s", directory, strrchr(path, '/'));

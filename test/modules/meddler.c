@@ -13,7 +13,6 @@
  *	 dawdle		wait before each run
  *	 peek		after each run, send a NOTICE with each node's time so far
  *	 print		end each node's loop first, as printing the plan would
- *	 watch		ask for fmgr_hook on every function that is not built in, and count its calls
  *
  * With meddler.report on, each process sends a NOTICE for each node.
  */
@@ -22,12 +21,11 @@
 #include "compat.h"
 
 #include <dlfcn.h>
-#include <signal.h>
 #include <sys/resource.h>
 
 #include "access/parallel.h"
 #include "nodes/nodeFuncs.h"
-#include "utils/builtins.h"
+#include "utils/wait_event.h"
 
 #include "clock/system.h"
 #include "pause.h"
@@ -35,23 +33,24 @@
 PG_MODULE_MAGIC;
 
 SQL_FUNCTION(meddler_calls);
-SQL_FUNCTION(meddler_timer_armed);
+SQL_FUNCTION(meddler_doze);
+SQL_FUNCTION(meddler_forbid_threads);
+SQL_FUNCTION(meddler_found_function_hooks);
 SQL_FUNCTION(meddler_interruptions);
-SQL_FUNCTION(meddler_sabotage_timer);
+SQL_FUNCTION(meddler_instrument_flags);
 SQL_FUNCTION(meddler_spin);
 SQL_FUNCTION(meddler_spun_ms);
 
 static char *action;
 static bool report;
 static int64 calls;
+static int instrument_flags;
 static int64 spun_ns[2];
 static ExecProcNodeMtd chained[64];
 static ExecProcNodeMtd borrowed;
 static ExecutorStart_hook_type next_start;
 static ExecutorRun_hook_type next_run;
 static ExecutorEnd_hook_type next_end;
-static needs_fmgr_hook_type next_needs_fmgr;
-static fmgr_hook_type next_fmgr;
 
 static bool
 Doing(const char *name, const QueryDesc *desc)
@@ -145,7 +144,7 @@ MeddleAtRun(EXECUTOR_RUN_PARAMS)
 	if (strcmp(action, "lend") == 0 && borrowed)
 		SetWrapper(queryDesc->planstate, borrowed);
 	if (Doing("dawdle", queryDesc))
-		CountInterruptions(3);
+		SleepIsInterrupted(3);
 	next_run(EXECUTOR_RUN_ARGS);
 	if (Doing("peek", queryDesc) || Doing("print", queryDesc))
 		ReportTime(queryDesc->planstate, NULL);
@@ -154,25 +153,12 @@ MeddleAtRun(EXECUTOR_RUN_PARAMS)
 static void
 MeddleAtEnd(QueryDesc *desc)
 {
+	instrument_flags |= desc->estate->es_instrument;
 	if (Doing("", desc))
 		borrowed = desc->planstate->ExecProcNode;
 	if (report && desc->instrument_options)
 		Report(desc->planstate, NULL);
 	next_end(desc);
-}
-
-static bool
-NeedsWatching(Oid function)
-{
-	return (next_needs_fmgr && next_needs_fmgr(function)) || strcmp(action, "watch") == 0;
-}
-
-static void
-WatchFunction(FmgrHookEventType event, FmgrInfo *function, Datum *state)
-{
-	calls += event == FHET_START && strcmp(action, "watch") == 0;
-	if (next_fmgr)
-		next_fmgr(event, function, state);
 }
 
 void
@@ -183,13 +169,9 @@ _PG_init(void)
 	next_start = ExecutorStart_hook ? ExecutorStart_hook : standard_ExecutorStart;
 	next_run = ExecutorRun_hook ? ExecutorRun_hook : standard_ExecutorRun;
 	next_end = ExecutorEnd_hook ? ExecutorEnd_hook : standard_ExecutorEnd;
-	next_needs_fmgr = needs_fmgr_hook;
-	next_fmgr = fmgr_hook;
 	ExecutorStart_hook = MeddleAtStart;
 	ExecutorRun_hook = MeddleAtRun;
 	ExecutorEnd_hook = MeddleAtEnd;
-	needs_fmgr_hook = NeedsWatching;
-	fmgr_hook = WatchFunction;
 }
 
 Datum
@@ -198,21 +180,41 @@ meddler_calls(PG_FUNCTION_ARGS)
 	PG_RETURN_INT64(calls);
 }
 
-/* NULL if this process has no timer. */
+/* Returns the es_instrument of all queries that have ended since the last call. */
 Datum
-meddler_timer_armed(PG_FUNCTION_ARGS)
+meddler_instrument_flags(PG_FUNCTION_ARGS)
 {
-	int state = TimerState();
+	int flags = instrument_flags;
 
-	fcinfo->isnull = state < 0;
-	PG_RETURN_BOOL(state > 0);
+	instrument_flags = 0;
+	PG_RETURN_INT32(flags);
 }
 
-/* Sleeps for some milliseconds, and returns how often a signal cut that short. */
+/* Does any library hook function calls? */
+Datum
+meddler_found_function_hooks(PG_FUNCTION_ARGS)
+{
+	PG_RETURN_BOOL(needs_fmgr_hook || fmgr_hook);
+}
+
+/* Sleeps for some milliseconds, and returns 1 if a signal cut that short. */
 Datum
 meddler_interruptions(PG_FUNCTION_ARGS)
 {
-	PG_RETURN_INT32(CountInterruptions(PG_GETARG_INT32(0)));
+	PG_RETURN_INT32(SleepIsInterrupted(PG_GETARG_INT32(0)));
+}
+
+/* Like meddler_spin, but sleeps, with a wait event. */
+Datum
+meddler_doze(PG_FUNCTION_ARGS)
+{
+	int64 start = ReadSystemClock();
+
+	pgstat_report_wait_start(PG_WAIT_EXTENSION);
+	pg_usleep(PG_GETARG_INT32(0));
+	pgstat_report_wait_end();
+	spun_ns[PG_GETARG_INT32(1) != 0] += ReadSystemClock() - start;
+	PG_RETURN_BOOL(true);
 }
 
 /* Is busy for some microseconds, adds the time that really took to account 0 or 1, and returns true. */
@@ -228,29 +230,20 @@ meddler_spin(PG_FUNCTION_ARGS)
 	PG_RETURN_BOOL(true);
 }
 
+/* Returns an account's time, and empties it. */
 Datum
 meddler_spun_ms(PG_FUNCTION_ARGS)
 {
-	PG_RETURN_FLOAT8((double) spun_ns[PG_GETARG_INT32(0) != 0] / ONE_MILLISECOND);
+	int64 *account = &spun_ns[PG_GETARG_INT32(0) != 0];
+	double ms = (double) *account / ONE_MILLISECOND;
+
+	*account = 0;
+	PG_RETURN_FLOAT8(ms);
 }
 
-/* Makes a timer impossible: by a limit, or by taking or blocking all realtime signals. */
 Datum
-meddler_sabotage_timer(PG_FUNCTION_ARGS)
+meddler_forbid_threads(PG_FUNCTION_ARGS)
 {
-	char *how = text_to_cstring(PG_GETARG_TEXT_PP(0));
-	sigset_t realtime;
-
-	sigemptyset(&realtime);
-	for (int signo = SIGRTMIN; signo <= SIGRTMAX; signo++)
-	{
-		sigaddset(&realtime, signo);
-		if (strcmp(how, "take") == 0)
-			signal(signo, SIG_IGN);
-	}
-	if (strcmp(how, "block") == 0)
-		sigprocmask(SIG_BLOCK, &realtime, NULL);
-	if (strcmp(how, "limit") == 0)
-		setrlimit(RLIMIT_SIGPENDING, &(struct rlimit){0, 0});
+	setrlimit(RLIMIT_NPROC, &(struct rlimit){0, 0});
 	PG_RETURN_VOID();
 }

@@ -1,6 +1,6 @@
 /*
  * outsider.c
- *	  Code that does not expect a tick: a function and a foreign data wrapper, which pause at every step.
+ *	  Code that does not expect a signal: a foreign data wrapper that pauses at every step.
  *
  * A table of this wrapper has no rows, and forgets those that it is given.
  */
@@ -8,40 +8,15 @@
 
 #include "compat.h"
 
-#include "commands/trigger.h"
-#include "executor/spi.h"
 #include "foreign/fdwapi.h"
 #include "optimizer/pathnode.h"
 #include "optimizer/planmain.h"
-#include "utils/builtins.h"
 
 #include "pause.h"
 
 PG_MODULE_MAGIC;
 
-SQL_FUNCTION(outsider_pause);
-SQL_FUNCTION(outsider_pause_after);
 SQL_FUNCTION(outsider_handler);
-
-/* Returns true, or as a trigger its row. Ignores any arguments. */
-Datum
-outsider_pause(PG_FUNCTION_ARGS)
-{
-	Pause("function");
-	if (CALLED_AS_TRIGGER(fcinfo))
-		PG_RETURN_POINTER(((TriggerData *) fcinfo->context)->tg_trigtuple);
-	PG_RETURN_BOOL(true);
-}
-
-/* Runs a query first. */
-Datum
-outsider_pause_after(PG_FUNCTION_ARGS)
-{
-	SPI_connect();
-	SPI_execute(text_to_cstring(PG_GETARG_TEXT_PP(0)), true, 0);
-	SPI_finish();
-	return outsider_pause(fcinfo);
-}
 
 static void
 EstimateSize(PlannerInfo *root, RelOptInfo *rel, Oid table)

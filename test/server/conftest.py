@@ -1,5 +1,6 @@
 """One cluster with test data serves most tests. It preloads nothing, so each session picks its libraries."""
 
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,8 @@ import pytest
 from harness import ROOT, Cluster, sandbox
 
 pytest.register_assert_rewrite("plans")
+
+ALL_LIBRARIES = "pg_tsc_instr,auto_explain,meddler,custom_scan"
 
 SETTINGS = [
     "autovacuum = off",
@@ -17,14 +20,34 @@ SETTINGS = [
 ]
 
 
-@pytest.fixture(scope="session")
-def cluster():
-    with Cluster("tests", SETTINGS) as running:
+@contextmanager
+def cluster_with_data(name, *settings, fake=None):
+    with Cluster(name, [*SETTINGS, *settings], fake) as running:
         with running.connect() as session:
             session.set({"test.host": running.data})
             session.run((Path(__file__).parent / "schema.sql").read_text())
             session.run("VACUUM FREEZE ANALYZE")
         yield running
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    with cluster_with_data("tests") as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def preloaded_cluster():
+    with cluster_with_data("tests_preloaded", "shared_preload_libraries = pg_tsc_instr") as running:
+        yield running
+
+
+@pytest.fixture(params=["thread", "worker"])
+def hosted(request):
+    """A session that its own thread samples, and then one that the background worker does."""
+    server = request.getfixturevalue("cluster" if request.param == "thread" else "preloaded_cluster")
+    with server.connect(options=f"-c session_preload_libraries={ALL_LIBRARIES}") as session:
+        yield session
 
 
 @pytest.fixture
@@ -45,7 +68,7 @@ def connect(cluster):
 @pytest.fixture
 def db(connect):
     """A session in which hot nodes are sampled almost at once."""
-    return connect("pg_tsc_instr,auto_explain,meddler,custom_scan", "-c pg_tsc_instr.sample_interval=0.1")
+    return connect(ALL_LIBRARIES, "-c pg_tsc_instr.sample_interval=0.1")
 
 
 @pytest.fixture(params=["auto", "tsc_ordered", "system", "sampled"])

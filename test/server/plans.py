@@ -3,6 +3,7 @@
 import json
 import re
 import time
+from pathlib import Path
 
 from harness import AUTO_EXPLAIN, nodes, total_ms
 
@@ -144,10 +145,19 @@ def assert_exact(session):
     assert (status["last_query_mode"], status["last_query_samples"]) == (status["clock"], "0")
 
 
-def assert_ticks_stopped(session):
-    """One shot may be left over from the last statement. Ticks that were never stopped would go on."""
-    assert session.value("SELECT meddler_interruptions(20)") <= 1
-    assert not session.value("SELECT meddler_timer_armed()")
+def threads(pid):
+    """Returns the ids of a process's threads, other than its first."""
+    return [int(task.name) for task in Path(f"/proc/{pid}/task").iterdir() if int(task.name) != pid]
+
+
+def process_status(pid, field):
+    return re.search(rf"^{field}:\s*(\S+)", Path(f"/proc/{pid}/status").read_text(), re.M)[1]
+
+
+def worker_pid(session):
+    """Returns None while the sampler's background worker is not sampling."""
+    match = re.fullmatch(r"the background worker with pid (\d+)", session.status()["sampler"])
+    return match and int(match[1])
 
 
 def pauses(session):

@@ -49,11 +49,12 @@ AS 'BEGIN PERFORM pg_sleep(seconds); RETURN true; END';
 
 CREATE FUNCTION meddler_calls() RETURNS bigint AS 'meddler' LANGUAGE C;
 CREATE FUNCTION meddler_spun_ms(account int) RETURNS float8 AS 'meddler' LANGUAGE C;
-CREATE FUNCTION meddler_sabotage_timer(how text) RETURNS void AS 'meddler' LANGUAGE C;
+CREATE FUNCTION meddler_forbid_threads() RETURNS void AS 'meddler' LANGUAGE C;
+CREATE FUNCTION meddler_found_function_hooks() RETURNS bool AS 'meddler' LANGUAGE C;
+CREATE FUNCTION meddler_instrument_flags() RETURNS int AS 'meddler' LANGUAGE C;
 
--- These claim to be immutable, or they would stop the ticks that they observe.
--- A column as "per_row" keeps the planner from making the call itself.
-CREATE FUNCTION meddler_timer_armed(per_row int = 0) RETURNS bool AS 'meddler' LANGUAGE C IMMUTABLE PARALLEL SAFE;
+-- These claim to be immutable, as careless code does. A column as "per_row" keeps the planner from making the call.
+CREATE FUNCTION meddler_doze(us int, account int, per_row int) RETURNS bool AS 'meddler' LANGUAGE C IMMUTABLE;
 CREATE FUNCTION meddler_interruptions(ms int, per_row int = 0) RETURNS int AS 'meddler' LANGUAGE C IMMUTABLE;
 CREATE FUNCTION meddler_spin(us int, account int, per_row int) RETURNS bool AS 'meddler' LANGUAGE C IMMUTABLE;
 

@@ -50,7 +50,7 @@ def test_sleep_is_charged_to_its_node(timed):
 
 @pytest.mark.parametrize("inner_us, outer_us", [(1, 4), (4, 1)])
 def test_cpu_time_is_charged_to_its_node(timed, inner_us, outer_us):
-    """The nodes take turns, many times between two ticks. Each keeps its own account of the time that it spins."""
+    """The nodes take turns, many times between two samples. Each keeps its own account of the time that it spins."""
     inner = f"SELECT id FROM facts WHERE meddler_spin({inner_us}, 0, id) OFFSET 0"
     plan = timed.explain(f"SELECT count(*) FROM ({inner}) s WHERE meddler_spin({outer_us}, 1, id)")
     assert_sound(plan)

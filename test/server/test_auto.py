@@ -1,12 +1,12 @@
-"""When mode auto samples and when it stays exact, and how estimates are owned up to. See also test_foreign.py."""
+"""When mode auto samples and when it stays exact, and how estimates are owned up to."""
 
 import re
 
 import pytest
 
 from harness import AUTO_EXPLAIN, PARALLEL, Cluster, fake_clocksource, find, nodes
-from plans import assert_exact, assert_sampled, assert_slept, assert_sound, assert_ticks_stopped, assert_within
-from plans import estimate_notices, log_plans, logged_plans, samples_in
+from plans import assert_exact, assert_sampled, assert_slept, assert_sound, assert_within
+from plans import estimate_notices, log_plans, logged_plans, samples_in, threads
 
 COUNT = "SELECT count(*) FROM big"
 SHORT = "SELECT count(*) FROM dims"
@@ -14,8 +14,7 @@ SHORT = "SELECT count(*) FROM dims"
 
 @pytest.fixture
 def db(connect):
-    """Half the default rate of ticks, so that sampling a count pays even on a slow build, or where ticks are dear."""
-    return connect("pg_tsc_instr,auto_explain", "-c pg_tsc_instr.sample_interval=2")
+    return connect("pg_tsc_instr,auto_explain")
 
 
 @pytest.fixture(params=["explained", "logged"])
@@ -49,33 +48,23 @@ def test_costly_rows_are_exact(db, timed_plan, quick_clock):
     assert_exact(db)
 
 
-def test_exact_times_need_no_timer(db, quick_clock):
+def test_exact_times_need_no_sampler(db, quick_clock):
     db.run("SET pg_tsc_instr.profile = off")
     db.explain("SELECT pg_sleep(0.02)")
     db.run("RESET pg_tsc_instr.profile")
     db.explain(COUNT, "TIMING off")
     db.set(AUTO_EXPLAIN)
     db.run("SELECT pg_sleep(0.02) FROM dims LIMIT 1")
-    assert db.value("SELECT meddler_timer_armed()") is None
-
-
-@pytest.mark.parametrize("cheap_rows", [0, 200000])
-def test_costly_rows_are_not_interrupted_for_a_log(db, quick_clock, cheap_rows):
-    """Not even where the same scan was sampled before."""
-    rows = f"SELECT generate_series({-cheap_rows}, 1500) AS g"
-    last = "CASE g WHEN 1500 THEN meddler_interruptions(20, g) END"
-    db.set(AUTO_EXPLAIN)
-    assert db.value(f"SELECT max({last}) FROM ({rows}) s WHERE g < 0 OR meddler_spin(100, 0, g)") == 0
-    (assert_sampled if cheap_rows else assert_exact)(db)
+    assert threads(db.pid) == []
 
 
 @pytest.mark.parametrize("mode", ["tsc", "tsc_ordered", "system"])
-def test_exact_modes_never_make_a_timer(db, mode):
+def test_exact_modes_need_no_sampler(db, mode):
     db.set({"pg_tsc_instr.mode": mode, "pg_tsc_instr.profile": "all"})
     db.explain(f"{COUNT} WHERE id <> 5 OR nap(0.01)")
     assert_exact(db)
     assert estimate_notices(db) == []
-    assert db.value("SELECT meddler_timer_armed()") is None
+    assert threads(db.pid) == []
 
 
 def test_cheap_rows_are_sampled(db, timed_plan):
@@ -83,7 +72,6 @@ def test_cheap_rows_are_sampled(db, timed_plan):
     assert_sound(plan)
     assert find(plan, "big")["Actual Rows"] == 1000000
     assert_sampled(db)
-    assert_ticks_stopped(db)
 
 
 def test_cold_node_beside_hot_ones_is_exact(db, quick_clock):
@@ -95,28 +83,26 @@ def test_cold_node_beside_hot_ones_is_exact(db, quick_clock):
         assert_slept(scan, 0.2)
 
 
-@pytest.mark.parametrize("explained", [False, True])
-def test_follows_the_pace_of_the_plan(machine, scripted_database, explained):
-    """One scan has cheap rows, then costly ones, then cheap ones again. Exact timing shows as reads of the counter."""
+def test_node_turns_hot_when_its_rows_turn_cheap(machine, scripted_database):
+    """Exact timing shows as reads of the counter."""
     session = machine()
     define = "CREATE FUNCTION pg_temp.{} AS %s, %s LANGUAGE C IMMUTABLE"
     session.run(define.format("spin(int, int, int) RETURNS bool"), "meddler", "meddler_spin")
     session.run(define.format("reads(int) RETURNS bigint"), scripted_database, "scripted_reads")
-    marks = [200000, 300000, 302500, 303000, 600000, 700000]
-    sql = f"""SELECT count(*) FROM (SELECT generate_series(1, 700000) AS g) s WHERE CASE
+    marks = [2500, 3000, 600000, 700000]
+    session.explain(
+        f"""SELECT count(*) FROM (SELECT generate_series(1, 700000) AS g) s WHERE CASE
         WHEN g IN ({", ".join(map(str, marks))}) THEN set_config('test.at' || g, pg_temp.reads(g)::text, false) > ''
-        WHEN g BETWEEN 300000 AND 303000 THEN pg_temp.spin(100, 0, g) ELSE true END"""
-    session.set({} if explained else AUTO_EXPLAIN)
-    (session.explain if explained else session.run)(sql)
-
+        WHEN g < 3000 THEN pg_temp.spin(100, 0, g) ELSE true END"""
+    )
     reads = [int(session.value(f"SHOW test.at{mark}")) for mark in marks]
-    cheap, costly, cheap_again = [(reads[i + 1] - reads[i]) / (marks[i + 1] - marks[i]) for i in (0, 2, 4)]
-    assert cheap < 2 <= costly and cheap_again < 2
+    costly, cheap = [(reads[i + 1] - reads[i]) / (marks[i + 1] - marks[i]) for i in (0, 2)]
+    assert cheap < 0.1 and costly >= 2
     assert_sampled(session)
 
 
 def test_times_hold_through_changes_of_pace(db, timed_plan):
-    """The inner scan's rows are cheap and costly in turn, so its calls are cut by the ends of sampling."""
+    """The inner scan's rows are cheap and costly in turn."""
     costly = "id % 250000 >= 300 OR meddler_spin(200, 0, id)"
     plan = timed_plan(f"SELECT count(*) FROM (SELECT * FROM big WHERE {costly} OFFSET 0) s WHERE id > 0")
     assert_sound(plan)

@@ -29,9 +29,9 @@ def systemd_group(group):
     return {call for name in names for call in (systemd_group(name) if name.startswith("@") else [name])}
 
 
-def filtered(name, numbers, **fake):
+def filtered(name, numbers, *settings, **fake):
     fake["FILTER"] = ",".join(map(str, numbers))
-    return Cluster(name, ["shared_preload_libraries = pg_tsc_instr"], fake)
+    return Cluster(name, ["shared_preload_libraries = pg_tsc_instr", *settings], fake)
 
 
 @pytest.mark.parametrize("name, fake", [("killing", {}), ("failing", {"FILTER_ERRNO": errno.EPERM})])

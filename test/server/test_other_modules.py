@@ -5,12 +5,10 @@ import pytest
 from harness import AUTO_EXPLAIN, Cluster, find, nodes, total_ms
 from plans import (
     assert_same_as_core,
-    assert_sampled,
     assert_slept,
     assert_sound,
     log_plans,
     logged_plans,
-    pauses,
     wrappers,
 )
 
@@ -134,26 +132,6 @@ def test_single_fetches_from_a_wide_plan(timed):
         append, *times = times_seen(timed)
         assert sum(times) <= append * 1.001 + 0.001
         assert all(times[n] >= 9 for n in (7, 57) if n <= fetched)
-
-
-@pytest.mark.parametrize("calls, action", [(0, ""), (200, "watch")])
-def test_function_hooks_of_others_are_served(either_order, calls, action):
-    """A module that asks for the hook keeps a function from being inlined. Our watching must not."""
-    either_order.run("CREATE FUNCTION pg_temp.positive(int) RETURNS bool LANGUAGE sql AS 'SELECT $1 >= 0'")
-    either_order.set({"meddler.action": action})
-    plan = either_order.explain("SELECT * FROM dims WHERE pg_temp.positive(a)")
-    assert ("positive" in plan["Plan"]["Filter"]) == (action == "watch")
-    either_order.run("RESET meddler.action")
-    assert either_order.value("SELECT meddler_calls()") == calls
-
-
-def test_foreign_code_is_seen_behind_the_function_hooks_of_others(either_order):
-    either_order.run("CREATE FUNCTION pg_temp.pause() RETURNS bool AS 'outsider', 'outsider_pause' LANGUAGE C")
-    either_order.set({"meddler.action": "watch", "pg_tsc_instr.mode": "sampled"})
-    either_order.explain("SELECT count(*) FROM facts WHERE id <> 15000 OR pg_temp.pause()")
-    assert pauses(either_order) == {"function": "undisturbed"}
-    either_order.explain("SELECT count(*) FROM facts WHERE id <> 15000 OR nap(0)")
-    assert_sampled(either_order)
 
 
 @pytest.mark.parametrize(

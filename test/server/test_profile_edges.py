@@ -50,7 +50,7 @@ def test_cursor_that_an_abort_ends_did_not_finish(db):
     assert "suspended" in note(db)
 
 
-def test_triggers_past_the_limit_are_part_of_their_caller(db):
+def test_every_one_of_many_triggers_has_its_row(db):
     db.run("CREATE TEMP TABLE busy (n int)")
     db.run(
         "CREATE FUNCTION pg_temp.fire() RETURNS trigger LANGUAGE plpgsql"
@@ -59,5 +59,5 @@ def test_triggers_past_the_limit_are_part_of_their_caller(db):
     for i in range(300):
         db.run(f"CREATE TRIGGER t{i} AFTER INSERT ON busy EXECUTE FUNCTION pg_temp.fire()")
     profile = profile_of(db, "INSERT INTO busy VALUES (1)")
-    assert len(profile.all("Trigger")) == 256
+    assert len(profile.all("Trigger")) == 300
     assert sum(row.loops for row in profile.all("Seq Scan on dims")) == 300

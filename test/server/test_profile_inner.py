@@ -177,3 +177,38 @@ def test_procedure_that_ends_transactions(db, form, end):
     insert = profile.one("INSERT INTO t")
     assert profile.top.label == form and profile.active() == []
     assert (insert.loops, profile.one("Seq Scan on dims").rows) == (5, 5) and insert.total_ms >= 22
+
+
+def test_statement_that_repeats_stops_reading_the_counter(machine):
+    session = machine(options="-c pg_tsc_instr.profile=all")
+    profile = profile_of(session, "DO 'BEGIN FOR i IN 1..100000 LOOP PERFORM FROM facts LIMIT 2; END LOOP; END'")
+    statement, scan = profile.one("SELECT FROM facts"), profile.one("Seq Scan on facts")
+    assert (statement.loops, statement.rows, scan.loops, scan.rows) == (100000, 200000, 100000, 200000)
+    assert min(row.error_ms for row in (statement, scan, profile.one("Start-up"))) > 0
+    assert session.value("SELECT scripted_reads()") < 4 * 100000
+
+
+@pytest.mark.parametrize("prefix", ["", "EXPLAIN ANALYZE "])
+def test_triggers_of_relations_that_are_opened_on_the_way(db, prefix):
+    """Each fires before we have seen its relation: one in a partition, and one at the end of a cascade."""
+    define(db, "own()", "DECLARE done text := pg_sleep(0.03); BEGIN RETURN new; END", "trigger")
+    define(
+        db,
+        "inner_one()",
+        "PERFORM pg_sleep(0.02); DECLARE done text := pg_sleep(0.03); BEGIN RETURN old; END",
+        "trigger",
+    )
+    db.run(
+        """CREATE TEMP TABLE p (id int PRIMARY KEY) PARTITION BY LIST (id); CREATE TEMP TABLE p1 PARTITION OF p DEFAULT;
+        CREATE TEMP TABLE c (id int REFERENCES p ON DELETE CASCADE);
+        CREATE TRIGGER routed BEFORE INSERT ON p1 FOR EACH ROW EXECUTE FUNCTION pg_temp.own();
+        CREATE TRIGGER reached AFTER DELETE ON c FOR EACH ROW EXECUTE FUNCTION pg_temp.inner_one()"""
+    )
+    profile = profile_of(db, f"{prefix}INSERT INTO p VALUES (1), (2), (3)")
+    routed = profile.one("Trigger routed")
+    assert (routed.loops, routed.parent) == (3, profile.one("Insert on p").id) and routed.self_ms >= 88
+
+    profile = profile_of(db, f"INSERT INTO c TABLE p; {prefix}DELETE FROM p")
+    reached, sleep = profile.one("Trigger reached"), profile.one("SELECT pg_sleep")
+    assert (reached.loops, sleep.loops, sleep.parent) == (3, 3, reached.id)
+    assert reached.self_ms >= 88 and sleep.total_ms >= 58

@@ -135,3 +135,31 @@ def test_statements_leave_no_memory_behind(connect):
             assert Profile(session).rows
         used.append(memory(session))
     assert used[2] - used[1] < 4000
+
+
+def test_many_statements_in_one_string(connect):
+    """Finding a statement's text must not take time in proportion to what comes before it."""
+    statement = "SELECT 1 FROM dims LIMIT 0" + " " * 200 + ";"
+    run_within_a_multiple_of_stock(connect(), f"DO $$ BEGIN EXECUTE repeat('{statement}', 30000); END $$")
+
+
+def test_long_statement_that_runs_often(connect):
+    session = connect()
+    long_text = f"PERFORM /* {'x' * 900000} */ FROM dims LIMIT 0"
+    run_within_a_multiple_of_stock(session, f"DO $$ BEGIN FOR i IN 1..30000 LOOP {long_text}; END LOOP; END $$")
+    assert last_profile(session).one("SELECT /* x").loops == 30000
+
+
+def test_sql_function_recurses_three_quarters_as_deep(connect):
+    session = connect()
+    session.run(
+        """CREATE TEMP SEQUENCE depth; SET check_function_bodies = off;
+        CREATE FUNCTION pg_temp.dive(n bigint) RETURNS bigint LANGUAGE sql AS $$ SELECT pg_temp.dive(nextval('depth')) $$"""
+    )
+    depths = []
+    for settings in ("mode = off", "mode = auto"):
+        session.run(f"ALTER SEQUENCE depth RESTART; SET pg_tsc_instr.{settings}")
+        with pytest.raises(psycopg2.errors.StatementTooComplex):
+            session.run("SELECT pg_temp.dive(0)")
+        depths.append(session.value("SELECT currval('depth')"))
+    assert depths[1] >= 0.75 * depths[0]

@@ -92,7 +92,7 @@ def test_stacks(db):
 
 
 @pytest.mark.parametrize("mode", ["auto", "tsc", "tsc_ordered", "system", "sampled"])
-def test_waits_are_known_only_where_a_signal_is_used(db, mode):
+def test_waits_are_known_only_in_modes_that_sample(db, mode):
     db.set_mode(mode)
     profile = profile_of(db, f"EXPLAIN ANALYZE {SLEEPY}")
     scan = profile.one("Seq Scan")

@@ -1,16 +1,14 @@
-"""Sampled mode: when it samples, what the samples say, and what its timer must not disturb."""
+"""Sampled mode: when it samples, what the samples say, and how a sampled statement ends."""
 
-import re
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import psycopg2
 import pytest
 
-from harness import PARALLEL, find, total_ms
-from plans import assert_sampled, assert_slept, assert_sound, assert_ticks_stopped, assert_within
-from plans import estimate_notices, log_plans, logged_plans, wait_for_event
+from harness import find, total_ms
+from plans import assert_sampled, assert_slept, assert_sound, assert_within
+from plans import log_plans, logged_plans, threads, wait_for_event, wait_until
 
 COUNT = "SELECT count(*) FROM big"
 
@@ -21,18 +19,17 @@ def db(db):
     return db
 
 
-def test_short_queries_make_no_timer(db):
+def test_short_queries_need_no_sampler(db):
     log_plans(db)
     db.run("SELECT count(*) FROM dims")
     assert total_ms(find(logged_plans(db, "dims")[0], "dims")) > 0
-    assert db.value("SELECT meddler_timer_armed()") is None
+    assert threads(db.pid) == []
     assert db.status()["last_query_samples"] == "0"
 
 
 def test_long_queries_are_sampled(db):
     assert_sound(db.explain(COUNT))
     assert_sampled(db)
-    assert_ticks_stopped(db)
 
 
 def test_hot_nodes_stop_reading_the_counter(machine):
@@ -47,12 +44,6 @@ def test_samples_without_a_counter(machine):
     assert_sound(plan)
     assert int(session.status()["last_query_samples"]) > 0
     assert session.value("SELECT scripted_reads()") == 0
-
-
-def test_workers_sample(db):
-    db.set(PARALLEL | {"parallel_leader_participation": "off"})
-    plan = db.explain("SELECT * FROM big WHERE id % 100000 <> 0 OR meddler_timer_armed(id) IS NOT NULL")
-    assert plan["Plan"]["Actual Rows"] >= 1000000 - 2
 
 
 def test_nested_queries_sample(db):
@@ -104,37 +95,12 @@ def test_hot_parent_covers_its_exact_children(db):
         assert_sound(db.explain(f"SELECT count(*) FROM generate_series(1, 3000) g, LATERAL ({inner}) s"))
 
 
-@pytest.mark.parametrize("explained", [False, True])
-def test_blocked_backend_is_interrupted_ever_more_rarely(db, explained):
-    """A spinlock's waiter gives up after 1000 sleeps, however short. At the full rate these would be 3000."""
-    log_plans(db)
-    count = "set_config('test.count', meddler_interruptions(300, id)::text, false)"
-    (db.explain if explained else db.run)(f"SELECT max(CASE id WHEN 15000 THEN {count} END) FROM facts")
-    assert 0 < int(db.value("SHOW test.count")) < 300
-    assert_ticks_stopped(db)
-
-
-@pytest.mark.parametrize("sql", [f"EXPLAIN ANALYZE {COUNT}", "BEGIN; DECLARE c CURSOR FOR TABLE big; MOVE 500000 c"])
-def test_idle_backend_is_left_asleep(db, sql):
-    def naps():
-        return int(re.search(r"^voluntary_ctxt_switches:\s*(\d+)", Path(f"/proc/{db.pid}/status").read_text(), re.M)[1])
-
-    log_plans(db)
-    db.run(sql)
-    before = naps()
-    time.sleep(0.05)
-
-    # It goes to sleep, and may be woken by one last shot and by core's statistics timer.
-    assert naps() - before <= 3
-    assert_ticks_stopped(db)
-
-
-def test_errors_leave_no_timer(db):
+def test_errors_end_the_request_for_samples(db):
     log_plans(db)
     for execute in (db.explain, db.run, db.explain):
         with pytest.raises(psycopg2.errors.DivisionByZero):
             execute("SELECT sum(1 / (99999 - id)) FROM big")
-        assert_ticks_stopped(db)
+    wait_until(lambda: threads(db.pid) == [])
 
 
 def test_statement_timeout(db):
@@ -142,7 +108,8 @@ def test_statement_timeout(db):
     with pytest.raises(psycopg2.errors.QueryCanceled):
         db.explain("SELECT count(*) FROM big a, big b")
     db.run("RESET statement_timeout")
-    assert_ticks_stopped(db)
+    assert_sound(db.explain(COUNT))
+    assert_sampled(db)
 
 
 def test_lock_timeout(db, connect):
@@ -162,15 +129,12 @@ def test_cancel_and_terminate(db, connect):
             wait_for_event(connect(), db, "PgSleep")
             connect().run(f"SELECT pg_{function}_backend(%s)", db.pid)
         assert isinstance(query.exception(), error)
-        if function == "cancel":
-            assert_ticks_stopped(db)
 
 
 def test_copy_program(db, cluster):
     log_plans(db)
     db.run("COPY (SELECT * FROM big) TO PROGRAM 'sleep 0.1; wc -l >lines'")
     assert (cluster.data / "lines").read_text().strip() == "1000000"
-    assert_ticks_stopped(db)
 
 
 def test_postgres_fdw(db):
@@ -178,22 +142,3 @@ def test_postgres_fdw(db):
     expected = db.run(sql)
     log_plans(db)
     assert db.run(sql) == expected
-    assert_ticks_stopped(db)
-
-
-@pytest.mark.parametrize(
-    "sabotage, already_sampled, reason",
-    [("limit", False, "refused"), ("take", False, "no realtime"), ("take", True, "took"), ("block", True, "took")],
-)
-def test_without_a_timer_timing_is_exact(db, sabotage, already_sampled, reason):
-    if already_sampled:
-        db.explain(COUNT)
-    db.run("SELECT meddler_sabotage_timer(%s)", sabotage)
-    db.notices.clear()
-    for _ in range(2):
-        assert_slept(find(db.explain("SELECT count(*) FROM facts WHERE id <> 15000 OR nap(0.05)"), "facts"), 50)
-        status = db.status()
-        assert status["last_query_mode"] == status["clock"]
-        assert "timing is exact" in status["reason"] and reason in status["reason"]
-        assert reason in status["why_exact"]
-    assert estimate_notices(db) == []

@@ -1,4 +1,4 @@
-"""Going from 1.0.0 to this release, with the library and the SQL out of step in either direction."""
+"""Going from an earlier release to this one, with the library and the SQL out of step in either direction."""
 
 import hashlib
 import itertools
@@ -8,14 +8,18 @@ import pytest
 
 from harness import ROOT
 
-RELEASED = {"pg_tsc_instr--1.0.0.sql": "15e95afe066ad531d11017813e7a1d56b81579cf202bdd42f50ac681e68410e4"}
+RELEASED = {
+    "pg_tsc_instr--1.0.0.sql": "15e95afe066ad531d11017813e7a1d56b81579cf202bdd42f50ac681e68410e4",
+    "pg_tsc_instr--1.0.0--1.1.0.sql": "1b19d801c1772a22ecacf999289967bb0e834a469073530bb36a8ba5fc063312",
+}
 NEW_FUNCTIONS = ["pg_tsc_profile", "pg_tsc_profile_nodes", "pg_tsc_stacks", "pg_tsc_activity"]
 
 MEMBERS = """
-    SELECT pg_describe_object(classid, objid, 0), pg_get_functiondef(p.oid), proacl::text, obj_description(objid)
+    SELECT (SELECT extversion FROM pg_extension WHERE extname = 'pg_tsc_instr'),
+        pg_describe_object(classid, objid, 0), pg_get_functiondef(p.oid), proacl::text, obj_description(objid)
     FROM pg_depend LEFT JOIN pg_proc p ON p.oid = objid
     WHERE refobjid = (SELECT oid FROM pg_extension WHERE extname = 'pg_tsc_instr') AND deptype = 'e'
-    ORDER BY 1
+    ORDER BY 2
 """
 
 numbers = itertools.count()
@@ -39,8 +43,9 @@ def test_a_released_script_never_changes(name):
     assert hashlib.sha256((ROOT / "sql" / name).read_bytes()).hexdigest() == RELEASED[name]
 
 
-def test_upgraded_equals_fresh(connect, install):
-    upgraded = connect("", dbname=install("VERSION '1.0.0'"))
+@pytest.mark.parametrize("version", ["1.0.0", "1.1.0"])
+def test_upgraded_equals_fresh(connect, install, version):
+    upgraded = connect("", dbname=install(f"VERSION '{version}'"))
     fresh = connect("", dbname=install())
     assert upgraded.run(MEMBERS) != fresh.run(MEMBERS)
     upgraded.run("ALTER EXTENSION pg_tsc_instr UPDATE")

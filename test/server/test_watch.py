@@ -157,14 +157,12 @@ def test_fetch_from_a_cursor(db, watcher):
         assert scan.active and scan.rows == 49
 
 
-@pytest.mark.parametrize(
-    "mode, first", [("auto", "0"), ("sampled", "0"), ("system", "0"), ("auto", "meddler_interruptions(0)")]
-)
-def test_reading_is_at_most_200_ms_of_work_old(db, watcher, mode, first):
-    """A row takes at least 10 ms, and the sequence says how many have begun. Foreign code gets no ticks."""
+@pytest.mark.parametrize("mode", ["auto", "sampled", "system"])
+def test_reading_is_at_most_200_ms_of_work_old(db, watcher, mode):
+    """A row takes at least 10 ms, and the sequence says how many have begun."""
     db.set_mode(mode)
     db.run("ALTER SEQUENCE progress RESTART")
-    with waiting(db, f"SELECT count(pg_sleep(0.01)::text || nextval('progress')), {first} FROM spread", watcher):
+    with waiting(db, "SELECT count(pg_sleep(0.01)::text || nextval('progress')) FROM spread", watcher):
         done = 0
         while done < 45:
             done = watcher.value("SELECT last_value FROM progress")
@@ -173,7 +171,7 @@ def test_reading_is_at_most_200_ms_of_work_old(db, watcher, mode, first):
             time.sleep(0.02)
 
 
-def test_foreign_code_is_seen_and_gets_no_signal(db, watcher):
+def test_watching_interrupts_no_system_call(db, watcher):
     with running(db, "SELECT meddler_interruptions(400) FROM dims LIMIT 1") as statement:
         seen = []
         while not statement.done():

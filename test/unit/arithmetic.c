@@ -4,7 +4,7 @@
  */
 #include "diagnose/histogram.h"
 #include "clock/system.h"
-#include "executor/vector.h"
+#include "timing/vector.h"
 #include "tap.h"
 
 #define YEAR_SECONDS (365.0 * 86400)

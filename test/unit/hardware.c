@@ -1,14 +1,12 @@
 /*
  * hardware.c
- *	  The real counter, clocks and timer of whatever this runs on, and an HPET in a file.
+ *	  The real counter and clocks of whatever this runs on, and an HPET in a file.
  */
 #include <errno.h>
-#include <signal.h>
 #include <stdlib.h>
 #include <unistd.h>
 
 #include "clock/counter.h"
-#include "clock/ticker.h"
 #include "diagnose/sources.h"
 #include "clock/watch.h"
 #include "tap.h"
@@ -73,49 +71,6 @@ TestClocks(void)
 	}
 }
 
-static volatile int64_t ticked_ns;
-
-static void
-AddTick(int64_t now_ns, int64_t weight_ns)
-{
-	ticked_ns += weight_ns;
-	errno = EDOM;
-}
-
-/* A Go runtime in the process refuses any other handler. */
-static bool
-HandlerUsesAlternateStack(void)
-{
-	struct sigaction action;
-
-	for (int signo = SIGRTMIN; signo <= SIGRTMAX; signo++)
-		if (sigaction(signo, NULL, &action) == 0 && action.sa_handler != SIG_DFL && action.sa_handler != SIG_IGN)
-			return action.sa_flags & SA_ONSTACK;
-	return false;
-}
-
-static void
-TestTimer(void)
-{
-	int64_t before = ReadSystemClock();
-
-	CHECK(StartTicker(AddTick, ONE_MILLISECOND, 0));
-	CHECK(HandlerUsesAlternateStack());
-	CHECK(MeasureTickCost() > 0 && MeasureTickCost() < ONE_SECOND);
-
-	errno = 0;
-	while (ticked_ns < 50 * ONE_MILLISECOND && ReadSystemClock() - before < 20 * ONE_SECOND)
-		continue;
-	CHECK(*(volatile int *) &errno == 0);
-	RestTicker();
-	CHECK(ticked_ns >= 50 * ONE_MILLISECOND && ticked_ns <= ReadSystemClock() - before);
-	CHECK(Sleep(20) <= 1);
-
-	CHECK(StartTicker(AddTick, ONE_MILLISECOND, 0));
-	StopTicker();
-	CHECK(Sleep(20) == 0 && !TickMayCome());
-}
-
 static void
 Poke(int fd, off_t offset, uint64_t value)
 {
@@ -166,7 +121,6 @@ main(void)
 {
 	TestCounter();
 	TestClocks();
-	TestTimer();
 	TestHpet();
 	return DoneTesting();
 }

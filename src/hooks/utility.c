@@ -1,0 +1,248 @@
+/*
+ * utility.c
+ *	  Profiles utility statements, and tells the plans that one runs for itself from the statements within it.
+ */
+#include "postgres.h"
+
+#include "commands/defrem.h"
+#include "commands/prepare.h"
+#include "parser/scansup.h"
+
+#include "hooks/guard.h"
+#include "hooks/hooks.h"
+
+#define CARRIES 1	  /* a plan with its text is its own, and no inner statement */
+#define ALWAYS_RUNS 2 /* it is a profile even if it fails before any plan */
+#define BYSTANDER 4	  /* it begins no profile: it runs no plan, or its cursor has a record already */
+
+static int
+TraitsOf(const Node *statement)
+{
+	switch (nodeTag(statement))
+	{
+		case T_DoStmt:
+		case T_CallStmt:
+			return ALWAYS_RUNS;
+		case T_ExecuteStmt:
+			return CARRIES | ALWAYS_RUNS;
+		case T_ExplainStmt:
+		case T_DeclareCursorStmt:
+		case T_CopyStmt:
+		case T_CreateTableAsStmt:
+		case T_RefreshMatViewStmt:
+			return CARRIES;
+		case T_FetchStmt:
+		case T_ClosePortalStmt:
+		case T_TransactionStmt:
+		case T_VariableSetStmt:
+		case T_VariableShowStmt:
+		case T_DiscardStmt:
+		case T_PrepareStmt:
+		case T_DeallocateStmt:
+			return BYSTANDER;
+		default:
+			return 0;
+	}
+}
+
+/* Is this an EXPLAIN ANALYZE that prints times? The last mention of an option counts. */
+static bool
+ExplainsTimes(const Node *statement)
+{
+	const List *options = IsA(statement, ExplainStmt) ? ((const ExplainStmt *) statement)->options : NIL;
+	bool analyze = false;
+	bool timing = true;
+	const ListCell *lc;
+
+	foreach (lc, options)
+	{
+		DefElem *option = lfirst(lc);
+
+		if (strcmp(option->defname, "analyze") == 0)
+			analyze = defGetBoolean(option);
+		else if (strcmp(option->defname, "timing") == 0)
+			timing = defGetBoolean(option);
+	}
+	return analyze && timing;
+}
+
+/* Returns the prepared statement that this one executes, perhaps within EXPLAIN or CREATE TABLE AS; or NULL. */
+static const CachedPlanSource *
+FindPrepared(const Node *statement)
+{
+	const PreparedStatement *prepared;
+
+	while (statement && !IsA(statement, ExecuteStmt))
+	{
+		if (IsA(statement, ExplainStmt))
+			statement = ((const ExplainStmt *) statement)->query;
+		else if (IsA(statement, CreateTableAsStmt))
+			statement = ((const CreateTableAsStmt *) statement)->query;
+		else
+			statement = IsA(statement, Query) ? ((const Query *) statement)->utilityStmt : NULL;
+	}
+	prepared = statement ? FetchPreparedStatement(((const ExecuteStmt *) statement)->name, false) : NULL;
+	return prepared && prepared->plansource->raw_parse_tree ? prepared->plansource : NULL;
+}
+
+static void
+Skip(StatementText *text, int bytes)
+{
+	while (bytes < text->length && scanner_isspace(text->start[bytes]))
+		bytes++;
+	text->start += bytes;
+	text->length -= bytes;
+}
+
+static bool
+SkipWord(StatementText *text, const char *word)
+{
+	int length = (int) strlen(word);
+
+	if (text->length <= length || pg_strncasecmp(text->start, word, length) != 0)
+		return false;
+	Skip(text, length);
+	return true;
+}
+
+/* A profile is of the statement that was explained. With a comment in the way, the text stays whole. */
+static void
+SkipExplain(StatementText *text)
+{
+	StatementText rest = *text;
+	const char *end;
+
+	if (!SkipWord(&rest, "explain"))
+		return;
+	if (SkipWord(&rest, "analyze") || SkipWord(&rest, "analyse"))
+		SkipWord(&rest, "verbose");
+	else if (rest.start[0] == '(' && (end = memchr(rest.start, ')', rest.length)) != NULL)
+		Skip(&rest, (int) (end + 1 - rest.start));
+	else
+		return;
+	*text = rest;
+}
+
+typedef struct PreparedText
+{
+	MemoryContextCallback on_free;
+	Label *label;
+} PreparedText;
+
+static void
+ForgetPreparedText(void *argument)
+{
+	ReleaseLabel(((PreparedText *) argument)->label);
+}
+
+/* EXECUTE goes by the prepared text, which holds no parameter's value. Its label is kept in the statement's memory. */
+static Label *
+LabelPrepared(const CachedPlanSource *prepared)
+{
+	const RawStmt *raw = prepared->raw_parse_tree;
+	PreparedText *text = FindResetCallback(prepared->context, ForgetPreparedText);
+
+	if (text)
+		return text->label;
+	text = MemoryContextAlloc(prepared->context, sizeof(PreparedText));
+	text->label = RetainLabel(LabelStatement(CutStatement(prepared->query_string, raw->stmt_location, raw->stmt_len)));
+	text->on_free = (MemoryContextCallback){ForgetPreparedText, text};
+	MemoryContextRegisterResetCallback(prepared->context, &text->on_free);
+	return text->label;
+}
+
+static Label *
+LabelUtility(const PlannedStmt *pstmt, const char *source)
+{
+	StatementText text = CutStatement(source, pstmt->stmt_location, pstmt->stmt_len);
+
+	if (IsA(pstmt->utilityStmt, ExplainStmt) && ((const ExplainStmt *) pstmt->utilityStmt)->options)
+		SkipExplain(&text);
+	return LabelStatement(text);
+}
+
+/* Returns a place without a statement if it is not profiled. */
+static Place
+PlaceUtility(
+	const PlannedStmt *pstmt, const char *source, ProcessUtilityContext context, const CachedPlanSource *prepared)
+{
+	int traits = TraitsOf(pstmt->utilityStmt);
+	bool from_client = context == PROCESS_UTILITY_TOPLEVEL && IsClientText(source);
+	bool may_begin = carrier.explains_times || (from_client && profile_scope == PROFILE_ALL && !(traits & BYSTANDER));
+	Place place = {open_record, FindCallerRow(), NULL};
+	Label *text;
+
+	if (context == PROCESS_UTILITY_SUBCOMMAND || (open_record ? place.caller == NULL : !may_begin || !ProfilingIsOn()))
+		return place;
+	text = prepared ? LabelPrepared(prepared) : LabelUtility(pstmt, source);
+	if (place.caller == NULL)
+		place = PlaceTopStatement(text, GetUserId(), from_client ? source : NULL, pstmt->stmt_location);
+	else
+	{
+		place.statement = PlaceInnerStatement(place.record, place.caller, text, GetUserId(), 0);
+		place.statement->tally.loops++;
+	}
+	place.record->ran_plan |= carrier.explains_times || (traits & ALWAYS_RUNS);
+	return place;
+}
+
+static void
+RunInPlace(const Place *place, PROCESS_UTILITY_PARAMS, ProcessUtility_hook_type next)
+{
+	bool opens_cursor = IsA(pstmt->utilityStmt, DeclareCursorStmt);
+	Frame *frame = EnterRow(place, place->statement, NULL, timing_mode);
+
+	carrier.depth = NextFrameDepth();
+	carrier.statement = place->statement;
+	carrier.text = place->statement->label;
+	next(PROCESS_UTILITY_ARGS);
+	if (place->caller == NULL && !opens_cursor)
+		place->record->summary.outcome = OUTCOME_FINISHED;
+	LeaveFrame(frame);
+}
+
+/* A prepared statement may be deallocated while it runs, so the beginning of its text is copied. */
+static void
+RunAsCarrier(char *source_copy, PROCESS_UTILITY_PARAMS, ProcessUtility_hook_type next)
+{
+	const Node *statement = pstmt->utilityStmt;
+	bool carries = (TraitsOf(statement) & CARRIES) != 0;
+	const CachedPlanSource *prepared = carries ? FindPrepared(statement) : NULL;
+	Place place;
+
+	carrier = (Carrier){carries ? queryString : NULL, NextFrameDepth(), NULL, NULL, ExplainsTimes(statement)};
+	if (prepared)
+	{
+		size_t length = strnlen(prepared->query_string, COMPARED_BYTES);
+
+		carrier.source = memcpy(source_copy, prepared->query_string, length);
+		source_copy[length] = '\0';
+	}
+
+	/* Calibrate now if need be, where it is not part of the Execution Time. */
+	if (carrier.explains_times)
+		ChooseClock(timing_mode);
+	place = PlaceUtility(pstmt, queryString, context, prepared);
+	if (place.statement)
+		RunInPlace(&place, PROCESS_UTILITY_ARGS, next);
+	else
+		next(PROCESS_UTILITY_ARGS);
+}
+
+void
+RunUtility(PROCESS_UTILITY_PARAMS, ProcessUtility_hook_type next)
+{
+	const Node *statement = pstmt->utilityStmt;
+	volatile bool discards_all =
+		IsA(statement, DiscardStmt) && ((const DiscardStmt *) statement)->target == DISCARD_ALL;
+	Carrier outer = carrier;
+	char source_copy[COMPARED_BYTES + 1];
+
+	GUARDED_WITH(RunAsCarrier(source_copy, PROCESS_UTILITY_ARGS, next), carrier = outer);
+	LogEndedRecords();
+	if (discards_all)
+	{
+		SetLastRecord(NULL);
+		ForgetRecentLabels();
+	}
+}

@@ -1,0 +1,274 @@
+/*
+ * describe.c
+ *	  Labels nodes and triggers as EXPLAIN does, without the suffixes that make aliases unique.
+ *
+ * EXPLAIN's own code cannot be run on an unfinished plan: it ends loops, and
+ * calls into other modules.
+ */
+#include "postgres.h"
+
+#include "compat.h"
+
+#include "nodes/extensible.h"
+#include "parser/parsetree.h"
+#include "utils/builtins.h"
+#include "utils/lsyscache.h"
+#include "utils/rel.h"
+
+#include "profile/describe.h"
+#include "profile/plans.h"
+
+/* Room for three quoted names and the longest node type. */
+typedef struct Draft
+{
+	char text[8 * NAMEDATALEN];
+	int length;
+} Draft;
+
+#define NAME(type, name) \
+	{ \
+		T_##type, name \
+	}
+
+static const struct
+{
+	NodeTag tag;
+	const char *name;
+} node_names[] = {NAME(IndexScan, "Index Scan"), NAME(SeqScan, "Seq Scan"), NAME(Result, "Result"),
+	NAME(IndexOnlyScan, "Index Only Scan"), NAME(Limit, "Limit"), NAME(Sort, "Sort"), NAME(Hash, "Hash"),
+	NAME(NestLoop, "Nested Loop"), NAME(MergeJoin, "Merge"), NAME(HashJoin, "Hash"), NAME(Append, "Append"),
+	NAME(BitmapIndexScan, "Bitmap Index Scan"), NAME(BitmapHeapScan, "Bitmap Heap Scan"), NAME(BitmapAnd, "BitmapAnd"),
+	NAME(BitmapOr, "BitmapOr"), NAME(ProjectSet, "ProjectSet"), NAME(MergeAppend, "Merge Append"),
+	NAME(RecursiveUnion, "Recursive Union"), NAME(SampleScan, "Sample Scan"), NAME(Gather, "Gather"),
+	NAME(GatherMerge, "Gather Merge"), NAME(TidScan, "Tid Scan"), NAME(TidRangeScan, "Tid Range Scan"),
+	NAME(SubqueryScan, "Subquery Scan"), NAME(FunctionScan, "Function Scan"),
+	NAME(TableFuncScan, "Table Function Scan"), NAME(ValuesScan, "Values Scan"), NAME(CteScan, "CTE Scan"),
+	NAME(NamedTuplestoreScan, "Named Tuplestore Scan"), NAME(WorkTableScan, "WorkTable Scan"),
+	NAME(Material, "Materialize"), NAME(Memoize, "Memoize"), NAME(IncrementalSort, "Incremental Sort"),
+	NAME(Group, "Group"), NAME(WindowAgg, "WindowAgg"), NAME(Unique, "Unique"), NAME(LockRows, "LockRows")};
+
+/* Takes a text whole or not at all, so that no character is split. */
+static void
+Add(Draft *label, const char *text)
+{
+	size_t length = text ? strlen(text) : 0;
+
+	if (length > 0 && label->length + length < sizeof(label->text))
+	{
+		memcpy(label->text + label->length, text, length);
+		label->length += (int) length;
+	}
+}
+
+static void
+AddName(Draft *label, const char *before, const char *name)
+{
+	Add(label, before);
+	Add(label, quote_identifier(name ? name : "?"));
+}
+
+static const char *
+CommandName(CmdType command)
+{
+	if (command == CMD_SELECT)
+		return "Scan";
+	return command == CMD_INSERT ? "Insert"
+		: command == CMD_UPDATE	 ? "Update"
+		: command == CMD_DELETE	 ? "Delete"
+								 : "Merge";
+}
+
+static void
+AddAggregate(Draft *label, const Agg *agg)
+{
+	static const char *const strategies[] = {
+		[AGG_PLAIN] = "", [AGG_SORTED] = "Group", [AGG_HASHED] = "Hash", [AGG_MIXED] = "Mixed"};
+
+	Add(label,
+		DO_AGGSPLIT_SKIPFINAL(agg->aggsplit)	 ? "Partial "
+			: DO_AGGSPLIT_COMBINE(agg->aggsplit) ? "Finalize "
+												 : "");
+	Add(label, strategies[agg->aggstrategy]);
+	Add(label, "Aggregate");
+}
+
+static void
+AddSetOperation(Draft *label, const SetOp *operation)
+{
+	static const char *const commands[] = {[SETOPCMD_INTERSECT] = "Intersect",
+		[SETOPCMD_INTERSECT_ALL] = "Intersect All",
+		[SETOPCMD_EXCEPT] = "Except",
+		[SETOPCMD_EXCEPT_ALL] = "Except All"};
+
+	Add(label, operation->strategy == SETOP_HASHED ? "HashSetOp " : "SetOp ");
+	Add(label, commands[operation->cmd]);
+}
+
+static void
+AddJoinType(Draft *label, const Join *join)
+{
+	static const char *const types[JOIN_UNIQUE_INNER + 1] = {[JOIN_LEFT] = "Left ",
+		[JOIN_FULL] = "Full ",
+		[JOIN_RIGHT] = "Right ",
+		[JOIN_SEMI] = "Semi ",
+		[JOIN_ANTI] = "Anti ",
+		NEWER_JOIN_NAMES};
+
+	if (IsA(join, NestLoop) && join->jointype == JOIN_INNER)
+		return;
+	Add(label, " ");
+	Add(label, types[join->jointype]);
+	Add(label, "Join");
+}
+
+static void
+AddNodeType(Draft *label, const Plan *plan)
+{
+	for (int i = 0; i < (int) lengthof(node_names); i++)
+		if (node_names[i].tag == nodeTag(plan))
+			Add(label, node_names[i].name);
+
+	if (IsA(plan, NestLoop) || IsA(plan, MergeJoin) || IsA(plan, HashJoin))
+		AddJoinType(label, (const Join *) plan);
+	else if (IsA(plan, Agg))
+		AddAggregate(label, (const Agg *) plan);
+	else if (IsA(plan, SetOp))
+		AddSetOperation(label, (const SetOp *) plan);
+	else if (IsA(plan, ModifyTable))
+		Add(label, CommandName(((const ModifyTable *) plan)->operation));
+	else if (IsA(plan, ForeignScan))
+	{
+		Add(label, "Foreign ");
+		Add(label, CommandName(((const ForeignScan *) plan)->operation));
+	}
+	else if (IsA(plan, CustomScan))
+	{
+		Add(label, "Custom Scan (");
+		Add(label, ((const CustomScan *) plan)->methods->CustomName);
+		Add(label, ")");
+	}
+}
+
+static void
+AddIndex(Draft *label, const Plan *plan)
+{
+	if ((IsA(plan, IndexScan) && ScanDirectionIsBackward(((const IndexScan *) plan)->indexorderdir)) ||
+		(IsA(plan, IndexOnlyScan) && ScanDirectionIsBackward(((const IndexOnlyScan *) plan)->indexorderdir)))
+		Add(label, " Backward");
+	AddName(label, IsA(plan, BitmapIndexScan) ? " on " : " using ", get_rel_name(ScannedIndex(plan)));
+}
+
+/* Returns the name of what a node reads or writes, or NULL if that has only an alias. */
+static const char *
+ObjectName(const Plan *plan, const RangeTblEntry *target)
+{
+	const List *functions = IsA(plan, FunctionScan) ? ((const FunctionScan *) plan)->functions : NIL;
+	const Node *call = list_length(functions) == 1 ? ((RangeTblFunction *) linitial(functions))->funcexpr : NULL;
+
+	if (IsA(plan, SubqueryScan))
+		return NULL;
+	if (target->rtekind == RTE_RELATION)
+		return get_rel_name(target->relid);
+	if (IsA(plan, TableFuncScan))
+		return TableFunctionName(((const TableFuncScan *) plan)->tablefunc);
+	return call && IsA(call, FuncExpr) ? get_func_name(((const FuncExpr *) call)->funcid) : target->ctename;
+}
+
+static void
+AddTarget(Draft *label, const Plan *plan, const RangeTblEntry *target)
+{
+	const char *object = ObjectName(plan, target);
+	const char *alias = target->rtekind == RTE_RELATION && !target->alias ? object : target->eref->aliasname;
+
+	AddName(label, " on ", object ? object : alias);
+	if (object && strcmp(object, alias) != 0)
+		AddName(label, " ", alias);
+}
+
+static const char *
+SubplanName(const TimedNode *timed)
+{
+	const PlanState *parent = timed->parent ? timed->parent->node : NULL;
+	const List *lists[] = {parent ? parent->initPlan : NIL, parent ? parent->subPlan : NIL};
+	const ListCell *lc;
+
+	for (int i = 0; i < (int) lengthof(lists); i++)
+		foreach (lc, lists[i])
+			if (((SubPlanState *) lfirst(lc))->planstate == timed->node)
+				return ((SubPlanState *) lfirst(lc))->subplan->plan_name;
+	return NULL;
+}
+
+static pg_noinline void
+DescribeNode(NodeInfo *info, const PlannedStmt *stmt, const TimedNode *timed)
+{
+	const Plan *plan = info->plan;
+	Index scanned = ScannedRangeIndex(plan);
+	const RangeTblEntry *target = scanned > 0 ? rt_fetch(scanned, stmt->rtable) : NULL;
+	const char *subplan = timed->is_on_demand ? SubplanName(timed) : NULL;
+	Draft label;
+
+	label.length = 0;
+	Add(&label, plan->parallel_aware ? "Parallel " : NULL);
+	Add(&label, plan->async_capable ? "Async " : NULL);
+	AddNodeType(&label, plan);
+	if (OidIsValid(ScannedIndex(plan)))
+		AddIndex(&label, plan);
+	if (target)
+		AddTarget(&label, plan, target);
+
+	info->relation = target && target->rtekind == RTE_RELATION ? target->relid : ScannedIndex(plan);
+	if (subplan && info->remark == NULL)
+		info->remark = RetainLabel(MakeLabel(NULL, subplan, (int) strlen(subplan)));
+	info->label = RetainLabel(MakeLabel(NULL, label.text, label.length));
+}
+
+Row *
+AddNodeRow(Record *record, const Row *parent, NodeInfo *info, const PlannedStmt *stmt, const TimedNode *timed)
+{
+	Row *row;
+
+	if (info->label == NULL)
+		DescribeNode(info, stmt, timed);
+	row = AddRow(record, parent, info->key, ROW_NODE, info->label);
+	if (row == record->overflow)
+		return row;
+	row->facts.node = timed->id;
+	row->facts.relation = info->relation;
+	row->facts.is_optional = !timed->is_in_tree;
+	row->plan_rows = timed->plan_rows;
+	SetRemark(record, row, info->remark);
+	return row;
+}
+
+static pg_noinline Row *
+AddTriggerRow(Record *record, const Row *parent, uint64 key, const Trigger *trigger, Relation relation)
+{
+	const char *constraint = OidIsValid(trigger->tgconstraint) ? get_constraint_name(trigger->tgconstraint) : NULL;
+	Draft draft = {.length = 0};
+	Label *label;
+	Row *row;
+
+	Add(&draft, constraint ? "Trigger for constraint " : "Trigger ");
+	Add(&draft, constraint ? constraint : trigger->tgname);
+	label = RetainLabel(MakeLabel(record->context, draft.text, draft.length));
+	row = AddRow(record, parent, key, ROW_TRIGGER, label);
+	ReleaseLabel(label);
+	if (row == record->overflow)
+		return row;
+
+	draft.length = 0;
+	AddName(&draft, "on ", RelationGetRelationName(relation));
+	row->facts.relation = RelationGetRelid(relation);
+	SetRemark(record, row, MakeLabel(record->context, draft.text, draft.length));
+	return row;
+}
+
+Row *
+EnsureTriggerRow(Record *record, const Row *parent, const Trigger *trigger, Relation relation)
+{
+	uint64 key = MixKey(T_TriggerData, trigger->tgoid);
+	Row *row = FindRow(record, parent, key);
+
+	return row ? row : AddTriggerRow(record, parent, key, trigger, relation);
+}

@@ -1,0 +1,231 @@
+/*
+ * open.c
+ *	  Opens and closes a record, and observes its frames meanwhile: for waits, JIT and watchers.
+ */
+#include "postgres.h"
+
+#include "storage/ipc.h"
+
+#include "profile/open.h"
+#include "profile/publish.h"
+#include "profile/query.h"
+#include "profile/triggers.h"
+#include "timing/nodes.h"
+
+/* A watcher gives the time since the last look to the running row. Looks are rarer where they have many rows to copy.
+ */
+#define SHORTEST_LOOK_NS ONE_MILLISECOND
+#define LONGEST_LOOK_NS (100 * ONE_MILLISECOND)
+#define LOOK_NS_PER_ROW (20 * ONE_MICROSECOND)
+
+/* The CPU clock takes a system call. So it is read at most this often, and counts only for spans that dwarf that. */
+#define CPU_READ_NS (2 * ONE_MILLISECOND)
+#define CPU_SPAN_NS (20 * ONE_MILLISECOND)
+
+Record *open_record;
+
+static const Frame *opening_frame;
+static int32 stopped_row;
+static CpuReading own_cpu_reading; /* for a record that no sampler takes one for */
+
+Row *
+FindCallerRow(void)
+{
+	Tally *tally;
+
+	if (open_record == NULL || !ProfilingIsOn())
+		return NULL;
+	tally = GetInnermostTally();
+	if (unlikely(tally->stand_in || tally->row == NO_ROW || (Row *) tally == open_record->overflow))
+		return NULL;
+	if (unlikely(running.frame->query && MayFireTriggers(AsProfiled(running.frame->query))))
+		return FindTriggerCaller(AsProfiled(running.frame->query), (Row *) tally);
+	return (Row *) tally;
+}
+
+/* A look that was overtaken by a change of frame still found the process at work. */
+static void
+AddWaits(const Collection *collection)
+{
+	open_record->summary.was_sampled |= collection->looks > 0;
+	open_record->summary.lacks_sampler |= collection->has_ended;
+	open_record->summary.has_missed |= collection->has_missed;
+	for (const Sample *sample = collection->samples; sample < collection->samples + collection->count; sample++)
+	{
+		bool is_current = sample->row == running.frame->root->row;
+		const TimedNode *timed = GetRunningNode(is_current ? sample->node : LOAD(my_position->node));
+		int32 row = timed && timed->tally ? timed->tally->row : running.frame->root->row;
+
+		if (row != NO_ROW)
+			AddLook(open_record, open_record->rows[row], is_current ? sample->wait_event : 0, sample->ns);
+	}
+}
+
+void
+RefreshWatchers(void)
+{
+	if (!SlotIsOpen())
+		return;
+	for (const Frame *frame = running.frame; frame != opening_frame->outer; frame = frame->outer)
+		UpdateTallies(frame);
+	RefreshSlot(open_record, GetInnermostTally()->row);
+}
+
+/* JIT takes long enough for a look to be due when it is done, while the node that set it off is still running. */
+static int64
+LookAtRecord(void)
+{
+	if (running.frame->query)
+	{
+		SetJitApart(AsProfiled(running.frame->query), GetInnermostTally());
+		NoticeTriggers(AsProfiled(running.frame->query));
+	}
+	RefreshWatchers();
+	return SlotIsOpen() ? Max(SHORTEST_LOOK_NS, Min(open_record->count * LOOK_NS_PER_ROW, LONGEST_LOOK_NS))
+						: SHORTEST_LOOK_NS;
+}
+
+static void
+NoteCall(const Tally *tally)
+{
+	Row *row = (Row *) tally;
+	const Row *caller = (const Row *) tally->caller;
+
+	if (tally->stand_in || tally->row == NO_ROW)
+		return;
+	if (!caller->tally.stand_in && caller->facts.kind == ROW_NODE)
+		row->facts.caller = RowNumber(caller);
+	ShowRow(open_record, row);
+}
+
+static void
+NoteSpoiled(void)
+{
+	open_record->summary.is_spoiled = true;
+}
+
+static bool
+HasSampler(const Summary *summary)
+{
+	return summary->wants_waits && !summary->lacks_sampler;
+}
+
+static pg_noinline void
+AddCpuTime(Summary *summary)
+{
+	CpuReading from = HasSampler(summary) ? GetSamplersCpuReading(GetMyMailbox()) : own_cpu_reading;
+
+	AddCpuTimeSince(summary, from, GetMyMailbox());
+}
+
+/* Whoever leaves the opening frame has set the outcome, unless the statement may go on. */
+static void
+CloseRecord(int64 ns)
+{
+	Record *record = open_record;
+	Summary *summary = &record->summary;
+	Outcome outcome = unlikely(proc_exit_inprogress) ? OUTCOME_TERMINATED : summary->outcome;
+	bool is_over = outcome != OUTCOME_RUNNING;
+
+	CloseSlot();
+	summary->elapsed_ns += ns;
+	if (ns >= CPU_SPAN_NS)
+		AddCpuTime(summary);
+	summary->outcome = is_over ? outcome : record->has_ended ? OUTCOME_FINISHED : OUTCOME_SUSPENDED;
+	summary->active = outcome == OUTCOME_FAILED || outcome == OUTCOME_TERMINATED ? stopped_row : NO_ROW;
+
+	if (record->ran_plan && !record->is_reader && (is_over || opening_frame->query))
+		SetLastRecord(record);
+	if (is_over)
+	{
+		EndRecord(record);
+		StopExpecting(record);
+	}
+	HoldRecord(&open_record, NULL);
+}
+
+static const Observer record_observer = {AddWaits, LookAtRecord, NoteCall, NoteSpoiled, CloseRecord};
+
+static Frame *
+OpenRecord(Record *record, Row *row, TimedQuery *query, TimingMode mode)
+{
+	Frame *frame = AnchorFrame(&row->tally, GetInnermostTally(), query, mode);
+	Summary *summary = &record->summary;
+	bool is_shown;
+
+	HoldRecord(&open_record, record);
+	opening_frame = frame;
+	stopped_row = NO_ROW;
+	summary->outcome = OUTCOME_RUNNING;
+
+	summary->wants_waits &= ModeSamples(mode);
+	if (summary->wants_waits && !RequestSamples(PURPOSE_LOG))
+		summary->lacks_sampler = true;
+	if (!HasSampler(summary) && ReadSystemClock() - own_cpu_reading.read_ns > CPU_READ_NS)
+		own_cpu_reading = TakeCpuReading(GetMyMailbox());
+	is_shown = OpenSlot(record, HasSampler(summary) ? (CpuReading){0, 0} : own_cpu_reading);
+	ObserveFrame(&record_observer, is_shown ? SHORTEST_LOOK_NS : 0);
+	ShowRow(record, row);
+	return frame;
+}
+
+Frame *
+EnterRow(const Place *place, Row *row, TimedQuery *query, TimingMode mode)
+{
+	Frame *frame;
+
+	if (place->caller == NULL)
+		return OpenRecord(place->record, row, query, mode);
+	frame = EnterFrame(&row->tally, &place->caller->tally, query, mode);
+	ShowRow(place->record, row);
+	return frame;
+}
+
+void
+EndStatement(Record *record, bool has_finished)
+{
+	if (record == open_record || IsExpected(record))
+		return;
+	if (has_finished && record->summary.outcome == OUTCOME_SUSPENDED)
+		record->summary.outcome = OUTCOME_FINISHED;
+	EndRecord(record);
+}
+
+/* Keeps the statement that calls this from replacing the last profile, and its queries from counting as the last. */
+void
+NoteReader(void)
+{
+	if (open_record)
+		open_record->is_reader = true;
+	for (const Frame *frame = running.frame; frame; frame = frame->outer)
+		if (frame->query)
+			frame->query->is_reader = true;
+}
+
+/* Each message comes here before anything is unwound. An error that is thrown again does not, and so keeps its place.
+ */
+void
+NoteWhereStopped(void *unused)
+{
+	int category = ERRCODE_TO_CATEGORY(geterrcode());
+
+	if (open_record && category != ERRCODE_SUCCESSFUL_COMPLETION && category != ERRCODE_WARNING)
+		stopped_row = GetInnermostTally()->row;
+}
+
+/* For an error that is leaving the frames from this depth on. */
+void
+NoteFailure(int depth)
+{
+	if (open_record == NULL || opening_frame->depth < depth)
+		return;
+	if (stopped_row == NO_ROW)
+		stopped_row = GetInnermostTally()->row;
+
+	/* Failing to plan or to start counts as much as failing to run. */
+	for (const Frame *frame = running.frame; frame != opening_frame->outer; frame = frame->outer)
+		open_record->ran_plan |=
+			frame->root->row != NO_ROW && open_record->rows[frame->root->row]->facts.kind != ROW_STATEMENT;
+	open_record->summary.outcome = OUTCOME_FAILED;
+	open_record->summary.sqlstate = geterrcode();
+}

@@ -1,0 +1,414 @@
+/*
+ * publish.c
+ *	  Copies this backend's record to its slot. See slot.h for the protocol.
+ */
+#include "postgres.h"
+
+#include "access/parallel.h"
+#include "mb/pg_wchar.h"
+#include "port/pg_bitutils.h"
+#include "storage/ipc.h"
+
+#include "profile/publish.h"
+#include "timing/estimates.h"
+
+/* A record that comes back to the slot is copied again if it has run this much longer. */
+#define MAX_REOPENED_LAG ONE_MILLISECOND
+
+#define MAX_SHOWN_TEXT 1024
+
+/* Rows are ranked by their subtree's time, four ranks to each doubling. Calls in progress rank highest. */
+#define ACTIVE_RANK 255
+
+/* One such part of a slot is kept for guests, and a refresh leaves another for new rows. */
+#define SLOT_PARTS 8
+
+static Slot *my_slot;
+static uint32 sorted_free_end; /* without the guests */
+static uint64 shown_serial;	   /* of the record that the slot holds */
+static int64 shown_elapsed_ns; /* that record's time when it was last copied whole */
+
+/* Nothing may fail between these two, or the slot would stay unreadable. */
+static inline void
+BeginChange(void)
+{
+	START_CRIT_SECTION();
+	my_slot->changes++;
+	pg_write_barrier();
+}
+
+static inline void
+EndChange(void)
+{
+	pg_write_barrier();
+	my_slot->changes++;
+	END_CRIT_SECTION();
+}
+
+/* Runs before the PGPROC, and with it the slot, can go to another process. */
+static void
+LeaveSlot(int code, Datum argument)
+{
+	CloseSlot();
+	my_slot = NULL;
+}
+
+/* Returns the run that this process works for, if it is a worker and its leader has announced one. */
+static ParallelRun
+FindLeadersRun(void)
+{
+	int number;
+	const Slot *leader;
+
+	if (!ServerCanBeWatched() || !IsParallelWorker() || MyProc->lockGroupLeader == NULL)
+		return (ParallelRun){0};
+
+	/* The leader wrote this before it launched us. */
+	number = NumberOfProcess(MyProc->lockGroupLeader);
+	leader = GetSlot(number);
+	if (!leader->is_open || leader->announced.statement == NO_ROW)
+		return (ParallelRun){0};
+	return (ParallelRun){number, leader->announced.run};
+}
+
+static void
+EmptySlot(void)
+{
+	my_slot->row_count = my_slot->item_count = my_slot->sorted_count = 0;
+	my_slot->left_out_ns = 0;
+	my_slot->free_end = sorted_free_end = SlotSize();
+}
+
+/* Says that all the items so far are regular ones. */
+static void
+KeepItems(void)
+{
+	my_slot->sorted_count = my_slot->item_count;
+	sorted_free_end = my_slot->free_end;
+}
+
+static void
+DropGuests(void)
+{
+	my_slot->item_count = my_slot->sorted_count;
+	my_slot->free_end = sorted_free_end;
+}
+
+static pg_noinline bool
+TakeSlot(void)
+{
+	ParallelRun run = FindLeadersRun();
+
+	if (GetMySlot() == NULL)
+		return false;
+	on_shmem_exit(LeaveSlot, 0);
+	my_slot = GetMySlot();
+
+	BeginChange();
+	my_slot->pid = MyProcPid;
+	my_slot->session_role = MyProc->roleId;
+	my_slot->database = MyDatabaseId;
+	my_slot->encoding = GetDatabaseEncoding();
+	my_slot->works_for = run;
+	EmptySlot();
+	EndChange();
+	if (run.number != 0)
+		__atomic_fetch_add(&GetSlot(run.leader)->announced.workers, 1, __ATOMIC_SEQ_CST);
+	return true;
+}
+
+static inline uint32
+FreeBytes(void)
+{
+	return my_slot->free_end - offsetof(Slot, items) - my_slot->item_count * sizeof(SlotItem);
+}
+
+/* A row's shown_at may be left from earlier contents, so the item has to agree. */
+static inline SlotItem *
+FindItem(const Row *row)
+{
+	int32 at = row->shown_at;
+
+	return at < my_slot->item_count && my_slot->items[at].number == RowNumber(row) ? &my_slot->items[at] : NULL;
+}
+
+static inline bool
+HasPlaceFor(const Record *record, const Row *row)
+{
+	return row->facts.parent == NO_ROW || FindItem(record->rows[row->facts.parent]);
+}
+
+/* Returns the most that a row's item takes. */
+static inline uint32
+MeasureItem(const Row *row)
+{
+	uint32 bytes = sizeof(SlotItem) + Min(row->label->length, MAX_SHOWN_TEXT) + 1;
+
+	if (row->remark)
+		bytes += Min(row->remark->length, MAX_SHOWN_TEXT) + 1;
+	for (const Wait *wait = row->waits; wait; wait = wait->next)
+		bytes += sizeof(SlotWait);
+	return bytes;
+}
+
+/* Returns the offset of the copy. */
+static inline uint32
+PushBytes(const void *bytes, uint32 length)
+{
+	my_slot->free_end -= length;
+	memcpy((char *) my_slot + my_slot->free_end, bytes, length);
+	return my_slot->free_end;
+}
+
+static inline uint32
+PushLabel(const Label *label)
+{
+	if (likely(label->length <= MAX_SHOWN_TEXT))
+		return PushBytes(label->text, label->length + 1);
+	PushBytes(ELLIPSIS, sizeof(ELLIPSIS));
+	return PushBytes(label->text, pg_mbcliplen(label->text, label->length, MAX_SHOWN_TEXT - ELLIPSIS_LENGTH));
+}
+
+static SlotItem *
+AddItem(Row *row)
+{
+	SlotItem *item = &my_slot->items[my_slot->item_count];
+
+	item->facts = row->facts;
+	item->self_ns = row->tally.self_ns;
+	item->workers_ns = row->tally.workers_ns;
+	item->loops = row->tally.loops;
+	item->rows = row->tally.rows;
+	item->seen_ns = row->seen_ns;
+	item->variance = unlikely(row->tally.is_estimated) ? VarianceSoFar(&row->tally) : row->tally.variance;
+	item->planned_rows = PlannedRows(row);
+	item->processes = row->tally.processes;
+	item->number = RowNumber(row);
+	item->label = PushLabel(row->label);
+	item->remark = row->remark ? PushLabel(row->remark) : 0;
+	item->wait_count = 0;
+	for (const Wait *wait = row->waits; wait; wait = wait->next, item->wait_count++)
+		item->waits = PushBytes(&(SlotWait){wait->event, wait->ns}, sizeof(SlotWait));
+	row->shown_at = my_slot->item_count++;
+	return item;
+}
+
+static void
+AddNewItems(Record *record)
+{
+	DropGuests();
+	for (int32 number = my_slot->row_count; number < record->count; number++)
+	{
+		Row *row = record->rows[number];
+
+		if (MeasureItem(row) + SlotSize() / SLOT_PARTS > FreeBytes())
+			break;
+		if (HasPlaceFor(record, row))
+			AddItem(row);
+	}
+	KeepItems();
+	my_slot->row_count = record->count;
+	my_slot->summary.has_several_roles = record->summary.has_several_roles;
+}
+
+static inline bool
+HoldsAllRows(void)
+{
+	return my_slot->sorted_count == my_slot->row_count;
+}
+
+bool
+OpenSlot(Record *record, CpuReading cpu)
+{
+	int64 elapsed_ns = record->summary.elapsed_ns;
+	bool is_stale = record->serial != shown_serial || elapsed_ns - shown_elapsed_ns > MAX_REOPENED_LAG;
+
+	if (unlikely(my_slot == NULL) && !(ServerCanBeWatched() && TakeSlot()))
+		return true;
+
+	BeginChange();
+	if (record->serial != shown_serial || (is_stale && HoldsAllRows()))
+	{
+		EmptySlot();
+		shown_serial = record->serial;
+		shown_elapsed_ns = elapsed_ns;
+	}
+	AddNewItems(record);
+	my_slot->summary = record->summary;
+	my_slot->shown_ns = ReadSystemClock();
+	my_slot->cpu = cpu;
+	my_slot->announced.statement = NO_ROW;
+	my_slot->is_open = true;
+	EndChange();
+	return HoldsAllRows() || !is_stale;
+}
+
+void
+CloseSlot(void)
+{
+	if (my_slot)
+		my_slot->is_open = false;
+
+	/* A reader that still finds it open must not see the wait or the position that follows the statement. */
+	pg_write_barrier();
+}
+
+bool
+SlotIsOpen(void)
+{
+	return my_slot && my_slot->is_open;
+}
+
+/* A guest's earlier time is among what was left out. Returns whether it fitted. */
+static bool
+AddGuest(Record *record, Row *row)
+{
+	SlotItem *item;
+
+	if (FindItem(row))
+		return true;
+	if (row->facts.parent == NO_ROW || !AddGuest(record, record->rows[row->facts.parent]) ||
+		MeasureItem(row) > FreeBytes())
+		return false;
+	item = AddItem(row);
+	item->self_ns = item->workers_ns = item->seen_ns = item->wait_count = 0;
+	item->variance = 0;
+	return true;
+}
+
+static pg_noinline void
+ShowMissingRow(Record *record, Row *row)
+{
+	Assert(record->serial == shown_serial);
+	BeginChange();
+	AddNewItems(record);
+	AddGuest(record, row);
+	EndChange();
+}
+
+void
+ShowRow(Record *record, Row *row)
+{
+	SlotItem *item;
+
+	if (my_slot == NULL)
+		return;
+	item = FindItem(row);
+	if (item)
+		STORE(item->facts.caller, row->facts.caller);
+	if (unlikely(item == NULL || my_slot->row_count != record->count))
+		ShowMissingRow(record, row);
+}
+
+static uint8
+RankOfTime(uint64 ns)
+{
+	int doublings = pg_leftmost_one_pos64(ns | 4) - 2;
+
+	return 4 * doublings + (ns >> doublings);
+}
+
+/* No row ranks above its parent, so those from any rank upwards form a tree. */
+static uint8 *
+RankRows(const Record *record, int32 active)
+{
+	uint64 *totals = MemoryContextAllocZero(record->context, record->count * sizeof(uint64));
+	uint8 *ranks = MemoryContextAlloc(record->context, record->count);
+
+	for (int32 i = record->count - 1; i >= TOP_ROW; i--)
+	{
+		const Row *row = record->rows[i];
+
+		totals[i] += Max(row->tally.self_ns + row->tally.workers_ns, 0);
+		ranks[i] = Min(RankOfTime(totals[i]), ACTIVE_RANK - 1);
+		if (i != TOP_ROW)
+			totals[row->facts.parent] += totals[i];
+	}
+	for (int32 steps = 0; active != NO_ROW && steps < record->count; steps++)
+	{
+		for (int32 i = active; i != NO_ROW && ranks[i] != ACTIVE_RANK; i = record->rows[i]->facts.parent)
+			ranks[i] = ACTIVE_RANK;
+		active = record->rows[active]->facts.caller;
+	}
+	pfree(totals);
+	return ranks;
+}
+
+/* Returns the rank at which the room runs out, and leaves in *room what the higher ranks do not need. */
+static int
+FindLowestRank(const Record *record, const uint8 *ranks, uint32 *room)
+{
+	uint64 needs[ACTIVE_RANK + 1] = {0};
+	int rank = ACTIVE_RANK;
+
+	for (int32 i = 0; i < record->count; i++)
+		needs[ranks[i]] += MeasureItem(record->rows[i]);
+	while (rank > 0 && needs[rank] <= *room)
+		*room -= needs[rank--];
+	return rank;
+}
+
+/* The elapsed time becomes the sum of the rows, so that no drift between two clocks passes for the running row's. */
+void
+RefreshSlot(Record *record, int32 active)
+{
+	uint8 *ranks = RankRows(record, active);
+	uint32 room = (SlotSize() - sizeof(Slot)) / SLOT_PARTS * (SLOT_PARTS - 2);
+	int lowest = FindLowestRank(record, ranks, &room);
+
+	Assert(record->serial == shown_serial);
+	BeginChange();
+	EmptySlot();
+	my_slot->summary = record->summary;
+	my_slot->summary.elapsed_ns = 0;
+	my_slot->shown_ns = ReadSystemClock();
+	for (int32 i = 0; i < record->count; i++)
+	{
+		Row *row = record->rows[i];
+		uint32 bytes = ranks[i] == lowest ? MeasureItem(row) : 0;
+
+		my_slot->summary.elapsed_ns += Max(row->tally.self_ns, 0);
+		if (ranks[i] >= lowest && bytes <= room && HasPlaceFor(record, row))
+		{
+			AddItem(row);
+			room -= bytes;
+		}
+		else
+			my_slot->left_out_ns += Max(row->tally.self_ns, 0);
+	}
+	KeepItems();
+	my_slot->row_count = record->count;
+	EndChange();
+
+	shown_elapsed_ns = my_slot->summary.elapsed_ns;
+	pfree(ranks);
+}
+
+void
+RestoreAnnouncement(Announcement earlier)
+{
+	if (my_slot == NULL)
+		return;
+	BeginChange();
+	my_slot->announced = earlier;
+	EndChange();
+}
+
+Announcement
+AnnounceParallelRun(int32 statement)
+{
+	Announcement earlier = my_slot ? my_slot->announced : (Announcement){NO_ROW};
+
+	if (my_slot)
+	{
+		my_slot->last_run = my_slot->last_run % PG_UINT32_MAX + 1;
+		RestoreAnnouncement((Announcement){statement, my_slot->last_run, 0});
+	}
+	return earlier;
+}
+
+bool
+LeaderIsWatched(void)
+{
+	return FindLeadersRun().number != 0;
+}

@@ -1,0 +1,280 @@
+/*
+ * query.c
+ *	  Finds the rows of a query's start-up, runs and nodes.
+ *
+ * A plan remembers the rows that it had last. So a statement that repeats under one
+ * caller finds them by a few comparisons, and their tallies carry on and turn hot.
+ */
+#include "postgres.h"
+
+#include "access/parallel.h"
+#include "tcop/pquery.h"
+
+#include "profile/describe.h"
+#include "profile/open.h"
+#include "profile/publish.h"
+#include "profile/query.h"
+#include "timing/attach.h"
+
+/* Rules can turn a client's statement into several plans, which share its record. */
+static bool
+PortalHasMorePlans(const PlannedStmt *stmt)
+{
+	const List *stmts = ActivePortal ? ActivePortal->stmts : NIL;
+
+	return list_length(stmts) > 1 && llast(stmts) != stmt && list_member_ptr(stmts, stmt);
+}
+
+/* Of those plans, only the original knows where its text is. */
+static const PlannedStmt *
+FindLocatedPlan(const PlannedStmt *stmt)
+{
+	const ListCell *lc;
+
+	if (stmt->stmt_location < 0 && ActivePortal && list_member_ptr(ActivePortal->stmts, stmt))
+		foreach (lc, ActivePortal->stmts)
+			if (((const PlannedStmt *) lfirst(lc))->stmt_location >= 0)
+				return lfirst(lc);
+	return stmt;
+}
+
+static Label *
+GetPlanText(PlanInfo *plan, const QueryDesc *desc)
+{
+	if (plan->text == NULL)
+	{
+		const PlannedStmt *located = FindLocatedPlan(desc->plannedstmt);
+
+		plan->text =
+			RetainLabel(LabelStatement(CutStatement(desc->sourceText, located->stmt_location, located->stmt_len)));
+		plan->location = located->stmt_location;
+	}
+	return plan->text;
+}
+
+/* A worker keeps a record only for its leader's watchers. */
+static bool
+MayBeginProfile(const QueryDesc *desc)
+{
+	if (IsParallelWorker())
+		return running.frame == NULL && desc->dest->mydest == DestTupleQueue && LeaderIsWatched();
+	return profile_scope == PROFILE_ALL && IsClientText(desc->sourceText);
+}
+
+static pg_noinline void
+PlacePlan(PlanInfo *plan, const QueryDesc *desc, Place *place, Oid role)
+{
+	bool is_carried = place->caller && carrier.text && IsCarried(desc->sourceText);
+	Label *text = is_carried ? carrier.text : GetPlanText(plan, desc);
+
+	if (place->caller == NULL)
+		*place = PlaceTopStatement(text, role, desc->sourceText, plan->location);
+	else if (is_carried && carrier.statement->facts.role == role)
+		place->statement = carrier.statement;
+	else
+		place->statement = PlaceInnerStatement(place->record, place->caller, text, role, plan->shape);
+
+	plan->placed_in = 0;
+	plan->start_up = EnsureStartUp(place->record, place->statement, plan->shape);
+	plan->placed_in = place->record->serial;
+	plan->caller = place->caller;
+	plan->statement = place->statement;
+	plan->role = role;
+}
+
+bool
+PlaceStartUp(const QueryDesc *desc, StartUp *start_up)
+{
+	Place *place = &start_up->place;
+	Oid role = GetUserId();
+	PlanInfo *plan;
+
+	place->record = open_record;
+	place->caller = FindCallerRow();
+	if (open_record ? place->caller == NULL : !ProfilingIsOn() || !MayBeginProfile(desc))
+		return false;
+
+	plan = start_up->plan = GetPlanInfo(desc->plannedstmt);
+	if (open_record && plan->placed_in == open_record->serial && plan->caller == place->caller && plan->role == role)
+		place->statement = plan->statement;
+	else
+		PlacePlan(plan, desc, place, role);
+	start_up->row = plan->start_up;
+
+	/* A top statement, and a utility statement whose plan this is, have counted their one execution. */
+	if (place->caller && place->statement != place->caller)
+		place->statement->tally.loops++;
+	return true;
+}
+
+/* Takes what JIT has done since the last call out of a row, and gives it to JIT's own. */
+void
+SetJitApart(ProfiledQuery *query, Tally *from)
+{
+	int64 ns;
+
+	if (likely(query->timed.desc->estate->es_jit == NULL) || query->placed_in != open_record->serial)
+		return;
+	ns = JitTimeNs(query->timed.desc->estate) - query->jit_seen_ns;
+	if (ns <= 0)
+		return;
+	MoveSelfTime(from, &EnsureRow(open_record, query->statement, ROW_JIT, &jit_label)->tally, ns);
+	query->jit_seen_ns += ns;
+}
+
+/* For the end of a start-up, within its frame. */
+void
+KeepPlace(ProfiledQuery *query, const StartUp *start_up)
+{
+	const Place *place = &start_up->place;
+	bool has_own_row = place->statement != place->record->overflow;
+
+	query->text = RetainLabel(has_own_row ? place->statement->label : &no_text_label);
+	query->role = has_own_row ? place->statement->facts.role : GetUserId();
+	query->plan = start_up->plan;
+	query->placed_in = place->record->serial;
+	query->caller = place->caller;
+	query->statement = place->statement;
+
+	/* Code generation is JIT's share of the start-up. */
+	if (unlikely(query->timed.desc->estate->es_jit))
+	{
+		LookAround();
+		SetJitApart(query, &start_up->row->tally);
+	}
+	if (RowNumber(place->statement) != TOP_ROW)
+		return;
+	HoldRecord(&query->own_record, place->record);
+	if (!PortalHasMorePlans(query->timed.desc->plannedstmt))
+		StopExpecting(place->record);
+}
+
+/* A cursor may be fetched by another statement or function than opened it, and then stands under that one. */
+static pg_noinline bool
+PlaceAgain(ProfiledQuery *query, Place *place)
+{
+	if (place->caller)
+		place->statement =
+			PlaceInnerStatement(place->record, place->caller, query->text, query->role, query->plan->shape);
+	else if (query->own_record)
+		*place = (Place){query->own_record, NULL, query->own_record->rows[TOP_ROW]};
+	else if (profile_scope == PROFILE_ALL)
+	{
+		*place = PlaceTopStatement(query->text, query->role, NULL, 0);
+		HoldRecord(&query->own_record, place->record);
+		StopExpecting(place->record);
+	}
+	else
+		return false;
+
+	query->caller = place->caller;
+	if (query->placed_in == place->record->serial && query->statement == place->statement)
+		return true;
+	EnsureStartUp(place->record, place->statement, query->plan->shape);
+	place->statement->tally.loops = Max(place->statement->tally.loops, 1);
+	query->placed_in = place->record->serial;
+	query->statement = place->statement;
+	query->has_tallies = false;
+	return true;
+}
+
+static pg_noinline Tally *
+FindNodeTally(ProfiledQuery *query, Record *record, TimedNode *timed)
+{
+	const Tally *above = timed->parent ? timed->parent->tally : &query->statement->tally;
+	NodeInfo *info = GetNodeInfo(query->plan, timed->node->plan);
+	Row *row;
+
+	if (above->stand_in || info == NULL)
+		return UsePrivateTally(
+			&query->timed, &timed->private_tally, above->stand_in ? above->stand_in : (Tally *) above);
+	row = FindRow(record, (const Row *) above, info->key);
+	if (row == NULL)
+		row = AddNodeRow(record, (const Row *) above, info, query->timed.desc->plannedstmt, timed);
+	if (row == record->overflow)
+		return UsePrivateTally(&query->timed, &timed->private_tally, &row->tally);
+
+	info->placed_in = record->serial;
+	info->statement = query->statement;
+	info->row = row;
+	return &row->tally;
+}
+
+/* Every node gets its row at once, so that those which never run are shown too, and all in EXPLAIN's order. */
+static inline void
+GiveTallies(ProfiledQuery *query, Record *record)
+{
+	for (TimedNode *timed = query->timed.first; timed; timed = timed->next)
+	{
+		const NodeInfo *info = FindNodeInfo(query->plan, timed->node->plan);
+
+		if (info && info->placed_in == record->serial && info->statement == query->statement)
+			timed->tally = &info->row->tally;
+		else
+			timed->tally = FindNodeTally(query, record, timed);
+	}
+	query->has_tallies = true;
+}
+
+/* What a run spends outside its top node, it spends on the rows that come out of that. */
+static inline Label *
+DeliveryLabel(const QueryDesc *desc)
+{
+	if (desc->operation != CMD_SELECT && !desc->plannedstmt->hasReturning)
+		return NULL;
+	switch (desc->dest->mydest)
+	{
+		case DestRemote:
+		case DestRemoteExecute:
+		case DestCopyOut:
+			return &sending_label;
+		case DestTuplestore:
+		case DestIntoRel:
+		case DestTransientRel:
+			return &storing_label;
+		default:
+			return NULL;
+	}
+}
+
+/* Returns the row of the run itself. The nodes must have been attached. */
+Row *
+PlaceRun(ProfiledQuery *query, bool at_finish, Place *place)
+{
+	Label *delivery;
+
+	*place = (Place){open_record, FindCallerRow(), query->statement};
+	if (open_record ? place->caller == NULL : !ProfilingIsOn())
+		return NULL;
+	if (!(open_record && open_record->serial == query->placed_in && place->caller == query->caller) &&
+		!PlaceAgain(query, place))
+		return NULL;
+
+	place->record->ran_plan = true;
+	if (!query->has_tallies)
+		GiveTallies(query, place->record);
+	query->timed.statement = at_finish ? NULL : &place->statement->tally;
+	delivery = at_finish ? NULL : DeliveryLabel(query->timed.desc);
+	return delivery ? EnsureRow(place->record, place->statement, ROW_OTHER, delivery) : place->statement;
+}
+
+/* For a timed run that is not profiled. Returns its root. If a record is open, all its time stays with its caller
+ * there. */
+Tally *
+UsePrivateTallies(ProfiledQuery *query)
+{
+	Tally *caller = GetInnermostTally();
+	Tally *stand_in = caller->row == NO_ROW ? NULL : caller->stand_in ? caller->stand_in : caller;
+
+	query->timed.statement = NULL;
+	if (query->placed_in == 0 && query->has_tallies && stand_in == NULL && query->private_root->stand_in == NULL)
+		return query->private_root;
+
+	query->has_tallies = false;
+	query->placed_in = 0;
+	UsePrivateTally(&query->timed, &query->private_root, stand_in);
+	for (TimedNode *timed = query->timed.first; timed; timed = timed->next)
+		timed->tally = UsePrivateTally(&query->timed, &timed->private_tally, stand_in);
+	query->has_tallies = true;
+	return query->private_root;
+}

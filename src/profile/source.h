@@ -1,0 +1,36 @@
+/*
+ * source.h
+ *	  A statement's own text, out of a source text that may hold several, and its time before our first hook.
+ */
+#ifndef TSC_SOURCE_H
+#define TSC_SOURCE_H
+
+#include "nodes/parsenodes.h"
+
+#include "profile/label.h"
+
+/* Texts that begin with the same so many bytes are taken for copies, so that comparing takes constant time. */
+#define COMPARED_BYTES 128
+
+typedef struct StatementText
+{
+	const char *start;
+	int length;
+} StatementText;
+
+extern StatementText CutStatement(const char *source, int location, int length);
+
+/* The label lasts until the next call, unless it is retained. */
+extern Label *LabelStatement(StatementText text);
+extern void ForgetRecentLabels(void);
+
+extern void NoteParsed(const char *source, const Query *query, bool is_for_client);
+extern int64 TakeTimeBeforeHook(const char *source, int location, TimestampTz now);
+
+static inline bool
+IsSameSource(const char *a, const char *b)
+{
+	return a && b && (a == b || strncmp(a, b, COMPARED_BYTES) == 0);
+}
+
+#endif

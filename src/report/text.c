@@ -1,0 +1,130 @@
+/*
+ * text.c
+ *	  Cleans, measures, cuts and converts text, never within a character.
+ */
+#include "postgres.h"
+
+#include "catalog/namespace.h"
+#include "mb/pg_wchar.h"
+#include "utils/wait_event.h"
+
+#include "report/text.h"
+
+/* White space, control characters, and Unicode's separators of lines and paragraphs. */
+static bool
+IsBlank(const char *character)
+{
+	if (!IS_HIGHBIT_SET(*character))
+		return *character <= ' ' || *character == '\x7f';
+	if (GetDatabaseEncoding() != PG_UTF8)
+		return false;
+	return pg_dsplen(character) < 0 || strncmp(character, "\xe2\x80\xa8", 3) == 0 ||
+		strncmp(character, "\xe2\x80\xa9", 3) == 0;
+}
+
+/* SQL_ASCII passes bytes through, which then have to make sense to the client. */
+static int
+TextEncoding(void)
+{
+	return GetDatabaseEncoding() == PG_SQL_ASCII ? pg_get_client_encoding() : GetDatabaseEncoding();
+}
+
+int
+CharacterLength(const char *character)
+{
+	return pg_encoding_mblen_bounded(TextEncoding(), character);
+}
+
+void
+AppendOneLine(StringInfo out, const char *text, int max_columns, int max_bytes)
+{
+	int start = out->len;
+	int cut = start; /* the last place that leaves room for an ellipsis */
+	int columns = 0;
+	bool owes_space = false;
+
+	for (; *text != '\0'; text += CharacterLength(text))
+	{
+		if (IsBlank(text))
+		{
+			owes_space = out->len > start;
+			continue;
+		}
+		if (owes_space)
+			appendStringInfoChar(out, ' ');
+		appendBinaryStringInfo(out, text, CharacterLength(text));
+		columns += owes_space + pg_dsplen(text);
+		owes_space = false;
+
+		if (columns > max_columns || out->len - start > max_bytes)
+		{
+			out->len = cut;
+			appendStringInfoString(out, ELLIPSIS);
+			return;
+		}
+		if (columns <= max_columns - ELLIPSIS_LENGTH && out->len - start <= max_bytes - ELLIPSIS_LENGTH)
+			cut = out->len;
+	}
+}
+
+int
+TextWidth(const char *text, int length)
+{
+	int columns = 0;
+
+	for (int i = 0; i < length; i += CharacterLength(text + i))
+		columns += pg_dsplen(text + i);
+	return columns;
+}
+
+/* Appends as much as can be had in our encoding, and returns how many bytes that took. */
+static int
+AppendConverted(StringInfo out, const char *text, int length, int encoding, Oid conversion)
+{
+	int ours = TextEncoding();
+	int taken = 0;
+
+	if (OidIsValid(conversion))
+	{
+		enlargeStringInfo(out, length * MAX_CONVERSION_GROWTH);
+		taken = pg_do_encoding_conversion_buf(conversion, encoding, ours, (unsigned char *) text, length,
+			(unsigned char *) out->data + out->len, out->maxlen - out->len, true);
+		out->len += (int) strlen(out->data + out->len);
+		return taken;
+	}
+
+	if (encoding == PG_SQL_ASCII || encoding == ours)
+		taken = pg_encoding_verifymbstr(ours, text, length);
+	else
+		while (taken < length && !IS_HIGHBIT_SET(text[taken]))
+			taken++;
+	appendBinaryStringInfo(out, text, taken);
+	return taken;
+}
+
+char *
+ImportText(const char *text, int encoding)
+{
+	int ours = TextEncoding();
+	const char *end = text + strlen(text);
+	Oid conversion;
+	StringInfoData out;
+
+	if ((encoding == ours && ours == GetDatabaseEncoding()) || ours == PG_SQL_ASCII)
+		return pstrdup(text);
+
+	conversion = FindDefaultConversionProc(encoding, ours);
+	initStringInfo(&out);
+	while ((text += AppendConverted(&out, text, (int) (end - text), encoding, conversion)) < end)
+	{
+		appendStringInfoChar(&out, '?');
+		text += pg_encoding_mblen_bounded(encoding, text);
+	}
+	return out.data;
+}
+
+char *
+WaitName(uint32 event)
+{
+	return psprintf("%s:%s", pgstat_get_wait_event_type(event), pgstat_get_wait_event(event));
+}

@@ -1,0 +1,25 @@
+/*
+ * text.h
+ *	  Making names and statements safe to show.
+ */
+#ifndef TSC_TEXT_H
+#define TSC_TEXT_H
+
+#include "lib/stringinfo.h"
+
+#include "profile/label.h"
+
+/* Appends text as one line without control characters. A cut ends in an ellipsis, within both limits. */
+extern void AppendOneLine(StringInfo out, const char *text, int max_columns, int max_bytes);
+
+/* The columns that a line takes on a terminal. */
+extern int CharacterLength(const char *character);
+extern int TextWidth(const char *text, int length);
+
+/* Returns text from another database, in this one's encoding. What that lacks becomes a question mark. */
+extern char *ImportText(const char *text, int encoding);
+
+/* Returns "Type:Event", as in pg_stat_activity. */
+extern char *WaitName(uint32 event);
+
+#endif

@@ -1,0 +1,284 @@
+/*
+ * view.c
+ *	  The arithmetic of a profile: from self times in nanoseconds to lines that add up.
+ *
+ * A row comes after its parent, so one pass forwards hands something down the
+ * tree and one pass backwards sums it up.
+ */
+#include "postgres.h"
+
+#include <math.h>
+
+#include "report/view.h"
+#include "timing/estimates.h"
+
+/* What is worked out for each row on the way to its line. */
+typedef struct Draft
+{
+	int32 shown_as;	   /* itself, or the hidden row that stands for it */
+	int32 last_hidden; /* among its children */
+	int32 first_child;
+	int32 next_sibling;
+	int32 line;
+	bool is_hidden;
+	bool is_active;
+	int64 own_ns;
+	int64 workers_ns;
+	double variance;
+
+	/* Rounded, and in the end summed over the subtree. */
+	int64 own_us;
+	int64 workers_us;
+} Draft;
+
+/* Self times were counted by a clock that may have drifted from the system's, or misbehaved. */
+static double
+FindCorrection(const Record *record)
+{
+	double counted_ns = 0;
+
+	for (int32 i = 0; i < record->count; i++)
+		counted_ns += (double) Max(record->rows[i]->tally.self_ns, 0);
+	return counted_ns > 0 ? (double) record->summary.elapsed_ns / counted_ns : 0;
+}
+
+/* Hidden siblings of one role share a line, so that not even their number shows. */
+static void
+HideRow(const Record *record, Draft *drafts, int32 index)
+{
+	const Row *row = record->rows[index];
+	int32 sibling = index == TOP_ROW ? NO_ROW : drafts[row->facts.parent].last_hidden;
+
+	drafts[index].is_hidden = true;
+	if (sibling != NO_ROW && record->rows[sibling]->facts.role == row->facts.role)
+		drafts[index].shown_as = sibling;
+	else if (index != TOP_ROW)
+		drafts[row->facts.parent].last_hidden = index;
+}
+
+static Draft *
+StartDrafts(const Record *record, RoleTest may_see)
+{
+	Draft *drafts = palloc(record->count * sizeof(Draft));
+	double correction = FindCorrection(record);
+
+	for (int32 i = 0; i < record->count; i++)
+	{
+		const Row *row = record->rows[i];
+		Draft *shown;
+
+		drafts[i] = (Draft){.shown_as = i, .last_hidden = NO_ROW, .first_child = NO_ROW, .next_sibling = NO_ROW};
+		if (i != TOP_ROW && drafts[row->facts.parent].is_hidden)
+		{
+			drafts[i].is_hidden = true;
+			drafts[i].shown_as = drafts[row->facts.parent].shown_as;
+		}
+		else if (may_see && row->facts.kind == ROW_STATEMENT && OidIsValid(row->facts.role) &&
+			!may_see(row->facts.role))
+			HideRow(record, drafts, i);
+
+		shown = &drafts[drafts[i].shown_as];
+		shown->own_ns += llrint((double) Max(row->tally.self_ns, 0) * correction);
+		shown->workers_ns += Max(row->tally.workers_ns, 0);
+		shown->variance += row->tally.variance;
+	}
+	return drafts;
+}
+
+/* Callers read from a running statement may form a cycle, hence the count of steps. */
+static void
+MarkActive(const Record *record, Draft *drafts, int32 call)
+{
+	for (int32 steps = 0; call != NO_ROW && steps < record->count; steps++)
+	{
+		for (int32 i = drafts[call].shown_as; i != NO_ROW && !drafts[i].is_active; i = record->rows[i]->facts.parent)
+			drafts[i].is_active = true;
+		call = record->rows[call]->facts.caller;
+	}
+}
+
+/* Leaves out what another row stands for, and subplans outside the tree that never ran. */
+static void
+LinkChildren(const Record *record, Draft *drafts)
+{
+	for (int32 i = record->count - 1; i > TOP_ROW; i--)
+	{
+		const Row *row = record->rows[i];
+		Draft *draft = &drafts[i];
+		bool is_idle = row->tally.loops == 0 && draft->own_ns + draft->workers_ns == 0 && !draft->is_active &&
+			draft->first_child == NO_ROW;
+
+		if (draft->shown_as != i || (row->facts.is_optional && is_idle))
+			continue;
+		draft->next_sibling = drafts[row->facts.parent].first_child;
+		drafts[row->facts.parent].first_child = i;
+	}
+}
+
+/* Returns the row after this one in tree order. */
+static int32
+NextRow(const Record *record, const Draft *drafts, int32 index)
+{
+	if (drafts[index].first_child != NO_ROW)
+		return drafts[index].first_child;
+	while (index != TOP_ROW && drafts[index].next_sibling == NO_ROW)
+		index = record->rows[index]->facts.parent;
+	return drafts[index].next_sibling;
+}
+
+/* Rounds a running sum rather than its terms, so that rounding errors do not pile up. */
+static int64
+RoundTerm(int64 *sum_ns, int64 ns)
+{
+	int64 before = (*sum_ns + ONE_MICROSECOND / 2) / ONE_MICROSECOND;
+
+	*sum_ns += ns;
+	return (*sum_ns + ONE_MICROSECOND / 2) / ONE_MICROSECOND - before;
+}
+
+static int
+CompareWaits(const void *a, const void *b)
+{
+	int64 first = ((const LineWait *) a)->us;
+	int64 second = ((const LineWait *) b)->us;
+
+	return (first < second) - (first > second);
+}
+
+/* A wait has the share of the self time that it has of the row's looks. */
+static void
+FillWaits(Line *line, const Summary *summary, const Row *row)
+{
+	int64 seen_ns = Max(row->seen_ns, summary->has_missed ? line->self_us * ONE_MICROSECOND : 0);
+	int count = 0;
+
+	for (const Wait *wait = row->waits; wait; wait = wait->next)
+		count++;
+	if (count == 0 || seen_ns <= 0)
+		return;
+
+	line->waits = palloc(count * sizeof(LineWait));
+	for (const Wait *wait = row->waits; wait; wait = wait->next)
+	{
+		int64 us = (int64) ((double) line->self_us * (double) wait->ns / (double) seen_ns);
+
+		if (us > 0)
+			line->waits[line->wait_count++] = (LineWait){wait->event, us};
+	}
+	qsort(line->waits, line->wait_count, sizeof(LineWait), CompareWaits);
+}
+
+/* Fills in all that a hidden line goes without. */
+static void
+FillDetails(Line *line, const Summary *summary, const Row *row)
+{
+	line->label = row->label->text;
+	line->remark = row->remark ? row->remark->text : "";
+	line->relation = row->facts.relation;
+	line->processes = row->tally.processes;
+
+	if (row->facts.kind != ROW_JIT && row->facts.kind != ROW_OTHER)
+		line->loops = Max(row->tally.loops, line->is_active ? 1 : 0);
+	if (row->facts.kind == ROW_STATEMENT || row->facts.kind == ROW_NODE)
+		line->rows = row->tally.rows;
+	if (row->facts.kind == ROW_NODE)
+		line->planned_rows = PlannedRows(row) < (double) PG_INT64_MAX ? llrint(PlannedRows(row)) : PG_INT64_MAX;
+
+	line->has_waits =
+		summary->wants_waits && summary->was_sampled && !summary->lacks_sampler && row->facts.key != parsing_label.key;
+	if (line->has_waits)
+		FillWaits(line, summary, row);
+}
+
+static void
+AddLine(View *view, const Record *record, Draft *drafts, int32 index)
+{
+	const Row *row = record->rows[index];
+	Draft *draft = &drafts[index];
+	Line *line = &view->lines[view->count];
+
+	draft->line = view->count++;
+	*line = (Line){
+		.parent = index == TOP_ROW ? NO_LINE : drafts[row->facts.parent].line,
+		.depth = row->facts.depth,
+		.kind = row->facts.kind,
+		.label = HIDDEN_LABEL,
+		.remark = "",
+		.self_us = draft->own_us + draft->workers_us,
+		.error_us = draft->variance > 0 ? (int64) ceil(Z_95 * sqrt(draft->variance) / ONE_MICROSECOND) : 0,
+		.loops = NO_COUNT,
+		.rows = NO_COUNT,
+		.planned_rows = NO_COUNT,
+		.is_active = draft->is_active,
+	};
+	if (index != TOP_ROW)
+		line->is_parallel =
+			view->lines[line->parent].is_parallel || row->tally.processes > 0 || row->tally.workers_ns > 0;
+
+	if (draft->is_hidden)
+	{
+		/* A hidden line has no parts, so its self time is its total. */
+		line->hidden_role = row->facts.role;
+		if (!line->is_parallel)
+		{
+			line->self_us = draft->own_us;
+			draft->workers_us = 0;
+		}
+	}
+	else
+		FillDetails(line, &record->summary, row);
+	view->all_us += line->self_us;
+}
+
+/* Workers run beside the nodes above their part of the plan, so their time stays out of those totals. */
+static void
+SumTotals(View *view, const Record *record, Draft *drafts)
+{
+	for (int32 i = record->count - 1; i >= TOP_ROW; i--)
+	{
+		const Draft *draft = &drafts[i];
+		Line *line = &view->lines[draft->line];
+
+		if (i != TOP_ROW && draft->line == 0)
+			continue; /* it has no line */
+		line->total_us = draft->own_us + (line->is_parallel ? draft->workers_us : 0);
+		if (i != TOP_ROW)
+		{
+			drafts[record->rows[i]->facts.parent].own_us += draft->own_us;
+			drafts[record->rows[i]->facts.parent].workers_us += draft->workers_us;
+		}
+	}
+}
+
+View *
+BuildView(const Record *record, RoleTest may_see)
+{
+	View *view = palloc(sizeof(View));
+	int32 active = record->summary.active;
+	int64 own_ns = 0;
+	int64 workers_ns = 0;
+	Draft *drafts;
+
+	*view = (View){.summary = record->summary, .lines = palloc(record->count * sizeof(Line)), .innermost = NO_LINE};
+	if (record->count == 0)
+		return view;
+
+	drafts = StartDrafts(record, may_see);
+	MarkActive(record, drafts, active);
+	for (int32 i = 0; i < record->count; i++)
+		if (record->rows[i]->active_in_worker)
+			MarkActive(record, drafts, i);
+	LinkChildren(record, drafts);
+
+	for (int32 i = TOP_ROW; i != NO_ROW; i = NextRow(record, drafts, i))
+	{
+		drafts[i].own_us = RoundTerm(&own_ns, drafts[i].own_ns);
+		drafts[i].workers_us = RoundTerm(&workers_ns, drafts[i].workers_ns);
+		AddLine(view, record, drafts, i);
+	}
+	SumTotals(view, record, drafts);
+	if (active != NO_ROW)
+		view->innermost = drafts[drafts[active].shown_as].line;
+	pfree(drafts);
+	return view;
+}

@@ -1,0 +1,202 @@
+/*
+ * attach.c
+ *	  Takes in each node of a plan, once, and wraps those that it can.
+ *
+ * InstrStartNode and InstrStopNode have no hook, so we take the place of the
+ * wrapper that calls them.
+ */
+#include "postgres.h"
+
+#include "nodes/nodeFuncs.h"
+#include "port/pg_bitutils.h"
+
+#include "timing/attach.h"
+#include "timing/wrappers.h"
+
+/* Planners number nodes densely. A larger id is some module's invention. */
+#define MAX_NODE_ID (1 << 24)
+
+#define RUN_BY_OTHERS "another module runs some of its nodes"
+
+typedef struct AttachContext
+{
+	TimedQuery *query;
+	TimedNode *parent;
+	TimedNode **end; /* of the query's list */
+	bool is_in_tree;
+} AttachContext;
+
+/* Fixes a query's mode. Everything else waits for its first run. */
+void
+InitTimedQuery(TimedQuery *query, QueryDesc *desc, TimingMode mode, bool is_profiled)
+{
+	ZeroWords(query, offsetof(TimedQuery, exact_wrapper));
+	query->desc = desc;
+	query->mode = mode;
+	query->options = desc->estate->es_instrument;
+	query->is_timed = is_profiled || (query->options & INSTRUMENT_TIMER);
+	query->needs_anchor = (query->options & INSTRUMENT_TIMER) != 0;
+	query->is_parallel = desc->plannedstmt->parallelModeNeeded;
+}
+
+static inline void *
+Allocate(const TimedQuery *query, Size size)
+{
+	return MemoryContextAlloc(query->desc->estate->es_query_cxt, size);
+}
+
+/* Returns an empty tally for what is not part of a profile. No estimate of it may outlast a run. */
+Tally *
+UsePrivateTally(TimedQuery *query, Tally **kept, Tally *stand_in)
+{
+	if (*kept == NULL)
+		*kept = Allocate(query, sizeof(Tally));
+	ZeroWords(*kept, sizeof(Tally));
+	(*kept)->row = stand_in ? stand_in->row : NO_ROW;
+	(*kept)->stand_in = stand_in;
+	query->needs_anchor = true;
+	return *kept;
+}
+
+static pg_noinline void
+GrowTable(TimedQuery *query, uint32 id)
+{
+	uint32 limit = pg_nextpower2_32(Max(id + 1, 16));
+	TimedNode **by_id = memset(Allocate(query, limit * sizeof(TimedNode *)), 0, limit * sizeof(TimedNode *));
+
+	query->by_id = memcpy(by_id, query->by_id, query->id_limit * sizeof(TimedNode *));
+	query->id_limit = limit;
+}
+
+/* Only a node's Instrumentation shows its loops. The query's flags stay as they are: other modules read much into them.
+ */
+static inline void
+Instrument(const TimedQuery *query, PlanState *node)
+{
+	node->instrument = Allocate(query, sizeof(Instrumentation));
+	ZeroWords(node->instrument, sizeof(Instrumentation));
+	InstrMarkAsync(node->instrument, node->async_capable);
+}
+
+/* Returns NULL, and leaves the node to core, if its id is of no use. */
+static inline TimedNode *
+AddNode(TimedQuery *query, PlanState *node)
+{
+	uint32 id = (uint32) node->plan->plan_node_id;
+	TimedNode *timed;
+
+	if (unlikely(id >= MAX_NODE_ID || node->state != query->desc->estate || (id < query->id_limit && query->by_id[id])))
+	{
+		query->why_exact = RUN_BY_OTHERS;
+		return NULL;
+	}
+	if (id >= query->id_limit)
+		GrowTable(query, id);
+	if (node->instrument == NULL)
+		Instrument(query, node);
+
+	timed =
+		query->node_count < INLINE_NODES ? &query->inline_nodes[query->node_count] : Allocate(query, sizeof(*timed));
+	ZeroWords(timed, sizeof(TimedNode));
+	timed->node = node;
+	timed->id = (int32) id;
+	timed->plan_rows = node->plan->plan_rows;
+	query->node_count++;
+	return query->by_id[id] = timed;
+}
+
+/* These are run through MultiExecProcNode. */
+static inline bool
+TimesItself(const PlanState *node)
+{
+	return IsA(node, HashState) || IsA(node, BitmapIndexScanState) || IsA(node, BitmapAndState) ||
+		IsA(node, BitmapOrState);
+}
+
+static pg_noinline void
+LeaveToCore(TimedQuery *query, TimedNode *timed)
+{
+	TimedNode *parent = timed->parent;
+	TimedNode **list = parent ? &parent->first_unwrapped : &query->first_unwrapped;
+	bool is_expected = TimesItself(timed->node) || AwaitsWrapper(timed);
+
+	timed->next_unwrapped = *list;
+	*list = timed;
+	if (!query->is_timed)
+		return;
+	InstrHaveCoreTime(timed->node->instrument);
+	if (!is_expected && !timed->node->async_capable)
+		query->why_exact = RUN_BY_OTHERS;
+	if (parent == NULL)
+		return;
+	parent->is_never_hot |= !is_expected;
+	parent->lends |= TimesItself(timed->node) || (is_expected && IsA(parent->node, GatherState));
+}
+
+/* Gives a node its place under a parent, and goes on to its children. */
+static bool
+AttachWalker(PlanState *node, void *arg)
+{
+	AttachContext *context = arg;
+	TimedQuery *query = context->query;
+	TimedNode *parent = context->parent;
+	uint32 id = node ? (uint32) node->plan->plan_node_id : 0;
+	TimedNode *timed =
+		node && id < query->id_limit && query->by_id[id] && query->by_id[id]->node == node ? query->by_id[id] : NULL;
+
+	/* The walker comes to a subplan once for each reference to it. */
+	if (node == NULL || (timed && timed->is_listed))
+		return false;
+	if (timed || (timed = AddNode(query, node)) != NULL)
+	{
+		timed->parent = parent;
+		timed->is_listed = true;
+		timed->is_in_tree = context->is_in_tree;
+		*context->end = context->parent = timed;
+		context->end = &timed->next;
+
+		/* A custom scan may drive its children in any way. */
+		timed->is_on_demand |= parent && IsA(parent->node, CustomScanState);
+		timed->feeds_hash = parent && IsA(parent->node, HashState) && !timed->is_on_demand;
+		timed->is_wrapped = !TimesItself(node) && !AwaitsWrapper(timed) && MayWrap(query, node);
+		if (unlikely(!timed->is_wrapped))
+			LeaveToCore(query, timed);
+	}
+	else if (parent)
+		parent->is_never_hot = true;
+
+	/* Most short statements have one node, and the walker takes a while to find that out. */
+	if (node->lefttree || node->initPlan || node->subPlan || !(IsA(node, IndexScanState) || IsA(node, ResultState)))
+		planstate_tree_walker(node, AttachWalker, context);
+	context->parent = parent;
+	if (timed && timed->is_wrapped)
+		WrapNode(query, timed);
+	return false;
+}
+
+/*
+ * For the first run, because by then a worker has set up its parallel nodes, and
+ * other modules their wrappers. Subplans come from the executor's list, because
+ * the tree may not refer to all of them yet.
+ */
+void
+AttachNodes(TimedQuery *query)
+{
+	AttachContext context = {query, NULL, &query->first, true};
+	const List *subplans = query->desc->estate->es_subplanstates;
+	const ListCell *lc;
+
+	query->by_id = memset(query->inline_by_id, 0, sizeof(query->inline_by_id));
+	query->id_limit = INLINE_NODES;
+	foreach (lc, subplans)
+	{
+		TimedNode *timed = lfirst(lc) ? AddNode(query, lfirst(lc)) : NULL;
+
+		if (timed)
+			timed->is_on_demand = true;
+	}
+	AttachWalker(query->desc->planstate, &context);
+	context.is_in_tree = false;
+	foreach (lc, subplans)
+		AttachWalker(lfirst(lc), &context);
+}

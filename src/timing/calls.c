@@ -1,0 +1,210 @@
+/*
+ * calls.c
+ *	  An exact and a hot wrapper for each combination of options, so that none tests an option.
+ *
+ * A wrapper turns to Dispatch when its guard fails. The guards also fail on a node
+ * of another query, where other modules may have put a wrapper. After changing
+ * CallExact or CallHot, read the disassembly.
+ */
+#include "postgres.h"
+
+#include "timing/calls.h"
+#include "timing/frames.h"
+#include "timing/vector.h"
+#include "timing/wrappers.h"
+
+#define USE_BUFFERS 1
+#define USE_WAL 2
+#define USAGES 4
+
+/* A hot wrapper's clock is MODE_SAMPLED. */
+#define WRAPPER_ID(clock, usage) (USAGES * (clock) + (usage))
+
+StaticAssertDecl(sizeof(BufferUsage) % 8 == 0 && sizeof(WalUsage) % 8 == 0, "usage must consist of 64-bit words");
+
+typedef void (*CopyFunction)(void *to, const void *from, size_t size);
+typedef bool (*DiffersFunction)(const void *a, const void *b, size_t size);
+
+typedef struct Usage
+{
+	BufferUsage buffers;
+	WalUsage wal;
+} pg_attribute_aligned(64) Usage; /* so that no vector straddles a cache line */
+
+/* Rare work passes the slot through, so that the wrapper need not save a register for it. */
+static pg_noinline TupleTableSlot *
+ChargeBuffers(const PlanState *node, const Usage *start, TupleTableSlot *slot)
+{
+	InstrAddBuffers(node->instrument, &start->buffers);
+	return slot;
+}
+
+static pg_noinline TupleTableSlot *
+ChargeWal(const PlanState *node, const Usage *start, TupleTableSlot *slot)
+{
+	InstrAddWal(node->instrument, &start->wal);
+	return slot;
+}
+
+/* Calls the node itself. Here and below, all arguments from "usage" on are constants. */
+static pg_attribute_always_inline TupleTableSlot *
+CallNode(PlanState *node, Usage *start, int usage, CopyFunction copy)
+{
+	if (usage & USE_BUFFERS)
+		copy(&start->buffers, &pgBufferUsage, sizeof(BufferUsage));
+	if (usage & USE_WAL)
+		copy(&start->wal, &pgWalUsage, sizeof(WalUsage));
+
+	/* Not to be cached: a Parallel Hash Join changes it after start-up. */
+	return node->ExecProcNodeReal(node);
+}
+
+static pg_attribute_always_inline TupleTableSlot *
+CountCall(PlanState *node, const Usage *start, TupleTableSlot *slot, int usage, DiffersFunction differs)
+{
+	if (likely(!TupIsNull(slot)))
+		InstrCountRow(node->instrument);
+
+	/* Most calls touch no buffer, and no one counter says so for all the others. */
+	if ((usage & USE_BUFFERS) && unlikely(differs(&start->buffers, &pgBufferUsage, sizeof(BufferUsage))))
+		slot = ChargeBuffers(node, start, slot);
+	if ((usage & USE_WAL) && unlikely(differs(&start->wal, &pgWalUsage, sizeof(WalUsage))))
+		slot = ChargeWal(node, start, slot);
+	return slot;
+}
+
+static pg_noinline TupleTableSlot *
+CloseFirstOrNestedCall(Tally *tally, int64 ns, TupleTableSlot *slot)
+{
+	/* A loop begins only now: an index scan may rescan itself, and so end one, during the call. */
+	if (!InstrLoopHasBegun(tally->instr))
+		tally->startup_ns += ns;
+	InstrBeginLoop((Instrumentation *) tally->instr);
+	AddToCallers(tally->caller, running.owner, ns);
+	return slot;
+}
+
+/*
+ * Samples are collected before the position changes, so that they find it as the
+ * sampler did. On some CPUs a read of the counter waits for the loads before it. So
+ * both come ahead of our own work, which can then overlap with the node's.
+ */
+static pg_attribute_always_inline TupleTableSlot *
+CallExact(PlanState *node, TimingMode clock, int usage, CopyFunction copy, DiffersFunction differs)
+{
+	int64 began = ReadNow(clock);
+	int32 id = node->plan->plan_node_id;
+	const TimedNode *timed = GetRunningNode(id);
+	Tally *owner = running.owner;
+	int32 caller = LOAD(my_position->node);
+	Tally *tally;
+	Usage start;
+	TupleTableSlot *slot;
+	int64 now;
+
+	if (unlikely(!timed || timed->key != WrapperKey(node, WRAPPER_ID(clock, usage)) ||
+			timed->tally->calls >= running.hot_calls))
+		return Dispatch(node);
+	tally = timed->tally;
+	tally->calls++;
+	if (unlikely(began >= LOAD(my_position->look_at)))
+		began = LookAround();
+	ChargeOwner(began);
+	running.owner = tally;
+	STORE(my_position->node, id);
+
+	slot = CallNode(node, &start, usage, copy);
+
+	now = ReadNow(clock);
+	slot = CountCall(node, &start, slot, usage, differs);
+	if (unlikely(now >= LOAD(my_position->look_at)))
+		now = LookAround();
+	tally->self_ns += TicksBetween(running.since, now);
+	tally->total_ns += TicksBetween(began, now);
+	running.since = now;
+	running.owner = owner;
+	STORE(my_position->node, caller);
+	if (unlikely(!InstrLoopHasBegun(node->instrument) || tally->caller != owner))
+		return CloseFirstOrNestedCall(tally, TicksBetween(began, now), slot);
+	return slot;
+}
+
+/* Ends a hot call during which a sample came, or the sampling stopped. */
+static pg_noinline TupleTableSlot *
+LookAndCloseHotCall(const PlanState *node, int32 caller, TupleTableSlot *slot)
+{
+	LookAround();
+	if (!sampling.is_on && sampling.is_wanted)
+		CloseHotCall();
+	STORE(my_position->node, caller);
+	InstrBeginLoop(node->instrument);
+	return slot;
+}
+
+/* Reads no clock and looks nothing up: it only says which node is running. */
+static pg_attribute_always_inline TupleTableSlot *
+CallHot(PlanState *node, TimingMode clock, int usage, CopyFunction copy, DiffersFunction differs)
+{
+	Position *position = my_position;
+	int32 caller = LOAD(position->node);
+	Usage start;
+	TupleTableSlot *slot;
+
+	if (unlikely(LOAD(position->hot_key) != WrapperKey(node->state, WRAPPER_ID(clock, usage))))
+		return Dispatch(node);
+
+	STORE(position->node, node->plan->plan_node_id);
+	slot = CountCall(node, &start, CallNode(node, &start, usage, copy), usage, differs);
+
+	position = my_position;
+	if (unlikely(LOAD(position->hot_key) == 0))
+		return LookAndCloseHotCall(node, caller, slot);
+	STORE(position->node, caller);
+	InstrBeginLoop(node->instrument);
+	return slot;
+}
+
+#define DEFINE_WRAPPER(name, call, clock, usage, width, target) \
+	static target NO_STACK_PROTECTOR pg_attribute_aligned(64) TupleTableSlot *name(PlanState *node) \
+	{ \
+		return call(node, clock, usage, Copy##width, Differs##width); \
+	}
+
+#define DEFINE_WRAPPERS(name, call, clock) \
+	DEFINE_WRAPPER(name, call, clock, 0, Narrow, ) \
+	DEFINE_WRAPPER(name##Buffers, call, clock, USE_BUFFERS, Narrow, ) \
+	DEFINE_WRAPPER(name##Wal, call, clock, USE_WAL, Narrow, ) \
+	DEFINE_WRAPPER(name##Both, call, clock, USE_BUFFERS | USE_WAL, Narrow, ) \
+	DEFINE_WRAPPER(name##BuffersWide, call, clock, USE_BUFFERS, Wide, WIDE_TARGET) \
+	DEFINE_WRAPPER(name##BothWide, call, clock, USE_BUFFERS | USE_WAL, Wide, WIDE_TARGET)
+
+#define LIST_WRAPPERS(name) \
+	{ \
+		{name, name##Buffers, name##Wal, name##Both}, {name, name##BuffersWide, name##Wal, name##BothWide}, \
+	}
+
+DEFINE_WRAPPERS(CallTsc, CallExact, MODE_TSC)
+DEFINE_WRAPPERS(CallOrdered, CallExact, MODE_TSC_ORDERED)
+DEFINE_WRAPPERS(CallSystem, CallExact, MODE_SYSTEM)
+DEFINE_WRAPPERS(CallSampled, CallHot, MODE_SAMPLED)
+
+void
+ChooseWrappers(TimedQuery *query)
+{
+	static const ExecProcNodeMtd wrappers[MODE_OFF + 1][2][USAGES] = {
+		[MODE_TSC] = LIST_WRAPPERS(CallTsc),
+		[MODE_TSC_ORDERED] = LIST_WRAPPERS(CallOrdered),
+		[MODE_SYSTEM] = LIST_WRAPPERS(CallSystem),
+		[MODE_SAMPLED] = LIST_WRAPPERS(CallSampled),
+	};
+	int usage =
+		((query->options & INSTRUMENT_BUFFERS) ? USE_BUFFERS : 0) | ((query->options & INSTRUMENT_WAL) ? USE_WAL : 0);
+	int width = usage && HasWideVectors() ? 1 : 0;
+
+	/* A query that only counts rows has no tallies, so no exact wrapper must take its key for its own. */
+	query->clock = query->is_timed ? running.clock : MODE_OFF;
+	query->exact_wrapper = wrappers[query->clock][width][usage];
+	query->exact_wrapper_id = WRAPPER_ID(query->clock, usage);
+	query->hot_wrapper = wrappers[MODE_SAMPLED][width][usage];
+	query->hot_wrapper_id = WRAPPER_ID(MODE_SAMPLED, usage);
+}

@@ -1,0 +1,13 @@
+/*
+ * calls.h
+ *	  The wrappers that run for every row.
+ */
+#ifndef TSC_CALLS_H
+#define TSC_CALLS_H
+
+#include "timing/running.h"
+
+/* Sets the query's two wrappers, for the running clock and its instrumentation options. */
+extern void ChooseWrappers(TimedQuery *query);
+
+#endif

@@ -1,0 +1,290 @@
+/*
+ * estimates.c
+ *	  Divides an owner's self time among the hot calls within it.
+ *
+ * Each sample hands what the owner was charged from its last sample until this one
+ * to the call that the sample found. That is unbiased, as the sampler keeps its own
+ * time. And nothing is handed out that was not measured, so no estimate outlasts an
+ * exact caller, or falls short of exact callees.
+ */
+#include "postgres.h"
+
+#include "timing/estimates.h"
+
+/* A call may turn hot after this many. If sampling is not on by then, it asks again after some more. */
+#define HOT_CALLS 1000
+#define CALLS_BETWEEN_TRIES 64
+
+/* A slow clock makes exact timing dear and wrong, so that limit and the wait of mode "sampled" shrink by this. */
+#define SLOW_CLOCK_HASTE 10
+#define SLOW_CLOCK_NS 100
+
+/* Exact times are worth something. Mode "auto" keeps them until reads have cost this much, and this share of late. */
+#define NEGLIGIBLE_NS (200 * ONE_MICROSECOND)
+#define NEGLIGIBLE_SHARE 0.02
+
+Sampling sampling;
+
+static bool is_slow_clock[MODE_OFF] = {[MODE_TSC] = true, [MODE_SYSTEM] = true}; /* until it is measured */
+
+/* The busy calls since a time of the system clock; 0 before the first. */
+static int64 window_began;
+static int64 window_calls;
+
+/* Of all that has been handed out: the sum, and the sum of each piece's square. */
+static double handed_ns;
+static double handed_squares;
+
+void
+BeginSampling(void)
+{
+	sampling = (Sampling){0};
+	window_began = 0;
+}
+
+void
+EndSampling(void)
+{
+	if (sampling.is_requested)
+		StopAskingForSamples();
+	sampling.is_requested = sampling.is_on = false;
+}
+
+/* This is final, so that no node is left with a hot wrapper from an earlier spell. */
+static void
+GiveUpEstimates(const char *problem)
+{
+	SettleEstimates(NULL);
+	sampling.is_on = false;
+	sampling.problem = problem;
+}
+
+bool
+RequestSamples(Purpose purpose)
+{
+	const char *problem;
+
+	if (unlikely(sampling.problem))
+		return sampling.is_requested;
+	sampling.is_requested = true;
+	problem = AskForSamples(purpose, SampleIntervalNs());
+	if (likely(problem == NULL))
+		return true;
+	GiveUpEstimates(problem);
+	EndSampling();
+	return false;
+}
+
+int64
+CallsBeforeHot(TimingMode mode, TimingMode clock)
+{
+	if (!ModeSamples(mode))
+		return PG_INT64_MAX;
+	return is_slow_clock[clock] ? HOT_CALLS / SLOW_CLOCK_HASTE : HOT_CALLS;
+}
+
+/* Asked once for every so many calls of any busy tally. */
+static bool
+SamplingPays(double read_ns)
+{
+	int64 now = ReadSystemClock();
+	double cost_ns;
+
+	if (window_began == 0)
+	{
+		window_began = now;
+		window_calls = 0;
+	}
+	if (running.frame->mode == MODE_SAMPLED)
+		return (now - window_began) * (is_slow_clock[running.clock] ? SLOW_CLOCK_HASTE : 1) >= SampleIntervalNs();
+
+	window_calls += CALLS_BETWEEN_TRIES;
+	cost_ns = 2 * read_ns * (double) window_calls;
+	if (cost_ns < NEGLIGIBLE_SHARE * (double) (now - window_began))
+		window_began = 0;
+	return window_began != 0 && cost_ns >= NEGLIGIBLE_NS;
+}
+
+static void
+NoteEstimated(Tally *tally)
+{
+	if (tally->is_estimated)
+		return;
+	tally->is_estimated = true;
+	tally->settled_ns = tally->self_ns;
+	tally->next_estimated = sampling.estimated;
+	sampling.estimated = tally;
+}
+
+/* The slow part of DecideHotCall. If the call stays exact, the tally has room for it. */
+bool
+WeighBusyCall(Tally *tally)
+{
+	double read_ns = MeasureReadCost(running.clock);
+	const Frame *frame = running.frame;
+
+	is_slow_clock[running.clock] = read_ns >= SLOW_CLOCK_NS;
+	running.hot_calls = CallsBeforeHot(frame->mode, running.clock);
+	if (tally->calls < running.hot_calls)
+		return false;
+
+	if (sampling.is_on)
+	{
+		if (!running.owner->is_estimated)
+			ChargeOwner(ReadNow(running.clock));
+		NoteEstimated(running.owner);
+		NoteEstimated(tally);
+		return tally->is_hot = true;
+	}
+	if (!sampling.is_wanted && sampling.problem == NULL && SamplingPays(read_ns))
+		sampling.is_wanted =
+			RequestSamples(frame->is_explained && frame->mode == MODE_AUTO ? PURPOSE_EXPLAIN : PURPOSE_LOG);
+	tally->calls = running.hot_calls - CALLS_BETWEEN_TRIES;
+	return false;
+}
+
+static void
+Hand(Tally *owner, Tally *to, int64 ns)
+{
+	owner->self_ns -= ns;
+	to->self_ns += ns;
+	to->settled_ns += ns;
+	to->sampled_ns += ns;
+}
+
+static void
+CountPiece(int64 ns, uint32 looks)
+{
+	handed_ns += (double) ns;
+	handed_squares += (double) ns * (double) ns / looks;
+}
+
+/* A node that core times gets its time from core's figures, out of the nearest caller that we time. */
+static Tally *
+GetInnermostWrappedTally(void)
+{
+	const TimedNode *timed = GetRunningNode(LOAD(my_position->node));
+
+	return timed && timed->tally ? timed->tally : running.frame->root;
+}
+
+/* The owner must have been charged up to now. */
+static int64
+HandToInnermostCall(int64 kept_ns)
+{
+	Tally *owner = running.owner;
+	Tally *innermost = GetInnermostWrappedTally();
+	int64 ns = Max(owner->self_ns - owner->settled_ns - kept_ns, 0);
+
+	Hand(owner, innermost, ns);
+	AddToCallers(innermost, owner, ns);
+	return ns;
+}
+
+/* The owner must have been charged up to now. */
+void
+ApplySamples(const Collection *collection)
+{
+	if (collection->looks > 0 && sampling.is_on)
+	{
+		sampling.samples += collection->looks;
+		if (running.owner->is_estimated)
+			CountPiece(HandToInnermostCall(collection->uncovered_ns), collection->looks);
+	}
+	else if (collection->looks > 0 && sampling.is_wanted && sampling.problem == NULL)
+	{
+		sampling.is_on = true;
+		handed_ns = handed_squares = 0;
+	}
+
+	if (collection->problem)
+		GiveUpEstimates(collection->problem);
+	if (collection->has_ended)
+		EndSampling();
+}
+
+/* Ends a hot call that has outlived the sampling. No other has begun since, so all the time in question is its own. */
+void
+CloseHotCall(void)
+{
+	Tally *innermost = GetInnermostWrappedTally();
+
+	ChargeOwner(ReadNow(running.clock));
+	innermost->sampled_ns -= HandToInnermostCall(0);
+}
+
+/* That of a binomial share. Even a call that no sample found may have had one piece's worth. */
+double
+VarianceSoFar(const Tally *tally)
+{
+	double piece = handed_ns > 0 ? handed_squares / handed_ns : 0;
+	double own = (double) tally->sampled_ns;
+
+	if (!tally->is_estimated || piece == 0)
+		return tally->variance;
+	return tally->variance + piece * (own * Max(1 - own / handed_ns, 0) + piece);
+}
+
+/* Returns NULL for a tally that is not hot, or whose owner is not being settled. */
+static Tally *
+FindOwner(const Tally *tally)
+{
+	Tally *owner = tally->is_hot ? tally->caller : NULL;
+
+	while (owner && (owner->is_hot || !owner->is_estimated))
+		owner = owner->caller;
+	return owner && owner->weight > 0 ? owner : NULL;
+}
+
+/* No sample tells of the time since the last, so that is shared in proportion to the self times so far. */
+static void
+ShareRest(Tally *tally, Tally *owner)
+{
+	int64 weight = Max(tally->self_ns, 0);
+	int64 ns = (int64) ((double) Max(owner->self_ns - owner->settled_ns, 0) * (double) weight / (double) owner->weight);
+
+	owner->weight -= weight;
+	Hand(owner, tally, ns);
+	for (; tally != owner; tally = tally->caller)
+	{
+		if (tally->total_ns > 0)
+			tally->startup_ns += (int64) ((double) ns * (double) tally->startup_ns / (double) tally->total_ns);
+		tally->total_ns += ns;
+	}
+}
+
+#define FOR_EACH_ESTIMATED(tally, until) \
+	for (Tally *tally = sampling.estimated; tally && tally != (until); tally = tally->next_estimated)
+
+/* Makes the estimates final that began after "until" was the newest, and lets their tallies start cold again. */
+void
+SettleEstimates(const Tally *until)
+{
+	Tally *rest = NULL;
+	Tally *owner;
+
+	FOR_EACH_ESTIMATED (tally, until)
+		tally->weight = 1 + Max(tally->settled_ns, 0);
+	FOR_EACH_ESTIMATED (tally, until)
+	{
+		if (!tally->is_hot)
+			CountPiece(Max(tally->self_ns - tally->settled_ns, 0), 1);
+		else if ((owner = FindOwner(tally)) != NULL)
+			owner->weight += Max(tally->self_ns, 0);
+	}
+	FOR_EACH_ESTIMATED (tally, until)
+		if ((owner = FindOwner(tally)) != NULL)
+			ShareRest(tally, owner);
+
+	FOR_EACH_ESTIMATED (tally, until)
+	{
+		tally->sampled_ns += Max(tally->self_ns - tally->settled_ns, 0);
+		tally->variance = Max(VarianceSoFar(tally), 1);
+		tally->settled_ns = tally->self_ns;
+		tally->sampled_ns = tally->weight = tally->calls = 0;
+		tally->is_estimated = tally->is_hot = false;
+		rest = tally->next_estimated;
+	}
+	if (sampling.estimated != until)
+		sampling.estimated = rest;
+}

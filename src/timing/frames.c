@@ -1,0 +1,352 @@
+/*
+ * frames.c
+ *	  The stack of frames, and the slow path to which a tripped guard leads.
+ */
+#include "postgres.h"
+
+#include "access/xact.h"
+#include "utils/memutils.h"
+
+#include "timing/calls.h"
+#include "timing/frames.h"
+#include "timing/messages.h"
+#include "timing/nodes.h"
+#include "timing/wrappers.h"
+
+static Tally nobody = {.row = NO_ROW};
+
+Running running = {.owner = &nobody, .clock = MODE_OFF};
+const Observer *observer;
+
+static Frame *outermost;
+static const Frame *observed;
+static int64 next_look = PG_INT64_MAX;
+
+static inline void
+SetHotKey(const TimedQuery *query)
+{
+	bool is_open = query && (sampling.is_on || !query->is_timed);
+
+	STORE(my_position->hot_key, is_open ? WrapperKey(query->desc->estate, query->hot_wrapper_id) : 0);
+}
+
+static void
+TakeInSamples(void)
+{
+	Collection collection;
+
+	CollectSamples(&collection);
+	ApplySamples(&collection);
+	if (observer)
+		observer->collect(&collection);
+}
+
+/* The sampler leaves a sample, and then trips the guards. We reset them, and then look for samples. */
+static void
+ResetGuards(void)
+{
+	SetHotKey(running.frame ? running.frame->query : NULL);
+	STORE(my_position->look_at, next_look);
+	if (!sampling.is_requested)
+		return;
+	FullBarrier();
+	if (SamplesAreWaiting())
+		TripGuards(my_position);
+}
+
+int64
+LookAround(void)
+{
+	int64 now = ReadNow(running.clock);
+
+	ChargeOwner(now);
+	if (sampling.is_requested && SamplesAreWaiting())
+		TakeInSamples();
+	if (now >= next_look)
+		next_look = now + observer->look();
+	ResetGuards();
+	return now;
+}
+
+static pg_noinline Frame *
+AddFrame(void)
+{
+	Frame *frame = MemoryContextAllocZero(TopMemoryContext, sizeof(Frame));
+
+	frame->outer = running.frame;
+	frame->depth = NextFrameDepth();
+	if (running.frame)
+		return running.frame->inner = frame;
+
+	SharePosition();
+	PrepareRequests();
+	return outermost = frame;
+}
+
+static inline Frame *
+GetNextFrame(void)
+{
+	Frame *frame = running.frame ? running.frame->inner : outermost;
+
+	return likely(frame) ? frame : AddFrame();
+}
+
+static inline void
+SwitchTo(Frame *frame, int32 node)
+{
+	const TimedQuery *query = frame ? frame->query : NULL;
+
+	running.frame = frame;
+	running.by_id = query ? query->by_id : NULL;
+	running.id_limit = query ? query->id_limit : 0;
+	STORE(my_position->node, node);
+	STORE(my_position->row, frame ? frame->root->row : NO_ROW);
+	SetHotKey(query);
+}
+
+/* A plan inside a utility statement may have the same root as that. */
+static inline void
+Push(Frame *frame, Tally *root, Tally *caller, TimedQuery *query, TimingMode mode)
+{
+	frame->nest_level = GetCurrentTransactionNestLevel();
+	frame->root = root;
+	frame->query = query;
+	frame->mode = mode;
+	frame->outer_owner = running.owner;
+	frame->outer_node = LOAD(my_position->node);
+	frame->is_explained = (frame->outer && frame->outer->is_explained) || (query && query->is_explained);
+	if (root != caller)
+		root->caller = caller;
+	if (query)
+		ChooseWrappers(query);
+	SwitchTo(frame, NO_NODE);
+	if (query)
+		BeginNodes(query, root);
+}
+
+/* Returns the time, having charged the owner up to it. */
+static inline int64
+PassExactBoundary(void)
+{
+	int64 now = ReadNow(running.clock);
+
+	if (unlikely(now >= LOAD(my_position->look_at)))
+		return LookAround();
+	ChargeOwner(now);
+	return now;
+}
+
+Frame *
+EnterFrame(Tally *root, Tally *caller, TimedQuery *query, TimingMode mode)
+{
+	TimingMode outer_mode = running.frame ? running.frame->mode : MODE_OFF;
+	bool is_timed = query == NULL || query->is_timed;
+	Frame *frame;
+
+	if (unlikely(is_timed && (mode != outer_mode || (query && query->needs_anchor))))
+		return AnchorFrame(root, caller, query, mode);
+	frame = GetNextFrame();
+	if (unlikely(GuardsAreTripped()))
+		LookAround();
+
+	frame->is_anchored = false;
+	frame->is_hot = root == caller || DecideHotCall(root);
+	if (!frame->is_hot)
+		frame->began = PassExactBoundary();
+	Push(frame, root, caller, query, outer_mode);
+	if (!frame->is_hot)
+	{
+		root->calls++;
+		running.owner = root;
+	}
+	return frame;
+}
+
+/* The counter may have been given up since the last frame. */
+static inline TimingMode
+StartClock(TickSpan *span, const TimedQuery *query, TimingMode mode)
+{
+	TimingMode clock = ChooseClock(mode).clock;
+
+	if (clock != MODE_SYSTEM)
+		BeginTickSpan(span);
+	if (likely(GetCounterHealth()->faults == 0))
+		return clock;
+	if (query && mode != MODE_SYSTEM)
+		ReportEarlierFault(query);
+	return ChooseClock(mode).clock;
+}
+
+Frame *
+AnchorFrame(Tally *root, Tally *caller, TimedQuery *query, TimingMode mode)
+{
+	Frame *frame = GetNextFrame();
+	TimingMode clock = StartClock(&frame->span, query, mode);
+
+	if (running.clock != MODE_OFF)
+		frame->outer_since = PassExactBoundary();
+	else
+		BeginSampling();
+	frame->is_anchored = true;
+	frame->is_hot = false;
+	frame->outer_clock = running.clock;
+	frame->outer_scale = running.scale;
+	frame->outer_hot_calls = running.hot_calls;
+	frame->outer_next_look = next_look;
+	frame->estimated_before = sampling.estimated;
+	frame->samples_before = sampling.samples;
+	frame->duration_before = query && query->desc->totaltime ? InstrTotalNs(query->desc->totaltime) : 0;
+
+	running.clock = clock;
+	running.scale = GetCounterScale();
+	running.hot_calls = CallsBeforeHot(mode, clock);
+	Push(frame, root, caller, query, mode);
+	root->settled_ns = root == frame->outer_owner ? root->settled_ns : root->self_ns;
+	root->is_hot = false;
+	running.owner = root;
+	running.since = frame->began = ReadNow(clock);
+
+	/* A look that is due stays so on the new clock. */
+	if (observer)
+		next_look += TicksBetween(frame->outer_since, frame->began);
+	ResetGuards();
+	return frame;
+}
+
+void
+ObserveFrame(const Observer *new_observer, int64 first_look_ns)
+{
+	observer = new_observer;
+	observed = running.frame;
+	next_look = observed->began + first_look_ns;
+	if (!GuardsAreTripped())
+		STORE(my_position->look_at, next_look);
+}
+
+/* auto_explain logs a duration that core measures inside all hooks. No estimate may take what that leaves out. */
+static void
+KeepTimeInHooks(const Frame *frame, int64 ns)
+{
+	const Instrumentation *duration = frame->query ? frame->query->desc->totaltime : NULL;
+	int64 inside_ns = duration && !InstrCallIsOpen(duration) ? InstrTotalNs(duration) - frame->duration_before : 0;
+
+	if (inside_ns > 0 && inside_ns < ns)
+		frame->root->settled_ns = Min(frame->root->settled_ns + ns - inside_ns, frame->root->self_ns);
+}
+
+/* Converts by the frame's own ratio of time to ticks, so that its nodes agree with core's clock. */
+static inline bool
+StopClock(const Frame *frame, RunLength *length)
+{
+	SpanLength span;
+
+	*length = (RunLength){TicksBetween(frame->began, running.since), 1};
+	if (running.clock == MODE_SYSTEM)
+		return true;
+	span = EndTickSpan(&frame->span);
+	length->correction = (double) span.scale / (double) running.scale;
+	length->ns = span.sound ? Max((int64) ((double) length->ns * length->correction), 0) : span.ns;
+	return span.sound;
+}
+
+/* Returns the frame's time. What we do here goes to the outer frame, whose clock has run on. */
+static int64
+CloseAnchoredFrame(const Frame *frame)
+{
+	TimedQuery *query = frame->query;
+	RunLength length;
+	bool is_sound = StopClock(frame, &length);
+
+	if (unlikely(sampling.estimated != frame->estimated_before))
+	{
+		KeepTimeInHooks(frame, length.ns);
+		SettleEstimates(frame->estimated_before);
+	}
+	if (query)
+	{
+		query->is_spoiled |= !is_sound;
+		query->samples += query->is_estimated ? sampling.samples - frame->samples_before : 0;
+		query->why_exact = sampling.problem ? sampling.problem : query->why_exact;
+		CloseNodes(frame, &length);
+		is_sound = !query->is_spoiled;
+	}
+	if (observer && !is_sound)
+		observer->spoil();
+	if (frame == observed)
+	{
+		observer->end(length.ns);
+		observer = NULL;
+		observed = NULL;
+	}
+
+	running.clock = frame->outer_clock;
+	running.scale = frame->outer_scale;
+	running.hot_calls = frame->outer_hot_calls;
+	running.since = frame->outer_since + length.ns;
+	next_look = frame->outer_next_look;
+	if (running.clock == MODE_OFF)
+		EndSampling();
+	return length.ns;
+}
+
+/* The owner must have been charged up to now, unless the frame is hot. Cannot fail. */
+static inline void
+Pop(const Frame *frame)
+{
+	int64 ns = TicksBetween(frame->began, running.since);
+
+	if (frame->is_anchored)
+		ns = CloseAnchoredFrame(frame);
+	else if (frame->query)
+		CloseNodes(frame, NULL);
+	if (frame->query)
+		ResetWrappers(frame->query);
+
+	running.owner = frame->outer_owner;
+	SwitchTo(frame->outer, frame->outer_node);
+	if (!frame->is_hot && frame->root != running.owner && frame->root->caller != running.owner)
+		AddToCallers(GetInnermostTally(), running.owner, ns);
+	if (frame->is_anchored)
+		ResetGuards();
+}
+
+void
+LeaveFrame(Frame *frame)
+{
+	/* C code can catch an error without a subtransaction. */
+	if (unlikely(running.frame != frame))
+		AbandonFrames(frame->depth + 1);
+	if (unlikely(running.frame != frame))
+		return;
+
+	if (!frame->is_hot)
+		PassExactBoundary();
+	else if (unlikely(GuardsAreTripped()))
+		LookAround();
+	if (unlikely(frame->is_hot && !sampling.is_on) && sampling.is_wanted)
+		CloseHotCall();
+	Pop(frame);
+}
+
+void
+AbandonFrames(int depth)
+{
+	while (running.frame && running.frame->depth >= depth)
+	{
+		ChargeOwner(ReadNow(running.clock));
+		if (sampling.is_requested && SamplesAreWaiting())
+			TakeInSamples();
+		if (running.frame->query)
+			BreakOffNodes(running.frame);
+		Pop(running.frame);
+	}
+}
+
+/* Must be called before the query's memory goes. */
+void
+AbandonFramesOfQuery(const TimedQuery *query)
+{
+	for (const Frame *frame = query->is_running ? running.frame : NULL; frame; frame = frame->outer)
+		if (frame->query == query)
+			AbandonFrames(frame->depth);
+}

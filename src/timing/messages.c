@@ -1,0 +1,90 @@
+/*
+ * messages.c
+ *	  Says when a plan's times are estimates, or wrong.
+ *
+ * The word goes wherever the plan goes: to the client under EXPLAIN, and
+ * otherwise to the log alone, so that no application sees a new message.
+ */
+#include "postgres.h"
+
+#include <math.h>
+
+#include "access/parallel.h"
+
+#include "timing/estimates.h"
+#include "timing/messages.h"
+
+#define ESTIMATES_MESSAGE \
+	"times of busy nodes are estimates from %lld samples; a node's share can be off by %.0f points"
+#define ESTIMATES_HINT "For exact times, at a higher cost, set " MODE_SETTING " to %s."
+
+static bool have_warned;
+
+static int
+LevelFor(const TimedQuery *query)
+{
+	return query->is_explained ? WARNING : LOG_SERVER_ONLY;
+}
+
+static const char *
+Remedy(void)
+{
+	if (IsParallelWorker())
+		return "Only this parallel worker has seen the fault.";
+	return GetCounterHealth()->abandoned ? "This session uses the system clock from now on."
+										 : "The counter has been calibrated again.";
+}
+
+/* Reports, once a session, a fault that was found before it could do harm. */
+void
+ReportEarlierFault(const TimedQuery *query)
+{
+	if (have_warned)
+		return;
+	have_warned = true;
+	ereport(LevelFor(query), errcode(ERRCODE_WARNING),
+		errmsg("the cycle counter %s before this query", GetCounterHealth()->last_fault),
+		errdetail("The times in this plan are not affected. %s", Remedy()),
+		errhint("A migration or suspension of the machine can cause this. See pg_tsc_status()."));
+}
+
+/* Reports a plan whose times are wrong. Only queries already under way can follow it. */
+void
+ReportSpoiledQuery(const TimedQuery *query)
+{
+	have_warned = true;
+	ereport(LevelFor(query), errcode(ERRCODE_WARNING),
+		errmsg("the cycle counter %s during this query", GetCounterHealth()->last_fault),
+		errdetail("The times of this plan's nodes are unreliable. %s", Remedy()),
+		errhint("Run the query again for correct times. See pg_tsc_status()."));
+}
+
+/* The error is the largest error_ms that a profile would show for a node, as a share of all processes' time. */
+EstimateNote
+MakeEstimateNote(const TimedQuery *query)
+{
+	double share = Z_95 * sqrt(query->variance) / (double) Max(query->ns, 1);
+
+	/* The clock names the exact mode, because a CPU without a usable counter refuses "tsc". */
+	return (EstimateNote){query->samples, Min(ceil(100 * share), 100), query->clock};
+}
+
+void
+ReportEstimates(const TimedQuery *query)
+{
+	EstimateNote note = MakeEstimateNote(query);
+
+	ereport(NOTICE, errmsg(ESTIMATES_MESSAGE, (long long) note.samples, note.points),
+		errhint(ESTIMATES_HINT, ModeName(note.exact_mode)));
+}
+
+/* An error context callback, for the plan that another module logs. It leaves errors and warnings alone. */
+void
+AddEstimateNote(void *argument)
+{
+	const EstimateNote *note = argument;
+
+	if (geterrcode() == ERRCODE_SUCCESSFUL_COMPLETION)
+		errcontext(
+			ESTIMATES_MESSAGE ". " ESTIMATES_HINT, (long long) note->samples, note->points, ModeName(note->exact_mode));
+}

@@ -1,0 +1,141 @@
+/*
+ * parallel.c
+ *	  Carries a query's mode to its workers in hidden settings, and their errors back in a segment of shared memory.
+ *
+ * Workers copy the leader's settings when they launch, by which time the mode
+ * itself may have changed. Core carries their times back, but has no place for how
+ * exact those are.
+ */
+#include "postgres.h"
+
+#include "storage/spin.h"
+
+#include "timing/nodes.h"
+#include "timing/parallel.h"
+
+/* The value is these flags, and the mode above them. */
+#define STATE_SETTING "pg_tsc_instr.leader_state"
+#define LEADER_HAS_SPOKEN 1
+#define LEADER_EXPLAINS 2
+#define LEADER_AVOIDS_COUNTER 4
+#define LEADER_MODE_SHIFT 3
+
+#define SEGMENT_SETTING "pg_tsc_instr.leader_segment"
+#define HIDDEN (GUC_NO_SHOW_ALL | GUC_NOT_IN_SAMPLE | GUC_DISALLOW_IN_FILE)
+
+/* Sums over the workers that estimated a time. */
+typedef struct WorkersReport
+{
+	slock_t lock;
+	int workers;
+	int64 samples;
+	uint32 id_limit;
+	double variances[FLEXIBLE_ARRAY_MEMBER]; /* by plan_node_id */
+} WorkersReport;
+
+static int leader_state;
+static int leader_segment;
+
+void
+DefineLeaderSettings(void)
+{
+	DefineCustomIntVariable(STATE_SETTING, "Carries a query's mode to its parallel workers. For internal use.", NULL,
+		&leader_state, 0, 0, ((MODE_OFF + 1) << LEADER_MODE_SHIFT) - 1, PGC_SUSET, HIDDEN, NULL, NULL, NULL);
+	DefineCustomIntVariable(SEGMENT_SETTING, "Tells parallel workers where to report. For internal use.", NULL,
+		&leader_segment, 0, INT_MIN, INT_MAX, PGC_SUSET, HIDDEN, NULL, NULL, NULL);
+}
+
+static void
+SetForRun(const char *name, int value)
+{
+	char text[12];
+
+	snprintf(text, sizeof(text), "%d", value);
+	set_config_option(name, text, PGC_SUSET, PGC_S_SESSION, GUC_ACTION_SAVE, true, 0, false);
+}
+
+/* Returns NULL if the server has no segment left. */
+static dsm_segment *
+CreateReport(uint32 id_limit)
+{
+	Size size = offsetof(WorkersReport, variances) + id_limit * sizeof(double);
+	dsm_segment *segment = dsm_create(size, DSM_CREATE_NULL_IF_MAXSEGMENTS);
+	WorkersReport *report = segment ? memset(dsm_segment_address(segment), 0, size) : NULL;
+
+	if (report)
+	{
+		SpinLockInit(&report->lock);
+		report->id_limit = id_limit;
+	}
+	return segment;
+}
+
+/* Workers that could not own up to their estimates make none. */
+Briefing
+BriefWorkers(const TimedQuery *query)
+{
+	bool samples = query->is_timed && ModeSamples(query->mode);
+	Briefing briefing = {NewGUCNestLevel(), samples ? CreateReport(query->id_limit) : NULL};
+	ClockChoice choice = ChooseClock(query->is_timed ? query->mode : MODE_SYSTEM);
+	TimingMode mode = samples && briefing.segment == NULL ? choice.clock : query->mode;
+
+	SetForRun(STATE_SETTING,
+		(int) mode << LEADER_MODE_SHIFT | LEADER_HAS_SPOKEN | (query->is_explained ? LEADER_EXPLAINS : 0) |
+			(choice.no_counter ? LEADER_AVOIDS_COUNTER : 0));
+	if (briefing.segment)
+		SetForRun(SEGMENT_SETTING, (int) dsm_segment_handle(briefing.segment));
+	return briefing;
+}
+
+/* The workers have ended by the end of the run. */
+void
+DebriefWorkers(TimedQuery *query, Briefing briefing)
+{
+	const WorkersReport *report = briefing.segment ? dsm_segment_address(briefing.segment) : NULL;
+
+	AtEOXact_GUC(true, briefing.guc_level);
+	if (query->is_timed && query->mode != MODE_OFF)
+		TakeWorkersFigures(query);
+	if (report == NULL)
+		return;
+	query->is_estimated |= report->workers > 0;
+	query->samples += report->samples;
+	for (TimedNode *timed = query->first; timed && report->workers > 0; timed = timed->next)
+	{
+		timed->tally->variance += report->variances[timed->id];
+		timed->variance += report->variances[timed->id];
+		query->variance = Max(query->variance, timed->variance);
+	}
+	dsm_detach(briefing.segment);
+}
+
+/* Replaces the worker's own choices by its leader's. */
+void
+FollowLeader(TimedQuery *query)
+{
+	if (!(leader_state & LEADER_HAS_SPOKEN))
+		return;
+	query->mode = leader_state >> LEADER_MODE_SHIFT;
+	query->is_explained = (leader_state & LEADER_EXPLAINS) != 0;
+	if (leader_state & LEADER_AVOIDS_COUNTER)
+		AbandonCounter(NULL);
+}
+
+/* The segment is gone if the leader has failed. */
+void
+ReportToLeader(const TimedQuery *query)
+{
+	dsm_segment *segment = query->is_estimated && leader_segment != 0 ? dsm_attach((dsm_handle) leader_segment) : NULL;
+	WorkersReport *report = segment ? dsm_segment_address(segment) : NULL;
+
+	if (report == NULL)
+		return;
+	SpinLockAcquire(&report->lock);
+	report->workers++;
+	report->samples += query->samples;
+	for (const TimedNode *timed = query->first; timed; timed = timed->next)
+		if ((uint32) timed->id < report->id_limit)
+			report->variances[timed->id] += timed->variance;
+	SpinLockRelease(&report->lock);
+	dsm_detach(segment);
+}

@@ -1,0 +1,112 @@
+/*
+ * vector.h
+ *	  Zeroing, copying and comparing a small struct of 64-bit counters in few instructions.
+ *
+ * "size" must be a constant multiple of eight, so that the loops unroll. A copy
+ * and its comparison move the same pieces, so that stores forward to loads.
+ */
+#ifndef TSC_VECTOR_H
+#define TSC_VECTOR_H
+
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+
+typedef uint64_t Lanes1 __attribute__((may_alias));
+typedef uint64_t Lanes2 __attribute__((vector_size(16), aligned(8), may_alias));
+
+#define LANES_AT(type, base, offset) (*(type *) ((char *) (base) + (offset)))
+#define UNROLLED _Pragma("GCC unroll 32")
+
+/* For a function that keeps such a copy on its stack: no input can overrun that. */
+#if __has_attribute(no_stack_protector)
+#define NO_STACK_PROTECTOR __attribute__((no_stack_protector))
+#else
+#define NO_STACK_PROTECTOR
+#endif
+
+/* Compilers zero a struct of this size by a string instruction, which is slow to start. */
+static inline void
+ZeroWords(void *to, size_t size)
+{
+	size_t at = 0;
+
+	UNROLLED
+	for (; at + 16 <= size; at += 16)
+		LANES_AT(Lanes2, to, at) = (Lanes2){0, 0};
+	if (at < size)
+		LANES_AT(Lanes1, to, at) = 0;
+}
+
+/* The narrow pair needs only what every CPU of the platform has. */
+static inline void
+CopyNarrow(void *to, const void *from, size_t size)
+{
+	size_t at = 0;
+
+	UNROLLED
+	for (; at + 16 <= size; at += 16)
+		LANES_AT(Lanes2, to, at) = LANES_AT(Lanes2, from, at);
+	if (at < size)
+		LANES_AT(Lanes1, to, at) = LANES_AT(Lanes1, from, at);
+}
+
+static inline bool
+DiffersNarrow(const void *a, const void *b, size_t size)
+{
+	Lanes2 bits = {0, 0};
+	size_t at = 0;
+
+	UNROLLED
+	for (; at + 16 <= size; at += 16)
+		bits |= LANES_AT(Lanes2, a, at) ^ LANES_AT(Lanes2, b, at);
+	return (bits[0] | bits[1] | (at < size ? LANES_AT(Lanes1, a, at) ^ LANES_AT(Lanes1, b, at) : 0)) != 0;
+}
+
+#if defined(__x86_64__) && !defined(TSC_NO_COUNTER)
+#include <immintrin.h>
+
+/* The wide pair inlines only into a WIDE_TARGET function, to be called if HasWideVectors. */
+#define WIDE_TARGET __attribute__((target("avx2")))
+#define HasWideVectors() __builtin_cpu_supports("avx2")
+
+typedef long long Lanes4 __attribute__((vector_size(32), aligned(8), may_alias));
+
+static inline WIDE_TARGET void
+CopyWide(void *to, const void *from, size_t size)
+{
+	size_t at = 0;
+
+	UNROLLED
+	for (; at + 32 <= size; at += 32)
+		LANES_AT(Lanes4, to, at) = LANES_AT(Lanes4, from, at);
+	CopyNarrow((char *) to + at, (const char *) from + at, size - at);
+}
+
+static inline WIDE_TARGET bool
+DiffersWide(const void *a, const void *b, size_t size)
+{
+	Lanes4 bits = {0, 0, 0, 0};
+	size_t at = 0;
+
+	UNROLLED
+	for (; at + 32 <= size; at += 32)
+		bits |= LANES_AT(Lanes4, a, at) ^ LANES_AT(Lanes4, b, at);
+	if (at + 16 <= size)
+	{
+		bits |= _mm256_broadcastsi128_si256((__m128i) (LANES_AT(Lanes2, a, at) ^ LANES_AT(Lanes2, b, at)));
+		at += 16;
+	}
+	return !_mm256_testz_si256(bits, bits) || DiffersNarrow((const char *) a + at, (const char *) b + at, size - at);
+}
+
+#else
+
+#define WIDE_TARGET
+#define HasWideVectors() false
+#define CopyWide CopyNarrow
+#define DiffersWide DiffersNarrow
+
+#endif
+
+#endif

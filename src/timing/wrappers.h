@@ -1,0 +1,28 @@
+/*
+ * wrappers.h
+ *	  Our replacements for core's ExecProcNode wrappers.
+ */
+#ifndef TSC_WRAPPERS_H
+#define TSC_WRAPPERS_H
+
+#include "timing/running.h"
+
+extern void LearnCoreWrappers(void);
+extern bool MayWrap(const TimedQuery *query, const PlanState *node);
+extern void WrapNode(const TimedQuery *query, TimedNode *timed);
+
+/* Calls a node by the wrapper that suits it now. */
+extern TupleTableSlot *Dispatch(PlanState *node);
+
+/* For the start and the end of a run. Neither can fail. */
+extern void BeginNodes(TimedQuery *query, Tally *root);
+extern void ResetWrappers(TimedQuery *query);
+
+/* A Parallel Hash Join drops its wrapper when its Gather starts. So it gets ours only after that. */
+static inline bool
+AwaitsWrapper(const TimedNode *timed)
+{
+	return IsA(timed->node, HashJoinState) && timed->node->plan->parallel_aware;
+}
+
+#endif

@@ -1,0 +1,183 @@
+/*
+ * watcher.c
+ *	  Puts together another backend's profile: from its slot and its workers', or else from pg_stat_activity.
+ */
+#include "postgres.h"
+
+#include "compat.h"
+
+#include "catalog/pg_authid.h"
+#include "mb/pg_wchar.h"
+#include "storage/procarray.h"
+#include "utils/acl.h"
+#include "utils/array.h"
+#include "utils/backend_status.h"
+#include "utils/fmgrprotos.h"
+#include "utils/timestamp.h"
+
+#include "clock/system.h"
+#include "report/text.h"
+#include "watch/watcher.h"
+#include "watch/workers.h"
+
+#define MAX_LISTED_BLOCKERS 10
+
+/* Core keeps its copy of pg_stat_activity for a transaction. Copying is dear, so a round does it at most once. */
+static bool activity_is_fresh;
+
+bool
+MaySeeRole(Oid role)
+{
+	return has_privs_of_role(GetUserId(), ROLE_PG_READ_ALL_STATS) || has_privs_of_role(GetUserId(), role);
+}
+
+void
+BeginWatching(void)
+{
+	if (!ServerCanBeWatched())
+		ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+			errmsg("running statements cannot be watched on this server"),
+			errdetail("Watching needs shared memory, which a library gets only when the server starts."),
+			errhint("Add pg_tsc_instr to shared_preload_libraries, and restart the server."));
+	activity_is_fresh = false;
+}
+
+/* These are the locks that a statement takes before any hook of ours has seen it. */
+static bool
+WaitsToBegin(uint32 event)
+{
+	return event == (PG_WAIT_LOCK | LOCKTAG_RELATION) || event == (PG_WAIT_LOCK | LOCKTAG_OBJECT);
+}
+
+List *
+ListBusyBackends(void)
+{
+	List *pids = NIL;
+
+	for (int number = 0; number < SharedElementCount(); number++)
+	{
+		const volatile PGPROC *process = &ProcGlobal->allProcs[number];
+		const PGPROC *leader = process->lockGroupLeader;
+		int pid = process->pid;
+
+		if (pid == 0 || (leader != NULL && leader != process))
+			continue;
+		if (GetSlot(number)->is_open || (WaitsToBegin(process->wait_event_info) && MaySeeRole(process->roleId)))
+			pids = lappend_int(pids, pid);
+	}
+	list_sort(pids, list_int_cmp);
+	return pids;
+}
+
+static const PgBackendStatus *
+FindActivity(int pid)
+{
+	if (!activity_is_fresh)
+		pgstat_clear_backend_activity_snapshot();
+	activity_is_fresh = true;
+
+	for (int i = 1; i <= pgstat_fetch_stat_numbackends(); i++)
+	{
+		const LocalPgBackendStatus *local = pgstat_get_local_beentry_by_index(i);
+
+		if (local && local->backendStatus.st_procpid == pid)
+			return &local->backendStatus;
+	}
+	return NULL;
+}
+
+/* It may just as well be a statement that is not profiled, and has run for long. So only the wait gets the row. */
+static Sighting
+WatchUnseenStatement(int pid, PGPROC *process)
+{
+	uint32 wait_event = *(const volatile uint32 *) &process->wait_event_info;
+	TimestampTz wait_start = (TimestampTz) pg_atomic_read_u64(&process->waitStart);
+	const PgBackendStatus *status = WaitsToBegin(wait_event) ? FindActivity(pid) : NULL;
+	Record *record;
+	const char *query;
+	Row *top;
+	Row *waiting;
+
+	if (status == NULL || status->st_state != STATE_RUNNING)
+		return (Sighting){FOUND_NO_STATEMENT};
+	if (!MaySeeRole(status->st_userid))
+		return (Sighting){FOUND_NO_RIGHTS};
+
+	/* Core does not say what encoding the text has, and may have cut it within a character. */
+	query = ImportText(status->st_activity_raw, PG_SQL_ASCII);
+	record = CreateRecord(CurrentMemoryContext);
+	top = AddRow(record, NULL, 0, ROW_STATEMENT, MakePassingLabel(query));
+	SetRemark(record, top, MakePassingLabel("from pg_stat_activity"));
+	waiting = AddRow(record, top, parsing_label.key, ROW_OTHER, MakePassingLabel(parsing_label.text));
+	record->summary.active = RowNumber(waiting);
+	record->summary.outcome = OUTCOME_RUNNING;
+	record->summary.began = status->st_activity_start_timestamp;
+	record->summary.elapsed_ns = (GetCurrentTimestamp() - record->summary.began) * ONE_MICROSECOND;
+	top->tally.self_ns =
+		wait_start != 0 ? Max(wait_start - record->summary.began, 0) * ONE_MICROSECOND : record->summary.elapsed_ns;
+	waiting->tally.self_ns = record->summary.elapsed_ns - top->tally.self_ns;
+	return (Sighting){FOUND_STATEMENT, record, wait_event, true};
+}
+
+static Sighting
+WatchStatement(int number, SlotSnapshot *snapshot)
+{
+	const Slot *slot = snapshot->slot;
+	Record *record;
+	bool is_blocked = IsLockWait(snapshot->wait_event);
+
+	if (slot->pid != MyProcPid && !(MaySeeRole(slot->session_role) && MaySeeRole(slot->items[0].facts.role)))
+		return (Sighting){FOUND_NO_RIGHTS};
+
+	record = RebuildRecord(snapshot);
+	if (snapshot->parallel_statement != NO_ROW)
+		is_blocked |= MergeWorkers(
+			record, snapshot->parallel_statement, (ParallelRun){number, slot->announced.run}, slot->announced.workers);
+	return (Sighting){FOUND_STATEMENT, record, snapshot->wait_event, is_blocked};
+}
+
+/* The process may exit at any point, and its PGPROC go to another. So whatever is shown carries the pid itself. */
+Sighting
+WatchBackend(int pid)
+{
+	PGPROC *process = BackendPidGetProc(pid);
+	SlotSnapshot snapshot;
+
+	if (process == NULL || NumberOfProcess(process) >= SharedElementCount())
+		return (Sighting){FOUND_NO_BACKEND};
+	if (pid != MyProcPid && !MaySeeRole(process->roleId))
+		return (Sighting){FOUND_NO_RIGHTS};
+	if (!TakeSlotSnapshot(NumberOfProcess(process), &snapshot))
+		return (Sighting){FOUND_NO_PAUSE};
+
+	if (snapshot.slot->is_open && snapshot.slot->pid == pid && snapshot.slot->item_count > 0)
+		return WatchStatement(NumberOfProcess(process), &snapshot);
+	return WatchUnseenStatement(pid, process);
+}
+
+char *
+ListBlockers(int pid)
+{
+	ArrayType *array = DatumGetArrayTypeP(DirectFunctionCall1(pg_blocking_pids, Int32GetDatum(pid)));
+	const int32 *blockers = (const int32 *) ARR_DATA_PTR(array);
+	List *pids = NIL;
+	StringInfoData text;
+
+	for (int i = 0; i < ArrayGetNItems(ARR_NDIM(array), ARR_DIMS(array)); i++)
+		pids = list_append_unique_int(pids, blockers[i]);
+	if (pids == NIL)
+		return NULL;
+
+	initStringInfo(&text);
+	for (int i = 0; i < Min(list_length(pids), MAX_LISTED_BLOCKERS); i++)
+	{
+		appendStringInfoString(&text, i > 0 ? ", " : "");
+		if (list_nth_int(pids, i) == 0)
+			appendStringInfoString(&text, "a prepared transaction");
+		else
+			appendStringInfo(&text, "%d", list_nth_int(pids, i));
+	}
+	if (list_length(pids) > MAX_LISTED_BLOCKERS)
+		appendStringInfo(&text, " and %d more", list_length(pids) - MAX_LISTED_BLOCKERS);
+	return text.data;
+}
