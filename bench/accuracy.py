@@ -7,14 +7,16 @@ have the node's function in them. It needs PostgreSQL 18 with its symbols.
 import json
 import re
 import subprocess
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from math import ceil
 from statistics import mean, median
+from typing import Iterator, Mapping
 
 from harness import Cluster, find, sandbox, total_ms
 
-from .method import PLAIN, Rounds, Table, Variant, auto_explained, explained, lengthen, progress, start
+from .method import CONTROL, PLAIN, Rounds, Table, Variant, auto_explained, explained, lengthen, progress, start
+from .ratios import Control, Interval
 from .workloads import repeated
 
 
@@ -56,15 +58,24 @@ VARIANTS = {
     "stock": explained("off"),
     "tsc": explained("tsc"),
     "auto, auto_explain": Variant({**auto_explained("auto").settings, **PLAN_AS_NOTICE}),
-    "auto, BUFFERS": explained("auto", buffers=True),
     "auto": explained("auto"),
 }
 
-# The plain query's seconds, the seconds to spend on each case, and the variants to spend them on.
-LENGTHS = {
-    "40 ms": (0.04, 12, list(VARIANTS)),
-    "1 s": (1, 20, ["auto, BUFFERS", "auto"]),
-    "10 s": (10, 12, ["auto"]),
+
+@dataclass(frozen=True)
+class Trial:
+    seconds: float  # of the plain query
+    busy_processes: int
+    runs: int  # of each case
+    variants: list[str]
+
+
+TRIALS = {
+    "40 ms": Trial(0.04, 0, 20, list(VARIANTS)),
+    "1 s": Trial(1, 0, 8, ["auto"]),
+    "10 s": Trial(10, 0, 4, ["auto"]),
+    "40 ms, beside four busy processes": Trial(0.04, 4, 20, ["auto"]),
+    "1 s, beside four busy processes": Trial(1, 4, 4, ["auto"]),
 }
 
 
@@ -100,23 +111,52 @@ def reported_share(cluster: Cluster, case: Case, variant: Variant, sql: str) -> 
     return 100 * total_ms(find(plan, case.node)) / total_ms(plan["Plan"])
 
 
-def summarize(shares: list[float], truth: float) -> str:
-    errors = sorted(abs(share - truth) for share in shares)
-    return f"{median(errors):.1f} / {errors[ceil(0.95 * len(errors)) - 1]:.1f}"
+def summarize(errors: list[float]) -> str:
+    return f"{median(errors):.1f} / {sorted(errors)[ceil(0.95 * len(errors)) - 1]:.1f}"
+
+
+@contextmanager
+def busy(count: int) -> Iterator[None]:
+    loop = ["timeout", "600", "sh", "-c", "while :; do :; done"]
+    loops = [subprocess.Popen(loop, start_new_session=True) for _ in range(count)]
+    try:
+        yield
+    finally:
+        for process in loops:
+            process.terminate()
+            process.wait()
+
+
+def run_trial(cluster: Cluster, trial: Trial, runs: int, truths: Mapping[str, float]) -> list[str]:
+    errors: dict[str, list[float]] = {name: [] for name in trial.variants}
+    for label, case in CASES.items():
+        with cluster.connect() as session:
+            sql = lengthen(session, case.query, trial.seconds)
+        with busy(trial.busy_processes):
+            for name in trial.variants * runs:
+                errors[name].append(abs(reported_share(cluster, case, VARIANTS[name], sql) - truths[label]))
+    return [str(len(errors["auto"])), *(summarize(errors[name]) if name in errors else "" for name in VARIANTS)]
 
 
 def accuracy(rounds: Rounds) -> Table:
     """error in a node's share of the time, in points: median, and 95th percentile (needs perf)"""
-    table = [["node", "true share", "length", "runs", *VARIANTS]]
+    table = [["query", "runs", *VARIANTS]]
     with start() as cluster:
-        for label, case in CASES.items():
-            progress(f"{label}: perf")
-            truth = mean(true_share(cluster, case) for _ in range(min(rounds.most, 4)))
-            for length, (target, budget, names) in LENGTHS.items():
-                with cluster.connect() as session:
-                    sql = lengthen(session, case.query, target)
-                runs = {name: partial(reported_share, cluster, case, VARIANTS[name], sql) for name in names}
-                shares = rounds.run(f"{label}, {length}", runs, budget, warm_up=False)
-                errors = [summarize(shares[name], truth) if name in shares else "" for name in VARIANTS]
-                table.append([label, f"{truth:.0f}%", length, str(len(shares["auto"])), *errors])
-    return table
+        progress("accuracy: perf")
+        halves = {
+            label: [mean(true_share(cluster, case) for _ in range(2)) for _ in "ab"] for label, case in CASES.items()
+        }
+        truths = {label: mean(shares) for label, shares in halves.items()}
+        for label, trial in TRIALS.items():
+            progress(f"accuracy: {label}")
+            table.append(
+                [label, *run_trial(cluster, trial, min(ceil(trial.runs * rounds.time_factor), rounds.most), truths)]
+            )
+
+    # Each half is as far from their mean as that is likely to be from the truth.
+    errors = [abs(first - second) / 2 for first, second in halves.values()]
+    rounds.controls.append(Control(Interval(median(errors), 0, max(errors)), 3, 0))
+    return [
+        *table,
+        [f"{CONTROL}: perf against itself", str(len(errors)), *[""] * (len(VARIANTS) - 1), summarize(errors)],
+    ]

@@ -2,46 +2,56 @@
 
 import re
 import subprocess
+import time
 from functools import partial
 from pathlib import Path
 from statistics import mean, median
+from typing import Callable
 
 from harness import Cluster, Session, as_server_user, find
 
 from . import workloads
-from .method import PLAIN, PROFILED, Result, Rounds, Table, Variant, auto_explained, fixed, progress, seconds, start
+from .method import CONTROL, PLAIN, PROFILED, Result, Rounds, Table, Variant, auto_explained, explained, progress
+from .method import seconds, start
+from .ratios import Control, Interval
+
+LOOKUPS_IN_FUNCTION = 20000
 
 
-def lookups(rounds: Rounds) -> Table:
-    """one-row lookups under auto_explain, against stock timing"""
-    variants = {
-        "stock": auto_explained("off"),
-        "stock (control)": auto_explained("off"),
-        **{mode: auto_explained(mode) for mode in ("tsc", "sampled", "auto")},
-        "stock, BUFFERS": auto_explained("off", buffers=True),
-        "auto, BUFFERS": auto_explained("auto", buffers=True),
-    }
+def short_statements(rounds: Rounds) -> Table:
+    """one-row lookups: profiled, timed by auto_explain, and in a function under EXPLAIN ANALYZE"""
+
+    def from_client(session: Session, variant: Variant, count: int, pause: float) -> float:
+        variant.apply(session)
+        times = []
+        for _ in range(count):
+            if pause:
+                time.sleep(pause)
+            times.append(seconds(session, "EXECUTE lookup"))
+        return median(times)
+
+    def in_function(session: Session, variant: Variant) -> float:
+        return variant.time(session, "SELECT pg_temp.lookups()") / LOOKUPS_IN_FUNCTION
+
+    table = [["one-row lookups", "stock's µs each", CONTROL, "ours, against stock"]]
     with start() as cluster, cluster.connect() as session:
+        body = workloads.lookup_body(LOOKUPS_IN_FUNCTION)
+        session.run(f"CREATE FUNCTION pg_temp.lookups() RETURNS void LANGUAGE plpgsql AS $$ {body} $$")
         session.run(f"PREPARE lookup AS {workloads.LOOKUP}")
-
-        def from_client(variant: Variant) -> float:
-            variant.apply(session)
-            return median(seconds(session, "EXECUTE lookup") for _ in range(50))
-
-        def in_loop(variant: Variant) -> float:
-            return variant.time(session, workloads.lookup_loop(1000)) / 1000
-
-        results = [
-            Result(rounds.run("lookups", {name: partial(run, variant) for name, variant in variants.items()}, 11))
-            for run in (from_client, in_loop)
-        ]
-
-    table = [["variant", "from a client, µs", "ratio", "in a PL/pgSQL loop, µs", "ratio"]]
-    for name in variants:
-        stock = "stock, BUFFERS" if "BUFFERS" in name else "stock"
-        table.append([name])
-        for result in results:
-            table[-1] += [f"{1000 * result.ms(name):.2f}", f"{result.slowdown(name, stock):.3f}"]
+        back_to_back = partial(from_client, session, count=200, pause=0)
+        apart = partial(from_client, session, count=5, pause=0.01)
+        looped = partial(in_function, session)
+        cases: dict[str, tuple[Callable[[Variant], float], Variant, Variant]] = {
+            "from a client, under auto_explain": (back_to_back, auto_explained("off"), auto_explained("auto")),
+            "in a function, under auto_explain": (looped, auto_explained("off"), auto_explained("auto")),
+            "in a function, under EXPLAIN ANALYZE": (looped, explained("off"), explained("auto")),
+            "from a client, `profile = all`": (back_to_back, PLAIN, PROFILED),
+            "the same, 10 ms apart": (apart, PLAIN, PROFILED),
+        }
+        for label, (run, stock, ours) in cases.items():
+            runs = {"plain": partial(run, stock), CONTROL: partial(run, stock), "ours": partial(run, ours)}
+            result = rounds.controlled(Result(rounds.run(label, runs, 45 if "apart" in label else 15)), 0.03)
+            table.append([label, f"{1000 * result.ms():.1f}", *result.cells(CONTROL, "ours")])
     return table
 
 
@@ -71,46 +81,65 @@ def cursor(rounds: Rounds) -> Table:
         result = Result(rounds.run("cursor", runs, 3))
 
     return [["partitions", *variants]] + [
-        [f"{count:,}", *fixed((1000 * result.ms(f"{count} {name}") for name in variants), 1)]
+        [f"{count:,}", *(format(1000 * result.ms(f"{count} {name}"), ".1f") for name in variants)]
         for count in workloads.PARTITION_COUNTS
     ]
 
 
-def count_instructions(data: Path, libraries: str, script: str, *options: str) -> int:
-    """Runs statements, one a line, in a single-user server under callgrind."""
-    valgrind = ["valgrind", "--tool=callgrind", "--callgrind-out-file=/dev/null", *options]
+def count_instructions(data: Path, libraries: str, script: str) -> int:
+    """Runs statements, one a line, in a single-user server under callgrind, and counts its main thread.
+
+    What is done once a millisecond would count a hundredfold there, and is left out. So is reading the input, which
+    takes a lock for each character once a process has had a thread.
+    """
+    output = data / "callgrind.out"
+    left_out = [f"--toggle-collect={function}*" for function in ("LookAround", "CheckCounter", "getc")]
+    valgrind = ["valgrind", "--tool=callgrind", "--separate-threads=yes", "--fair-sched=yes", *left_out]
+    valgrind += ["--collect-atstart=yes", f"--callgrind-out-file={output}"]
     server = ["postgres", "--single", "-D", str(data), "-c", f"shared_preload_libraries={libraries}"]
     server += ["-c", "session_preload_libraries=", "postgres"]
     log = subprocess.run(as_server_user(valgrind + server), input=script, text=True, capture_output=True).stderr
-    collected = re.search(r"Collected : (\d+)", log)
-    if not collected or "ERROR" in log:
+    totals = re.search(r"^totals: (\d+)", Path(f"{output}-01").read_text(), re.M)
+    if not totals or "ERROR" in log:
         raise RuntimeError(log)
-    return int(collected[1])
+    return int(totals[1])
 
 
-def instructions(_rounds: Rounds) -> Table:
-    """instructions of a lookup, and of attaching to large plans (needs valgrind)"""
-    with start() as tables, start(data=workloads.PARTITIONS) as partitions:
-        pass  # a single-user server needs them stopped
+def instructions(rounds: Rounds) -> Table:
+    """the instructions that the library adds to a lookup (needs valgrind)"""
+    with start() as tables:
+        pass  # a single-user server needs it stopped
 
-    def per_lookup(libraries: str, setup: str = "") -> float:
-        progress("instructions: lookups")
-        setup += f"PREPARE lookup AS {workloads.LOOKUP}\n"
-        few, many = (count_instructions(tables.data, libraries, setup + "EXECUTE lookup\n" * n) for n in (1000, 3000))
-        return (many - few) / 2000
+    def each(libraries: str, script: Callable[[int], str]) -> float:
+        progress("instructions")
+        few, many = (count_instructions(tables.data, libraries, script(count)) for count in (3000, 6000))
+        return (many - few) / 3000
 
-    stock = per_lookup("")
-    added = {
-        "added by the library, neither timed nor profiled": per_lookup("pg_tsc_instr") - stock,
-        "added by profile = all": per_lookup("pg_tsc_instr", "SET pg_tsc_instr.profile = 'all'\n") - stock,
+    def prepared(setting: str, column: str = "grp") -> Callable[[int], str]:
+        lookup = workloads.LOOKUP.replace("grp", column)
+        function = "CREATE FUNCTION pg_temp.f(int) RETURNS int LANGUAGE sql SECURITY DEFINER AS 'SELECT $1'"
+        return lambda count: f"SET {setting}\n{function}\nPREPARE lookup AS {lookup}\n" + "EXECUTE lookup\n" * count
+
+    def looped(count: int) -> str:
+        settings = "SET pg_tsc_instr.profile = 'all'; SET pg_tsc_instr.mode = sampled"
+        return f"{settings}; SET pg_tsc_instr.sample_interval = 20\n{workloads.lookup_loop(5 * count)}\n"
+
+    default = "pg_tsc_instr.profile = explain"
+    cases = {
+        CONTROL: ("", prepared(default), 1),
+        "prepared, neither timed nor profiled": ("pg_tsc_instr", prepared(default), 1),
+        "the same, calling a SECURITY DEFINER function": ("pg_tsc_instr", prepared(default, "pg_temp.f(grp)"), 1),
+        "prepared, `profile = all`": ("pg_tsc_instr", prepared("pg_tsc_instr.profile = 'all'"), 1),
+        "hot in a profiled PL/pgSQL loop": ("pg_tsc_instr", looped, 5),
     }
-    counts = {"a prepared lookup, without the library": stock, **added}
-    for n in workloads.PARTITION_COUNTS:
-        progress(f"instructions: {n} partitions")
-        counts[f"attaching to a plan of {n:,} partitions, under EXPLAIN ANALYZE"] = count_instructions(
-            partitions.data, "pg_tsc_instr", f"EXPLAIN ANALYZE TABLE parts{n}\n", "--toggle-collect=AttachWrappers"
-        )
-    return [["work", "instructions"], *([work, f"{count:,.0f}"] for work, count in counts.items())]
+    table = [["a lookup", "without the library", "added"]]
+    for label, (libraries, script, lookups) in cases.items():
+        stock = each("", script) / lookups
+        added = each(libraries, script) / lookups - stock
+        table.append([label, f"{stock:,.0f}", f"{round(added):,}"])
+        if label == CONTROL:
+            rounds.controls.append(Control(Interval(added, added, added), 20, 0))
+    return table
 
 
 def first_query(cluster: Cluster, load: str, mode: str) -> float:

@@ -6,13 +6,17 @@ import time
 from dataclasses import dataclass, field
 from functools import partial
 from statistics import median
-from typing import Callable, Iterable, Mapping, Sequence
+from typing import Callable, Mapping
 
 from harness import AUTO_EXPLAIN, Cluster, Session, sandbox
 
 from . import workloads
+from .ratios import Control, Interval, ratio
 
 Table = list[list[str]]
+
+# The baseline, run a second time.
+CONTROL = "control"
 
 SETTINGS = [
     "shared_buffers = 512MB",
@@ -87,10 +91,6 @@ def lengthen(session: Session, query: str, target: float) -> str:
     return workloads.repeated(query, max(round(target / once), 1))
 
 
-def median_ratio(values: Sequence[float], baseline: Sequence[float]) -> float:
-    return median(value / base for value, base in zip(values, baseline))
-
-
 @dataclass
 class Result:
     """The seconds of each variant in each round. One of them is "plain"."""
@@ -100,21 +100,21 @@ class Result:
     def ms(self, name: str = "plain") -> float:
         return 1000 * median(self.times[name])
 
-    def slowdown(self, name: str, baseline: str = "plain") -> float:
-        return median_ratio(self.times[name], self.times[baseline])
+    def slowdown(self, name: str, baseline: str = "plain") -> Interval:
+        return ratio(self.times[name], self.times[baseline])
 
-    def left(self, name: str, stock: str) -> float:
-        """The share of stock's overhead that a variant leaves."""
-        return (self.slowdown(name) - 1) / (self.slowdown(stock) - 1)
+    def cells(self, *names: str) -> list[str]:
+        return [str(self.slowdown(name)) if name in self.times else "" for name in names]
 
 
 @dataclass
 class Rounds:
-    """Runs a suite's measurements, each for as many rounds as fit its time, and remembers how many that was."""
+    """Runs a suite's measurements, each for as many rounds as fit its time, and keeps their controls."""
 
     most: int
     time_factor: float
     counts: list[int] = field(default_factory=list)
+    controls: list[Control] = field(default_factory=list)
 
     def run(
         self, label: str, runs: Mapping[str, Callable[[], float]], budget: float, warm_up: bool = True
@@ -137,12 +137,15 @@ class Rounds:
         self.counts.append(count)
         return results
 
-    def compare(self, session: Session, label: str, sql: str, variants: Mapping[str, Variant], budget: float) -> Result:
+    def controlled(self, result: Result, tolerance: float) -> Result:
+        self.controls.append(Control(result.slowdown(CONTROL), tolerance))
+        return result
+
+    def compare(
+        self, session: Session, label: str, sql: str, variants: Mapping[str, Variant], budget: float, tolerance: float
+    ) -> Result:
         """Times variants of a query against the plain one. A long query warms up on that alone."""
-        is_short = PLAIN.time(session, sql) < 0.5
-        runs = {name: partial(variant.time, session, sql) for name, variant in {"plain": PLAIN, **variants}.items()}
-        return Result(self.run(label, runs, budget, warm_up=is_short))
-
-
-def fixed(values: Iterable[float], digits: int = 2) -> list[str]:
-    return [f"{value:.{digits}f}" for value in values]
+        is_short = min(PLAIN.time(session, sql) for _ in range(2)) < 0.5
+        everything = {"plain": PLAIN, CONTROL: PLAIN, **variants}
+        runs = {name: partial(variant.time, session, sql) for name, variant in everything.items()}
+        return self.controlled(Result(self.run(label, runs, budget, warm_up=is_short)), tolerance)

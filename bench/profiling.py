@@ -13,7 +13,8 @@ from typing import Sequence
 from harness import Cluster, Session
 
 from . import workloads
-from .method import PLAIN, PROFILED, Result, Rounds, Table, Variant, auto_explained, fixed, median_ratio, seconds, start
+from .method import CONTROL, PLAIN, PROFILED, Result, Rounds, Table, Variant, auto_explained, seconds, start
+from .ratios import ratio
 
 WATCH_INTERVAL = 0.1
 
@@ -56,7 +57,7 @@ class Watcher:
 
 def profile(rounds: Rounds) -> Table:
     """slowdowns of profile = all, unwatched and watched ten times a second"""
-    variants = {"plain": PLAIN, "control": PLAIN, "stock auto_explain": auto_explained("off")}
+    variants = {"plain": PLAIN, CONTROL: PLAIN, "stock auto_explain": auto_explained("off")}
     variants["profile = all"] = PROFILED
     names = [*list(variants)[1:], "watched"]
     table = [["work", "plain ms", *names]]
@@ -66,8 +67,8 @@ def profile(rounds: Rounds) -> Table:
         for label, statements in WORK.items():
             runs = {name: partial(run_all, session, variant, statements) for name, variant in variants.items()}
             runs["watched"] = partial(watcher.run_watched, session, statements)
-            result = Result(rounds.run(label, runs, 18))
-            table.append([label, f"{result.ms():.0f}", *fixed(map(result.slowdown, names))])
+            result = rounds.controlled(Result(rounds.run(label, runs, 30)), 0.05)
+            table.append([label, f"{result.ms():.0f}", *result.cells(*names)])
     if watcher.rows == 0:
         raise RuntimeError("the watcher was never shown a profile")
     return table
@@ -89,10 +90,10 @@ def select_only_tps(cluster: Cluster, variant: Variant) -> float:
 
 def pgbench(rounds: Rounds) -> Table:
     """pgbench's select-only throughput, with and without profile = all"""
-    variants = {"mode = off": PLAIN, "default settings": Variant({}), "profile = all": PROFILED}
+    variants = {"plain": PLAIN, CONTROL: PLAIN, "default settings": Variant({}), "profile = all": PROFILED}
     with start("session_preload_libraries = ''") as cluster:
         run_pgbench(cluster, PLAIN, "--initialize", "--scale=5")
         runs = {name: partial(select_only_tps, cluster, variant) for name, variant in variants.items()}
-        tps = rounds.run("pgbench", runs, 16)
-    rows = [[name, f"{median(tps[name]):,.0f}", f"{median_ratio(tps[name], tps['mode = off']):.3f}"] for name in tps]
+        tps = rounds.controlled(Result(rounds.run("pgbench", runs, 60)), 0.03).times
+    rows = [[name, f"{median(tps[name]):,.0f}", str(ratio(tps[name], tps["plain"]))] for name in tps]
     return [["variant", "transactions a second", "ratio"], *rows]

@@ -54,10 +54,9 @@ def markdown(table: Table) -> str:
 
 def chart(overhead: Table) -> str:
     """Draws the slowdown column of the overhead suite."""
-    slowdown = {row[0]: float(row[1]) for row in overhead[1:]}
+    slowdown = {row[0]: float(row[1].split()[0]) for row in overhead[1:]}
     bars = {
         "stock": slowdown["stock"],
-        "stock, TIMING OFF": slowdown["stock, TIMING OFF"],
         "tsc (exact)": slowdown["tsc"],
         "auto (the default)": slowdown["auto"],
         "auto, auto_explain": slowdown["auto, auto_explain"],

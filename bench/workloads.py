@@ -105,5 +105,9 @@ PARALLEL_JOIN = "SELECT count(*) FROM big b JOIN half h ON h.key = b.key % 20000
 LOOKUP = "SELECT grp FROM dim WHERE id = 7"
 
 
+def lookup_body(times: int) -> str:
+    return f"BEGIN FOR i IN 1..{times} LOOP PERFORM grp FROM dim WHERE id = i % 1000; END LOOP; END"
+
+
 def lookup_loop(times: int) -> str:
-    return f"DO $$ BEGIN FOR i IN 1..{times} LOOP PERFORM grp FROM dim WHERE id = i % 1000; END LOOP; END $$"
+    return f"DO $$ {lookup_body(times)} $$"

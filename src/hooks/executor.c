@@ -10,6 +10,7 @@
 #include "postgres.h"
 
 #include "access/parallel.h"
+#include "utils/memutils.h"
 
 #include "hooks/guard.h"
 #include "hooks/hooks.h"
@@ -21,6 +22,11 @@
 
 QueryStats query_stats;
 int followed_queries;
+
+/* In the query's own memory, our state would cost many a short one a further block from malloc. */
+#define MAX_SPARE_QUERIES 4
+static ProfiledQuery *spare_queries[MAX_SPARE_QUERIES];
+static int spare_count;
 
 /* Runs when the query's memory goes, also after an error or in an abort. */
 static void
@@ -36,6 +42,10 @@ ForgetQuery(void *argument)
 		EndStatement(query->own_record, false);
 		HoldRecord(&query->own_record, NULL);
 	}
+	if (spare_count < MAX_SPARE_QUERIES)
+		spare_queries[spare_count++] = query;
+	else
+		pfree(query);
 }
 
 static inline ProfiledQuery *
@@ -49,7 +59,8 @@ static ProfiledQuery *
 FollowQuery(QueryDesc *desc, bool is_profiled, bool is_explained)
 {
 	MemoryContext context = desc->estate->es_query_cxt;
-	ProfiledQuery *query = MemoryContextAlloc(context, sizeof(ProfiledQuery));
+	ProfiledQuery *query =
+		spare_count > 0 ? spare_queries[--spare_count] : MemoryContextAlloc(TopMemoryContext, sizeof(*query));
 
 	ZeroWords(query, offsetof(ProfiledQuery, on_free));
 	InitTimedQuery(&query->timed, desc, timing_mode, is_profiled);
@@ -69,11 +80,21 @@ IsExplained(const QueryDesc *desc)
 	return carrier.explains_times && IsCarried(desc->sourceText);
 }
 
+/* Where core's clock is quick, its four reads for a lookup cost less than our taking over. */
+static inline bool
+IsBestLeftToCore(const QueryDesc *desc)
+{
+	const PlannedStmt *stmt = desc->plannedstmt;
+
+	return (IsA(stmt->planTree, IndexScan) || IsA(stmt->planTree, IndexOnlyScan)) && stmt->planTree->plan_rows <= 1 &&
+		stmt->subplans == NIL && timing_mode == MODE_AUTO && !IsExplained(desc) && !IsSlowClock(MODE_SYSTEM);
+}
+
 /* For a query that is not profiled. Looks at the options after the other hooks, because auto_explain adds to them. */
 void
 NoteInstrumentedQuery(QueryDesc *desc, int eflags)
 {
-	if (desc->estate->es_instrument && !(eflags & EXEC_FLAG_EXPLAIN_ONLY) &&
+	if (desc->estate->es_instrument && !(eflags & EXEC_FLAG_EXPLAIN_ONLY) && !IsBestLeftToCore(desc) &&
 		(timing_mode != MODE_OFF || desc->plannedstmt->parallelModeNeeded || IsParallelWorker()))
 		FollowQuery(desc, false, IsExplained(desc));
 }
@@ -277,6 +298,19 @@ CountQuery(const TimedQuery *query)
 		(QueryStats){query_stats.count + 1, is_sampled ? MODE_SAMPLED : query->clock, query->samples, why_exact};
 }
 
+static pg_noinline void
+ReportOnQuery(const ProfiledQuery *query)
+{
+	const TimedQuery *timed = &query->timed;
+
+	if (timed->is_spoiled)
+		ReportSpoiledQuery(timed);
+	if (timed->is_explained && timed->is_estimated && !IsParallelWorker())
+		ReportEstimates(timed);
+	if (query->own_record)
+		EndOwnStatement(query);
+}
+
 void
 FinishQuery(QueryDesc *desc, ExecutorFinish_hook_type next)
 {
@@ -297,12 +331,8 @@ FinishQuery(QueryDesc *desc, ExecutorFinish_hook_type next)
 
 	if (!timed->is_reader)
 		CountQuery(timed);
-	if (unlikely(timed->is_spoiled))
-		ReportSpoiledQuery(timed);
-	if (timed->is_explained && timed->is_estimated && !IsParallelWorker())
-		ReportEstimates(timed);
-	if (query->own_record)
-		EndOwnStatement(query);
+	if (timed->is_spoiled || timed->is_explained || query->own_record)
+		ReportOnQuery(query);
 }
 
 static pg_noinline void

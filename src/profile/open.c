@@ -93,9 +93,12 @@ NoteCall(const Tally *tally)
 
 	if (tally->stand_in || tally->row == NO_ROW)
 		return;
-	if (!caller->tally.stand_in && caller->facts.kind == ROW_NODE)
-		row->facts.caller = RowNumber(caller);
 	ShowRow(open_record, row);
+	if (caller->tally.row != row->facts.caller && !caller->tally.stand_in && caller->facts.kind == ROW_NODE)
+	{
+		row->facts.caller = caller->tally.row;
+		ShowCaller(row);
+	}
 }
 
 static void
@@ -146,7 +149,7 @@ CloseRecord(int64 ns)
 
 static const Observer record_observer = {AddWaits, LookAtRecord, NoteCall, NoteSpoiled, CloseRecord};
 
-static Frame *
+static pg_noinline Frame *
 OpenRecord(Record *record, Row *row, TimedQuery *query, TimingMode mode)
 {
 	Frame *frame = AnchorFrame(&row->tally, GetInnermostTally(), query, mode);

@@ -23,6 +23,8 @@
 /* One such part of a slot is kept for guests, and a refresh leaves another for new rows. */
 #define SLOT_PARTS 8
 
+int32 complete_count;
+
 static Slot *my_slot;
 static uint32 sorted_free_end; /* without the guests */
 static uint64 shown_serial;	   /* of the record that the slot holds */
@@ -81,8 +83,10 @@ EmptySlot(void)
 
 /* Says that all the items so far are regular ones. */
 static void
-KeepItems(void)
+KeepItems(int32 row_count)
 {
+	complete_count = my_slot->item_count == row_count ? row_count : -1;
+	my_slot->row_count = row_count;
 	my_slot->sorted_count = my_slot->item_count;
 	sorted_free_end = my_slot->free_end;
 }
@@ -118,9 +122,9 @@ TakeSlot(void)
 }
 
 static inline uint32
-FreeBytes(void)
+FreeBytes(const Slot *slot)
 {
-	return my_slot->free_end - offsetof(Slot, items) - my_slot->item_count * sizeof(SlotItem);
+	return slot->free_end - offsetof(Slot, items) - slot->item_count * sizeof(SlotItem);
 }
 
 /* A row's shown_at may be left from earlier contents, so the item has to agree. */
@@ -129,7 +133,7 @@ FindItem(const Row *row)
 {
 	int32 at = row->shown_at;
 
-	return at < my_slot->item_count && my_slot->items[at].number == RowNumber(row) ? &my_slot->items[at] : NULL;
+	return at < my_slot->item_count && my_slot->items[at].number == row->tally.row ? &my_slot->items[at] : NULL;
 }
 
 static inline bool
@@ -151,28 +155,27 @@ MeasureItem(const Row *row)
 	return bytes;
 }
 
-/* Returns the offset of the copy. */
-static inline uint32
-PushBytes(const void *bytes, uint32 length)
+/* Copies to just before "end", and returns where the copy begins. */
+static inline char *
+PushBytes(char *end, const void *bytes, uint32 length)
 {
-	my_slot->free_end -= length;
-	memcpy((char *) my_slot + my_slot->free_end, bytes, length);
-	return my_slot->free_end;
+	return memcpy(end - length, bytes, length);
 }
 
-static inline uint32
-PushLabel(const Label *label)
+static inline char *
+PushLabel(char *end, const Label *label)
 {
 	if (likely(label->length <= MAX_SHOWN_TEXT))
-		return PushBytes(label->text, label->length + 1);
-	PushBytes(ELLIPSIS, sizeof(ELLIPSIS));
-	return PushBytes(label->text, pg_mbcliplen(label->text, label->length, MAX_SHOWN_TEXT - ELLIPSIS_LENGTH));
+		return PushBytes(end, label->text, label->length + 1);
+	end = PushBytes(end, ELLIPSIS, sizeof(ELLIPSIS));
+	return PushBytes(end, label->text, pg_mbcliplen(label->text, label->length, MAX_SHOWN_TEXT - ELLIPSIS_LENGTH));
 }
 
-static SlotItem *
-AddItem(Row *row)
+static pg_attribute_always_inline SlotItem *
+AddItem(Slot *slot, Row *row)
 {
-	SlotItem *item = &my_slot->items[my_slot->item_count];
+	SlotItem *item = &slot->items[row->shown_at = slot->item_count++];
+	char *end = PushLabel((char *) slot + slot->free_end, row->label);
 
 	item->facts = row->facts;
 	item->self_ns = row->tally.self_ns;
@@ -183,32 +186,35 @@ AddItem(Row *row)
 	item->variance = unlikely(row->tally.is_estimated) ? VarianceSoFar(&row->tally) : row->tally.variance;
 	item->planned_rows = PlannedRows(row);
 	item->processes = row->tally.processes;
-	item->number = RowNumber(row);
-	item->label = PushLabel(row->label);
-	item->remark = row->remark ? PushLabel(row->remark) : 0;
+	item->number = row->tally.row;
+	item->label = end - (char *) slot;
+	item->remark = unlikely(row->remark) ? (end = PushLabel(end, row->remark)) - (char *) slot : 0;
 	item->wait_count = 0;
-	for (const Wait *wait = row->waits; wait; wait = wait->next, item->wait_count++)
-		item->waits = PushBytes(&(SlotWait){wait->event, wait->ns}, sizeof(SlotWait));
-	row->shown_at = my_slot->item_count++;
+	for (const Wait *wait = row->waits; unlikely(wait); wait = wait->next, item->wait_count++)
+		end = PushBytes(end, &(SlotWait){wait->event, wait->ns}, sizeof(SlotWait));
+	item->waits = slot->free_end = end - (char *) slot;
 	return item;
 }
 
 static void
 AddNewItems(Record *record)
 {
+	Slot *slot = my_slot;
+	uint32 reserve = SlotSize() / SLOT_PARTS;
+	int32 count = record->count;
+
 	DropGuests();
-	for (int32 number = my_slot->row_count; number < record->count; number++)
+	for (int32 number = slot->row_count; number < count; number++)
 	{
 		Row *row = record->rows[number];
 
-		if (MeasureItem(row) + SlotSize() / SLOT_PARTS > FreeBytes())
+		if (MeasureItem(row) + reserve > FreeBytes(slot))
 			break;
-		if (HasPlaceFor(record, row))
-			AddItem(row);
+		if (likely(slot->item_count == number) || HasPlaceFor(record, row))
+			AddItem(slot, row);
 	}
-	KeepItems();
-	my_slot->row_count = record->count;
-	my_slot->summary.has_several_roles = record->summary.has_several_roles;
+	KeepItems(count);
+	slot->summary.has_several_roles = record->summary.has_several_roles;
 }
 
 static inline bool
@@ -268,36 +274,37 @@ AddGuest(Record *record, Row *row)
 	if (FindItem(row))
 		return true;
 	if (row->facts.parent == NO_ROW || !AddGuest(record, record->rows[row->facts.parent]) ||
-		MeasureItem(row) > FreeBytes())
+		MeasureItem(row) > FreeBytes(my_slot))
 		return false;
-	item = AddItem(row);
+	item = AddItem(my_slot, row);
 	item->self_ns = item->workers_ns = item->seen_ns = item->wait_count = 0;
 	item->variance = 0;
 	return true;
 }
 
-static pg_noinline void
-ShowMissingRow(Record *record, Row *row)
+pg_noinline void
+ShowRowSlowly(Record *record, Row *row)
 {
-	Assert(record->serial == shown_serial);
-	BeginChange();
-	AddNewItems(record);
-	AddGuest(record, row);
-	EndChange();
+	if (my_slot == NULL)
+		complete_count = record->count;
+	else if (my_slot->row_count != record->count || !FindItem(row))
+	{
+		Assert(record->serial == shown_serial);
+		BeginChange();
+		AddNewItems(record);
+		if (!HoldsAllRows())
+			AddGuest(record, row);
+		EndChange();
+	}
 }
 
 void
-ShowRow(Record *record, Row *row)
+ShowCaller(const Row *row)
 {
-	SlotItem *item;
+	SlotItem *item = my_slot ? FindItem(row) : NULL;
 
-	if (my_slot == NULL)
-		return;
-	item = FindItem(row);
 	if (item)
 		STORE(item->facts.caller, row->facts.caller);
-	if (unlikely(item == NULL || my_slot->row_count != record->count))
-		ShowMissingRow(record, row);
 }
 
 static uint8
@@ -370,14 +377,13 @@ RefreshSlot(Record *record, int32 active)
 		my_slot->summary.elapsed_ns += Max(row->tally.self_ns, 0);
 		if (ranks[i] >= lowest && bytes <= room && HasPlaceFor(record, row))
 		{
-			AddItem(row);
+			AddItem(my_slot, row);
 			room -= bytes;
 		}
 		else
 			my_slot->left_out_ns += Max(row->tally.self_ns, 0);
 	}
-	KeepItems();
-	my_slot->row_count = record->count;
+	KeepItems(record->count);
 	EndChange();
 
 	shown_elapsed_ns = my_slot->summary.elapsed_ns;

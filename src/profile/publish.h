@@ -19,8 +19,18 @@ extern bool OpenSlot(Record *record, CpuReading cpu);
 extern void CloseSlot(void);
 extern bool SlotIsOpen(void);
 
-/* Adds the new rows as far as they fit, and in any case this one, which is about to run, with its caller. */
-extern void ShowRow(Record *record, Row *row);
+/* While the open record has this many rows, nothing is missing from the slot. */
+extern int32 complete_count __attribute__((visibility("hidden")));
+extern void ShowRowSlowly(Record *record, Row *row);
+extern void ShowCaller(const Row *row);
+
+/* Adds the new rows as far as they fit, and in any case this one, which is about to run. */
+static inline void
+ShowRow(Record *record, Row *row)
+{
+	if (unlikely(record->count != complete_count))
+		ShowRowSlowly(record, row);
+}
 
 /* Replaces the slot's contents. Keeps the active row's callers and the costliest others, and leaves room for new ones.
  */

@@ -242,6 +242,7 @@ Row *
 PlaceRun(ProfiledQuery *query, bool at_finish, Place *place)
 {
 	Label *delivery;
+	Row *root;
 
 	*place = (Place){open_record, FindCallerRow(), query->statement};
 	if (open_record ? place->caller == NULL : !ProfilingIsOn())
@@ -255,7 +256,10 @@ PlaceRun(ProfiledQuery *query, bool at_finish, Place *place)
 		GiveTallies(query, place->record);
 	query->timed.statement = at_finish ? NULL : &place->statement->tally;
 	delivery = at_finish ? NULL : DeliveryLabel(query->timed.desc);
-	return delivery ? EnsureRow(place->record, place->statement, ROW_OTHER, delivery) : place->statement;
+	root = delivery ? EnsureRow(place->record, place->statement, ROW_OTHER, delivery) : place->statement;
+
+	/* The overflow row must not call a node that has a row, which may call it in turn. */
+	return root == place->record->overflow ? place->statement : root;
 }
 
 /* For a timed run that is not profiled. Returns its root. If a record is open, all its time stays with its caller

@@ -28,7 +28,7 @@ ClearRecord(Record *record)
 	if (!record->context->isReset)
 		MemoryContextReset(record->context);
 
-	memset(record, 0, offsetof(Record, context));
+	ZeroWords(record, offsetof(Record, context));
 	record->summary.active = NO_ROW;
 	record->serial = ++last_serial;
 	record->rows = record->first_pointers;

@@ -37,6 +37,7 @@ typedef struct Round
 	int64 period_ns; /* of the rounds before it */
 	int looks;
 	bool is_crowded;
+	bool was_rung; /* so its time is a statement's choice, and not fit for a look */
 } Round;
 
 int64
@@ -162,7 +163,7 @@ VisitTargets(const Sampler *sampler, Round *round)
 		shortest = Min(shortest, period);
 		if (period == NO_PERIOD)
 			CloseLedger(&target->ledger);
-		else if (round->now - target->looked_at >= period - Min(round->period_ns, period) / 2)
+		else if (!round->was_rung && round->now - target->looked_at >= period - Min(round->period_ns, period) / 2)
 		{
 			if (target->request % 2 != 0)
 				Look(target, round, period);
@@ -189,12 +190,12 @@ AnnouncePeriod(const Sampler *sampler, const Round *round, int64 period)
 	return period;
 }
 
-/* Returns the period, give or take a quarter. The generator is Knuth's MMIX, whose high bits are the good ones. */
+/* Knuth's MMIX generator, whose high bits are the good ones. */
 static int64
-Jitter(int64 period, uint64 *state)
+RandomUpTo(int64 limit, uint64 *state)
 {
 	*state = *state * UINT64CONST(6364136223846793005) + UINT64CONST(1442695040888963407);
-	return period - period / 4 + (int64) ((*state >> 24) % (uint64) (period / 2 + 1));
+	return (int64) ((*state >> 24) % (uint64) (limit + 1));
 }
 
 /* Returns whether the alarm rang. */
@@ -216,18 +217,20 @@ RunRounds(const Sampler *sampler, Crowding *crowding)
 	int64 due = ReadSystemClock();
 	uint64 random_state = (uint64) due;
 	int64 mean_work_ns = 0;
+	bool was_rung = true;
 	uint32 rings;
 
 	while ((rings = __atomic_load_n(&alarm->rings, __ATOMIC_ACQUIRE)) & ALARM_OPEN)
 	{
 		int64 pause;
 
-		round = (Round){ReadSystemClock(), round.period_ns, 0, IsCrowded(crowding)};
+		round = (Round){ReadSystemClock(), round.period_ns, 0, IsCrowded(crowding), was_rung};
 		round.period_ns = AnnouncePeriod(sampler, &round, VisitTargets(sampler, &round));
 		if (round.period_ns == NO_PERIOD)
 		{
 			/* Whoever asks from now on rings, and so finds out if we have gone. */
-			if (!SleepUntil(alarm, rings, round.now + IDLE_NS) && sampler->is_guest)
+			was_rung = SleepUntil(alarm, rings, round.now + IDLE_NS);
+			if (!was_rung && sampler->is_guest)
 				__atomic_compare_exchange_n(&alarm->rings, &rings, 0, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST);
 			continue;
 		}
@@ -235,9 +238,10 @@ RunRounds(const Sampler *sampler, Crowding *crowding)
 		/* Time off the CPU must not pass for work, so one round cannot count for much. */
 		mean_work_ns += (Min(ReadSystemClock() - round.now, 2 * mean_work_ns + ONE_MICROSECOND) - mean_work_ns) / 8;
 		NoteRound(crowding);
-		pause = Jitter(Max(round.period_ns, round.looks > 1 ? CORE_PARTS * mean_work_ns : 0), &random_state);
+		pause = Max(round.period_ns, round.looks > 1 ? CORE_PARTS * mean_work_ns : 0);
+		pause = was_rung ? RandomUpTo(pause, &random_state) : pause * 3 / 4 + RandomUpTo(pause / 2, &random_state);
 		due = (due <= round.now && round.now - due < pause / 2 ? due : round.now) + pause;
-		SleepUntil(alarm, rings, due);
+		was_rung = SleepUntil(alarm, rings, due);
 	}
 }
 

@@ -71,15 +71,18 @@ GrowTable(TimedQuery *query, uint32 id)
 /* Only a node's Instrumentation shows its loops. The query's flags stay as they are: other modules read much into them.
  */
 static inline void
-Instrument(const TimedQuery *query, PlanState *node)
+Instrument(TimedQuery *query, PlanState *node)
 {
-	node->instrument = Allocate(query, sizeof(Instrumentation));
-	ZeroWords(node->instrument, sizeof(Instrumentation));
-	InstrMarkAsync(node->instrument, node->async_capable);
+	int32 index = query->node_count;
+	Instrumentation *instr = index < INLINE_NODES ? &query->inline_instruments[index] : Allocate(query, sizeof(*instr));
+
+	ZeroWords(instr, sizeof(Instrumentation));
+	InstrMarkAsync(instr, node->async_capable);
+	node->instrument = instr;
 }
 
 /* Returns NULL, and leaves the node to core, if its id is of no use. */
-static inline TimedNode *
+static pg_attribute_always_inline TimedNode *
 AddNode(TimedQuery *query, PlanState *node)
 {
 	uint32 id = (uint32) node->plan->plan_node_id;
@@ -165,13 +168,32 @@ AttachWalker(PlanState *node, void *arg)
 	else if (parent)
 		parent->is_never_hot = true;
 
-	/* Most short statements have one node, and the walker takes a while to find that out. */
-	if (node->lefttree || node->initPlan || node->subPlan || !(IsA(node, IndexScanState) || IsA(node, ResultState)))
-		planstate_tree_walker(node, AttachWalker, context);
+	planstate_tree_walker(node, AttachWalker, context);
 	context->parent = parent;
 	if (timed && timed->is_wrapped)
 		WrapNode(query, timed);
 	return false;
+}
+
+/* Most short statements are one of these, for which a walk is a large part of our work. */
+static inline bool
+IsLoneNode(const PlanState *node)
+{
+	return (IsA(node, IndexScanState) || IsA(node, IndexOnlyScanState) || IsA(node, ResultState)) && !node->lefttree;
+}
+
+static inline void
+AttachLoneNode(TimedQuery *query, PlanState *node)
+{
+	TimedNode *timed = query->first = AddNode(query, node);
+
+	if (timed == NULL)
+		return;
+	timed->is_in_tree = true;
+	if (MayWrap(query, node))
+		WrapNode(query, timed);
+	else
+		LeaveToCore(query, timed);
 }
 
 /*
@@ -184,10 +206,16 @@ AttachNodes(TimedQuery *query)
 {
 	AttachContext context = {query, NULL, &query->first, true};
 	const List *subplans = query->desc->estate->es_subplanstates;
+	PlanState *top = query->desc->planstate;
 	const ListCell *lc;
 
 	query->by_id = memset(query->inline_by_id, 0, sizeof(query->inline_by_id));
 	query->id_limit = INLINE_NODES;
+	if (subplans == NIL && IsLoneNode(top))
+	{
+		AttachLoneNode(query, top);
+		return;
+	}
 	foreach (lc, subplans)
 	{
 		TimedNode *timed = lfirst(lc) ? AddNode(query, lfirst(lc)) : NULL;
@@ -195,7 +223,7 @@ AttachNodes(TimedQuery *query)
 		if (timed)
 			timed->is_on_demand = true;
 	}
-	AttachWalker(query->desc->planstate, &context);
+	AttachWalker(top, &context);
 	context.is_in_tree = false;
 	foreach (lc, subplans)
 		AttachWalker(lfirst(lc), &context);

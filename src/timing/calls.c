@@ -164,6 +164,15 @@ CallHot(PlanState *node, TimingMode clock, int usage, CopyFunction copy, Differs
 	return slot;
 }
 
+/* For a node that lends, which is worth sparing the way through CallSpecial: many a hash join does little per row. */
+static pg_attribute_always_inline TupleTableSlot *
+CallHotLending(PlanState *node, TimingMode clock, int usage, CopyFunction copy, DiffersFunction differs)
+{
+	if (unlikely(node->instrument == NULL || !InstrLoopHasBegun(node->instrument)))
+		return CallSpecial(node);
+	return CallHot(node, clock, usage, copy, differs);
+}
+
 #define DEFINE_WRAPPER(name, call, clock, usage, width, target) \
 	static target NO_STACK_PROTECTOR pg_attribute_aligned(64) TupleTableSlot *name(PlanState *node) \
 	{ \
@@ -187,6 +196,7 @@ DEFINE_WRAPPERS(CallTsc, CallExact, MODE_TSC)
 DEFINE_WRAPPERS(CallOrdered, CallExact, MODE_TSC_ORDERED)
 DEFINE_WRAPPERS(CallSystem, CallExact, MODE_SYSTEM)
 DEFINE_WRAPPERS(CallSampled, CallHot, MODE_SAMPLED)
+DEFINE_WRAPPERS(CallSampledLending, CallHotLending, MODE_SAMPLED)
 
 void
 ChooseWrappers(TimedQuery *query)
@@ -197,6 +207,7 @@ ChooseWrappers(TimedQuery *query)
 		[MODE_SYSTEM] = LIST_WRAPPERS(CallSystem),
 		[MODE_SAMPLED] = LIST_WRAPPERS(CallSampled),
 	};
+	static const ExecProcNodeMtd lending_wrappers[2][USAGES] = LIST_WRAPPERS(CallSampledLending);
 	int usage =
 		((query->options & INSTRUMENT_BUFFERS) ? USE_BUFFERS : 0) | ((query->options & INSTRUMENT_WAL) ? USE_WAL : 0);
 	int width = usage && HasWideVectors() ? 1 : 0;
@@ -206,5 +217,6 @@ ChooseWrappers(TimedQuery *query)
 	query->exact_wrapper = wrappers[query->clock][width][usage];
 	query->exact_wrapper_id = WRAPPER_ID(query->clock, usage);
 	query->hot_wrapper = wrappers[MODE_SAMPLED][width][usage];
+	query->hot_lending_wrapper = lending_wrappers[width][usage];
 	query->hot_wrapper_id = WRAPPER_ID(MODE_SAMPLED, usage);
 }

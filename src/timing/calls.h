@@ -7,7 +7,7 @@
 
 #include "timing/running.h"
 
-/* Sets the query's two wrappers, for the running clock and its instrumentation options. */
+/* Sets the query's wrappers, for the running clock and its instrumentation options. */
 extern void ChooseWrappers(TimedQuery *query);
 
 #endif

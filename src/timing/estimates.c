@@ -15,9 +15,8 @@
 #define HOT_CALLS 1000
 #define CALLS_BETWEEN_TRIES 64
 
-/* A slow clock makes exact timing dear and wrong, so that limit and the wait of mode "sampled" shrink by this. */
+/* With a slow clock, that limit and the wait of mode "sampled" shrink by this. */
 #define SLOW_CLOCK_HASTE 10
-#define SLOW_CLOCK_NS 100
 
 /* Exact times are worth something. Mode "auto" keeps them until reads have cost this much, and this share of late. */
 #define NEGLIGIBLE_NS (200 * ONE_MICROSECOND)
@@ -85,7 +84,7 @@ CallsBeforeHot(TimingMode mode, TimingMode clock)
 
 /* Asked once for every so many calls of any busy tally. */
 static bool
-SamplingPays(double read_ns)
+SamplingPays(void)
 {
 	int64 now = ReadSystemClock();
 	double cost_ns;
@@ -99,10 +98,19 @@ SamplingPays(double read_ns)
 		return (now - window_began) * (is_slow_clock[running.clock] ? SLOW_CLOCK_HASTE : 1) >= SampleIntervalNs();
 
 	window_calls += CALLS_BETWEEN_TRIES;
-	cost_ns = 2 * read_ns * (double) window_calls;
+	cost_ns = 2 * MeasureReadCost(running.clock) * (double) window_calls;
 	if (cost_ns < NEGLIGIBLE_SHARE * (double) (now - window_began))
 		window_began = 0;
 	return window_began != 0 && cost_ns >= NEGLIGIBLE_NS;
+}
+
+static Purpose
+FindPurpose(void)
+{
+	for (const Frame *frame = running.frame; frame; frame = frame->outer)
+		if (frame->query && frame->query->is_explained && frame->mode == MODE_AUTO)
+			return PURPOSE_EXPLAIN;
+	return PURPOSE_LOG;
 }
 
 static void
@@ -120,11 +128,8 @@ NoteEstimated(Tally *tally)
 bool
 WeighBusyCall(Tally *tally)
 {
-	double read_ns = MeasureReadCost(running.clock);
-	const Frame *frame = running.frame;
-
-	is_slow_clock[running.clock] = read_ns >= SLOW_CLOCK_NS;
-	running.hot_calls = CallsBeforeHot(frame->mode, running.clock);
+	is_slow_clock[running.clock] = IsSlowClock(running.clock);
+	running.hot_calls = CallsBeforeHot(running.frame->mode, running.clock);
 	if (tally->calls < running.hot_calls)
 		return false;
 
@@ -136,9 +141,8 @@ WeighBusyCall(Tally *tally)
 		NoteEstimated(tally);
 		return tally->is_hot = true;
 	}
-	if (!sampling.is_wanted && sampling.problem == NULL && SamplingPays(read_ns))
-		sampling.is_wanted =
-			RequestSamples(frame->is_explained && frame->mode == MODE_AUTO ? PURPOSE_EXPLAIN : PURPOSE_LOG);
+	if (!sampling.is_wanted && sampling.problem == NULL && SamplingPays())
+		sampling.is_wanted = RequestSamples(FindPurpose());
 	tally->calls = running.hot_calls - CALLS_BETWEEN_TRIES;
 	return false;
 }
@@ -231,8 +235,8 @@ FindOwner(const Tally *tally)
 {
 	Tally *owner = tally->is_hot ? tally->caller : NULL;
 
-	while (owner && (owner->is_hot || !owner->is_estimated))
-		owner = owner->caller;
+	for (int steps = 0; owner && (owner->is_hot || !owner->is_estimated); steps++)
+		owner = steps < MAX_CALLERS ? owner->caller : NULL;
 	return owner && owner->weight > 0 ? owner : NULL;
 }
 

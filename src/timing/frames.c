@@ -22,15 +22,13 @@ static Frame *outermost;
 static const Frame *observed;
 static int64 next_look = PG_INT64_MAX;
 
-static inline void
-SetHotKey(const TimedQuery *query)
+static pg_attribute_always_inline uintptr_t
+FindHotKey(const TimedQuery *query)
 {
-	bool is_open = query && (sampling.is_on || !query->is_timed);
-
-	STORE(my_position->hot_key, is_open ? WrapperKey(query->desc->estate, query->hot_wrapper_id) : 0);
+	return query && (sampling.is_on || !query->is_timed) ? WrapperKey(query->desc->estate, query->hot_wrapper_id) : 0;
 }
 
-static void
+static pg_noinline void
 TakeInSamples(void)
 {
 	Collection collection;
@@ -45,7 +43,7 @@ TakeInSamples(void)
 static void
 ResetGuards(void)
 {
-	SetHotKey(running.frame ? running.frame->query : NULL);
+	STORE(my_position->hot_key, FindHotKey(running.frame ? running.frame->query : NULL));
 	STORE(my_position->look_at, next_look);
 	if (!sampling.is_requested)
 		return;
@@ -54,7 +52,7 @@ ResetGuards(void)
 		TripGuards(my_position);
 }
 
-int64
+pg_noinline int64
 LookAround(void)
 {
 	int64 now = ReadNow(running.clock);
@@ -91,35 +89,39 @@ GetNextFrame(void)
 	return likely(frame) ? frame : AddFrame();
 }
 
-static inline void
-SwitchTo(Frame *frame, int32 node)
+static pg_attribute_always_inline void
+SwitchTo(Frame *frame, const TimedQuery *query, int32 row, int32 node)
 {
-	const TimedQuery *query = frame ? frame->query : NULL;
+	Position *position = my_position;
+	TimedNode **by_id = query ? query->by_id : NULL;
+	uint32 id_limit = query ? query->id_limit : 0;
+	uintptr_t hot_key = FindHotKey(query);
 
 	running.frame = frame;
-	running.by_id = query ? query->by_id : NULL;
-	running.id_limit = query ? query->id_limit : 0;
-	STORE(my_position->node, node);
-	STORE(my_position->row, frame ? frame->root->row : NO_ROW);
-	SetHotKey(query);
+	running.by_id = by_id;
+	running.id_limit = id_limit;
+	STORE(position->node, node);
+	STORE(position->row, row);
+	STORE(position->hot_key, hot_key);
 }
 
 /* A plan inside a utility statement may have the same root as that. */
-static inline void
+static pg_attribute_always_inline void
 Push(Frame *frame, Tally *root, Tally *caller, TimedQuery *query, TimingMode mode)
 {
 	frame->nest_level = GetCurrentTransactionNestLevel();
 	frame->root = root;
+	frame->caller = caller;
 	frame->query = query;
 	frame->mode = mode;
 	frame->outer_owner = running.owner;
+	frame->outer_row = LOAD(my_position->row);
 	frame->outer_node = LOAD(my_position->node);
-	frame->is_explained = (frame->outer && frame->outer->is_explained) || (query && query->is_explained);
 	if (root != caller)
 		root->caller = caller;
 	if (query)
 		ChooseWrappers(query);
-	SwitchTo(frame, NO_NODE);
+	SwitchTo(frame, query, root->row, NO_NODE);
 	if (query)
 		BeginNodes(query, root);
 }
@@ -177,7 +179,7 @@ StartClock(TickSpan *span, const TimedQuery *query, TimingMode mode)
 	return ChooseClock(mode).clock;
 }
 
-Frame *
+pg_noinline Frame *
 AnchorFrame(Tally *root, Tally *caller, TimedQuery *query, TimingMode mode)
 {
 	Frame *frame = GetNextFrame();
@@ -250,7 +252,7 @@ StopClock(const Frame *frame, RunLength *length)
 }
 
 /* Returns the frame's time. What we do here goes to the outer frame, whose clock has run on. */
-static int64
+static pg_noinline int64
 CloseAnchoredFrame(const Frame *frame)
 {
 	TimedQuery *query = frame->query;
@@ -290,7 +292,7 @@ CloseAnchoredFrame(const Frame *frame)
 }
 
 /* The owner must have been charged up to now, unless the frame is hot. Cannot fail. */
-static inline void
+static pg_attribute_always_inline void
 Pop(const Frame *frame)
 {
 	int64 ns = TicksBetween(frame->began, running.since);
@@ -303,9 +305,9 @@ Pop(const Frame *frame)
 		ResetWrappers(frame->query);
 
 	running.owner = frame->outer_owner;
-	SwitchTo(frame->outer, frame->outer_node);
-	if (!frame->is_hot && frame->root != running.owner && frame->root->caller != running.owner)
-		AddToCallers(GetInnermostTally(), running.owner, ns);
+	SwitchTo(frame->outer, frame->outer ? frame->outer->query : NULL, frame->outer_row, frame->outer_node);
+	if (!frame->is_hot)
+		AddToCallers(frame->caller, running.owner, ns);
 	if (frame->is_anchored)
 		ResetGuards();
 }
@@ -333,12 +335,19 @@ AbandonFrames(int depth)
 {
 	while (running.frame && running.frame->depth >= depth)
 	{
+		const Frame *frame = running.frame;
+
 		ChargeOwner(ReadNow(running.clock));
 		if (sampling.is_requested && SamplesAreWaiting())
 			TakeInSamples();
-		if (running.frame->query)
-			BreakOffNodes(running.frame);
-		Pop(running.frame);
+		if (frame->query)
+			BreakOffNodes(frame);
+
+		/* An exact call tells its hot callers of its time only when it returns. */
+		if (frame->is_hot && running.owner != frame->outer_owner)
+			AddToCallers(
+				frame->caller, frame->outer_owner, TicksBetween(frame->outer_owner->charged_at, running.since));
+		Pop(frame);
 	}
 }
 

@@ -45,6 +45,13 @@ ModeSamples(TimingMode mode)
 	return mode == MODE_AUTO || mode == MODE_SAMPLED;
 }
 
+/* Exact timing by such a clock is dear, and wrong. */
+static inline bool
+IsSlowClock(TimingMode clock)
+{
+	return MeasureReadCost(clock) >= 100;
+}
+
 static inline int64
 SampleIntervalNs(void)
 {

@@ -159,11 +159,17 @@ TakeRowsProcessed(TimedQuery *query)
 	query->seen_processed = rows;
 }
 
+/* What hot calls may still claim stays. */
 static inline void
 PassToStandIn(Tally *tally)
 {
-	if (unlikely(tally->stand_in))
-		MoveSelfTime(tally, tally->stand_in, tally->self_ns);
+	int64 unsettled_ns;
+
+	if (likely(tally->stand_in == NULL))
+		return;
+	unsettled_ns = tally->is_estimated ? Max(tally->self_ns - tally->settled_ns, 0) : 0;
+	MoveSelfTime(tally, tally->stand_in, tally->self_ns - unsettled_ns);
+	tally->settled_ns = 0;
 }
 
 static inline void

@@ -2,7 +2,7 @@
  * running.h
  *	  The queries that we time, and what this process is in the middle of.
  *
- * A query's state lives in its own memory. A node that we do not wrap is timed by
+ * A query's state lasts as long as its memory. A node that we do not wrap is timed by
  * core: slower, but right.
  */
 #ifndef TSC_RUNNING_H
@@ -95,11 +95,13 @@ typedef struct TimedQuery
 	/* From here on, nothing starts out zeroed. */
 	ExecProcNodeMtd exact_wrapper;
 	ExecProcNodeMtd hot_wrapper;
+	ExecProcNodeMtd hot_lending_wrapper;
 	int exact_wrapper_id;
 	int hot_wrapper_id;
 	TimingMode clock;
 	TimedNode *inline_by_id[INLINE_NODES];
 	TimedNode inline_nodes[INLINE_NODES];
+	Instrumentation inline_instruments[INLINE_NODES];
 } TimedQuery;
 
 /* A hook or a trigger in progress. Frames are not on the C stack, where they would limit recursion. */
@@ -112,10 +114,11 @@ typedef struct Frame
 
 	Tally *root;	   /* takes the time outside its nodes */
 	TimedQuery *query; /* if it is a run */
+	Tally *caller;
 	Tally *outer_owner;
+	int32 outer_row;
 	int32 outer_node;
-	TimingMode mode;   /* MODE_OFF if no frame reads a clock */
-	bool is_explained; /* or within a run that is */
+	TimingMode mode; /* MODE_OFF if no frame reads a clock */
 	bool is_hot;
 	bool is_anchored; /* see AnchorFrame */
 	int64 began;
@@ -159,7 +162,7 @@ static inline void
 ChargeOwner(int64 now)
 {
 	running.owner->self_ns += TicksBetween(running.since, now);
-	running.since = now;
+	running.since = running.owner->charged_at = now;
 }
 
 /* Ties a wrapper to one node or one query, which are far larger than there are wrappers. */

@@ -14,10 +14,12 @@
 
 typedef struct Tally
 {
+	/* With self_ns next to total_ns, compilers add to both by one vector, which has to wait for a store to either. */
 	int64 self_ns;
-	int64 total_ns;				  /* with callees, in the current run */
 	int64 calls;				  /* exact ones, toward turning hot */
+	int64 total_ns;				  /* with callees, in the current run */
 	struct Tally *caller;		  /* the latest; NULL only outside all frames */
+	int64 charged_at;			  /* when it last ceased to be the owner for a callee */
 	int64 startup_ns;			  /* of the total, in the first call of each loop */
 	const Instrumentation *instr; /* a wrapped node's; valid while a call is in progress */
 
@@ -40,11 +42,14 @@ typedef struct Tally
 	int32 processes;	 /* the most that ran it at once; 0 unless workers did */
 } Tally;
 
+/* Callers form no cycle. If a fault made one, a walk along them could not be cancelled, so it is bounded. */
+#define MAX_CALLERS 1000000
+
 /* Adds time to the totals of calls in progress that read no clock, from this one up to the owner. */
 static inline void
 AddToCallers(Tally *tally, const Tally *owner, int64 ns)
 {
-	for (; tally && tally != owner; tally = tally->caller)
+	for (int steps = 0; tally && tally != owner && steps < MAX_CALLERS; tally = tally->caller, steps++)
 	{
 		tally->total_ns += ns;
 		if (tally->instr && !InstrLoopHasBegun(tally->instr))

@@ -9,7 +9,7 @@
  *	               +------ the run ends --------+--------------------------------------------+
  *
  * Dispatch takes every arrow. Without timing, a node is hot from the start. A node
- * that needs more has CallSpecial for good, and these states behind that.
+ * that needs more has CallSpecial, and these states behind that.
  */
 #include "postgres.h"
 
@@ -20,8 +20,6 @@
 /* ExecProcNodeFirst and ExecProcNodeInstr, which core keeps static. */
 static ExecProcNodeMtd core_first_call;
 static ExecProcNodeMtd core_wrapper;
-
-static TupleTableSlot *CallSpecial(PlanState *node);
 
 static TupleTableSlot *
 ReturnNothing(PlanState *node)
@@ -63,11 +61,16 @@ WrapNode(const TimedQuery *query, TimedNode *timed)
 
 /* Some modules call our wrapper from one of their own, which must then stay. */
 static inline void
-Install(TimedNode *timed, ExecProcNodeMtd wrapper)
+Install(const TimedQuery *query, TimedNode *timed, ExecProcNodeMtd wrapper)
 {
-	if (timed->is_special)
+	if (unlikely(timed->is_special))
+	{
+		bool only_lends = !timed->is_on_demand && !timed->feeds_hash;
+
 		timed->wrapper = wrapper;
-	else if (timed->node->ExecProcNode == timed->installed)
+		wrapper = only_lends && wrapper == query->hot_wrapper ? query->hot_lending_wrapper : CallSpecial;
+	}
+	if (timed->node->ExecProcNode == timed->installed)
 		timed->node->ExecProcNode = timed->installed = wrapper;
 }
 
@@ -161,7 +164,7 @@ Dispatch(PlanState *node)
 		wrapper = query->hot_wrapper;
 		query->is_estimated |= query->is_timed;
 	}
-	Install(timed, wrapper);
+	Install(query, timed, wrapper);
 	return wrapper(node);
 }
 
@@ -268,7 +271,7 @@ BeginSpecialCall(TimedNode *timed, PlanState *node)
 	return CallSpecial(node);
 }
 
-static TupleTableSlot *
+TupleTableSlot *
 CallSpecial(PlanState *node)
 {
 	TimedNode *timed = FindRunningNode(node);
@@ -290,7 +293,7 @@ ResetWrappers(TimedQuery *query)
 		if (unlikely(timed->is_on_demand) && timed->tally && timed->tally->caller->stand_in)
 			timed->tally->caller = timed->tally->caller->stand_in;
 		if (timed->is_wrapped)
-			Install(timed, Dispatch);
+			Install(query, timed, Dispatch);
 	}
 	query->called = NULL;
 	query->is_running = false;

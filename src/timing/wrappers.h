@@ -14,6 +14,9 @@ extern void WrapNode(const TimedQuery *query, TimedNode *timed);
 /* Calls a node by the wrapper that suits it now. */
 extern TupleTableSlot *Dispatch(PlanState *node);
 
+/* The same for a subplan, the child of a Hash, or a node that lends, with what more that takes. */
+extern TupleTableSlot *CallSpecial(PlanState *node);
+
 /* For the start and the end of a run. Neither can fail. */
 extern void BeginNodes(TimedQuery *query, Tally *root);
 extern void ResetWrappers(TimedQuery *query);

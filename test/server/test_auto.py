@@ -215,3 +215,13 @@ def test_no_node_of_a_parallel_plan_outlasts_its_caller(db, participates):
             for child in node.get("Plans", []):
                 for worker in child.get("Workers", []):
                     assert_within(worker, workers[worker["Worker Number"]])
+
+
+def test_logged_lookup_is_left_to_core(db, quick_clock):
+    if db.value("SELECT loop_ns FROM pg_tsc_clocks(0.01) WHERE clock = 'system'") > 70:
+        pytest.skip("the system clock is too slow for that")
+    log_plans(db)
+    before = db.status()["queries_timed"]
+    db.run("SELECT pg_sleep(0.01) FROM facts WHERE id = 7")
+    assert_slept(find(logged_plans(db, "pg_sleep")[0], "facts"), 10)
+    assert db.status()["queries_timed"] == before

@@ -212,3 +212,14 @@ def test_triggers_of_relations_that_are_opened_on_the_way(db, prefix):
     reached, sleep = profile.one("Trigger reached"), profile.one("SELECT pg_sleep")
     assert (reached.loops, sleep.loops, sleep.parent) == (3, 3, reached.id)
     assert reached.self_ms >= 88 and sleep.total_ms >= 58
+
+
+def test_late_triggers_statement_is_not_taken_from_the_insert(db):
+    define(db, "late()", "PERFORM pg_sleep(0.1); RETURN new", "trigger")
+    db.run(
+        """CREATE TEMP TABLE p (id int CHECK (meddler_doze(50000, 0, id))) PARTITION BY LIST (id);
+        CREATE TEMP TABLE p0 PARTITION OF p DEFAULT; CREATE TEMP TABLE p3 PARTITION OF p FOR VALUES IN (3);
+        CREATE TRIGGER late BEFORE INSERT ON p3 FOR EACH ROW EXECUTE FUNCTION pg_temp.late()"""
+    )
+    profile = profile_of(db, "INSERT INTO p VALUES (1), (2), (3)")
+    assert profile.one("Insert on p").self_ms >= 148 and profile.one("Trigger late").total_ms >= 99

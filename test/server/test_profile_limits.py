@@ -154,7 +154,8 @@ def test_sql_function_recurses_three_quarters_as_deep(connect):
     session = connect()
     session.run(
         """CREATE TEMP SEQUENCE depth; SET check_function_bodies = off;
-        CREATE FUNCTION pg_temp.dive(n bigint) RETURNS bigint LANGUAGE sql AS $$ SELECT pg_temp.dive(nextval('depth')) $$"""
+        CREATE FUNCTION pg_temp.dive(n bigint) RETURNS bigint LANGUAGE sql
+        AS $$ SELECT pg_temp.dive(nextval('depth')) $$"""
     )
     depths = []
     for settings in ("mode = off", "mode = auto"):
@@ -163,3 +164,20 @@ def test_sql_function_recurses_three_quarters_as_deep(connect):
             session.run("SELECT pg_temp.dive(0)")
         depths.append(session.value("SELECT currval('depth')"))
     assert depths[1] >= 0.75 * depths[0]
+
+
+def test_hot_run_whose_delivery_is_beyond_the_limits(connect):
+    """Its nodes have their rows from before the profile was full, and call statements that have none."""
+    session = connect(options="-c pg_tsc_instr.mode=sampled")
+    session.run(
+        """CREATE FUNCTION pg_temp.novel() RETURNS int LANGUAGE plpgsql
+        AS $$ BEGIN EXECUTE 'SELECT ' || random(); RETURN 1; END $$;
+        CREATE FUNCTION pg_temp.many() RETURNS SETOF int LANGUAGE plpgsql AS $$ BEGIN
+            EXECUTE 'SELECT pg_temp.novel()';
+            FOR i IN 1..20000 LOOP EXECUTE 'SELECT ' || i; END LOOP;
+            FOR i IN 1..5000 LOOP RETURN QUERY EXECUTE 'SELECT pg_temp.novel()'; END LOOP;
+        END $$"""
+    )
+    profile = profile_of(session, "SELECT count(*) FROM pg_temp.many()")
+    statement = profile.one("SELECT pg_temp.novel()")
+    assert (statement.loops, statement.rows) == (5001, 5001) and statement.error_ms > 0 and profile.all(OVERFLOW)

@@ -142,3 +142,16 @@ def test_postgres_fdw(db):
     expected = db.run(sql)
     log_plans(db)
     assert db.run(sql) == expected
+
+
+def test_hot_node_has_the_time_of_inner_calls_that_failed(db):
+    """The first call of a Bitmap Heap Scan is exact even in a hot statement, and here it never returns."""
+    db.run(
+        """CREATE FUNCTION pg_temp.try(n int) RETURNS bool LANGUAGE plpgsql AS $$ BEGIN
+            PERFORM FROM facts WHERE a = 1 AND 1 / (NOT meddler_spin(100, 0, b))::int = n; RETURN true;
+        EXCEPTION WHEN division_by_zero THEN RETURN true; END $$
+        SET enable_indexscan = off SET enable_seqscan = off SET plan_cache_mode = force_generic_plan"""
+    )
+    plan = db.explain("SELECT count(*) FROM generate_series(1, 4000) g WHERE pg_temp.try(g)")
+    assert_sampled(db)
+    assert total_ms(find(plan, "g")) >= 0.9 * total_ms(plan["Plan"]) >= 0.9 * 400

@@ -41,7 +41,8 @@ def has_waits(session):
 
 def test_second_of_two_after_triggers(db, watcher):
     """Neither runs a statement."""
-    define = "CREATE FUNCTION pg_temp.{}() RETURNS trigger LANGUAGE plpgsql AS 'DECLARE v text := {}; BEGIN RETURN NULL; END'"
+    define = """CREATE FUNCTION pg_temp.{}() RETURNS trigger LANGUAGE plpgsql
+        AS 'DECLARE v text := {}; BEGIN RETURN NULL; END'"""
     db.run("CREATE TEMP TABLE t (id int)")
     for name, call in (("first", "pg_sleep(0.3)"), ("second", "pg_advisory_xact_lock(1)")):
         db.run(define.format(name, call))
