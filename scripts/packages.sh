@@ -12,6 +12,13 @@ installed_version() {
 		[[ $state == installed ]] && echo "$version"
 }
 
+# Prints the address of the machine's own mirror, and its release.
+debian_mirror() {
+	# shellcheck disable=SC2016 # the $(...) are apt's own placeholders
+	apt-get indextargets --format '$(REPO_URI) $(CODENAME)' 'Label: Debian' | sort -u | grep . ||
+		die "apt knows of no Debian mirror" "Run this on Debian, after apt-get update."
+}
+
 as_root() {
 	if ((EUID == 0)); then
 		"$@"

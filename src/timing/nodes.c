@@ -72,6 +72,21 @@ NoteCalled(TimedQuery *query, TimedNode *timed, Tally *root)
 			NoteCalled(query, child, root);
 }
 
+/* The sampler may still be reading the loan that was here before. */
+static void
+FillLoan(Loan *loan, const TimedNode *parent, const TimedNode *child)
+{
+	const uint64 *words = (const uint64 *) child->node->instrument;
+
+	STORE(loan->row, my_position->row);
+	STORE(loan->node, child->id);
+	STORE(loan->parent, parent->id);
+	loan->is_leaf = IsA(child->node, BitmapIndexScanState);
+	loan->counted_ns = child->seen_ns;
+	for (size_t i = 0; i < sizeof(loan->instr) / sizeof(uint64); i++)
+		STORE(((uint64 *) &loan->instr)[i], words[i]);
+}
+
 /* Moves the Instrumentation of the unwrapped nodes below this one into the position, as far as there is room. */
 void
 LendChildren(const TimedNode *timed)
@@ -86,8 +101,7 @@ LendChildren(const TimedNode *timed)
 		borrowers[index].timed = child;
 		borrowers[index].home = child->node->instrument;
 		borrowers[index].frame = running.frame;
-		*loan = (Loan){my_position->row, child->id, timed->id, IsA(child->node, BitmapIndexScanState), child->seen_ns,
-			*child->node->instrument};
+		FillLoan(loan, timed, child);
 		child->node->instrument = &loan->instr;
 		__atomic_store_n(&my_position->loan_count, index + 1, __ATOMIC_RELEASE);
 		LendChildren(child);
