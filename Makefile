@@ -9,17 +9,15 @@ EXTVERSION := $(shell sed -n "s/^default_version = '\(.*\)'/\1/p" $(SOURCE)/$(EX
 PG_CONFIG ?= pg_config
 
 # These set themselves up, so they must work before PostgreSQL is installed.
-SCRIPTED = demo test bench check-core lint dist deb
+SCRIPTED = demo test test-arm64 bench check-core lint dist deb
 
 ifneq ($(filter-out $(SCRIPTED),$(or $(MAKECMDGOALS),all)),)
 
 PG_MAJOR := $(shell $(PG_CONFIG) --version 2>/dev/null | sed 's/^[^0-9]*\([0-9]*\).*/\1/')
 ifeq ($(PG_MAJOR),)
 $(error $(PG_CONFIG) was not found. Install PostgreSQL's development files, or set PG_CONFIG)
-else ifeq ($(shell test $(PG_MAJOR) -ge 19 && echo newer),newer)
-$(error PostgreSQL $(PG_MAJOR) reads the cycle counter itself: see its setting timing_clock_source. $(EXTENSION) is for 14 to 18)
-else ifeq ($(filter $(PG_MAJOR),14 15 16 17 18),)
-$(error $(EXTENSION) needs PostgreSQL 14 to 18, and $(PG_CONFIG) is for $(PG_MAJOR). Set PG_CONFIG to another)
+else ifeq ($(filter $(PG_MAJOR),14 15 16 17 18 19),)
+$(error $(EXTENSION) needs PostgreSQL 14 to 19, and $(PG_CONFIG) is for $(PG_MAJOR). Set PG_CONFIG to another)
 endif
 
 MODULE_big = $(EXTENSION)

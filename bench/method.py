@@ -67,10 +67,13 @@ def progress(text: str) -> None:
         print(text, file=sys.stderr, flush=True)
 
 
-def start(*settings: str, data: workloads.Data = workloads.TABLES, fake: Mapping[str, object] | None = None) -> Cluster:
+def start(
+    *settings: str, data: workloads.Data = workloads.TABLES, fake: Mapping[str, object] | None = None, bindir: str = ""
+) -> Cluster:
     """Starts a server on some data, which the first suite to ask for it loads."""
-    is_new = not (sandbox() / "clusters" / data.name).exists()
-    cluster = Cluster(data.name, [*SETTINGS, *settings], fake)
+    name = f"{data.name}_older" if bindir else data.name
+    is_new = not (sandbox() / "clusters" / name).exists()
+    cluster = Cluster(name, [*SETTINGS, *settings], fake, bindir)
     if is_new:
         progress(f"loading {data.name}")
         with cluster.connect() as session:

@@ -1,14 +1,16 @@
 """Suites that measure how much timing slows a long query down."""
 
 import os
+from contextlib import ExitStack
 from functools import partial
 from statistics import geometric_mean
 from typing import Mapping
 
-from harness import PARALLEL, Cluster, Session, fake_clocksource, nodes
+from harness import PARALLEL, Cluster, Session, fake_clocksource, nodes, older_bindir
 
 from . import workloads
 from .method import CONTROL, PLAIN, Result, Rounds, Table, Variant, auto_explained, explained, lengthen, start
+from .ratios import ratio
 
 
 def main_variants(buffers: bool) -> dict[str, Variant]:
@@ -36,11 +38,37 @@ def compare_tight_plans(rounds: Rounds, session: Session, variants: Mapping[str,
 
 
 def overhead(rounds: Rounds) -> Table:
-    """the main modes on three tight plans, with and without BUFFERS"""
-    with start() as cluster, cluster.connect() as session:
-        result = compare_tight_plans(rounds, session, main_variants(False) | with_buffers(main_variants(True)), 150)
-    rows = [[name, *result.cells(name, f"{name}+")] for name in (CONTROL, *main_variants(False))]
-    return [["variant", "slowdown", "with BUFFERS"], *rows]
+    """the main modes on three tight plans, with and without BUFFERS; beside 19, on 18 as well"""
+    variants = {"plain": PLAIN, CONTROL: PLAIN} | main_variants(False) | with_buffers(main_variants(True))
+    with ExitStack() as stack:
+        sessions = {}
+        for bindir in dict.fromkeys([older_bindir(), ""]):
+            session = stack.enter_context(stack.enter_context(start(bindir=bindir)).connect())
+            if session.version >= 19 and session.status()["postgresql_clock"] != "tsc":
+                raise RuntimeError("PostgreSQL's own timing does not use the counter here")
+            sessions[session.version] = session
+        runs = {
+            f"{version} {name}": partial(time_tight_plans, session, variant)
+            for version, session in sessions.items()
+            for name, variant in variants.items()
+        }
+        times = rounds.run("tight plans", runs, 200 * len(sessions))
+
+    results = {v: rounds.controlled(Result({name: times[f"{v} {name}"] for name in variants}), 0.03) for v in sessions}
+    table = [["variant", *(title for version in results for title in (f"on {version}", "with BUFFERS"))]]
+    for name in (CONTROL, *main_variants(False)):
+        table.append([name, *(cell for result in results.values() for cell in result.cells(name, f"{name}+"))])
+    if 19 in results:
+        shares = (overhead_left(result, results[19], suffix) for result in results.values() for suffix in ("", "+"))
+        table.append(["what auto leaves of 19's overhead", *shares])
+    return table
+
+
+def overhead_left(ours: Result, theirs: Result, suffix: str) -> str:
+    def added(result: Result, name: str) -> list[float]:
+        return [time / plain - 1 for time, plain in zip(result.times[name + suffix], result.times["plain"])]
+
+    return str(ratio(added(ours, "auto"), added(theirs, "stock")))
 
 
 def hardships(rounds: Rounds) -> Table:

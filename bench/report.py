@@ -35,8 +35,9 @@ def describe_machine() -> str:
         model = (cpu["cpu family"], cpu["model"])
         name += f" ({GENERATIONS.get(model, 'family {}, model {}'.format(*model))})"
     cores = f"{os.cpu_count()} {'virtual ' if 'hypervisor' in cpu.get('flags', '') else ''}CPUs"
-    version = subprocess.check_output([os.environ["PG_CONFIG"], "--version"], text=True).split()[1]
-    return f"{name}, {cores}, PostgreSQL {version}"
+    configs = [os.environ[variable] for variable in ("OLDER_PG_CONFIG", "PG_CONFIG") if variable in os.environ]
+    versions = (subprocess.check_output([config, "--version"], text=True).split()[1] for config in configs)
+    return f"{name}, {cores}, PostgreSQL {' and '.join(versions)}"
 
 
 def caption(rounds: Sequence[int]) -> str:
@@ -54,12 +55,11 @@ def markdown(table: Table) -> str:
 
 def chart(overhead: Table) -> str:
     """Draws the slowdown column of the overhead suite."""
-    slowdown = {row[0]: float(row[1].split()[0]) for row in overhead[1:]}
-    bars = {
-        "stock": slowdown["stock"],
-        "tsc (exact)": slowdown["tsc"],
-        "auto (the default)": slowdown["auto"],
-        "auto, auto_explain": slowdown["auto, auto_explain"],
+    slowdown = {row[0]: [float(cell.split()[0]) for cell in row[1::2]] for row in overhead[1:]}
+    versions = [title.split()[1] for title in overhead[0][1::2]]
+    bars = {f"stock {version}": value for version, value in zip(versions, slowdown["stock"])} | {
+        "tsc (exact)": slowdown["tsc"][0],
+        "auto (the default)": slowdown["auto"][0],
         "plain query": 1.0,
     }
     unit, bottom = 430 / max(bars.values()), 36 + 26 * len(bars)

@@ -51,7 +51,7 @@ cache_dir() {
 # Prints the pg_config to use: PG_CONFIG, or else the one on PATH.
 find_pg_config() {
 	command -v "${PG_CONFIG:-pg_config}" ||
-		die "${PG_CONFIG:-pg_config} was not found" "Set PG_CONFIG to the pg_config of PostgreSQL 14 to 18."
+		die "${PG_CONFIG:-pg_config} was not found" "Set PG_CONFIG to the pg_config of PostgreSQL 14 to 19."
 }
 
 # Prints the Python that has the distribution's modules.

@@ -58,21 +58,21 @@ require() {
 # Prints the newest supported server that is installed, or else that can be.
 debian_server_major() {
 	local major
-	for major in 18 17 16 15 14; do
+	for major in 19 18 17 16 15 14; do
 		if installed_version "postgresql-$major" >/dev/null; then
 			echo "$major"
 			return
 		fi
 	done
-	say "No PostgreSQL server from 14 to 18 is installed, so one will be."
+	say "No PostgreSQL server from 14 to 19 is installed, so one will be."
 	update_package_lists
-	for major in 18 17 16 15 14; do
+	for major in 19 18 17 16 15 14; do
 		if [[ -n $(apt-cache madison "postgresql-$major") ]]; then
 			echo "$major"
 			return
 		fi
 	done
-	die "apt offers no PostgreSQL from 14 to 18" "Install one by other means, and set PG_CONFIG."
+	die "apt offers no PostgreSQL from 14 to 19" "Install one by other means, and set PG_CONFIG."
 }
 
 # Usage: require_matching PACKAGE OTHER
@@ -92,14 +92,15 @@ require_debian_server() {
 	PG_CONFIG=/usr/lib/postgresql/$1/bin/pg_config
 }
 
-# Sets PG_CONFIG to a server that extensions can be built for.
+# Sets PG_CONFIG to a server that extensions can be built for. PG_IS_PREPARED=1 says that it is one.
 require_server() {
 	local found
 	found=$(command -v "${PG_CONFIG:-pg_config}" || true)
 	[[ -n $found || -z ${PG_CONFIG:-} ]] || die "$PG_CONFIG was not found" "Set PG_CONFIG to the path of a pg_config."
+	[[ -z ${PG_IS_PREPARED:-} ]] || return 0
 	require "gcc:command -v cc" "make:command -v make" libc6-dev
 
-	if uses_apt && [[ $found =~ ^/usr/lib/postgresql/(1[4-8])/ ]]; then
+	if uses_apt && [[ $found =~ ^/usr/lib/postgresql/(1[4-9])/ ]]; then
 		require_debian_server "${BASH_REMATCH[1]}"
 	elif uses_apt && [[ -z $found || $found == /usr/bin/pg_config || $found == /bin/pg_config ]]; then
 		found=$(debian_server_major)
@@ -107,7 +108,7 @@ require_server() {
 	else
 		PG_CONFIG=$found
 		[[ -n $found && -x $("$found" --bindir)/initdb && -f $("$found" --pgxs) ]] ||
-			die "missing: a PostgreSQL server from 14 to 18, with its development files" \
+			die "missing: a PostgreSQL server from 14 to 19, with its development files" \
 				"Install them, and set PG_CONFIG to their pg_config."
 	fi
 	export PG_CONFIG

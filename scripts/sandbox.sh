@@ -26,7 +26,7 @@ mirror_installation() {
 	bindir=$("$PG_CONFIG" --bindir)
 	mkdir -p "$(sandbox_dir bindir)"
 	cp "$bindir"/{postgres,initdb,pg_ctl,pg_config} "$(sandbox_dir bindir)"
-	ln -s "$bindir"/{psql,pgbench,pg_dump,pg_restore,pg_basebackup} "$(sandbox_dir bindir)"
+	ln -s "$bindir"/{psql,pgbench,pg_dump,pg_dumpall,pg_restore,pg_basebackup,pg_controldata,pg_resetwal,pg_upgrade,vacuumdb} "$(sandbox_dir bindir)"
 	mirror "$("$PG_CONFIG" --sharedir)/extension" "$(sandbox_dir sharedir)/extension"
 	for name in sharedir pkglibdir; do
 		mirror "$("$PG_CONFIG" "--$name")" "$(sandbox_dir $name)"
@@ -78,6 +78,18 @@ create_sandbox() {
 	say "Building for $("$PG_CONFIG" --version)."
 	copy_project "$SANDBOX/build"
 	pgxs_make -C "$SANDBOX/build" install DESTDIR="$SANDBOX/root"
+}
+
+# Adds the older server that OLDER_PG_CONFIG names, if any, to upgrade from and to compare with.
+add_older_server() {
+	[[ -n ${OLDER_PG_CONFIG:-} ]] || return 0
+	local PG_CONFIG=$OLDER_PG_CONFIG
+	mirror_installation
+	say "Building for $("$PG_CONFIG" --version)."
+	copy_project "$SANDBOX/older"
+	pgxs_make -C "$SANDBOX/older" install DESTDIR="$SANDBOX/root"
+	OLDER_BINDIR=$(sandbox_dir bindir)
+	export OLDER_BINDIR
 }
 
 # Adds the libraries of test/modules.

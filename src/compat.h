@@ -1,6 +1,6 @@
 /*
  * compat.h
- *	  Every difference between PostgreSQL 14 and 18 that this library meets, and
+ *	  Every difference between PostgreSQL 14 and 19 that this library meets, and
  *	  all that it knows of Instrumentation's fields.
  *
  * Include it straight after postgres.h.
@@ -9,6 +9,7 @@
 #define TSC_COMPAT_H
 
 #include "executor/executor.h"
+#include "executor/instrument.h"
 #include "funcapi.h"
 #include "jit/jit.h"
 #include "miscadmin.h"
@@ -27,8 +28,18 @@
 #define ExecutorRunToEnd(queryDesc) ExecutorRun(queryDesc, ForwardScanDirection, 0, true)
 #endif
 
+#if PG_VERSION_NUM >= 190000
+#define PLANNER_PARAMS Query *query, const char *source, int options, ParamListInfo params, ExplainState *explain
+#define PLANNER_ARGS query, source, options, params, explain
+#define PlanQuery(query, source, options) pg_plan_query(query, source, options, NULL, NULL)
+typedef const struct JumbleState HookJumbleState;
+#else
 #define PLANNER_PARAMS Query *query, const char *source, int options, ParamListInfo params
 #define PLANNER_ARGS query, source, options, params
+#define PlanQuery(query, source, options) pg_plan_query(query, source, options, NULL)
+#define TupleDescFinalize(descriptor) ((void) 0)
+typedef struct JumbleState HookJumbleState;
+#endif
 
 /* We hide our symbols on every version. Core expects that only from 16. */
 #if PG_VERSION_NUM < 160000
@@ -59,6 +70,14 @@ extern PGDLLEXPORT void _PG_init(void);
 #define NEWER_JOIN_NAMES
 #endif
 
+/* From 19, a subplan's name lacks the word that EXPLAIN puts before it. */
+#if PG_VERSION_NUM >= 190000
+#define SubplanPrefix(subplan) \
+	((subplan)->subLinkType == CTE_SUBLINK ? "CTE " : (subplan)->isInitPlan ? "InitPlan " : "SubPlan ")
+#else
+#define SubplanPrefix(subplan) ""
+#endif
+
 #if PG_VERSION_NUM >= 170000
 #define TableFunctionName(function) ((function)->functype == TFT_JSON_TABLE ? "json_table" : "xmltable")
 #else
@@ -87,16 +106,54 @@ JitTimeNs(const EState *estate)
 		InstrTimeNs(jit->optimization_counter) + InstrTimeNs(jit->emission_counter);
 }
 
-static inline bool
-InstrHasUsageOptions(const Instrumentation *instr, int options)
+/*
+ * From 19, a node's and a trigger's figures embed those that all have, and times
+ * are ticks of the clock that timing_clock_source chooses.
+ */
+#if PG_VERSION_NUM >= 190000
+#define InstrBase(node_instr) (&(node_instr)->instr)
+#define TriggerInstr(relation, index) (&(relation)->ri_TrigInstrument[index].instr)
+#define TriggerCalls(relation, index) ((relation)->ri_TrigInstrument[index].firings)
+#define QueryInstr(desc) ((desc)->query_instr)
+#define CoreUsesCounter() (pg_current_timing_clock_source() != TIMING_CLOCK_SOURCE_SYSTEM)
+#define CoreNsPerTick() ((double) pg_ticks_to_ns(1 << 20) / (1 << 20))
+#define InstrBaseTotalNs(instr) InstrTimeNs((instr)->total)
+#define InstrTotalTicks(node_instr) ((node_instr)->instr.total.ticks + (node_instr)->counter.ticks)
+#define InstrTotalNs(node_instr) pg_ticks_to_ns(InstrTotalTicks(node_instr))
+#else
+typedef Instrumentation NodeInstrumentation;
+typedef WorkerInstrumentation WorkerNodeInstrumentation;
+#define InstrBase(node_instr) (node_instr)
+#define TriggerInstr(relation, index) (&(relation)->ri_TrigInstrument[index])
+#define TriggerCalls(relation, index) ((int64) InstrRows(TriggerInstr(relation, index)))
+#define QueryInstr(desc) ((desc)->totaltime)
+#define CoreUsesCounter() false
+#define CoreNsPerTick() 1.0
+#define InstrBaseTotalNs(instr) ((int64) ((instr)->total * 1e9) + InstrTimeNs((instr)->counter))
+#define InstrTotalTicks(node_instr) InstrBaseTotalNs(node_instr)
+#define InstrTotalNs(node_instr) InstrBaseTotalNs(node_instr)
+#endif
+
+/* Reads the clock that core times by. */
+static inline int64
+ReadCoreClock(void)
 {
-	return instr->need_bufusage == ((options & INSTRUMENT_BUFFERS) != 0) &&
-		instr->need_walusage == ((options & INSTRUMENT_WAL) != 0);
+	instr_time now;
+
+	INSTR_TIME_SET_CURRENT(now);
+	return InstrTimeNs(now);
+}
+
+static inline bool
+InstrHasUsageOptions(const NodeInstrumentation *instr, int options)
+{
+	return InstrBase(instr)->need_bufusage == ((options & INSTRUMENT_BUFFERS) != 0) &&
+		InstrBase(instr)->need_walusage == ((options & INSTRUMENT_WAL) != 0);
 }
 
 /* Is core timing a call of it right now? The sampler asks too, without a lock. */
 static inline bool
-InstrCallIsOpen(const Instrumentation *instr)
+InstrBaseIsOpen(const Instrumentation *instr)
 {
 #if PG_VERSION_NUM >= 160000
 	return __atomic_load_n(&instr->starttime.ticks, __ATOMIC_RELAXED) != 0;
@@ -106,7 +163,9 @@ InstrCallIsOpen(const Instrumentation *instr)
 #endif
 }
 
-#define InstrHaveCoreTime(instr) ((instr)->need_timer = true)
+#define InstrCallIsOpen(instr) InstrBaseIsOpen(InstrBase(instr))
+#define InstrOpenCallNs(instr) (InstrCallIsOpen(instr) ? ReadCoreClock() - InstrTimeNs(InstrBase(instr)->starttime) : 0)
+#define InstrHaveCoreTime(instr) (InstrBase(instr)->need_timer = true)
 #define InstrMarkAsync(instr, is_async) ((instr)->async_mode = (is_async))
 
 /* Has a call of the current loop returned? If not, time is start-up time. */
@@ -117,37 +176,20 @@ InstrCallIsOpen(const Instrumentation *instr)
 #define InstrCountRow(instr) ((instr)->tuplecount += 1)
 #define InstrRows(instr) ((instr)->ntuples + (instr)->tuplecount)
 #define InstrLoops(instr) ((instr)->nloops + (instr)->running)
-#define InstrAddBuffers(instr, start) BufferUsageAccumDiff(&(instr)->bufusage, &pgBufferUsage, start)
-#define InstrAddWal(instr, start) WalUsageAccumDiff(&(instr)->walusage, &pgWalUsage, start)
+#define InstrAddBuffers(instr, start) BufferUsageAccumDiff(&InstrBase(instr)->bufusage, &pgBufferUsage, start)
+#define InstrAddWal(instr, start) WalUsageAccumDiff(&InstrBase(instr)->walusage, &pgWalUsage, start)
 
-/* Core counts a trigger's calls as rows. */
-#define TriggerInstr(relation, index) (&(relation)->ri_TrigInstrument[index])
-#define TriggerCalls(relation, index) ((int64) InstrRows(TriggerInstr(relation, index)))
-
-/* Returns the time of the calls that have returned: core's, the workers', and those that we have added. */
-static inline int64
-InstrTotalNs(const Instrumentation *instr)
-{
-	return (int64) (instr->total * 1e9) + InstrTimeNs(instr->counter);
-}
-
-static inline int64
-InstrOpenCallNs(const Instrumentation *instr)
-{
-	instr_time now;
-
-	if (!InstrCallIsOpen(instr))
-		return 0;
-	INSTR_TIME_SET_CURRENT(now);
-	return InstrTimeNs(now) - InstrTimeNs(instr->starttime);
-}
-
-/* These two are seconds on every version. Core adds there too, and is free to use "counter" meanwhile. */
+/* Core adds to these two as well, and is free to use "counter" meanwhile. */
 static inline void
-InstrAddTime(Instrumentation *instr, double total_ns, double startup_ns)
+InstrAddTime(NodeInstrumentation *instr, double total_ns, double startup_ns)
 {
+#if PG_VERSION_NUM >= 190000
+	INSTR_TIME_ADD_NANOSEC(instr->instr.total, (int64) total_ns);
+	INSTR_TIME_ADD_NANOSEC(instr->startup, (int64) startup_ns);
+#else
 	instr->total += total_ns * 1e-9;
 	instr->startup += startup_ns * 1e-9;
+#endif
 }
 
 /* From 15, the right to change a superuser's setting can be granted. */

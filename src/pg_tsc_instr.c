@@ -78,7 +78,7 @@ DefineSettings(void)
 
 /* Each hook is a test or two for a statement that is none of our business. The rest is out of line. */
 static void
-tsc_post_parse_analyze(ParseState *state, Query *query, JumbleState *jumble)
+tsc_post_parse_analyze(ParseState *state, Query *query, HookJumbleState *jumble)
 {
 	if (unlikely(profile_scope == PROFILE_ALL || open_record ||
 			(query->utilityStmt && IsA(query->utilityStmt, ExplainStmt))))

@@ -16,6 +16,11 @@ def sandbox() -> Path:
     return Path(os.environ["SANDBOX"])
 
 
+def older_bindir() -> str:
+    """Is empty unless the sandbox has a second, older server."""
+    return os.environ.get("OLDER_BINDIR", "")
+
+
 def library(name: str) -> str:
     return f"{os.environ['SANDBOX_LIBDIR']}/{name}.so"
 
@@ -76,12 +81,16 @@ class Session:
 
 
 class Cluster:
-    """A running server. "fake" holds the variables of modules/fake_system.c."""
+    """A running server. "fake" holds the variables of modules/fake_system.c, and "bindir" is another version's."""
 
-    def __init__(self, name: str, settings: Sequence[str] = (), fake: Mapping[str, object] | None = None) -> None:
+    def __init__(
+        self, name: str, settings: Sequence[str] = (), fake: Mapping[str, object] | None = None, bindir: str = ""
+    ) -> None:
         self.name = name
         self.data = sandbox() / "clusters" / name
-        env = dict(os.environ)
+        env = self.env = dict(os.environ)
+        if bindir:
+            env["PATH"] = f"{bindir}:{env['PATH']}"
         if fake:
             variables = " ".join(f"FAKE_{key}={value}" for key, value in fake.items())
             env["SERVER_WRAPPER"] = f"env LD_PRELOAD={library('fake_system')} {variables}"
@@ -91,7 +100,7 @@ class Cluster:
         return self
 
     def __exit__(self, *_: object) -> None:
-        subprocess.run([str(ROOT / "scripts/cluster"), "stop", self.name], check=True)
+        subprocess.run([str(ROOT / "scripts/cluster"), "stop", self.name], check=True, env=self.env)
 
     def connect(self, **options: Any) -> Session:
         return Session(self.data, **options)

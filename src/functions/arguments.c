@@ -4,6 +4,8 @@
  */
 #include "postgres.h"
 
+#include "compat.h"
+
 #include <math.h>
 
 #include "lib/stringinfo.h"
@@ -41,11 +43,11 @@ GetCountArg(FunctionCallInfo fcinfo, int index, const char *name, int limit)
 	return count;
 }
 
-/* Returns the named clock that a mode comes to on this machine. */
+/* Returns the named clock that a mode comes to on this machine. For "off" that is core's. */
 ClockKind
 ClockOfMode(TimingMode mode)
 {
-	TimingMode clock = ChooseClock(mode).clock;
+	TimingMode clock = ChooseClock(mode == MODE_OFF && CoreUsesCounter() ? MODE_TSC : mode).clock;
 
 	return clock == MODE_TSC ? KIND_tsc : clock == MODE_TSC_ORDERED ? KIND_tsc_ordered : KIND_system;
 }

@@ -11,6 +11,7 @@
 #include "catalog/pg_type.h"
 #include "utils/builtins.h"
 #include "utils/memutils.h"
+#include "utils/tuplestore.h"
 
 #include "functions/rows.h"
 
@@ -37,6 +38,7 @@ BeginTextRows(FunctionCallInfo fcinfo)
 	caller = MemoryContextSwitchTo(set->econtext->ecxt_per_query_memory);
 	set->setDesc = CreateTemplateTupleDesc(1);
 	TupleDescInitEntry(set->setDesc, 1, "text", TEXTOID, -1, 0);
+	TupleDescFinalize(set->setDesc);
 	set->setResult = tuplestore_begin_heap((set->allowedModes & SFRM_Materialize_Random) != 0, false, work_mem);
 	set->returnMode = SFRM_Materialize;
 	MemoryContextSwitchTo(caller);

@@ -55,9 +55,9 @@ Reason(const ClockChoice *choice, const Trust *trust)
 
 /* Returns SQL with comments, so that the whole of it can be run. Goes by measured costs, not names. */
 static char *
-Advice(const ClockChoice *choice, const KernelFacts *kernel, double read_ns)
+Advice(const KernelFacts *kernel, double read_ns)
 {
-	double system_ns = choice->clock == MODE_SYSTEM ? read_ns : ReadCost(KIND_system);
+	double system_ns = ClockOfMode(timing_mode) == KIND_system ? read_ns : ReadCost(KIND_system);
 	const char *better = BetterClocksource(kernel);
 	const char *preload = PreloadAdvice();
 	StringInfoData advice;
@@ -102,6 +102,7 @@ pg_tsc_status(PG_FUNCTION_ARGS)
 {
 	Rows rows = BeginRows(fcinfo);
 	Trust trust = GetCounterTrust();
+	const char *core_clock = ModeName(CoreUsesCounter() ? MODE_TSC : MODE_SYSTEM);
 	ClockChoice choice;
 	KernelFacts kernel;
 	double read_ns;
@@ -113,10 +114,11 @@ pg_tsc_status(PG_FUNCTION_ARGS)
 
 	AddItem(&rows, "version", EXTENSION_VERSION);
 	AddItem(&rows, "mode", ModeName(timing_mode));
-	AddItem(&rows, "clock", ModeName(choice.clock));
+	AddItem(&rows, "clock", timing_mode == MODE_OFF ? core_clock : ModeName(choice.clock));
 	AddItem(&rows, "reason", Reason(&choice, &trust));
 	AddItem(&rows, "read_ns", psprintf("%.1f", read_ns));
 	AddCounterItems(&rows, &trust);
+	AddItem(&rows, "postgresql_clock", core_clock);
 	AddItem(&rows, "kernel_clocksource", kernel.clocksource);
 	AddItem(&rows, "available_clocksources", kernel.available);
 	AddItem(&rows, "loaded_by", HowLoaded());
@@ -126,6 +128,6 @@ pg_tsc_status(PG_FUNCTION_ARGS)
 	AddItem(&rows, "last_query_mode", query_stats.count ? ModeName(query_stats.last_mode) : NULL);
 	AddItem(&rows, "last_query_samples", query_stats.count ? Decimal(query_stats.last_samples) : NULL);
 	AddItem(&rows, "why_exact", query_stats.why_exact);
-	AddItem(&rows, "advice", Advice(&choice, &kernel, read_ns));
+	AddItem(&rows, "advice", Advice(&kernel, read_ns));
 	return (Datum) 0;
 }

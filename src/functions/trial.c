@@ -117,7 +117,7 @@ PlanTrial(Trial *trial)
 	if (linitial_node(Query, queries)->commandType == CMD_UTILITY)
 		Refuse("a statement that has no plan of its own", "Pass a plain query, without INTO.");
 
-	plan = trial->plan = pg_plan_query(linitial(queries), trial->text, CURSOR_OPT_PARALLEL_OK, NULL);
+	plan = trial->plan = PlanQuery(linitial(queries), trial->text, CURSOR_OPT_PARALLEL_OK);
 
 	/* A read-only transaction would still let it write to temporary tables. */
 	if (!trial->allow_writes && !CommandIsReadOnly(plan))
@@ -168,7 +168,7 @@ typedef struct CallCount
 static int
 CountProcesses(const PlanState *node)
 {
-	const WorkerInstrumentation *workers = node->worker_instrument;
+	const WorkerNodeInstrumentation *workers = node->worker_instrument;
 	int count = parallel_leader_participation;
 
 	for (int i = 0; workers && i < workers->num_workers; i++)
@@ -181,7 +181,7 @@ static bool
 CountCalls(PlanState *node, void *arg)
 {
 	CallCount *count = arg;
-	Instrumentation *instr = node->instrument;
+	NodeInstrumentation *instr = node->instrument;
 	double rows = 0;
 
 	if (instr == NULL || bms_is_member(Max(node->plan->plan_node_id, 0), count->seen))

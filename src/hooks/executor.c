@@ -87,7 +87,8 @@ IsBestLeftToCore(const QueryDesc *desc)
 	const PlannedStmt *stmt = desc->plannedstmt;
 
 	return (IsA(stmt->planTree, IndexScan) || IsA(stmt->planTree, IndexOnlyScan)) && stmt->planTree->plan_rows <= 1 &&
-		stmt->subplans == NIL && timing_mode == MODE_AUTO && !IsExplained(desc) && !IsSlowClock(MODE_SYSTEM);
+		stmt->subplans == NIL && timing_mode == MODE_AUTO && !IsExplained(desc) &&
+		(CoreUsesCounter() || !IsSlowClock(MODE_SYSTEM));
 }
 
 /* For a query that is not profiled. Looks at the options after the other hooks, because auto_explain adds to them. */

@@ -30,8 +30,9 @@ typedef struct Loan
 	int32 node;
 	int32 parent;
 	bool is_leaf;
-	int64 counted_ns; /* of its time, what the profile has already */
-	Instrumentation instr;
+	double ns_per_tick; /* of core's clock in this backend */
+	int64 counted_ns;	/* of its time, what the profile has already */
+	NodeInstrumentation instr;
 } Loan;
 
 typedef struct Position

@@ -185,8 +185,8 @@ AddTarget(Draft *label, const Plan *plan, const RangeTblEntry *target)
 		AddName(label, " ", alias);
 }
 
-static const char *
-SubplanName(const TimedNode *timed)
+static const SubPlan *
+FindSubplan(const TimedNode *timed)
 {
 	const PlanState *parent = timed->parent ? timed->parent->node : NULL;
 	const List *lists[] = {parent ? parent->initPlan : NIL, parent ? parent->subPlan : NIL};
@@ -195,7 +195,7 @@ SubplanName(const TimedNode *timed)
 	for (int i = 0; i < (int) lengthof(lists); i++)
 		foreach (lc, lists[i])
 			if (((SubPlanState *) lfirst(lc))->planstate == timed->node)
-				return ((SubPlanState *) lfirst(lc))->subplan->plan_name;
+				return ((SubPlanState *) lfirst(lc))->subplan;
 	return NULL;
 }
 
@@ -205,7 +205,7 @@ DescribeNode(NodeInfo *info, const PlannedStmt *stmt, const TimedNode *timed)
 	const Plan *plan = info->plan;
 	Index scanned = ScannedRangeIndex(plan);
 	const RangeTblEntry *target = scanned > 0 ? rt_fetch(scanned, stmt->rtable) : NULL;
-	const char *subplan = timed->is_on_demand ? SubplanName(timed) : NULL;
+	const SubPlan *subplan = timed->is_on_demand ? FindSubplan(timed) : NULL;
 	Draft label;
 
 	label.length = 0;
@@ -218,9 +218,13 @@ DescribeNode(NodeInfo *info, const PlannedStmt *stmt, const TimedNode *timed)
 		AddTarget(&label, plan, target);
 
 	info->relation = target && target->rtekind == RTE_RELATION ? target->relid : ScannedIndex(plan);
-	if (subplan && info->remark == NULL)
-		info->remark = RetainLabel(MakeLabel(NULL, subplan, (int) strlen(subplan)));
 	info->label = RetainLabel(MakeLabel(NULL, label.text, label.length));
+	if (subplan == NULL)
+		return;
+	label.length = 0;
+	Add(&label, SubplanPrefix(subplan));
+	Add(&label, subplan->plan_name);
+	info->remark = RetainLabel(MakeLabel(NULL, label.text, label.length));
 }
 
 Row *

@@ -111,18 +111,18 @@ CatchUp(const ProfiledQuery *query, BareTrigger *bare)
 {
 	const Instrumentation *instr = TriggerInstr(bare->relation, bare->index);
 	Tally *tally = &bare->row->tally;
-	int64 calls = TriggerCalls(bare->relation, bare->index) + InstrCallIsOpen(instr);
-	int64 own_ns = InstrTotalNs(instr) - bare->seen_ns - tally->total_ns;
+	int64 calls = TriggerCalls(bare->relation, bare->index) + InstrBaseIsOpen(instr);
+	int64 own_ns = InstrBaseTotalNs(instr) - bare->seen_ns - tally->total_ns;
 
 	ChargeOwner(ReadNow(running.clock));
-	bare->seen_ns = InstrTotalNs(instr);
+	bare->seen_ns = InstrBaseTotalNs(instr);
 	tally->total_ns = Max(-own_ns, 0);
 	MoveSelfTime(bare->payer, tally, own_ns);
 	tally->loops += calls - bare->seen_calls;
 	bare->seen_calls = calls;
-	if (!InstrCallIsOpen(instr))
+	if (!InstrBaseIsOpen(instr))
 		InstallShim(query, bare->relation, bare->index);
-	return !InstrCallIsOpen(instr);
+	return !InstrBaseIsOpen(instr);
 }
 
 static void

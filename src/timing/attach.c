@@ -74,9 +74,10 @@ static inline void
 Instrument(TimedQuery *query, PlanState *node)
 {
 	int32 index = query->node_count;
-	Instrumentation *instr = index < INLINE_NODES ? &query->inline_instruments[index] : Allocate(query, sizeof(*instr));
+	NodeInstrumentation *instr =
+		index < INLINE_NODES ? &query->inline_instruments[index] : Allocate(query, sizeof(*instr));
 
-	ZeroWords(instr, sizeof(Instrumentation));
+	ZeroWords(instr, sizeof(NodeInstrumentation));
 	InstrMarkAsync(instr, node->async_capable);
 	node->instrument = instr;
 }

@@ -79,7 +79,7 @@ CloseFirstOrNestedCall(Tally *tally, int64 ns, TupleTableSlot *slot)
 	/* A loop begins only now: an index scan may rescan itself, and so end one, during the call. */
 	if (!InstrLoopHasBegun(tally->instr))
 		tally->startup_ns += ns;
-	InstrBeginLoop((Instrumentation *) tally->instr);
+	InstrBeginLoop((NodeInstrumentation *) tally->instr);
 	AddToCallers(tally->caller, running.owner, ns);
 	return slot;
 }

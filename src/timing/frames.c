@@ -13,6 +13,9 @@
 #include "timing/nodes.h"
 #include "timing/wrappers.h"
 
+/* More than this is no slew, but a fault or a change of core's clock. */
+#define MAX_SLEW 0.11
+
 static Tally nobody = {.row = NO_ROW};
 
 Running running = {.owner = &nobody, .clock = MODE_OFF};
@@ -197,7 +200,9 @@ AnchorFrame(Tally *root, Tally *caller, TimedQuery *query, TimingMode mode)
 	frame->outer_next_look = next_look;
 	frame->estimated_before = sampling.estimated;
 	frame->samples_before = sampling.samples;
-	frame->duration_before = query && query->desc->totaltime ? InstrTotalNs(query->desc->totaltime) : 0;
+	frame->duration_before = query && QueryInstr(query->desc) ? InstrBaseTotalNs(QueryInstr(query->desc)) : 0;
+
+	frame->core_began = query && CoreUsesCounter() ? ReadCoreClock() : 0;
 
 	running.clock = clock;
 	running.scale = GetCounterScale();
@@ -229,8 +234,8 @@ ObserveFrame(const Observer *new_observer, int64 first_look_ns)
 static void
 KeepTimeInHooks(const Frame *frame, int64 ns)
 {
-	const Instrumentation *duration = frame->query ? frame->query->desc->totaltime : NULL;
-	int64 inside_ns = duration && !InstrCallIsOpen(duration) ? InstrTotalNs(duration) - frame->duration_before : 0;
+	const Instrumentation *duration = frame->query ? QueryInstr(frame->query->desc) : NULL;
+	int64 inside_ns = duration && !InstrBaseIsOpen(duration) ? InstrBaseTotalNs(duration) - frame->duration_before : 0;
 
 	if (inside_ns > 0 && inside_ns < ns)
 		frame->root->settled_ns = Min(frame->root->settled_ns + ns - inside_ns, frame->root->self_ns);
@@ -251,6 +256,20 @@ StopClock(const Frame *frame, RunLength *length)
 	return span.sound;
 }
 
+/* Core's own reading of the counter is not slewed as the system clock is. In its plan, our times must agree with its.
+ */
+static inline RunLength
+ConvertToCoresClock(const Frame *frame, RunLength length)
+{
+	double factor = 1;
+
+	if (CoreUsesCounter() && frame->core_began != 0 && length.ns >= ONE_MILLISECOND)
+		factor = (double) (ReadCoreClock() - frame->core_began) / (double) length.ns;
+	if (factor < 1 - MAX_SLEW || factor > 1 + MAX_SLEW)
+		return length;
+	return (RunLength){(int64) ((double) length.ns * factor), length.correction * factor};
+}
+
 /* Returns the frame's time. What we do here goes to the outer frame, whose clock has run on. */
 static pg_noinline int64
 CloseAnchoredFrame(const Frame *frame)
@@ -258,6 +277,7 @@ CloseAnchoredFrame(const Frame *frame)
 	TimedQuery *query = frame->query;
 	RunLength length;
 	bool is_sound = StopClock(frame, &length);
+	RunLength for_core = ConvertToCoresClock(frame, length);
 
 	if (unlikely(sampling.estimated != frame->estimated_before))
 	{
@@ -269,7 +289,7 @@ CloseAnchoredFrame(const Frame *frame)
 		query->is_spoiled |= !is_sound;
 		query->samples += query->is_estimated ? sampling.samples - frame->samples_before : 0;
 		query->why_exact = sampling.problem ? sampling.problem : query->why_exact;
-		CloseNodes(frame, &length);
+		CloseNodes(frame, &for_core);
 		is_sound = !query->is_spoiled;
 	}
 	if (observer && !is_sound)

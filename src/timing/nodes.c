@@ -13,14 +13,14 @@
 static struct
 {
 	TimedNode *timed;
-	Instrumentation *home;
+	NodeInstrumentation *home;
 	const Frame *frame;
 } borrowers[MAX_LOANS];
 
 static int64
 WorkersTimeNs(const PlanState *node)
 {
-	const WorkerInstrumentation *workers = node->worker_instrument;
+	const WorkerNodeInstrumentation *workers = node->worker_instrument;
 	int64 ns = 0;
 
 	for (int i = 0; workers && i < workers->num_workers; i++)
@@ -82,6 +82,7 @@ FillLoan(Loan *loan, const TimedNode *parent, const TimedNode *child)
 	STORE(loan->node, child->id);
 	STORE(loan->parent, parent->id);
 	loan->is_leaf = IsA(child->node, BitmapIndexScanState);
+	loan->ns_per_tick = CoreNsPerTick();
 	loan->counted_ns = child->seen_ns;
 	for (size_t i = 0; i < sizeof(loan->instr) / sizeof(uint64); i++)
 		STORE(((uint64 *) &loan->instr)[i], words[i]);
@@ -152,7 +153,7 @@ TakeCoreTime(TimedNode *timed)
 static inline void
 TakeCounts(TimedNode *timed)
 {
-	const Instrumentation *instr = timed->node->instrument;
+	const NodeInstrumentation *instr = timed->node->instrument;
 	Tally *tally = timed->tally;
 	double loops = InstrLoops(instr) - timed->seen_loops;
 
@@ -231,7 +232,7 @@ TakeWorkersFigures(TimedQuery *query)
 {
 	for (TimedNode *timed = query->first; timed; timed = timed->next)
 	{
-		const WorkerInstrumentation *workers = timed->node->worker_instrument;
+		const WorkerNodeInstrumentation *workers = timed->node->worker_instrument;
 		int64 ns = WorkersTimeNs(timed->node);
 		int32 processes = timed->was_called;
 

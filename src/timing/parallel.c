@@ -42,7 +42,7 @@ DefineLeaderSettings(void)
 	DefineCustomIntVariable(STATE_SETTING, "Carries a query's mode to its parallel workers. For internal use.", NULL,
 		&leader_state, 0, 0, ((MODE_OFF + 1) << LEADER_MODE_SHIFT) - 1, PGC_SUSET, HIDDEN, NULL, NULL, NULL);
 	DefineCustomIntVariable(SEGMENT_SETTING, "Tells parallel workers where to report. For internal use.", NULL,
-		&leader_segment, 0, INT_MIN, INT_MAX, PGC_SUSET, HIDDEN, NULL, NULL, NULL);
+		&leader_segment, 0, PG_INT32_MIN, PG_INT32_MAX, PGC_SUSET, HIDDEN, NULL, NULL, NULL);
 }
 
 static void

@@ -101,7 +101,7 @@ typedef struct TimedQuery
 	TimingMode clock;
 	TimedNode *inline_by_id[INLINE_NODES];
 	TimedNode inline_nodes[INLINE_NODES];
-	Instrumentation inline_instruments[INLINE_NODES];
+	NodeInstrumentation inline_instruments[INLINE_NODES];
 } TimedQuery;
 
 /* A hook or a trigger in progress. Frames are not on the C stack, where they would limit recursion. */
@@ -132,6 +132,7 @@ typedef struct Frame
 	const Tally *estimated_before;
 	int64 samples_before;
 	int64 duration_before; /* core's, of the query */
+	int64 core_began;	   /* 0 unless core has a counter of its own */
 	TickSpan span;
 } Frame;
 

@@ -16,12 +16,12 @@ typedef struct Tally
 {
 	/* With self_ns next to total_ns, compilers add to both by one vector, which has to wait for a store to either. */
 	int64 self_ns;
-	int64 calls;				  /* exact ones, toward turning hot */
-	int64 total_ns;				  /* with callees, in the current run */
-	struct Tally *caller;		  /* the latest; NULL only outside all frames */
-	int64 charged_at;			  /* when it last ceased to be the owner for a callee */
-	int64 startup_ns;			  /* of the total, in the first call of each loop */
-	const Instrumentation *instr; /* a wrapped node's; valid while a call is in progress */
+	int64 calls;					  /* exact ones, toward turning hot */
+	int64 total_ns;					  /* with callees, in the current run */
+	struct Tally *caller;			  /* the latest; NULL only outside all frames */
+	int64 charged_at;				  /* when it last ceased to be the owner for a callee */
+	int64 startup_ns;				  /* of the total, in the first call of each loop */
+	const NodeInstrumentation *instr; /* a wrapped node's; valid while a call is in progress */
 
 	/* For estimates.c. */
 	int64 settled_ns; /* of self_ns, what no hot call can claim any more */

@@ -31,7 +31,7 @@ ReturnNothing(PlanState *node)
 void
 LearnCoreWrappers(void)
 {
-	Instrumentation instr = {0};
+	NodeInstrumentation instr = {0};
 	PlanState node = {.instrument = &instr};
 
 	ExecSetExecProcNode(&node, ReturnNothing);

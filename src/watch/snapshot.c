@@ -210,7 +210,8 @@ AddLoans(Record *record, const SlotSnapshot *snapshot, int64 unclaimed_ns)
 	{
 		const Loan *loan = &position->loans[i];
 		Row *row = loan->is_leaf ? FindRowAt(record, snapshot->slot, loan->row, loan->node) : NULL;
-		int64 ns = Min(InstrTotalNs(&loan->instr) - loan->counted_ns, unclaimed_ns);
+		int64 ns =
+			Min((int64) ((double) InstrTotalTicks(&loan->instr) * loan->ns_per_tick) - loan->counted_ns, unclaimed_ns);
 
 		if (row == NULL || row->facts.node != loan->node || ns <= 0)
 			continue;

@@ -65,9 +65,9 @@ static const CustomScanMethods scan_methods = {"pass", CreateState};
 
 /* Suits queries that return no columns. */
 static PlannedStmt *
-PlanQuery(Query *query, const char *text, int options, ParamListInfo params)
+AddScan(PLANNER_PARAMS)
 {
-	PlannedStmt *stmt = next_planner(query, text, options, params);
+	PlannedStmt *stmt = next_planner(PLANNER_ARGS);
 
 	if (enabled && stmt->planTree->targetlist == NIL)
 	{
@@ -88,5 +88,5 @@ _PG_init(void)
 	DefineCustomBoolVariable("custom_scan.pause", "Pause.", NULL, &pauses, false, PGC_USERSET, 0, NULL, NULL, NULL);
 	DefineCustomBoolVariable("custom_scan.strict", "Fail.", NULL, &is_strict, false, PGC_USERSET, 0, NULL, NULL, NULL);
 	next_planner = planner_hook ? planner_hook : standard_planner;
-	planner_hook = PlanQuery;
+	planner_hook = AddScan;
 }

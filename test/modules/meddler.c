@@ -111,7 +111,7 @@ ReportTime(PlanState *node, void *unused)
 {
 	if (strcmp(action, "print") == 0)
 		InstrEndLoop(node->instrument);
-	elog(NOTICE, "time %f", (node->instrument->total + INSTR_TIME_GET_DOUBLE(node->instrument->counter)) * 1000);
+	elog(NOTICE, "time %f", (double) InstrTotalNs(node->instrument) / ONE_MILLISECOND);
 	return planstate_tree_walker(node, ReportTime, NULL);
 }
 

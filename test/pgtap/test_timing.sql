@@ -31,7 +31,8 @@ FROM (VALUES ('TSC', 'tsc'), ('rdtsc', 'tsc'), ('tsc_ordered', 'tsc_ordered'), (
 SELECT is_refused($$pg_test_timing(1, 'tsc')$$, '0A000');
 \endif
 SET pg_tsc_instr.mode = off;
-SELECT is(min(clock), 'system', 'stock timing reads the system clock') FROM pg_test_timing(0.001);
+SELECT is(min(clock), (SELECT value FROM pg_tsc_status() WHERE name = 'postgresql_clock'),
+          'stock timing reads PostgreSQL''s own clock') FROM pg_test_timing(0.001);
 
 SET statement_timeout = '1s';
 SELECT is_cancelled('pg_test_timing(3600)');

@@ -1,6 +1,7 @@
 """What tests demand of a plan."""
 
 import json
+import os
 import re
 import time
 from pathlib import Path
@@ -146,8 +147,9 @@ def assert_exact(session):
 
 
 def threads(pid):
-    """Returns the ids of a process's threads, other than its first."""
-    return [int(task.name) for task in Path(f"/proc/{pid}/task").iterdir() if int(task.name) != pid]
+    """Returns the ids of a process's threads, other than its first, and those that a sanitizer or an emulator adds."""
+    tasks = [int(task.name) for task in Path(f"/proc/{pid}/task").iterdir()]
+    return tasks[1 + int(os.environ.get("TOOL_THREADS", 0)) :]
 
 
 def process_status(pid, field):

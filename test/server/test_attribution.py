@@ -117,8 +117,8 @@ def test_shared_subplan_is_counted_once(timed):
     """Each partition's scan refers to the same subplan."""
     plan = timed.explain("SELECT (SELECT nap(0.02 + 0 * a)) FROM parts WHERE id <= 6")
     assert len(plan["Plan"]["Plans"]) == 3
-    assert_slept(find(plan, "SubPlan 1"), 120)
-    assert_within(find(plan, "SubPlan 1"), plan["Plan"])
+    assert_slept(find(plan, "Result"), 120)
+    assert_within(find(plan, "Result"), plan["Plan"])
 
 
 def test_cte_is_charged_to_the_node_that_pulls_it(timed):

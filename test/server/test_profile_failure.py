@@ -74,7 +74,10 @@ def test_failure_in_a_foreign_key(db):
     db.run("INSERT INTO a VALUES (1), (2)")
     profile = profile_of_failure(db, "INSERT INTO b VALUES (1), (2), (3)", psycopg2.errors.ForeignKeyViolation)
     assert profile.active()[1:] == ["Trigger for constraint b_a"]
-    assert profile.one("Trigger").loops == profile.one("SELECT 1 FROM ONLY").loops == 3
+    assert profile.one("Trigger").loops == 3
+
+    # From 19, such a check goes straight to the index.
+    assert [query.loops for query in profile.all("SELECT 1 FROM ONLY")] == [3] * (db.version < 19)
 
 
 def test_names_outlive_a_rollback(db):

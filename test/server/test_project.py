@@ -20,14 +20,12 @@ def test_the_version_is_the_same_everywhere(db):
     assert (ROOT / "debian/changelog").read_text().startswith(f"pg-tsc-instr ({version})")
 
 
-@pytest.mark.parametrize(
-    "version, message", [("13.9", "needs PostgreSQL 14 to 18"), ("19beta1", "timing_clock_source")]
-)
-def test_other_versions_are_refused(version, message):
+@pytest.mark.parametrize("version", ["13.9", "20devel"])
+def test_other_versions_are_refused(version):
     make = subprocess.run(
         ["make", "-n", f"PG_CONFIG=echo PostgreSQL {version}"], cwd=ROOT, capture_output=True, text=True
     )
-    assert make.returncode != 0 and message in make.stderr
+    assert make.returncode != 0 and "needs PostgreSQL 14 to 19" in make.stderr
 
 
 def test_sql_in_the_manual_runs(db, tmp_path):

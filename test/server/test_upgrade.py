@@ -2,11 +2,15 @@
 
 import hashlib
 import itertools
+import shutil
+import subprocess
+from pathlib import Path
 
 import psycopg2
 import pytest
 
-from harness import ROOT
+from harness import ROOT, Cluster, as_server_user, older_bindir, sandbox
+from plans import assert_sampled, wait_until, worker_pid
 
 RELEASED = {
     "pg_tsc_instr--1.0.0.sql": "15e95afe066ad531d11017813e7a1d56b81579cf202bdd42f50ac681e68410e4",
@@ -80,3 +84,31 @@ def test_new_functions_with_the_old_library_say_what_to_do(connect, install):
     for function in NEW_FUNCTIONS:
         with pytest.raises(psycopg2.errors.UndefinedFunction, match="reconnect_or_restart"):
             session.run(f"SELECT * FROM {function}()")
+
+
+@pytest.mark.skipif(not older_bindir(), reason="needs an older server, as scripts/debian-server 19 has")
+def test_pg_upgrade_with_the_extension_installed_and_preloaded():
+    settings = ["shared_preload_libraries = pg_tsc_instr", "pg_tsc_instr.profile = all"]
+    settings.append("max_parallel_workers_per_gather = 0")
+    with Cluster("before", settings, bindir=older_bindir()) as before, before.connect() as session:
+        session.run(
+            """CREATE EXTENSION pg_tsc_instr; CREATE TABLE t AS SELECT generate_series(1, 500000) AS id;
+            CREATE VIEW scans AS SELECT label, rows FROM pg_tsc_profile_nodes() WHERE relation = 't'::regclass;
+            ALTER DATABASE postgres SET pg_tsc_instr.mode = sampled"""
+        )
+        old_version, members = session.version, session.run(MEMBERS)
+    with Cluster("after", settings) as after:
+        pass
+
+    bindir = Path(shutil.which("postgres")).parent
+    command = ["pg_upgrade", "-b", older_bindir(), "-B", bindir, "-d", before.data, "-D", after.data, "--no-sync"]
+    command = ["env", "-u", "PGHOST", "-u", "PGPORT", "-C", sandbox() / "clusters", *command]
+    result = subprocess.run(as_server_user(command), capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+    with Cluster("after", settings) as after, after.connect() as session:
+        assert session.version > old_version and session.run(MEMBERS) == members
+        wait_until(lambda: worker_pid(session))
+        assert session.value("SELECT count(*) FROM t") == 500000
+        assert session.run("TABLE scans") == [("Seq Scan on t", 500000)] and session.status()["mode"] == "sampled"
+        assert_sampled(session)
