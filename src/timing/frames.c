@@ -294,7 +294,7 @@ CloseAnchoredFrame(const Frame *frame)
 	}
 	if (observer && !is_sound)
 		observer->spoil();
-	if (frame == observed)
+	if (observer && frame == observed)
 	{
 		observer->end(length.ns);
 		observer = NULL;

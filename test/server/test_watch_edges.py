@@ -6,6 +6,7 @@ from contextlib import ExitStack
 import pytest
 
 from harness import PARALLEL
+from plans import wait_until
 from profiles import STUCK, LogTail, Profile, activity, everything_shown, note, report, running, stacks, waiting
 from profiles import watch_until, watchable_cluster
 
@@ -67,11 +68,12 @@ def test_workers_show_after_an_inner_parallel_query(connect):
 
 
 def test_finished_workers_whose_slots_were_taken_are_admitted_to(connect):
-    session, watcher = connect(), connect()
+    session, watcher, other = connect(), connect(), connect()
     session.set(ONLY_WORKERS)
+    other.set(ONLY_WORKERS)
     counts = ", ".join(f"(SELECT count(*) FROM dims d{i})" for i in range(8))
     with waiting(session, f"SELECT {counts}, pg_sleep(600)", watcher):
-        assert "missing" in note(watcher, pid=session.pid)
+        wait_until(lambda: other.run("TABLE dims") and "missing" in note(watcher, pid=session.pid))
 
 
 def test_unprofiled_statement_is_charged_only_its_wait(connect):
