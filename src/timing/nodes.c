@@ -58,6 +58,7 @@ NoteCalled(TimedQuery *query, TimedNode *timed, Tally *root)
 		tally->is_hot = false;
 		tally->settled_ns = tally->self_ns;
 		timed->variance -= tally->variance;
+		timed->seen_ns = OwnCoreTimeNs(timed->node);
 	}
 	if (unlikely(timed->is_never_hot))
 		tally->calls = PG_INT64_MIN;
@@ -267,9 +268,14 @@ HandToCore(TimedQuery *query, const TimedNode *timed, const RunLength *length)
 		query->is_spoiled = true;
 	}
 
-	/* Core has timed such a node itself. It needs more only where estimates of its callees exceed that. */
+	/*
+	 * Core has timed an unwrapped node itself, which needs more only where estimates of its callees exceed that.
+	 * Of other nodes it times the shutdown, in which a Gather waits for its workers. No estimate may repeat that.
+	 */
 	if (unlikely(!timed->is_wrapped))
 		total -= (double) timed->taken_ns * length->correction + (double) timed->core_ns;
+	else
+		total = Min(total, (double) (length->ns - (OwnCoreTimeNs(timed->node) - timed->seen_ns)));
 	total = Max(Min(total, (double) length->ns), 0);
 	if (query->options & INSTRUMENT_TIMER)
 		InstrAddTime(timed->node->instrument, total, timed->is_wrapped ? Max(Min(startup, total), 0) : 0);

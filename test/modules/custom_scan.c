@@ -20,6 +20,7 @@ PG_MODULE_MAGIC;
 static bool enabled;
 static bool pauses;
 static bool is_strict;
+static int shutdown_ms;
 static planner_hook_type next_planner;
 
 static void
@@ -49,8 +50,17 @@ EndScan(CustomScanState *node)
 	ExecEndNode(linitial(node->custom_ps));
 }
 
-static const CustomExecMethods exec_methods = {
-	.CustomName = "pass", .BeginCustomScan = BeginScan, .ExecCustomScan = NextRow, .EndCustomScan = EndScan};
+static void
+ShutDownScan(CustomScanState *node)
+{
+	pg_usleep(1000L * shutdown_ms);
+}
+
+static const CustomExecMethods exec_methods = {.CustomName = "pass",
+	.BeginCustomScan = BeginScan,
+	.ExecCustomScan = NextRow,
+	.EndCustomScan = EndScan,
+	.ShutdownCustomScan = ShutDownScan};
 
 static Node *
 CreateState(CustomScan *plan)
@@ -87,6 +97,8 @@ _PG_init(void)
 	DefineCustomBoolVariable("custom_scan.enabled", "Add it.", NULL, &enabled, false, PGC_USERSET, 0, NULL, NULL, NULL);
 	DefineCustomBoolVariable("custom_scan.pause", "Pause.", NULL, &pauses, false, PGC_USERSET, 0, NULL, NULL, NULL);
 	DefineCustomBoolVariable("custom_scan.strict", "Fail.", NULL, &is_strict, false, PGC_USERSET, 0, NULL, NULL, NULL);
+	DefineCustomIntVariable(
+		"custom_scan.shutdown_ms", "Linger.", NULL, &shutdown_ms, 0, 0, 1000, PGC_USERSET, 0, NULL, NULL, NULL);
 	next_planner = planner_hook ? planner_hook : standard_planner;
 	planner_hook = AddScan;
 }

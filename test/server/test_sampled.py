@@ -155,3 +155,11 @@ def test_hot_node_has_the_time_of_inner_calls_that_failed(db):
     plan = db.explain("SELECT count(*) FROM generate_series(1, 4000) g WHERE pg_temp.try(g)")
     assert_sampled(db)
     assert total_ms(find(plan, "g")) >= 0.9 * total_ms(plan["Plan"]) >= 0.9 * 400
+
+
+def test_a_slow_shutdown_is_not_counted_twice(db):
+    """Core times it, as it does a Gather's wait for its workers. Often no sample falls into it."""
+    db.set({"pg_tsc_instr.mode": "sampled", "pg_tsc_instr.sample_interval": 20})
+    db.set({"custom_scan.enabled": "on", "custom_scan.shutdown_ms": 10})
+    for _ in range(15):
+        assert_sound(db.explain("SELECT FROM big UNION ALL SELECT FROM big"))

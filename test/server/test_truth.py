@@ -4,6 +4,7 @@ import errno
 import os
 import re
 from math import ceil, sqrt
+from pathlib import Path
 from statistics import mean
 
 import pytest
@@ -70,11 +71,17 @@ def test_hot_nodes_on_the_samplers_own_cpu(one_cpu):
 
 
 def test_waits_on_the_samplers_own_cpu(one_cpu):
+    """While other processes keep the backend from its CPU, nothing tells which of the two calls it is in."""
+
+    def queued_ms():
+        return int(Path(f"/proc/{one_cpu.pid}/schedstat").read_text().split()[1]) / 1e6
+
     def error_in_points():
+        queued_before = queued_ms()
         sql = "SELECT count(*) FROM generate_series(1, 400) g WHERE meddler_spin(800, 0, g) = meddler_doze(1500, 1, g)"
         scan = profile_of(one_cpu, f"EXPLAIN ANALYZE {sql}").one("Function Scan")
         _, slept_ms = accounts(one_cpu)
-        return 100 * abs(scan.waits["Extension:Extension"] - slept_ms) / scan.self_ms
+        return 100 * (abs(scan.waits["Extension:Extension"] - slept_ms) - (queued_ms() - queued_before)) / scan.self_ms
 
     assert any(error_in_points() < 6 for _ in range(5))
 
