@@ -10,3 +10,10 @@ BEGIN
     END IF;
 END
 $$;
+
+CREATE FUNCTION pg_tsc_profile_json(pid int DEFAULT NULL)
+RETURNS json
+AS 'MODULE_PATHNAME', 'pg_tsc_profile_json_needs_1_2_reconnect_or_restart'
+LANGUAGE C VOLATILE PARALLEL RESTRICTED;
+COMMENT ON FUNCTION pg_tsc_profile_json(int) IS
+'the profile of pg_tsc_profile() in the shape of EXPLAIN (ANALYZE, FORMAT JSON), for plan viewers';

@@ -80,8 +80,17 @@ extern PGDLLEXPORT void _PG_init(void);
 
 #if PG_VERSION_NUM >= 170000
 #define TableFunctionName(function) ((function)->functype == TFT_JSON_TABLE ? "json_table" : "xmltable")
+#define IsSerializing(dest) ((dest) == DestExplainSerialize)
 #else
 #define TableFunctionName(function) "xmltable"
+#define IsSerializing(dest) false
+#endif
+
+/* 19 has no other kind of string. */
+#if PG_VERSION_NUM >= 190000
+#define ScanStandardStrings(extra) ((void) 0)
+#else
+#define ScanStandardStrings(extra) ((extra)->standard_conforming_strings = true)
 #endif
 
 static inline int64
@@ -176,6 +185,7 @@ InstrBaseIsOpen(const Instrumentation *instr)
 #define InstrCountRow(instr) ((instr)->tuplecount += 1)
 #define InstrRows(instr) ((instr)->ntuples + (instr)->tuplecount)
 #define InstrLoops(instr) ((instr)->nloops + (instr)->running)
+#define InstrRemoved(instr) ((instr)->nfiltered1 + (instr)->nfiltered2)
 #define InstrAddBuffers(instr, start) BufferUsageAccumDiff(&InstrBase(instr)->bufusage, &pgBufferUsage, start)
 #define InstrAddWal(instr, start) WalUsageAccumDiff(&InstrBase(instr)->walusage, &pgWalUsage, start)
 

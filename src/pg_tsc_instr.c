@@ -10,8 +10,12 @@
 #include "tcop/pquery.h"
 
 #include "functions/preload.h"
+#include "hooks/errors.h"
 #include "hooks/hooks.h"
+#include "hooks/lines.h"
+#include "profile/parsing.h"
 #include "profile/slot.h"
+#include "report/log.h"
 #include "sampler/worker.h"
 #include "timing/parallel.h"
 #include "timing/wrappers.h"
@@ -22,6 +26,12 @@ static const struct config_enum_entry profile_options[] = {
 	{"explain", PROFILE_EXPLAIN, false},
 	{"all", PROFILE_ALL, false},
 	{"off", PROFILE_OFF, false},
+	{NULL, 0, false},
+};
+
+static const struct config_enum_entry log_format_options[] = {
+	{"text", LOG_AS_TEXT, false},
+	{"json", LOG_AS_JSON, false},
 	{NULL, 0, false},
 };
 
@@ -56,6 +66,14 @@ CheckMode(int *newval, void **extra, GucSource source)
 	return obstacle == NULL;
 }
 
+/* A wait of a statement that was not profiled must not pass for the next one's. */
+static void
+AssignProfileScope(int scope, void *extra)
+{
+	if (scope != profile_scope)
+		ForgetLockWait();
+}
+
 static void
 DefineSettings(void)
 {
@@ -67,11 +85,14 @@ DefineSettings(void)
 		PGC_SUSET, GUC_UNIT_MS | GUC_EXPLAIN, NULL, NULL, NULL);
 
 	DefineCustomEnumVariable(PROFILE_SETTING, "Selects the statements that are profiled.", NULL, &profile_scope,
-		PROFILE_EXPLAIN, profile_options, PGC_USERSET, 0, NULL, NULL, NULL);
+		PROFILE_EXPLAIN, profile_options, PGC_USERSET, 0, NULL, AssignProfileScope, NULL);
 
 	DefineCustomIntVariable("pg_tsc_instr.log_min_duration",
 		"Sets the time from which a profiled statement's profile is logged, whether it ended or failed.",
 		"-1 logs none, and 0 all.", &log_min_duration_ms, -1, -1, INT_MAX, PGC_SUSET, GUC_UNIT_MS, NULL, NULL, NULL);
+
+	DefineCustomEnumVariable("pg_tsc_instr.log_format", "Selects the form of a logged profile.", NULL, &log_format,
+		LOG_AS_TEXT, log_format_options, PGC_SUSET, 0, NULL, NULL, NULL);
 
 	DefineLeaderSettings();
 }
@@ -82,8 +103,13 @@ tsc_post_parse_analyze(ParseState *state, Query *query, HookJumbleState *jumble)
 {
 	if (unlikely(profile_scope == PROFILE_ALL || open_record ||
 			(query->utilityStmt && IsA(query->utilityStmt, ExplainStmt))))
-		NoteParsed(state->p_sourcetext, query,
-			running.frame == NULL && state->p_sourcetext == debug_query_string && debug_query_string);
+	{
+		bool is_for_client = running.frame == NULL && state->p_sourcetext == debug_query_string && debug_query_string;
+
+		NoteParsed(state->p_sourcetext, query, is_for_client);
+		if (is_for_client)
+			NoteSlowParse(debug_query_string);
+	}
 	if (next_post_parse_analyze)
 		next_post_parse_analyze(state, query, jumble);
 }
@@ -91,7 +117,7 @@ tsc_post_parse_analyze(ParseState *state, Query *query, HookJumbleState *jumble)
 static PlannedStmt *
 tsc_planner(PLANNER_PARAMS)
 {
-	if (unlikely(profile_scope == PROFILE_ALL || open_record))
+	if (MayMatterToProfile())
 		return PlanStatement(PLANNER_ARGS, next_planner);
 	return next_planner(PLANNER_ARGS);
 }
@@ -99,7 +125,7 @@ tsc_planner(PLANNER_PARAMS)
 static void
 tsc_ExecutorStart(QueryDesc *queryDesc, int eflags)
 {
-	if (unlikely(profile_scope == PROFILE_ALL || open_record || queryDesc->instrument_options))
+	if (MayMatterToProfile() || unlikely(queryDesc->instrument_options))
 		StartQuery(queryDesc, eflags, next_ExecutorStart);
 	else
 	{
@@ -139,8 +165,10 @@ tsc_ExecutorEnd(QueryDesc *queryDesc)
 static void
 tsc_ProcessUtility(PROCESS_UTILITY_PARAMS)
 {
-	if (unlikely(profile_scope == PROFILE_ALL || open_record || carrier.source ||
-			IsA(pstmt->utilityStmt, ExplainStmt) || IsA(pstmt->utilityStmt, DiscardStmt)))
+	if (IsA(pstmt->utilityStmt, TransactionStmt))
+		block_message = GetCurrentStatementStartTimestamp();
+	if (MayMatterToProfile() ||
+		unlikely(carrier.source || IsA(pstmt->utilityStmt, ExplainStmt) || IsA(pstmt->utilityStmt, DiscardStmt)))
 		RunUtility(PROCESS_UTILITY_ARGS, next_ProcessUtility);
 	else
 		next_ProcessUtility(PROCESS_UTILITY_ARGS);
@@ -168,6 +196,10 @@ _PG_init(void)
 	}
 	MarkGUCPrefixReserved("pg_tsc_instr");
 
+	/* We may have missed a BEGIN. */
+	block_message = GetCurrentStatementStartTimestamp();
+	TakePluginSlot();
+	WatchErrors();
 	next_post_parse_analyze = post_parse_analyze_hook;
 	post_parse_analyze_hook = tsc_post_parse_analyze;
 	INSTALL_HOOK(planner);

@@ -9,8 +9,9 @@
 #include "profile/open.h"
 #include "functions/rows.h"
 #include "profile/session.h"
+#include "report/notes.h"
 #include "report/text.h"
-#include "report/view.h"
+#include "sampler/blockers.h"
 #include "watch/watcher.h"
 
 /* A node's label may be a whole statement. */
@@ -25,7 +26,7 @@ AddNode(Rows *rows, const Line *line)
 	StringInfoData label;
 
 	initStringInfo(&label);
-	AppendOneLine(&label, line->label, MAX_NODE_TEXT, MAX_NODE_TEXT);
+	AppendLabel(&label, line->label, line->kind, MAX_NODE_TEXT, MAX_NODE_TEXT);
 	AddText(rows, label.data);
 }
 
@@ -37,12 +38,17 @@ AddStatement(Rows *rows, const Sighting *sighting)
 	const Line *costliest = top;
 
 	for (int32 i = 1; i < view->count; i++)
-		if (view->lines[i].self_us > costliest->self_us)
+		if (view->lines[i].share_us > costliest->share_us)
 			costliest = &view->lines[i];
 
 	AddNumeric(rows, Milliseconds(top->total_us), 1);
 	AddNode(rows, &view->lines[view->innermost]);
-	AddText(rows, sighting->wait_event ? WaitName(sighting->wait_event) : NULL);
+	if (sighting->blocker != NO_BLOCKER)
+		AddText(rows,
+			psprintf(
+				"%s" NOTE_SEPARATOR "blocked by %s", WaitName(sighting->wait_event), BlockerName(sighting->blocker)));
+	else
+		AddText(rows, sighting->wait_event ? WaitName(sighting->wait_event) : NULL);
 	AddNode(rows, costliest);
 	AddNumeric(rows, PercentOfAll(view, costliest), 1);
 	AddText(rows, top->label);
@@ -89,7 +95,7 @@ pg_tsc_activity_needs_1_1_reconnect_or_restart(PG_FUNCTION_ARGS)
 		found |= AddBackend(&rows, list_nth_int(pids, i));
 
 	if (!found)
-		ereport(NOTICE, errmsg("no backend is running a profiled statement"),
+		ereport(NOTICE, errmsg("no other backend is running a profiled statement"),
 			errhint("To watch more than EXPLAIN ANALYZE, a session needs " PROFILE_SETTING " = 'all'."));
 	return (Datum) 0;
 }

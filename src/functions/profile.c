@@ -1,18 +1,19 @@
 /*
  * profile.c
- *	  pg_tsc_profile, pg_tsc_profile_nodes and pg_tsc_stacks: one profile, for people, programs and flame graphs.
+ *	  pg_tsc_profile and its kin: one profile, for people, programs, plan viewers and flame graphs.
  */
 #include "postgres.h"
 
 #include "compat.h"
 
-#include "utils/fmgrprotos.h"
-#include "utils/json.h"
+#include "utils/builtins.h"
 
 #include "timing/mode.h"
 #include "profile/open.h"
 #include "functions/rows.h"
 #include "profile/session.h"
+#include "report/json.h"
+#include "report/shorten.h"
 #include "report/stacks.h"
 #include "report/table.h"
 #include "report/text.h"
@@ -22,15 +23,7 @@
 SQL_FUNCTION(pg_tsc_profile_needs_1_1_reconnect_or_restart);
 SQL_FUNCTION(pg_tsc_profile_nodes_needs_1_1_reconnect_or_restart);
 SQL_FUNCTION(pg_tsc_stacks_needs_1_1_reconnect_or_restart);
-
-static const char *const kind_names[] = {
-	[ROW_STATEMENT] = "statement",
-	[ROW_PLANNING] = "planning",
-	[ROW_NODE] = "node",
-	[ROW_TRIGGER] = "trigger",
-	[ROW_JIT] = "jit",
-	[ROW_OTHER] = "other",
-};
+SQL_FUNCTION(pg_tsc_profile_json_needs_1_2_reconnect_or_restart);
 
 static const char *
 HowToGetProfile(void)
@@ -56,6 +49,9 @@ SayWhyNot(Finding finding, int pid)
 	else if (finding == FOUND_NO_PAUSE)
 		ereport(
 			NOTICE, errmsg("the profile of backend %d kept changing while it was read", pid), errhint("Try again."));
+	else if (IsIdle(pid))
+		ereport(NOTICE, errmsg("backend %d is idle", pid),
+			errhint("Only its own session can read the profile of a statement that has ended."));
 	else
 		ereport(NOTICE, errmsg("backend %d is not running a profiled statement", pid),
 			errhint("To watch more than EXPLAIN ANALYZE, that session needs " PROFILE_SETTING " = 'all' "
@@ -74,6 +70,9 @@ FindProfile(FunctionCallInfo fcinfo, Sighting *sighting)
 		*sighting = (Sighting){.record = GetLastRecord()};
 		if (sighting->record == NULL)
 			ereport(NOTICE, errmsg("this session has no profile"), errhint("%s", HowToGetProfile()));
+		else if (sequel == SEQUEL_PASSED_OVER)
+			ereport(NOTICE, errmsg("this profile is of an earlier statement"),
+				errdetail("A later one was not profiled, ran no plan, or failed before it was planned."));
 	}
 	else
 	{
@@ -85,8 +84,16 @@ FindProfile(FunctionCallInfo fcinfo, Sighting *sighting)
 	return sighting->record ? BuildView(sighting->record, MaySeeRole) : &nothing;
 }
 
+static Circumstances
+FindCircumstances(FunctionCallInfo fcinfo, const Sighting *sighting)
+{
+	const char *blockers = sighting->is_blocked ? ListBlockers(PG_GETARG_INT32(0)) : NULL;
+
+	return (Circumstances){session_timezone, sighting->wait_event, blockers};
+}
+
 static void
-AddTime(Rows *rows, int64 us)
+AddMilliseconds(Rows *rows, int64 us)
 {
 	AddNumeric(rows, Milliseconds(us), 3);
 }
@@ -108,14 +115,7 @@ AddWaits(Rows *rows, const Line *line)
 		return;
 	}
 	initStringInfo(&json);
-	appendStringInfoChar(&json, '{');
-	for (int i = 0; i < line->wait_count; i++)
-	{
-		appendStringInfoString(&json, i > 0 ? ", " : "");
-		escape_json(&json, WaitName(line->waits[i].event));
-		appendStringInfo(&json, ": %.3f", Milliseconds(line->waits[i].us));
-	}
-	appendStringInfoChar(&json, '}');
+	AppendJsonWaits(&json, line);
 	AddValue(rows, DirectFunctionCall1(jsonb_in, CStringGetDatum(json.data)));
 }
 
@@ -123,9 +123,9 @@ Datum
 pg_tsc_profile_needs_1_1_reconnect_or_restart(PG_FUNCTION_ARGS)
 {
 	Sighting sighting;
-	const View *view = FindProfile(fcinfo, &sighting);
-	const char *blockers = sighting.is_blocked ? ListBlockers(PG_GETARG_INT32(0)) : NULL;
-	const TableRow *table = LayOutTable(view, &(Circumstances){session_timezone, sighting.wait_event, blockers});
+	const View *view = ShortenView(FindProfile(fcinfo, &sighting), PG_INT32_MAX);
+	Circumstances circumstances = FindCircumstances(fcinfo, &sighting);
+	const TableRow *table = LayOutTable(view, &circumstances);
 	Rows rows = BeginRows(fcinfo);
 
 	for (int32 i = 0; i < view->count; i++)
@@ -135,8 +135,8 @@ pg_tsc_profile_needs_1_1_reconnect_or_restart(PG_FUNCTION_ARGS)
 		BeginRow(&rows);
 		AddText(&rows, table[i].node);
 		AddNumeric(&rows, PercentOfAll(view, line), 1);
-		AddTime(&rows, line->self_us);
-		AddTime(&rows, line->total_us);
+		AddMilliseconds(&rows, line->self_us);
+		AddMilliseconds(&rows, line->total_us);
 		AddCount(&rows, line->loops);
 		AddCount(&rows, line->rows);
 		AddText(&rows, table[i].note[0] != '\0' ? table[i].note : NULL);
@@ -159,12 +159,12 @@ pg_tsc_profile_nodes_needs_1_1_reconnect_or_restart(PG_FUNCTION_ARGS)
 		BeginRow(&rows);
 		AddValue(&rows, Int32GetDatum(i + 1));
 		AddValueIf(&rows, line->parent != NO_LINE, Int32GetDatum(line->parent + 1));
-		AddText(&rows, kind_names[line->kind]);
+		AddText(&rows, KindName(line->kind));
 		AddText(&rows, line->label);
 		AddValueIf(&rows, OidIsValid(line->relation), ObjectIdGetDatum(line->relation));
-		AddTime(&rows, line->self_us);
-		AddTime(&rows, line->total_us);
-		AddTime(&rows, line->error_us);
+		AddMilliseconds(&rows, line->self_us);
+		AddMilliseconds(&rows, line->total_us);
+		AddMilliseconds(&rows, line->error_us);
 		AddCount(&rows, line->loops);
 		AddCount(&rows, line->rows);
 		AddCount(&rows, line->planned_rows);
@@ -173,6 +173,18 @@ pg_tsc_profile_nodes_needs_1_1_reconnect_or_restart(PG_FUNCTION_ARGS)
 		EndRow(&rows);
 	}
 	return (Datum) 0;
+}
+
+Datum
+pg_tsc_profile_json_needs_1_2_reconnect_or_restart(PG_FUNCTION_ARGS)
+{
+	Sighting sighting;
+	const View *view = FindProfile(fcinfo, &sighting);
+	Circumstances circumstances = FindCircumstances(fcinfo, &sighting);
+
+	if (view->count == 0)
+		PG_RETURN_NULL();
+	PG_RETURN_TEXT_P(cstring_to_text(FormatJsonProfile(view, &circumstances, MAX_LABEL_BYTES)));
 }
 
 static void

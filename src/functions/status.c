@@ -11,6 +11,7 @@
 #include "functions/preload.h"
 #include "functions/rows.h"
 #include "hooks/hooks.h"
+#include "hooks/lines.h"
 #include "profile/slot.h"
 
 SQL_FUNCTION(pg_tsc_status);
@@ -124,6 +125,7 @@ pg_tsc_status(PG_FUNCTION_ARGS)
 	AddItem(&rows, "loaded_by", HowLoaded());
 	AddItem(&rows, "can_be_watched", ServerCanBeWatched() ? "yes" : "no: it is not in shared_preload_libraries");
 	AddItem(&rows, "sampler", DescribeSampler());
+	AddItem(&rows, "plpgsql_lines", DescribeLines());
 	AddItem(&rows, "queries_timed", Decimal(query_stats.count));
 	AddItem(&rows, "last_query_mode", query_stats.count ? ModeName(query_stats.last_mode) : NULL);
 	AddItem(&rows, "last_query_samples", query_stats.count ? Decimal(query_stats.last_samples) : NULL);

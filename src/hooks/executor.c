@@ -109,6 +109,8 @@ StartInPlace(const StartUp *start_up, QueryDesc *desc, int eflags, ExecutorStart
 
 	if (unlikely(desc->plannedstmt->parallelModeNeeded))
 		desc->instrument_options |= INSTRUMENT_TIMER;
+	if (unlikely(desc->plannedstmt->jitFlags))
+		LoadJit(desc, &start_up->place);
 	next(desc, eflags);
 	KeepPlace(FollowQuery(desc, true, is_explained), start_up);
 	LeaveFrame(frame);
@@ -125,6 +127,9 @@ StartQuery(QueryDesc *desc, int eflags, ExecutorStart_hook_type next)
 {
 	StartUp start_up;
 
+	BeginCommitIfDue();
+	if (running.frame == NULL && carrier.source == NULL && IsClientText(desc->sourceText))
+		BeginClientStatement(true);
 	if ((eflags & EXEC_FLAG_EXPLAIN_ONLY) || !PlaceStartUp(desc, &start_up))
 	{
 		next(desc, eflags);
@@ -161,11 +166,14 @@ BeginRun(ProfiledQuery *query, bool at_finish)
 	return EnterFrame(root, GetInnermostTally(), timed, timed->mode);
 }
 
+/* Takes the most rows that the run was to return, or 0. */
 static pg_noinline void
-EndRun(ProfiledQuery *query, Frame *frame)
+EndRun(ProfiledQuery *query, Frame *frame, uint64 count)
 {
 	if (frame == NULL)
 		return;
+	if (query->timed.statement)
+		query->statement->facts.may_be_cut = count > 0 && query->timed.desc->estate->es_processed >= count;
 	if (unlikely(MayFireTriggers(query)) && running.frame == frame)
 		NoticeTriggers(query);
 	LeaveFrame(frame);
@@ -177,7 +185,7 @@ RunInFrame(ProfiledQuery *query, EXECUTOR_RUN_PARAMS, ExecutorRun_hook_type next
 	Frame *frame = BeginRun(query, false);
 
 	next(EXECUTOR_RUN_ARGS);
-	EndRun(query, frame);
+	EndRun(query, frame, count);
 }
 
 /* The leader gets a worker's figures only when all have ended. Until then, its watchers find them in the worker's slot.
@@ -193,7 +201,7 @@ RunLeadersPlan(ProfiledQuery *query, EXECUTOR_RUN_PARAMS, ExecutorRun_hook_type 
 		LookAround();
 		RefreshWatchers();
 	}
-	EndRun(query, frame);
+	EndRun(query, frame, count);
 	ReportToLeader(&query->timed);
 }
 
@@ -216,15 +224,20 @@ RunWithWorkers(ProfiledQuery *query, EXECUTOR_RUN_PARAMS, ExecutorRun_hook_type 
 		RestoreAnnouncement(earlier);
 	}
 	PG_END_TRY();
-	EndRun(query, frame);
+	EndRun(query, frame, count);
 	DebriefWorkers(&query->timed, briefing);
 }
 
 static void
 EndOwnStatement(const ProfiledQuery *query)
 {
-	EndStatement(query->own_record, true);
+	Record *record = query->own_record;
+	bool is_held = running.frame == NULL && !IsExpected(record) && HoldForCommit(record);
+
+	EndStatement(record, true);
 	LogEndedRecords();
+	if (is_held)
+		FollowStatementEnd(query->timed.desc->plannedstmt);
 }
 
 /* Over the extended protocol, ExecutorFinish may not come until the client has done something else. */
@@ -266,6 +279,7 @@ RunQuery(EXECUTOR_RUN_PARAMS, ExecutorRun_hook_type next)
 {
 	ProfiledQuery *query = FindQuery(queryDesc);
 
+	BeginCommitIfDue();
 	if (query == NULL || (query->timed.mode == MODE_OFF && !query->timed.is_parallel))
 		next(EXECUTOR_RUN_ARGS);
 	else if (NeedsGuard(query))
@@ -280,7 +294,7 @@ FinishInFrame(ProfiledQuery *query, ExecutorFinish_hook_type next)
 	Frame *frame = BeginRun(query, true);
 
 	next(query->timed.desc);
-	EndRun(query, frame);
+	EndRun(query, frame, 0);
 }
 
 static pg_noinline void

@@ -1,13 +1,17 @@
 /*
  * guard.c
- *	  Logs a failed statement's profile from the abort, where no error is on its way out any more.
+ *	  Follows transactions. A failed statement is logged from the abort, where no error is on its way out any more.
  */
 #include "postgres.h"
 
 #include "access/xact.h"
 #include "storage/ipc.h"
 
+#include "hooks/commit.h"
+#include "hooks/errors.h"
 #include "hooks/guard.h"
+#include "hooks/languages.h"
+#include "hooks/lines.h"
 #include "report/log.h"
 
 void
@@ -29,14 +33,26 @@ OnAbort(void)
 {
 	if (proc_exit_inprogress)
 		AbandonFrames(0);
+	if (running.frame == NULL)
+	{
+		SettleStatement();
+		ProfileFailedParse();
+	}
 	LogEndedRecords();
 }
 
 static void
 OnTransactionEvent(XactEvent event, void *arg)
 {
-	if (event == XACT_EVENT_ABORT || event == XACT_EVENT_PARALLEL_ABORT)
+	if (event == XACT_EVENT_PRE_COMMIT || event == XACT_EVENT_PRE_PREPARE)
+		NotePreCommit();
+	else if (event == XACT_EVENT_COMMIT || event == XACT_EVENT_PREPARE)
+		NoteTransactionEnd(true);
+	else if (event == XACT_EVENT_ABORT || event == XACT_EVENT_PARALLEL_ABORT)
+	{
+		NoteTransactionEnd(false);
 		OnAbort();
+	}
 }
 
 static void
@@ -59,4 +75,12 @@ WatchTransactions(void)
 	RegisterXactCallback(OnTransactionEvent, NULL);
 	RegisterSubXactCallback(OnSubtransactionEvent, NULL);
 	is_registered = true;
+}
+
+void
+InstallLateHooks(void)
+{
+	WatchTransactions();
+	FollowLines();
+	FollowOtherLanguages();
 }

@@ -7,6 +7,8 @@
 
 #include "profile/open.h"
 
+/* Sets up what a session needs only once it times or profiles something. */
+extern void InstallLateHooks(void);
 extern void WatchTransactions(void);
 extern void LogEndedRecords(void);
 
@@ -21,7 +23,7 @@ extern void LogEndedRecords(void);
 		ErrorContextCallback on_message = {error_context_stack, NoteWhereStopped, NULL}; \
 		volatile int guarded_depth = NextFrameDepth(); \
 \
-		WatchTransactions(); \
+		InstallLateHooks(); \
 		PG_TRY(); \
 		{ \
 			if (open_record == NULL) \
@@ -30,7 +32,7 @@ extern void LogEndedRecords(void);
 		} \
 		PG_CATCH(); \
 		{ \
-			NoteFailure(guarded_depth); \
+			NoteFailure(guarded_depth, geterrcode()); \
 			AbandonFrames(guarded_depth); \
 			cleanup; \
 			PG_RE_THROW(); \

@@ -8,7 +8,7 @@
 #include "optimizer/planner.h"
 #include "tcop/utility.h"
 
-#include "profile/open.h"
+#include "hooks/commit.h"
 
 #define PROCESS_UTILITY_PARAMS \
 	PlannedStmt *pstmt, const char *queryString, bool readOnlyTree, ProcessUtilityContext context, \
@@ -28,6 +28,23 @@ extern QueryStats query_stats;
 
 /* How many queries have state of ours. While none has, the executor's later hooks have nothing to do. */
 extern int followed_queries __attribute__((visibility("hidden")));
+
+/* Might a statement be profiled, be part of a commit that is, or outdate the last profile? */
+static inline bool
+MayMatterToProfile(void)
+{
+	return unlikely(profile_scope == PROFILE_ALL || open_record || (sequel | commit_phase) != 0);
+}
+
+/* For the start of a client's statement. One that only steers the session outdates no profile. */
+static inline void
+BeginClientStatement(bool outdates)
+{
+	if (commit_phase != COMMIT_NOT_DUE)
+		SettleStatement();
+	if (outdates && sequel != SEQUEL_PASSED_OVER)
+		sequel--;
+}
 
 extern PlannedStmt *PlanStatement(PLANNER_PARAMS, planner_hook_type next);
 extern void StartQuery(QueryDesc *desc, int eflags, ExecutorStart_hook_type next);

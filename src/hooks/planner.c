@@ -8,25 +8,27 @@
 
 #include "hooks/guard.h"
 #include "hooks/hooks.h"
-#include "profile/plans.h"
+#include "profile/query.h"
+#include "profile/sql_functions.h"
 
 /* Only the finished plan tells which of an inner statement's rows the planning was for. */
-static void
+static Row *
 MoveToShape(const Place *place, Row *planning, int64 ns, const PlannedStmt *stmt)
 {
 	Row *statement = place->statement;
 	Row *moved;
 
 	if (statement == place->caller || statement == place->record->overflow || planning == place->record->overflow)
-		return;
-	statement =
-		PlaceInnerStatement(place->record, place->caller, statement->label, statement->facts.role, HashPlanShape(stmt));
+		return statement;
+	statement = PlaceInnerStatement(place->record, place->record->rows[statement->facts.parent], statement->label,
+		statement->facts.role, HashPlanShape(stmt));
 	if (statement == place->statement)
-		return;
+		return statement;
 	moved = EnsureRow(place->record, statement, ROW_PLANNING, &planning_label);
 	planning->tally.loops--;
 	moved->tally.loops++;
 	MoveSelfTime(&planning->tally, &moved->tally, ns);
+	return statement;
 }
 
 static PlannedStmt *
@@ -35,13 +37,15 @@ PlanInPlace(const Place *place, PLANNER_PARAMS, planner_hook_type next)
 	Row *planning = EnsureRow(place->record, place->statement, ROW_PLANNING, &planning_label);
 	Frame *frame = EnterRow(place, planning, NULL, timing_mode);
 	int64 before_ns = planning->tally.self_ns;
+	Row *statement = place->statement;
 	PlannedStmt *stmt;
 
 	planning->tally.loops++;
 	stmt = next(PLANNER_ARGS);
 	LeaveFrame(frame);
 	if (place->caller)
-		MoveToShape(place, planning, planning->tally.self_ns - before_ns, stmt);
+		statement = MoveToShape(place, planning, planning->tally.self_ns - before_ns, stmt);
+	statement->tally.causes.generic_runs -= HasValuesToPlanBy(stmt, params);
 	return stmt;
 }
 
@@ -52,6 +56,7 @@ PlanTopStatement(PLANNER_PARAMS, planner_hook_type next)
 	Place place = PlaceTopStatement(text, GetUserId(), source, query->stmt_location);
 	PlannedStmt *volatile stmt;
 
+	place.record->summary.query_id = (int64) query->queryId;
 	GUARDED(stmt = PlanInPlace(&place, PLANNER_ARGS, next));
 	return stmt;
 }
@@ -59,21 +64,28 @@ PlanTopStatement(PLANNER_PARAMS, planner_hook_type next)
 PlannedStmt *
 PlanStatement(PLANNER_PARAMS, planner_hook_type next)
 {
-	Place place = {open_record, FindCallerRow(), carrier.statement};
-	bool is_carried = carrier.text && IsCarried(source);
-	Label *text;
+	Place place;
+	bool is_carried;
 
-	if (open_record == NULL && ProfilingIsOn() && !IsParallelWorker() && IsClientText(source))
+	BeginCommitIfDue();
+	place = (Place){open_record, FindCallerRow(), carrier.statement};
+	is_carried = carrier.text && IsCarried(source);
+	if (open_record == NULL && profile_scope == PROFILE_ALL && ProfilingIsOn() && !IsParallelWorker() &&
+		IsClientText(source))
 		return PlanTopStatement(PLANNER_ARGS, next);
 
 	/* PL/pgSQL plans each of its expressions and then evaluates it without the executor. They are no statements. */
 	if (place.caller == NULL || (!is_carried && query->rtable == NIL && !query->hasSubLinks))
 		return next(PLANNER_ARGS);
 
-	if (!is_carried || carrier.statement->facts.role != GetUserId())
+	if (!is_carried)
 	{
-		text = is_carried ? carrier.text : LabelStatement(CutStatement(source, query->stmt_location, query->stmt_len));
-		place.statement = PlaceInnerStatement(place.record, place.caller, text, GetUserId(), 0);
+		const Row *parent = FindInnerParent(place.record, place.caller);
+		Label *text = LabelInnerStatement(parent, CutStatement(source, query->stmt_location, query->stmt_len));
+
+		place.statement = PlaceInnerStatement(place.record, parent, text, GetUserId(), 0);
 	}
+	else if (carrier.statement->facts.role != GetUserId())
+		place.statement = PlaceInnerStatement(place.record, place.caller, carrier.text, GetUserId(), 0);
 	return PlanInPlace(&place, PLANNER_ARGS, next);
 }

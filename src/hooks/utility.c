@@ -7,13 +7,15 @@
 #include "commands/defrem.h"
 #include "commands/prepare.h"
 #include "parser/scansup.h"
+#include "utils/backend_status.h"
 
 #include "hooks/guard.h"
 #include "hooks/hooks.h"
+#include "profile/sql_functions.h"
 
 #define CARRIES 1	  /* a plan with its text is its own, and no inner statement */
 #define ALWAYS_RUNS 2 /* it is a profile even if it fails before any plan */
-#define BYSTANDER 4	  /* it begins no profile: it runs no plan, or its cursor has a record already */
+#define BYSTANDER 4	  /* it begins no profile: it only steers the session, or its cursor has a record already */
 
 static int
 TraitsOf(const Node *statement)
@@ -24,20 +26,20 @@ TraitsOf(const Node *statement)
 		case T_CallStmt:
 			return ALWAYS_RUNS;
 		case T_ExecuteStmt:
+		case T_CopyStmt:
 			return CARRIES | ALWAYS_RUNS;
 		case T_ExplainStmt:
 		case T_DeclareCursorStmt:
-		case T_CopyStmt:
 		case T_CreateTableAsStmt:
 		case T_RefreshMatViewStmt:
 			return CARRIES;
+		case T_TransactionStmt:
+			return ((const TransactionStmt *) statement)->kind >= TRANS_STMT_COMMIT_PREPARED ? 0 : BYSTANDER;
 		case T_FetchStmt:
 		case T_ClosePortalStmt:
-		case T_TransactionStmt:
 		case T_VariableSetStmt:
 		case T_VariableShowStmt:
 		case T_DiscardStmt:
-		case T_PrepareStmt:
 		case T_DeallocateStmt:
 			return BYSTANDER;
 		default:
@@ -137,11 +139,13 @@ ForgetPreparedText(void *argument)
 
 /* EXECUTE goes by the prepared text, which holds no parameter's value. Its label is kept in the statement's memory. */
 static Label *
-LabelPrepared(const CachedPlanSource *prepared)
+LabelPrepared(const CachedPlanSource *prepared, bool from_client)
 {
 	const RawStmt *raw = prepared->raw_parse_tree;
 	PreparedText *text = FindResetCallback(prepared->context, ForgetPreparedText);
 
+	if (!from_client)
+		return LabelScrubbed(CutStatement(prepared->query_string, raw->stmt_location, raw->stmt_len));
 	if (text)
 		return text->label;
 	text = MemoryContextAlloc(prepared->context, sizeof(PreparedText));
@@ -151,14 +155,24 @@ LabelPrepared(const CachedPlanSource *prepared)
 	return text->label;
 }
 
+/* What a client explains is labelled as if it had been sent by itself. */
 static Label *
-LabelUtility(const PlannedStmt *pstmt, const char *source)
+LabelUtility(const PlannedStmt *pstmt, const char *source, bool from_client)
 {
 	StatementText text = CutStatement(source, pstmt->stmt_location, pstmt->stmt_len);
+	const ExplainStmt *explain = IsA(pstmt->utilityStmt, ExplainStmt) ? (const ExplainStmt *) pstmt->utilityStmt : NULL;
 
-	if (IsA(pstmt->utilityStmt, ExplainStmt) && ((const ExplainStmt *) pstmt->utilityStmt)->options)
+	if (explain && explain->options)
 		SkipExplain(&text);
-	return LabelStatement(text);
+	if (from_client && explain && IsA(explain->query, Query) && ((const Query *) explain->query)->utilityStmt == NULL)
+		return LabelStatement(text);
+	return LabelScrubbed(text);
+}
+
+static inline bool
+IsFromClient(const char *source, ProcessUtilityContext context)
+{
+	return context == PROCESS_UTILITY_TOPLEVEL && running.frame == NULL && IsClientText(source);
 }
 
 /* Returns a place without a statement if it is not profiled. */
@@ -167,19 +181,24 @@ PlaceUtility(
 	const PlannedStmt *pstmt, const char *source, ProcessUtilityContext context, const CachedPlanSource *prepared)
 {
 	int traits = TraitsOf(pstmt->utilityStmt);
-	bool from_client = context == PROCESS_UTILITY_TOPLEVEL && IsClientText(source);
+	bool from_client = IsFromClient(source, context);
 	bool may_begin = carrier.explains_times || (from_client && profile_scope == PROFILE_ALL && !(traits & BYSTANDER));
 	Place place = {open_record, FindCallerRow(), NULL};
 	Label *text;
 
 	if (context == PROCESS_UTILITY_SUBCOMMAND || (open_record ? place.caller == NULL : !may_begin || !ProfilingIsOn()))
 		return place;
-	text = prepared ? LabelPrepared(prepared) : LabelUtility(pstmt, source);
+	text = prepared ? LabelPrepared(prepared, from_client) : LabelUtility(pstmt, source, from_client);
 	if (place.caller == NULL)
+	{
 		place = PlaceTopStatement(text, GetUserId(), from_client ? source : NULL, pstmt->stmt_location);
+		place.record->summary.query_id = from_client ? (int64) pgstat_get_my_query_id() : 0;
+		place.record->is_copy_from = IsA(pstmt->utilityStmt, CopyStmt) && ((CopyStmt *) pstmt->utilityStmt)->is_from;
+	}
 	else
 	{
-		place.statement = PlaceInnerStatement(place.record, place.caller, text, GetUserId(), 0);
+		place.statement =
+			PlaceInnerStatement(place.record, FindInnerParent(place.record, place.caller), text, GetUserId(), 0);
 		place.statement->tally.loops++;
 	}
 	place.record->ran_plan |= carrier.explains_times || (traits & ALWAYS_RUNS);
@@ -190,14 +209,20 @@ static void
 RunInPlace(const Place *place, PROCESS_UTILITY_PARAMS, ProcessUtility_hook_type next)
 {
 	bool opens_cursor = IsA(pstmt->utilityStmt, DeclareCursorStmt);
+	bool copies = IsA(pstmt->utilityStmt, CopyStmt);
+	int64 rows_before = place->statement->tally.rows;
 	Frame *frame = EnterRow(place, place->statement, NULL, timing_mode);
 
 	carrier.depth = NextFrameDepth();
 	carrier.statement = place->statement;
 	carrier.text = place->statement->label;
 	next(PROCESS_UTILITY_ARGS);
+	if (copies && qc)
+		place->statement->tally.rows = rows_before + (int64) qc->nprocessed;
 	if (place->caller == NULL && !opens_cursor)
 		place->record->summary.outcome = OUTCOME_FINISHED;
+	if (place->caller == NULL)
+		HoldForCommit(place->record);
 	LeaveFrame(frame);
 }
 
@@ -237,7 +262,12 @@ RunUtility(PROCESS_UTILITY_PARAMS, ProcessUtility_hook_type next)
 		IsA(statement, DiscardStmt) && ((const DiscardStmt *) statement)->target == DISCARD_ALL;
 	Carrier outer = carrier;
 	char source_copy[COMPARED_BYTES + 1];
+	volatile bool from_client;
 
+	BeginCommitIfDue();
+	from_client = IsFromClient(queryString, context);
+	if (from_client)
+		BeginClientStatement(!(TraitsOf(statement) & BYSTANDER));
 	GUARDED_WITH(RunAsCarrier(source_copy, PROCESS_UTILITY_ARGS, next), carrier = outer);
 	LogEndedRecords();
 	if (discards_all)
@@ -245,4 +275,6 @@ RunUtility(PROCESS_UTILITY_PARAMS, ProcessUtility_hook_type next)
 		SetLastRecord(NULL);
 		ForgetRecentLabels();
 	}
+	if (from_client)
+		FollowStatementEnd(pstmt);
 }

@@ -199,13 +199,35 @@ FindSubplan(const TimedNode *timed)
 	return NULL;
 }
 
+static void
+DescribeRemark(NodeInfo *info, PlanInfo *plan, const TimedNode *timed)
+{
+	const PlanState *parent = timed->parent ? timed->parent->node : NULL;
+	const SubPlan *subplan = timed->is_on_demand ? FindSubplan(timed) : NULL;
+	bool is_appended = parent && (IsA(parent, AppendState) || IsA(parent, MergeAppendState));
+	Oid table = is_appended && subplan == NULL ? FindPartitionedTable(plan, info->plan) : InvalidOid;
+	Draft remark;
+
+	remark.length = 0;
+	if (subplan)
+	{
+		Add(&remark, SubplanPrefix(subplan));
+		Add(&remark, subplan->plan_name);
+	}
+	else if (OidIsValid(table))
+		AddName(&remark, NULL, get_rel_name(table));
+	else
+		return;
+	info->is_partition = OidIsValid(table);
+	info->remark = RetainLabel(MakeLabel(NULL, remark.text, remark.length));
+}
+
 static pg_noinline void
-DescribeNode(NodeInfo *info, const PlannedStmt *stmt, const TimedNode *timed)
+DescribeNode(NodeInfo *info, const PlannedStmt *stmt)
 {
 	const Plan *plan = info->plan;
 	Index scanned = ScannedRangeIndex(plan);
 	const RangeTblEntry *target = scanned > 0 ? rt_fetch(scanned, stmt->rtable) : NULL;
-	const SubPlan *subplan = timed->is_on_demand ? FindSubplan(timed) : NULL;
 	Draft label;
 
 	label.length = 0;
@@ -219,27 +241,48 @@ DescribeNode(NodeInfo *info, const PlannedStmt *stmt, const TimedNode *timed)
 
 	info->relation = target && target->rtekind == RTE_RELATION ? target->relid : ScannedIndex(plan);
 	info->label = RetainLabel(MakeLabel(NULL, label.text, label.length));
-	if (subplan == NULL)
-		return;
-	label.length = 0;
-	Add(&label, SubplanPrefix(subplan));
-	Add(&label, subplan->plan_name);
-	info->remark = RetainLabel(MakeLabel(NULL, label.text, label.length));
+}
+
+static bool
+ReadsAll(const Plan *plan)
+{
+	if (IsA(plan, Agg))
+		return ((const Agg *) plan)->aggstrategy == AGG_PLAIN || ((const Agg *) plan)->aggstrategy == AGG_HASHED;
+	return IsA(plan, Sort) || IsA(plan, Hash) || IsA(plan, BitmapHeapScan);
+}
+
+/* Can a parent that runs to its own end leave rows of this child unread? */
+static bool
+MayCut(const Plan *parent, const Plan *child)
+{
+	if (IsA(parent, NestLoop) && child == parent->righttree)
+	{
+		const Join *join = (const Join *) parent;
+
+		return join->inner_unique || join->jointype == JOIN_SEMI || join->jointype == JOIN_ANTI;
+	}
+	return IsA(parent, Limit) || IsA(parent, MergeJoin) || IsA(parent, WindowAgg) || IsA(parent, CustomScan);
 }
 
 Row *
-AddNodeRow(Record *record, const Row *parent, NodeInfo *info, const PlannedStmt *stmt, const TimedNode *timed)
+AddNodeRow(Record *record, const Row *parent, NodeInfo *info, PlanInfo *plan, const TimedNode *timed)
 {
 	Row *row;
 
 	if (info->label == NULL)
-		DescribeNode(info, stmt, timed);
+	{
+		DescribeNode(info, plan->stmt);
+		DescribeRemark(info, plan, timed);
+	}
 	row = AddRow(record, parent, info->key, ROW_NODE, info->label);
 	if (row == record->overflow)
 		return row;
 	row->facts.node = timed->id;
 	row->facts.relation = info->relation;
 	row->facts.is_optional = !timed->is_in_tree;
+	row->facts.is_partition = info->is_partition;
+	row->facts.reads_all = ReadsAll(info->plan);
+	row->facts.may_be_cut = timed->is_on_demand || (timed->parent && MayCut(timed->parent->node->plan, info->plan));
 	row->plan_rows = timed->plan_rows;
 	SetRemark(record, row, info->remark);
 	return row;
@@ -250,14 +293,12 @@ AddTriggerRow(Record *record, const Row *parent, uint64 key, const Trigger *trig
 {
 	const char *constraint = OidIsValid(trigger->tgconstraint) ? get_constraint_name(trigger->tgconstraint) : NULL;
 	Draft draft = {.length = 0};
-	Label *label;
 	Row *row;
 
 	Add(&draft, constraint ? "Trigger for constraint " : "Trigger ");
 	Add(&draft, constraint ? constraint : trigger->tgname);
-	label = RetainLabel(MakeLabel(record->context, draft.text, draft.length));
-	row = AddRow(record, parent, key, ROW_TRIGGER, label);
-	ReleaseLabel(label);
+	draft.text[draft.length] = '\0';
+	row = EnsureRowOfRole(record, parent, key, ROW_TRIGGER, InvalidOid, draft.text);
 	if (row == record->overflow)
 		return row;
 

@@ -8,8 +8,7 @@
 #include "profile/plans.h"
 #include "timing/running.h"
 
-extern Row *AddNodeRow(
-	Record *record, const Row *parent, NodeInfo *info, const PlannedStmt *stmt, const TimedNode *timed);
+extern Row *AddNodeRow(Record *record, const Row *parent, NodeInfo *info, PlanInfo *plan, const TimedNode *timed);
 extern Row *EnsureTriggerRow(Record *record, const Row *parent, const Trigger *trigger, Relation relation);
 
 #endif

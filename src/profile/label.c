@@ -22,6 +22,10 @@ Label sending_label = CONSTANT_LABEL("Sending rows", 5);
 Label storing_label = CONSTANT_LABEL("Storing rows", 6);
 Label overflow_label = CONSTANT_LABEL("Beyond the profile's limits", 7);
 Label no_text_label = CONSTANT_LABEL("(a statement without text)", 8);
+Label commit_label = CONSTANT_LABEL("Commit", 9);
+Label commit_text_label = CONSTANT_LABEL("COMMIT", 10);
+Label prepare_text_label = CONSTANT_LABEL("PREPARE TRANSACTION", 11);
+Label untracked_label = CONSTANT_LABEL("(track_activities is off)", 12);
 
 Label *
 MakeLabel(MemoryContext context, const char *text, int length)

@@ -21,7 +21,7 @@ typedef struct Label
 
 /* The labels of rows outside any plan. Their keys are the same in every process. */
 extern Label parsing_label, planning_label, start_up_label, jit_label, sending_label, storing_label, overflow_label,
-	no_text_label;
+	no_text_label, commit_label, commit_text_label, prepare_text_label, untracked_label;
 
 /* Returns a label that nothing refers to yet. Without a context, it lasts until its last holder lets go. */
 extern Label *MakeLabel(MemoryContext context, const char *text, int length);

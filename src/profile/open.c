@@ -4,12 +4,17 @@
  */
 #include "postgres.h"
 
+#include "access/xact.h"
+#include "commands/progress.h"
 #include "storage/ipc.h"
+#include "utils/backend_status.h"
 
 #include "profile/open.h"
+#include "profile/parsing.h"
 #include "profile/publish.h"
 #include "profile/query.h"
 #include "profile/triggers.h"
+#include "sampler/blockers.h"
 #include "timing/nodes.h"
 
 /* A watcher gives the time since the last look to the running row. Looks are rarer where they have many rows to copy.
@@ -43,6 +48,13 @@ FindCallerRow(void)
 	return (Row *) tally;
 }
 
+/* The last lock wait may be a short one straight after that which the samples found. */
+static void
+NoteLockWait(Row *row, int64 ns)
+{
+	NoteBlocker(&row->tally.causes, FindMyBlocker(LastLockWait() - ns / ONE_MICROSECOND));
+}
+
 /* A look that was overtaken by a change of frame still found the process at work. */
 static void
 AddWaits(const Collection *collection)
@@ -56,9 +68,19 @@ AddWaits(const Collection *collection)
 		const TimedNode *timed = GetRunningNode(is_current ? sample->node : LOAD(my_position->node));
 		int32 row = timed && timed->tally ? timed->tally->row : running.frame->root->row;
 
-		if (row != NO_ROW)
-			AddLook(open_record, open_record->rows[row], is_current ? sample->wait_event : 0, sample->ns);
+		if (row == NO_ROW)
+			continue;
+		AddLook(open_record, open_record->rows[row], is_current ? sample->wait_event : 0, sample->ns);
+		if (is_current && IsLockWait(sample->wait_event))
+			NoteLockWait(open_record->rows[row], sample->ns);
 	}
+}
+
+static void
+TakeCopiedRows(void)
+{
+	if (unlikely(open_record->is_copy_from) && MyBEEntry && MyBEEntry->st_progress_command == PROGRESS_COMMAND_COPY)
+		open_record->rows[TOP_ROW]->tally.rows = MyBEEntry->st_progress_param[PROGRESS_COPY_TUPLES_PROCESSED];
 }
 
 void
@@ -68,6 +90,7 @@ RefreshWatchers(void)
 		return;
 	for (const Frame *frame = running.frame; frame != opening_frame->outer; frame = frame->outer)
 		UpdateTallies(frame);
+	TakeCopiedRows();
 	RefreshSlot(open_record, GetInnermostTally()->row);
 }
 
@@ -131,6 +154,7 @@ CloseRecord(int64 ns)
 	bool is_over = outcome != OUTCOME_RUNNING;
 
 	CloseSlot();
+	ForgetLockWait();
 	summary->elapsed_ns += ns;
 	if (ns >= CPU_SPAN_NS)
 		AddCpuTime(summary);
@@ -160,6 +184,7 @@ OpenRecord(Record *record, Row *row, TimedQuery *query, TimingMode mode)
 	opening_frame = frame;
 	stopped_row = NO_ROW;
 	summary->outcome = OUTCOME_RUNNING;
+	record->message = GetCurrentStatementStartTimestamp();
 
 	summary->wants_waits &= ModeSamples(mode);
 	if (summary->wants_waits && !RequestSamples(PURPOSE_LOG))
@@ -200,6 +225,8 @@ NoteReader(void)
 {
 	if (open_record)
 		open_record->is_reader = true;
+	if (sequel == SEQUEL_BEGUN)
+		sequel = SEQUEL_NONE;
 	for (const Frame *frame = running.frame; frame; frame = frame->outer)
 		if (frame->query)
 			frame->query->is_reader = true;
@@ -218,7 +245,7 @@ NoteWhereStopped(void *unused)
 
 /* For an error that is leaving the frames from this depth on. */
 void
-NoteFailure(int depth)
+NoteFailure(int depth, int sqlstate)
 {
 	if (open_record == NULL || opening_frame->depth < depth)
 		return;
@@ -230,5 +257,6 @@ NoteFailure(int depth)
 		open_record->ran_plan |=
 			frame->root->row != NO_ROW && open_record->rows[frame->root->row]->facts.kind != ROW_STATEMENT;
 	open_record->summary.outcome = OUTCOME_FAILED;
-	open_record->summary.sqlstate = geterrcode();
+	open_record->summary.sqlstate = sqlstate;
+	TakeCopiedRows();
 }

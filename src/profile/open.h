@@ -24,6 +24,6 @@ extern void NoteReader(void);
 
 /* For GUARDED: an error context callback, and what its catch does. */
 extern void NoteWhereStopped(void *unused);
-extern void NoteFailure(int depth);
+extern void NoteFailure(int depth, int sqlstate);
 
 #endif

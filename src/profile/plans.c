@@ -5,6 +5,7 @@
 #include "postgres.h"
 
 #include "miscadmin.h"
+#include "nodes/pathnodes.h"
 #include "parser/parsetree.h"
 #include "utils/memutils.h"
 
@@ -226,4 +227,31 @@ GetNodeInfo(PlanInfo *info, const Plan *plan)
 		info->nodes[id]->key = PlanNodeKey(info->stmt, plan);
 	}
 	return FindNodeInfo(info, plan);
+}
+
+/* For a child of an Append. Returns the table that the query names, if the child reads a partition of that. */
+Oid
+FindPartitionedTable(PlanInfo *info, const Plan *plan)
+{
+	const List *rtable = info->stmt->rtable;
+	Oid table = InvalidOid;
+	const ListCell *lc;
+
+	if (info->parents == NULL)
+	{
+		info->parents = MemoryContextAllocZero(GetMemoryChunkContext(info), (list_length(rtable) + 1) * sizeof(Index));
+		foreach (lc, info->stmt->appendRelations)
+		{
+			const AppendRelInfo *link = lfirst(lc);
+
+			if (link->parent_relid < link->child_relid && link->child_relid <= (Index) list_length(rtable))
+				info->parents[link->child_relid] = link->parent_relid;
+		}
+	}
+	while (plan->lefttree && ScannedRangeIndex(plan) == 0)
+		plan = plan->lefttree;
+	for (Index above = info->parents[ScannedRangeIndex(plan)]; above != 0; above = info->parents[above])
+		if (rt_fetch(above, rtable)->rtekind == RTE_RELATION)
+			table = rt_fetch(above, rtable)->relid;
+	return table;
 }

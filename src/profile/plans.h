@@ -16,6 +16,7 @@ typedef struct NodeInfo
 	Label *label; /* NULL until it has had a row */
 	Label *remark;
 	Oid relation;
+	bool is_partition;
 
 	/* Its last row, under this statement of the record with this serial number. */
 	uint64 placed_in;
@@ -32,6 +33,7 @@ typedef struct PlanInfo
 	NodeInfo **nodes; /* by plan_node_id; may have gaps */
 	Label *text;	  /* NULL until it has been a statement of its own */
 	int location;
+	Index *parents; /* of partitions and other children, by range table index; NULL until it is needed */
 
 	/* Its last rows, for this caller and role in the record with this serial number. */
 	uint64 placed_in;
@@ -47,6 +49,7 @@ extern PlanInfo *GetPlanInfo(const PlannedStmt *stmt);
 extern NodeInfo *GetNodeInfo(PlanInfo *info, const Plan *plan);
 extern uint64 HashPlanShape(const PlannedStmt *stmt);
 
+extern Oid FindPartitionedTable(PlanInfo *info, const Plan *plan);
 extern Index ScannedRangeIndex(const Plan *plan);
 extern Oid ScannedIndex(const Plan *plan);
 

@@ -8,6 +8,7 @@
 #include "mb/pg_wchar.h"
 #include "port/pg_bitutils.h"
 #include "storage/ipc.h"
+#include "utils/backend_status.h"
 
 #include "profile/publish.h"
 #include "timing/estimates.h"
@@ -142,12 +143,20 @@ HasPlaceFor(const Record *record, const Row *row)
 	return row->facts.parent == NO_ROW || FindItem(record->rows[row->facts.parent]);
 }
 
+static inline const Label *
+GetShownLabel(const Row *row)
+{
+	return likely(pgstat_track_activities) || row->facts.kind != ROW_STATEMENT ? row->label : &untracked_label;
+}
+
 /* Returns the most that a row's item takes. */
 static inline uint32
 MeasureItem(const Row *row)
 {
-	uint32 bytes = sizeof(SlotItem) + Min(row->label->length, MAX_SHOWN_TEXT) + 1;
+	uint32 bytes = sizeof(SlotItem) + Min(GetShownLabel(row)->length, MAX_SHOWN_TEXT) + 1;
 
+	if (HasCauses(&row->tally.causes))
+		bytes += sizeof(Causes);
 	if (row->remark)
 		bytes += Min(row->remark->length, MAX_SHOWN_TEXT) + 1;
 	for (const Wait *wait = row->waits; wait; wait = wait->next)
@@ -175,7 +184,7 @@ static pg_attribute_always_inline SlotItem *
 AddItem(Slot *slot, Row *row)
 {
 	SlotItem *item = &slot->items[row->shown_at = slot->item_count++];
-	char *end = PushLabel((char *) slot + slot->free_end, row->label);
+	char *end = PushLabel((char *) slot + slot->free_end, GetShownLabel(row));
 
 	item->facts = row->facts;
 	item->self_ns = row->tally.self_ns;
@@ -189,6 +198,8 @@ AddItem(Slot *slot, Row *row)
 	item->number = row->tally.row;
 	item->label = end - (char *) slot;
 	item->remark = unlikely(row->remark) ? (end = PushLabel(end, row->remark)) - (char *) slot : 0;
+	item->causes =
+		HasCauses(&row->tally.causes) ? (end = PushBytes(end, &row->tally.causes, sizeof(Causes))) - (char *) slot : 0;
 	item->wait_count = 0;
 	for (const Wait *wait = row->waits; unlikely(wait); wait = wait->next, item->wait_count++)
 		end = PushBytes(end, &(SlotWait){wait->event, wait->ns}, sizeof(SlotWait));

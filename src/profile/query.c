@@ -8,12 +8,14 @@
 #include "postgres.h"
 
 #include "access/parallel.h"
+#include "nodes/makefuncs.h"
 #include "tcop/pquery.h"
 
 #include "profile/describe.h"
 #include "profile/open.h"
 #include "profile/publish.h"
 #include "profile/query.h"
+#include "profile/sql_functions.h"
 #include "timing/attach.h"
 
 /* Rules can turn a client's statement into several plans, which share its record. */
@@ -38,15 +40,19 @@ FindLocatedPlan(const PlannedStmt *stmt)
 	return stmt;
 }
 
+/* Takes no parent for a top statement. A worker's may be an inner one of its leader's. */
 static Label *
-GetPlanText(PlanInfo *plan, const QueryDesc *desc)
+GetPlanText(PlanInfo *plan, const QueryDesc *desc, const Row *parent)
 {
 	if (plan->text == NULL)
 	{
 		const PlannedStmt *located = FindLocatedPlan(desc->plannedstmt);
+		StatementText text = CutStatement(desc->sourceText, located->stmt_location, located->stmt_len);
 
-		plan->text =
-			RetainLabel(LabelStatement(CutStatement(desc->sourceText, located->stmt_location, located->stmt_len)));
+		if (parent)
+			plan->text = RetainLabel(LabelInnerStatement(parent, text));
+		else
+			plan->text = RetainLabel(IsParallelWorker() ? LabelScrubbed(text) : LabelStatement(text));
 		plan->location = located->stmt_location;
 	}
 	return plan->text;
@@ -65,14 +71,17 @@ static pg_noinline void
 PlacePlan(PlanInfo *plan, const QueryDesc *desc, Place *place, Oid role)
 {
 	bool is_carried = place->caller && carrier.text && IsCarried(desc->sourceText);
-	Label *text = is_carried ? carrier.text : GetPlanText(plan, desc);
+	Row *parent = place->caller && !is_carried ? FindInnerParent(place->record, place->caller) : place->caller;
+	Label *text = is_carried ? carrier.text : GetPlanText(plan, desc, parent);
 
 	if (place->caller == NULL)
 		*place = PlaceTopStatement(text, role, desc->sourceText, plan->location);
 	else if (is_carried && carrier.statement->facts.role == role)
 		place->statement = carrier.statement;
 	else
-		place->statement = PlaceInnerStatement(place->record, place->caller, text, role, plan->shape);
+		place->statement = PlaceInnerStatement(place->record, parent, text, role, plan->shape);
+	if (RowNumber(place->statement) == TOP_ROW)
+		place->record->summary.query_id = (int64) desc->plannedstmt->queryId;
 
 	plan->placed_in = 0;
 	plan->start_up = EnsureStartUp(place->record, place->statement, plan->shape);
@@ -80,6 +89,14 @@ PlacePlan(PlanInfo *plan, const QueryDesc *desc, Place *place, Oid role)
 	plan->caller = place->caller;
 	plan->statement = place->statement;
 	plan->role = role;
+}
+
+/* A portal's custom plan may have been made for a Bind whose record has gone. Nothing else refers to such a plan. */
+static inline bool
+MayBeGeneric(const QueryDesc *desc, const Place *place)
+{
+	return HasValuesToPlanBy(desc->plannedstmt, desc->params) &&
+		(place->caller || !ActivePortal || !ActivePortal->cplan || ActivePortal->cplan->refcount > 1);
 }
 
 bool
@@ -104,6 +121,7 @@ PlaceStartUp(const QueryDesc *desc, StartUp *start_up)
 	/* A top statement, and a utility statement whose plan this is, have counted their one execution. */
 	if (place->caller && place->statement != place->caller)
 		place->statement->tally.loops++;
+	place->statement->tally.causes.generic_runs += MayBeGeneric(desc, place);
 	return true;
 }
 
@@ -122,7 +140,29 @@ SetJitApart(ProfiledQuery *query, Tally *from)
 	query->jit_seen_ns += ns;
 }
 
-/* For the end of a start-up, within its frame. */
+/* Loading the compiler comes with a process's first expression, but is in none of JIT's figures. So we make one. */
+void
+LoadJit(const QueryDesc *desc, const Place *place)
+{
+	static bool is_loaded;
+	Place within = {place->record, (Row *) running.frame->root, place->statement};
+	PlanState parent = {0};
+	MemoryContext caller;
+	Frame *frame;
+
+	if (is_loaded || !jit_enabled || !(desc->plannedstmt->jitFlags & PGJIT_EXPR))
+		return;
+	is_loaded = true;
+	frame = EnterRow(&within, EnsureRow(place->record, place->statement, ROW_JIT, &jit_label), NULL, timing_mode);
+	parent.state = CreateExecutorState();
+	parent.state->es_jit_flags = PGJIT_PERFORM | PGJIT_EXPR;
+	caller = MemoryContextSwitchTo(parent.state->es_query_cxt);
+	ExecInitExpr((Expr *) makeBoolConst(true, false), &parent);
+	MemoryContextSwitchTo(caller);
+	FreeExecutorState(parent.state);
+	LeaveFrame(frame);
+}
+
 void
 KeepPlace(ProfiledQuery *query, const StartUp *start_up)
 {
@@ -190,7 +230,7 @@ FindNodeTally(ProfiledQuery *query, Record *record, TimedNode *timed)
 			&query->timed, &timed->private_tally, above->stand_in ? above->stand_in : (Tally *) above);
 	row = FindRow(record, (const Row *) above, info->key);
 	if (row == NULL)
-		row = AddNodeRow(record, (const Row *) above, info, query->timed.desc->plannedstmt, timed);
+		row = AddNodeRow(record, (const Row *) above, info, query->plan, timed);
 	if (row == record->overflow)
 		return UsePrivateTally(&query->timed, &timed->private_tally, &row->tally);
 
@@ -233,7 +273,7 @@ DeliveryLabel(const QueryDesc *desc)
 		case DestTransientRel:
 			return &storing_label;
 		default:
-			return NULL;
+			return IsSerializing(desc->dest->mydest) ? &sending_label : NULL;
 	}
 }
 

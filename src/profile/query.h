@@ -43,9 +43,19 @@ typedef struct StartUp
 extern bool PlaceStartUp(const QueryDesc *desc, StartUp *start_up);
 extern Row *PlaceRun(ProfiledQuery *query, bool at_finish, Place *place);
 
+/* For the beginning and the end of a start-up, within its frame. */
+extern void LoadJit(const QueryDesc *desc, const Place *place);
 extern void KeepPlace(ProfiledQuery *query, const StartUp *start_up);
+
 extern Tally *UsePrivateTallies(ProfiledQuery *query);
 extern void SetJitApart(ProfiledQuery *query, Tally *from);
+
+/* Only then can a generic plan differ from a custom one. */
+static inline bool
+HasValuesToPlanBy(const PlannedStmt *stmt, ParamListInfo params)
+{
+	return params && params->numParams > 0 && stmt->relationOids != NIL;
+}
 
 static inline ProfiledQuery *
 AsProfiled(const TimedQuery *timed)

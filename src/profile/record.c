@@ -165,6 +165,32 @@ EnsureRow(Record *record, const Row *parent, RowKind kind, Label *constant_label
 	return row ? row : AddRow(record, parent, constant_label->key, kind, constant_label);
 }
 
+/* For a name that is needed only once. */
+static Row *
+AddNamedRow(Record *record, const Row *parent, uint64 key, RowKind kind, const char *name)
+{
+	Label *label = RetainLabel(MakeLabel(record->context, name, (int) strlen(name)));
+	Row *row = AddRow(record, parent, key, kind, label);
+
+	ReleaseLabel(label);
+	return row;
+}
+
+/* Without a name, returns NULL rather than add the row. */
+Row *
+EnsureRowOfRole(Record *record, const Row *parent, uint64 key, RowKind kind, Oid role, const char *name)
+{
+	Row *row = FindRowOfRole(record, parent, &key, kind, role);
+
+	if (row || name == NULL)
+		return row;
+	row = AddNamedRow(record, parent, key, kind, name);
+	if (row != record->overflow)
+		row->facts.role = role;
+	record->summary.has_several_roles |= OidIsValid(role) && role != record->rows[TOP_ROW]->facts.role;
+	return row;
+}
+
 void
 SetRemark(Record *record, Row *row, Label *remark)
 {
@@ -191,4 +217,58 @@ AddLook(Record *record, Row *row, uint32 event, int64 ns)
 		return;
 	(*link)->event = event;
 	(*link)->ns += ns;
+}
+
+static Row *
+CopyRow(Record *record, const Row *parent, const Row *source)
+{
+	Row *row = AddNamedRow(record, parent, source->facts.key, source->facts.kind, source->label->text);
+	RowFacts facts = source->facts;
+	int32 number = RowNumber(row);
+
+	if (row == record->overflow)
+	{
+		row->tally.self_ns += source->tally.self_ns;
+		return row;
+	}
+	facts.parent = facts.caller = row->facts.parent;
+	facts.depth = row->facts.depth;
+	row->facts = facts;
+	row->tally = source->tally;
+	row->tally.row = number;
+	row->tally.caller = NULL;
+	row->plan_rows = source->plan_rows;
+	if (source->remark)
+		SetRemark(record, row, MakeLabel(record->context, source->remark->text, source->remark->length));
+	for (const Wait *wait = source->waits; wait; wait = wait->next)
+		AddLook(record, row, wait->event, wait->ns);
+	row->seen_ns = source->seen_ns;
+	return row;
+}
+
+void
+AppendRecord(Record *record, const Record *other)
+{
+	Row **copies = MemoryContextAlloc(record->context, other->count * sizeof(Row *));
+	Summary *summary = &record->summary;
+	const Summary *more = &other->summary;
+
+	copies[TOP_ROW] = record->rows[TOP_ROW];
+	for (int32 i = TOP_ROW + 1; i < other->count; i++)
+		copies[i] = CopyRow(record, copies[other->rows[i]->facts.parent], other->rows[i]);
+
+	summary->elapsed_ns += more->elapsed_ns - other->rows[TOP_ROW]->tally.self_ns;
+	summary->cpu_ns += more->cpu_ns;
+	summary->cpu_span_ns += more->cpu_span_ns;
+	summary->locked_ns += more->locked_ns;
+	summary->active = more->active == NO_ROW ? NO_ROW : RowNumber(copies[more->active]);
+	summary->outcome = more->outcome;
+	summary->sqlstate = more->sqlstate;
+	summary->lacks_sampler |= more->lacks_sampler;
+	summary->was_sampled |= more->was_sampled;
+	summary->has_missed |= more->has_missed;
+	summary->has_several_roles |=
+		more->has_several_roles || other->rows[TOP_ROW]->facts.role != copies[TOP_ROW]->facts.role;
+	summary->is_spoiled |= more->is_spoiled;
+	pfree(copies);
 }

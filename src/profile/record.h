@@ -10,6 +10,7 @@
 #define TSC_RECORD_H
 
 #include "datatype/timestamp.h"
+#include "utils/wait_event.h"
 
 #include "profile/label.h"
 #include "timing/tally.h"
@@ -29,6 +30,8 @@ typedef enum RowKind
 	ROW_NODE,
 	ROW_TRIGGER,
 	ROW_JIT,
+	ROW_FUNCTION,
+	ROW_LINE,
 	ROW_OTHER,
 } RowKind;
 
@@ -39,12 +42,21 @@ typedef struct RowFacts
 	int32 parent; /* a lower number; NO_ROW for the top */
 	int32 caller; /* the parent, but for a subplan the node that pulled it last */
 	int32 node;	  /* a plan_node_id, or NO_NODE */
-	Oid role;	  /* whom a statement ran as */
+	Oid role;	  /* whom a statement or a function ran as */
 	Oid relation;
 	uint8 kind;
-	bool is_optional; /* shown only if it ran */
+	bool is_optional : 1;  /* shown only if it ran */
+	bool may_be_cut : 1;   /* its caller may stop before its last row */
+	bool reads_all : 1;	   /* it reads its children to their ends, however few rows are asked of it */
+	bool is_partition : 1; /* its remark is the name of its table */
 	uint16 depth;
 } RowFacts;
+
+/* A line's key has its number in the upper half. */
+#define LINE_NUMBER_SHIFT 32
+
+/* A wait that no sample saw, so that its kind of lock is unknown. */
+#define SOME_LOCK_WAIT (PG_WAIT_LOCK | 0xFFFF)
 
 /* Of the looks that found a row, those that found it in this wait. */
 typedef struct Wait
@@ -64,7 +76,13 @@ typedef struct Row
 	int64 seen_ns;	  /* what all looks that found it stand for */
 	Wait *waits;
 	struct Row *next_in_bucket;
-	int32 shown_at;		   /* where publish.c put it */
+	union
+	{
+		struct LineSlots *lines; /* a PL/pgSQL function's */
+		uint64 static_key;		 /* a line's: that of the statement which stands in the function's source, or 0 */
+	};
+	int32 shown_at; /* where publish.c put it */
+	bool is_sql_function;
 	bool active_in_worker; /* set by a watcher: it is a parallel worker's innermost call */
 } Row;
 
@@ -84,7 +102,9 @@ typedef struct Summary
 	int64 elapsed_ns; /* without idle time. Readers scale the self times to it */
 	int64 cpu_ns;	  /* in this process, during cpu_span_ns of the elapsed time */
 	int64 cpu_span_ns;
-	int32 active; /* the innermost call, now or at the failure; its callers are in progress too. Or NO_ROW */
+	int64 locked_ns; /* outside that span, in lock waits that no sample saw */
+	int64 query_id;	 /* core's, or 0 */
+	int32 active;	 /* the innermost call, now or at the failure; its callers are in progress too. Or NO_ROW */
 	Outcome outcome;
 	int sqlstate;
 	bool wants_waits;	/* as its mode samples */
@@ -105,7 +125,10 @@ typedef struct Record
 	/* For the record's owner. */
 	uint64 serial; /* never repeats in a process */
 	int references;
-	bool ran_plan;	/* or is a DO or a CALL */
+	TimestampTz message; /* the client's, in which it was last open */
+	bool is_clients;	 /* a client's statement, until that returns */
+	bool is_copy_from;
+	bool ran_plan;	/* or is a DO, a CALL or a COPY; so it may become the last profile */
 	bool is_reader; /* it called a function that reads profiles */
 	bool has_ended; /* so it has had its chance of the log */
 	struct Record *next_to_log;
@@ -114,7 +137,7 @@ typedef struct Record
 	MemoryContext context; /* of all but the record itself */
 	int32 capacity;
 	Row **buckets;
-	int64 text_bytes;
+	int64 text_bytes; /* and those of its functions' line slots */
 	Row *first_buckets[FIRST_ROWS];
 	Row *first_pointers[FIRST_ROWS];
 	Row first_rows[FIRST_ROWS];
@@ -130,10 +153,22 @@ extern Row *FindRow(const Record *record, const Row *parent, uint64 key);
 extern Row *FindRowOfRole(const Record *record, const Row *parent, uint64 *key, RowKind kind, Oid role);
 extern Row *AddRow(Record *record, const Row *parent, uint64 key, RowKind kind, Label *label);
 extern Row *EnsureRow(Record *record, const Row *parent, RowKind kind, Label *constant_label);
+extern Row *EnsureRowOfRole(Record *record, const Row *parent, uint64 key, RowKind kind, Oid role, const char *name);
 extern void SetRemark(Record *record, Row *row, Label *remark);
+
+/* Makes what another record holds part of this one's statement. */
+extern void AppendRecord(Record *record, const Record *other);
 
 /* Takes 0 for a look that found no wait. Cannot fail. */
 extern void AddLook(Record *record, Row *row, uint32 event, int64 ns);
+
+/* For time outside any frame. */
+static inline void
+AddTime(Record *record, Row *row, int64 ns)
+{
+	row->tally.self_ns += ns;
+	record->summary.elapsed_ns += ns;
+}
 
 static inline int32
 RowNumber(const Row *row)

@@ -12,10 +12,13 @@
 
 int profile_scope = PROFILE_EXPLAIN;
 int log_min_duration_ms = -1;
+Sequel sequel = SEQUEL_PASSED_OVER;
+Record *held_record;
 
 static Record *spare; /* so that a short statement allocates nothing */
 static Record *last;
 static Record *to_log;
+static int held_min_duration_ms; /* because the commit undoes SET LOCAL */
 
 /* Returns an empty record, which must be given to HoldRecord before anything can fail. */
 Record *
@@ -49,7 +52,7 @@ HoldRecord(Record **holder, Record *record)
 		DropRecord(old);
 }
 
-const Record *
+Record *
 GetLastRecord(void)
 {
 	return last;
@@ -59,21 +62,45 @@ void
 SetLastRecord(Record *record)
 {
 	HoldRecord(&last, record);
+	sequel = record ? SEQUEL_NONE : SEQUEL_PASSED_OVER;
 }
 
-/* Says that a statement is over, and queues it for the log if it took long enough. */
+static void
+QueueIfSlow(Record *record, int min_duration_ms)
+{
+	if (min_duration_ms < 0 || record->summary.elapsed_ns < min_duration_ms * ONE_MILLISECOND)
+		return;
+	record->references++;
+	record->next_to_log = to_log;
+	to_log = record;
+}
+
+/* Says that a statement is over. One that was only planned is not worth the log. */
 void
 EndRecord(Record *record)
 {
-	if (record->has_ended || !record->ran_plan)
+	if (record->has_ended || (!record->ran_plan && record->summary.outcome <= OUTCOME_SUSPENDED))
 		return;
 	record->has_ended = true;
-	if (log_min_duration_ms >= 0 && record->summary.elapsed_ns >= log_min_duration_ms * ONE_MILLISECOND)
-	{
-		record->references++;
-		record->next_to_log = to_log;
-		to_log = record;
-	}
+	if (record != held_record)
+		QueueIfSlow(record, log_min_duration_ms);
+}
+
+void
+HoldBackRecord(Record *record)
+{
+	ReleaseHeldRecord();
+	HoldRecord(&held_record, record);
+	held_min_duration_ms = log_min_duration_ms;
+	record->is_clients = false;
+}
+
+void
+ReleaseHeldRecord(void)
+{
+	if (held_record && held_record->has_ended)
+		QueueIfSlow(held_record, held_min_duration_ms);
+	HoldRecord(&held_record, NULL);
 }
 
 /*

@@ -44,8 +44,9 @@ typedef struct SlotItem
 	double planned_rows;
 	int32 processes;
 	int32 number;
-	uint32 label;  /* an offset into the slot, as are the next two */
+	uint32 label;  /* an offset into the slot, as are the next three */
 	uint32 remark; /* 0 if there is none */
+	uint32 causes; /* likewise; not aligned */
 	uint32 waits;  /* not aligned */
 	int32 wait_count;
 } SlotItem;

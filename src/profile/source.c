@@ -9,20 +9,21 @@
 #include "access/xact.h"
 #include "common/hashfn.h"
 #include "parser/scansup.h"
-#include "utils/timestamp.h"
+#include "utils/memutils.h"
 
+#include "profile/scrub.h"
 #include "profile/source.h"
-
-/* A Parse message that takes less is not worth remembering. */
-#define SLOW_PARSE_US 200
 
 /* A statement is labelled for planning and again for starting, and others may be planned in between. */
 #define RECENT_LABELS 4
 
-static Label *recent[RECENT_LABELS];
+typedef struct RecentText
+{
+	Label *whole;
+	Label *scrubbed; /* NULL until it is asked for */
+} RecentText;
 
-/* The start of the last message whose time before our first hook has been counted. */
-static TimestampTz counted_message;
+static RecentText recent[RECENT_LABELS];
 
 /* The statement that was parsed last, and the last of those that a client sent. Sources are only to compare with. */
 static struct
@@ -33,13 +34,16 @@ static struct
 	TimestampTz message;
 } parsed, parsed_for_client;
 
-static struct
+void
+NoteParsed(const char *source, const Query *query, bool is_for_client)
 {
-	TimestampTz message;
-	TimestampTz transaction;
-	char source[COMPARED_BYTES + 1];
-	int64 us;
-} slow_parse;
+	parsed.source = source;
+	parsed.location = query->stmt_location;
+	parsed.length = query->stmt_len;
+	parsed.message = GetCurrentStatementStartTimestamp();
+	if (is_for_client)
+		parsed_for_client = parsed;
+}
 
 /* The parser's own locations fit their text. Other modules may pass a text that they do not. */
 static bool
@@ -79,82 +83,105 @@ CutStatement(const char *source, int location, int length)
 	return text;
 }
 
+/* A semicolon in a leading comment makes it seem a later one, which loses a row but shows no wrong one. */
+bool
+IsFirstStatement(const char *source, int location)
+{
+	if (location < 0 && source == parsed_for_client.source)
+		location = parsed_for_client.location;
+	return location <= 0 || memchr(source, ';', strnlen(source, location)) == NULL;
+}
+
+/* Does only a comment follow, if anything? The location and length must be the parser's. */
+bool
+IsLastStatement(const char *source, int location, int length)
+{
+	const char *rest = location < 0 || length <= 0 ? "" : source + location + length;
+
+	for (;;)
+	{
+		rest += strspn(rest, "; \t\r\n");
+		if (strncmp(rest, "--", 2) == 0)
+			rest += strcspn(rest, "\r\n");
+		else if (strncmp(rest, "/*", 2) == 0 && strstr(rest, "*/"))
+			rest = strstr(rest, "*/") + 2;
+		else
+			return *rest == '\0';
+	}
+}
+
+uint64
+HashStatement(StatementText text)
+{
+	return hash_bytes_extended((const unsigned char *) text.start, text.length, 0);
+}
+
+static Label *
+KeepText(StatementText text)
+{
+	Label *label = RetainLabel(MakeLabel(NULL, text.start, text.length));
+
+	label->key = HashStatement(text);
+	return label;
+}
+
+static void
+ForgetText(RecentText *text)
+{
+	ReleaseLabel(text->whole);
+	ReleaseLabel(text->scrubbed);
+	*text = (RecentText){NULL, NULL};
+}
+
+static RecentText *
+RememberText(StatementText text)
+{
+	static unsigned int newest;
+
+	for (RecentText *known = recent; known < recent + RECENT_LABELS; known++)
+		if (known->whole && known->whole->length == text.length &&
+			memcmp(known->whole->text, text.start, text.length) == 0)
+			return known;
+
+	newest = (newest + 1) % RECENT_LABELS;
+	ForgetText(&recent[newest]);
+	recent[newest].whole = KeepText(text);
+	return &recent[newest];
+}
+
 Label *
 LabelStatement(StatementText text)
 {
-	static unsigned int oldest;
-	Label *label;
+	return text.length == 0 ? &no_text_label : RememberText(text)->whole;
+}
 
-	if (text.length == 0)
-		return &no_text_label;
-	for (int i = 0; i < RECENT_LABELS; i++)
-		if (recent[i] && recent[i]->length == text.length && memcmp(recent[i]->text, text.start, text.length) == 0)
-			return recent[i];
+/* The memory of a statement that fails here goes with its caller's. */
+static pg_noinline Label *
+KeepScrubbed(const Label *whole)
+{
+	MemoryContext scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tsc_instr scan", ALLOCSET_DEFAULT_SIZES);
+	MemoryContext caller = MemoryContextSwitchTo(scratch);
+	const char *text = ScrubText(whole->text, whole->length);
+	Label *label = KeepText((StatementText){text, (int) strlen(text)});
 
-	label = MakeLabel(NULL, text.start, text.length);
-	label->key = hash_bytes_extended((const unsigned char *) text.start, text.length, 0);
-	ReleaseLabel(recent[oldest]);
-	recent[oldest] = RetainLabel(label);
-	oldest = (oldest + 1) % RECENT_LABELS;
+	MemoryContextSwitchTo(caller);
+	MemoryContextDelete(scratch);
 	return label;
+}
+
+Label *
+LabelScrubbed(StatementText text)
+{
+	RecentText *known = text.length > 0 ? RememberText(text) : NULL;
+
+	if (known && known->scrubbed == NULL)
+		known->scrubbed = KeepScrubbed(known->whole);
+	return known ? known->scrubbed : &no_text_label;
 }
 
 void
 ForgetRecentLabels(void)
 {
 	for (int i = 0; i < RECENT_LABELS; i++)
-	{
-		ReleaseLabel(recent[i]);
-		recent[i] = NULL;
-	}
-}
-
-/* Over the extended protocol, parsing and its lock waits are a message of their own, which may reach no other hook. */
-void
-NoteParsed(const char *source, const Query *query, bool is_for_client)
-{
-	TimestampTz message = GetCurrentStatementStartTimestamp();
-	int64 us;
-
-	parsed.source = source;
-	parsed.location = query->stmt_location;
-	parsed.length = query->stmt_len;
-	parsed.message = message;
-	if (!is_for_client)
-		return;
-	parsed_for_client = parsed;
-	if (message == counted_message || message == slow_parse.message ||
-		(us = GetCurrentTimestamp() - message) < SLOW_PARSE_US)
-		return;
-	slow_parse.message = message;
-	slow_parse.transaction = GetCurrentTransactionStartTimestamp();
-	slow_parse.us = us;
-	strncpy(slow_parse.source, source, COMPARED_BYTES);
-}
-
-/*
- * Returns the microseconds that a client's statement took before this hook, and
- * that are not yet counted. Only the first of a message has any. A semicolon in a
- * leading comment makes it seem a later one, which loses a row but shows no wrong one.
- */
-int64
-TakeTimeBeforeHook(const char *source, int location, TimestampTz now)
-{
-	TimestampTz message = GetCurrentStatementStartTimestamp();
-	int64 us = 0;
-
-	if (message == counted_message)
-		return 0;
-	counted_message = message;
-	if (location < 0 && source == parsed_for_client.source)
-		location = parsed_for_client.location;
-	if (source == NULL || (location > 0 && memchr(source, ';', strnlen(source, location))))
-		return 0;
-
-	if (unlikely(slow_parse.us > 0) && slow_parse.message != message &&
-		slow_parse.transaction == GetCurrentTransactionStartTimestamp() &&
-		IsSameSource(slow_parse.source, debug_query_string))
-		us = slow_parse.us;
-	slow_parse.us = 0;
-	return us + Max(now - message, 0);
+		ForgetText(&recent[i]);
 }

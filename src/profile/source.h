@@ -1,6 +1,6 @@
 /*
  * source.h
- *	  A statement's own text, out of a source text that may hold several, and its time before our first hook.
+ *	  A statement's own text, out of a source text that may hold several.
  */
 #ifndef TSC_SOURCE_H
 #define TSC_SOURCE_H
@@ -18,14 +18,18 @@ typedef struct StatementText
 	int length;
 } StatementText;
 
-extern StatementText CutStatement(const char *source, int location, int length);
-
-/* The label lasts until the next call, unless it is retained. */
-extern Label *LabelStatement(StatementText text);
-extern void ForgetRecentLabels(void);
-
 extern void NoteParsed(const char *source, const Query *query, bool is_for_client);
-extern int64 TakeTimeBeforeHook(const char *source, int location, TimestampTz now);
+extern StatementText CutStatement(const char *source, int location, int length);
+extern bool IsFirstStatement(const char *source, int location);
+extern bool IsLastStatement(const char *source, int location, int length);
+
+/* Returns the key that LabelStatement gives a text. */
+extern uint64 HashStatement(StatementText text);
+
+/* A label lasts until the next call, unless it is retained. The second has no constants. */
+extern Label *LabelStatement(StatementText text);
+extern Label *LabelScrubbed(StatementText text);
+extern void ForgetRecentLabels(void);
 
 static inline bool
 IsSameSource(const char *a, const char *b)

@@ -13,6 +13,7 @@
 #include "access/xact.h"
 #include "utils/timestamp.h"
 
+#include "profile/parsing.h"
 #include "profile/statement.h"
 #include "timing/frames.h"
 
@@ -57,10 +58,11 @@ PlaceTopStatement(Label *text, Oid role, const char *source, int location)
 {
 	uint64 key = MixKey(text->key, role);
 	TimestampTz now = GetCurrentTimestamp();
-	int64 before_us = TakeTimeBeforeHook(IsParallelWorker() ? NULL : source, location, now);
+	bool is_new = expected == NULL || expected->count == 0 || expected->rows[TOP_ROW]->facts.key != key ||
+		expected_in != GetCurrentTransactionStartTimestamp();
+	int64 before_us;
 
-	if (expected == NULL || expected->count == 0 || expected->rows[TOP_ROW]->facts.key != key ||
-		expected_in != GetCurrentTransactionStartTimestamp())
+	if (is_new)
 	{
 		if (expected)
 			EndRecord(expected);
@@ -68,16 +70,13 @@ PlaceTopStatement(Label *text, Oid role, const char *source, int location)
 		HoldRecord(&expected, NewRecord());
 		expected_in = GetCurrentTransactionStartTimestamp();
 		AddStatement(expected, NULL, key, text, role)->tally.loops = 1;
-		expected->summary.began = now - before_us;
+		expected->is_clients = source && !IsParallelWorker();
 		expected->summary.wants_waits = ModeSamples(timing_mode);
 		expected->has_ended = IsParallelWorker(); /* the leader logs */
 	}
-	if (before_us > 0)
-	{
-		EnsureRow(expected, expected->rows[TOP_ROW], ROW_OTHER, &parsing_label)->tally.self_ns +=
-			before_us * ONE_MICROSECOND;
-		expected->summary.elapsed_ns += before_us * ONE_MICROSECOND;
-	}
+	before_us = source && expected->is_clients ? AddTimeBeforeHook(expected, source, location, now) : 0;
+	if (is_new)
+		expected->summary.began = now - before_us;
 	return (Place){expected, NULL, expected->rows[TOP_ROW]};
 }
 
@@ -86,17 +85,27 @@ PlaceTopStatement(Label *text, Oid role, const char *source, int location)
  * where planning starts out, with shape 0. A row's shape is the key of its start-up.
  */
 Row *
-PlaceInnerStatement(Record *record, const Row *caller, Label *text, Oid role, uint64 shape)
+PlaceInnerStatement(Record *record, const Row *parent, Label *text, Oid role, uint64 shape)
 {
 	uint64 key = MixKey(text->key, role);
-	Row *row = FindRowOfRole(record, caller, &key, ROW_STATEMENT, role);
+	Row *row = FindRowOfRole(record, parent, &key, ROW_STATEMENT, role);
 
 	if (row && shape != 0 && row->tally.loops > 0 && FindRow(record, row, shape) == NULL)
 	{
 		key = MixKey(key, shape);
-		row = FindRowOfRole(record, caller, &key, ROW_STATEMENT, role);
+		row = FindRowOfRole(record, parent, &key, ROW_STATEMENT, role);
 	}
-	return row ? row : AddStatement(record, caller, key, text, role);
+	return row ? row : AddStatement(record, parent, key, text, role);
+}
+
+Label *
+LabelInnerStatement(const Row *parent, StatementText text)
+{
+	Label *whole = LabelStatement(text);
+
+	if (parent->is_sql_function || (parent->facts.kind == ROW_LINE && parent->static_key == whole->key))
+		return whole;
+	return LabelScrubbed(text);
 }
 
 Row *

@@ -31,7 +31,10 @@ extern bool IsCarried(const char *source);
 
 /* "source" is NULL unless the statement is a client's, whose time so far is to count. */
 extern Place PlaceTopStatement(Label *text, Oid role, const char *source, int location);
-extern Row *PlaceInnerStatement(Record *record, const Row *caller, Label *text, Oid role, uint64 shape);
+extern Row *PlaceInnerStatement(Record *record, const Row *parent, Label *text, Oid role, uint64 shape);
+
+/* Only what stands in a function's source keeps its constants. */
+extern Label *LabelInnerStatement(const Row *parent, StatementText text);
 extern Row *EnsureStartUp(Record *record, const Row *statement, uint64 shape);
 
 extern void StopExpecting(const Record *record);

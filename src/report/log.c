@@ -4,48 +4,26 @@
  */
 #include "postgres.h"
 
+#include "storage/ipc.h"
 #include "utils/memutils.h"
 
+#include "clock/system.h"
+#include "report/json.h"
 #include "report/log.h"
-#include "report/notes.h"
+#include "report/shorten.h"
 #include "report/text.h"
 
-/* Of a longer profile, about this many lines are logged. */
 #define MAX_LOGGED_LINES 200
 #define MAX_LOGGED_LABEL 1024
 #define LOG_BYTES ((Size) 4 * MAX_LOGGED_LINES * MAX_LOGGED_LABEL)
 
-static int
-CompareSelfTimes(const void *a, const void *b, void *argument)
-{
-	const Line *lines = argument;
-	int32 first = *(const int32 *) a;
-	int32 second = *(const int32 *) b;
+/* A backend logs so many entries at once, and then so many a second. */
+#define BURST_ENTRIES 100
+#define ENTRIES_PER_SECOND 10
 
-	if (lines[first].self_us != lines[second].self_us)
-		return lines[first].self_us > lines[second].self_us ? -1 : 1;
-	return first - second;
-}
+int log_format = LOG_AS_TEXT;
 
-/* Chooses the active lines, and then the costliest, each with its parents. */
-static bool *
-ChooseLines(const View *view)
-{
-	bool *chosen = palloc(view->count * sizeof(bool));
-	int32 *order = palloc(view->count * sizeof(int32));
-	int count = 0;
-
-	for (int32 i = 0; i < view->count; i++)
-	{
-		chosen[i] = view->lines[i].is_active;
-		order[i] = i;
-	}
-	qsort_arg(order, view->count, sizeof(int32), CompareSelfTimes, view->lines);
-	for (int32 rank = 0; rank < view->count && count < MAX_LOGGED_LINES; rank++)
-		for (int32 i = order[rank]; i != NO_LINE && !chosen[i]; i = view->lines[i].parent, count++)
-			chosen[i] = true;
-	return chosen;
-}
+static int64 left_out;
 
 static const char *
 FormatCount(int64 count)
@@ -62,7 +40,7 @@ AppendLine(StringInfo out, const View *view, int32 index)
 	appendStringInfo(out, "\n%7.1f %11.3f %11.3f %8s %10s  ", PercentOfAll(view, line), Milliseconds(line->self_us),
 		Milliseconds(line->total_us), FormatCount(line->loops), FormatCount(line->rows));
 	appendStringInfoSpaces(out, 2 * line->depth);
-	AppendOneLine(out, line->label, MAX_LOGGED_LABEL, MAX_LOGGED_LABEL);
+	AppendLabel(out, line->label, line->kind, MAX_LOGGED_LABEL, MAX_LOGGED_LABEL);
 	if (note[0] != '\0')
 		appendStringInfo(out, "  (%s)", note);
 }
@@ -70,26 +48,14 @@ AppendLine(StringInfo out, const View *view, int32 index)
 static char *
 FormatProfile(const View *view)
 {
-	const bool *chosen = ChooseLines(view);
-	int32 left_out = 0;
-	int64 left_out_us = 0;
 	StringInfoData out;
 
+	if (log_format == LOG_AS_JSON)
+		return FormatJsonProfile(view, &(Circumstances){.zone = log_timezone}, MAX_LOGGED_LABEL);
 	initStringInfo(&out);
 	appendStringInfo(&out, "%7s %11s %11s %8s %10s  %s", "percent", "self_ms", "total_ms", "loops", "rows", "node");
 	for (int32 i = 0; i < view->count; i++)
-	{
-		if (chosen[i])
-			AppendLine(&out, view, i);
-		else
-		{
-			left_out++;
-			left_out_us += view->lines[i].self_us;
-		}
-	}
-	if (left_out > 0)
-		appendStringInfo(
-			&out, "\n(%d cheaper rows left out, with %.3f ms in all)", left_out, Milliseconds(left_out_us));
+		AppendLine(&out, view, i);
 	return out.data;
 }
 
@@ -98,7 +64,7 @@ LogWholeProfile(const Record *record)
 {
 	MemoryContext scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tsc_instr log", ALLOCSET_DEFAULT_SIZES);
 	MemoryContext caller = MemoryContextSwitchTo(scratch);
-	const View *view = BuildView(record, NULL);
+	const View *view = ShortenView(BuildView(record, NULL), MAX_LOGGED_LINES);
 
 	/* Nothing is hidden here, and any user can ask to be sent LOG. */
 	if (view->count > 0)
@@ -114,10 +80,10 @@ LogWholeProfile(const Record *record)
 }
 
 /* An error within an abort is dangerous, and lack of memory is the one that logging could raise. */
-void
-LogProfile(const Record *record)
+static void
+LogWithCare(const Record *record)
 {
-	Size need = LOG_BYTES + 2 * record->count * sizeof(Line);
+	Size need = LOG_BYTES + 4 * record->count * sizeof(Line);
 	void *probe = record->summary.sqlstate == ERRCODE_OUT_OF_MEMORY ? NULL : palloc_extended(need, MCXT_ALLOC_NO_OOM);
 
 	if (probe)
@@ -130,4 +96,44 @@ LogProfile(const Record *record)
 			errmsg("duration: %.3f ms  profile: not logged, for lack of memory",
 				(double) record->summary.elapsed_ns / 1e6),
 			errhidestmt(true), errhidecontext(true));
+}
+
+static void
+ReportLeftOut(int code, Datum argument)
+{
+	if (left_out > 0)
+		ereport(LOG_SERVER_ONLY, errmsg("pg_tsc_instr left %lld profiles out of the log", (long long) left_out),
+			errdetail("A backend logs at most %d at once, and then %d a second.", BURST_ENTRIES, ENTRIES_PER_SECOND),
+			errhint("Raise pg_tsc_instr.log_min_duration."), errhidestmt(true), errhidecontext(true));
+	left_out = 0;
+}
+
+/* Each entry takes a span of time, which may lie up to a burst's length ahead. */
+static bool
+TakeTurnInLog(void)
+{
+	static int64 taken_until;
+	int64 now = ReadPosixClock(COARSE_CLOCK);
+
+	if (taken_until - now >= BURST_ENTRIES * ONE_SECOND / ENTRIES_PER_SECOND)
+		return false;
+	taken_until = Max(taken_until, now) + ONE_SECOND / ENTRIES_PER_SECOND;
+	return true;
+}
+
+void
+LogProfile(const Record *record)
+{
+	static bool reports_at_exit;
+
+	if (TakeTurnInLog())
+	{
+		ReportLeftOut(0, 0);
+		LogWithCare(record);
+		return;
+	}
+	left_out++;
+	if (!reports_at_exit && !proc_exit_inprogress)
+		on_proc_exit(ReportLeftOut, 0);
+	reports_at_exit = true;
 }

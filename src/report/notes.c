@@ -5,11 +5,13 @@
 #include "postgres.h"
 
 #include "miscadmin.h"
+#include "utils/builtins.h"
 #include "utils/timestamp.h"
 
 #include "clock/system.h"
 #include "report/notes.h"
 #include "report/text.h"
+#include "sampler/blockers.h"
 
 #define MAX_FACT_BYTES 200
 #define MAX_NOTED_WAITS 3
@@ -17,6 +19,9 @@
 /* A row count is far from the plan's if it is off by both of these. */
 #define FAR_FACTOR 10
 #define FAR_ROWS 50
+
+/* A filter is noted if it threw away FAR_ROWS, and one row for every so many that it kept. */
+#define KEPT_PER_REMOVED 10
 
 /* Over less time, the share of CPU time says little. */
 #define MIN_CPU_SPAN (20 * ONE_MILLISECOND)
@@ -36,10 +41,10 @@ AddFact(StringInfo note, const char *fact)
 static bool
 Matters(const View *view, int64 us)
 {
-	return us > 0 && us >= view->all_us / 1000;
+	return us > 0 && us >= ElapsedUs(view) / 1000;
 }
 
-static const char *
+const char *
 DescribeOutcome(const Summary *summary)
 {
 	switch (summary->outcome)
@@ -60,6 +65,17 @@ DescribeOutcome(const Summary *summary)
 	return summary->sqlstate ? psprintf("failed with SQLSTATE %s", unpack_sql_state(summary->sqlstate)) : "failed";
 }
 
+/* The share in the time that was measured is taken to hold for all but the lock waits outside that. */
+double
+FindCpuPercent(const Summary *summary)
+{
+	double share = summary->cpu_span_ns > 0 ? (double) summary->cpu_ns / (double) summary->cpu_span_ns : 1;
+
+	if (summary->cpu_span_ns + summary->locked_ns < Max(MIN_CPU_SPAN, summary->elapsed_ns / 2))
+		return -1;
+	return 100 * Min(share, 1) * Max(1 - (double) summary->locked_ns / (double) summary->elapsed_ns, 0);
+}
+
 static void
 NoteStatement(StringInfo note, const Summary *summary, const pg_tz *zone)
 {
@@ -71,8 +87,8 @@ NoteStatement(StringInfo note, const Summary *summary, const pg_tz *zone)
 		text, sizeof(text), is_recent ? "began %H:%M:%S" : "began %Y-%m-%d %H:%M:%S", pg_localtime(&began, zone));
 	AddFact(note, text);
 	AddFact(note, DescribeOutcome(summary));
-	if (summary->cpu_span_ns >= MIN_CPU_SPAN)
-		AddFact(note, psprintf("CPU %.0f%%", Min(100.0 * summary->cpu_ns / summary->cpu_span_ns, 100)));
+	if (FindCpuPercent(summary) >= 0)
+		AddFact(note, psprintf("CPU %.0f%%", FindCpuPercent(summary)));
 	if (summary->wants_waits && summary->lacks_sampler)
 		AddFact(note, "no waits: the sampler was missing");
 	if (summary->is_spoiled)
@@ -91,21 +107,44 @@ NoteWaits(StringInfo note, const View *view, const Line *line)
 	}
 }
 
-/* Too few rows mean nothing until the statement has finished. A plan never expects less than one a loop. */
-static void
-NoteRows(StringInfo note, const View *view, const Line *line)
+/* Too few rows mean nothing until the node has been read to its end. A plan never expects less than one a loop. */
+bool
+IsFarFromPlan(const View *view, const Line *line)
 {
 	bool too_many = line->rows / FAR_FACTOR >= line->planned_rows && line->rows - line->planned_rows >= FAR_ROWS;
 	bool too_few =
 		line->planned_rows / FAR_FACTOR >= Max(line->rows, line->loops) && line->planned_rows - line->rows >= FAR_ROWS;
 
-	if (line->loops == 0)
-	{
-		if (view->summary.outcome == OUTCOME_FINISHED && line->total_us == 0)
-			AddFact(note, "never executed");
-	}
-	else if (too_many || (too_few && view->summary.outcome == OUTCOME_FINISHED))
+	return line->kind == ROW_NODE && line->loops > 0 &&
+		(too_many || (too_few && view->summary.outcome == OUTCOME_FINISHED && !line->was_cut));
+}
+
+static void
+NoteRows(StringInfo note, const View *view, const Line *line)
+{
+	if (line->kind == ROW_NODE && line->loops == 0 && line->total_us == 0 && view->summary.outcome == OUTCOME_FINISHED)
+		AddFact(note, "never executed");
+	if (IsFarFromPlan(view, line))
 		AddFact(note, psprintf("planned " INT64_FORMAT, line->planned_rows));
+}
+
+static void
+NoteCauses(StringInfo note, const Line *line)
+{
+	const Causes *causes = &line->causes;
+	Datum spilled_bytes = Int64GetDatum(causes->spilled * BLCKSZ);
+
+	if (causes->removed >= Max(FAR_ROWS, line->rows / KEPT_PER_REMOVED))
+		AddFact(note, psprintf("removed " INT64_FORMAT, causes->removed));
+	if (causes->spilled > 0)
+		AddFact(note, psprintf("spilled %s", TextDatumGetCString(DirectFunctionCall1(pg_size_pretty, spilled_bytes))));
+	if (causes->workers_missing > 0)
+		AddFact(note,
+			psprintf("%d of %d workers", causes->workers_planned - causes->workers_missing, causes->workers_planned));
+	if (causes->pruned > 0)
+		AddFact(note, psprintf("pruned %d", causes->pruned));
+	if (causes->generic_runs > 0)
+		AddFact(note, "generic plan");
 }
 
 /* Workers hand back no waits when they end. Only a watcher has them, from the workers' slots. */
@@ -129,8 +168,6 @@ NotePosition(StringInfo note, const View *view, const Circumstances *circumstanc
 		AddFact(note, psprintf("waiting for %s", WaitName(circumstances->wait_event)));
 	else if (view->innermost > 0)
 		AddFact(note, "running");
-	if (circumstances->blockers)
-		AddFact(note, psprintf("blocked by %s", circumstances->blockers));
 }
 
 static void
@@ -158,12 +195,16 @@ WriteNote(const View *view, int32 index, const Circumstances *circumstances)
 	NoteWaits(&note, view, line);
 	if (Matters(view, line->error_us))
 		AddFact(&note, psprintf("+/-%.*f ms", line->error_us < 1000 ? 3 : 1, Milliseconds(line->error_us)));
-	if (line->kind == ROW_NODE)
-		NoteRows(&note, view, line);
+	NoteRows(&note, view, line);
+	NoteCauses(&note, line);
 	if (line->processes > 0)
 		NoteProcesses(&note, view, line);
 	if (index == view->innermost)
 		NotePosition(&note, view, circumstances);
+	if (index == view->innermost && circumstances->blockers)
+		AddFact(&note, psprintf("blocked by %s", circumstances->blockers));
+	else if (line->causes.blocker != NO_BLOCKER)
+		AddFact(&note, psprintf("blocked by %s", BlockerName(line->causes.blocker)));
 
 	/* A buffer is a kilobyte, and a profile may have tens of thousands of lines. */
 	result = pstrdup(note.data);

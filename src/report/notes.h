@@ -19,6 +19,12 @@ typedef struct Circumstances
 	const char *blockers; /* the pids that it waits for, or NULL */
 } Circumstances;
 
+extern const char *DescribeOutcome(const Summary *summary);
+extern bool IsFarFromPlan(const View *view, const Line *line);
+
+/* Is negative if too little was measured. */
+extern double FindCpuPercent(const Summary *summary);
+
 /* Returns one line of text, perhaps empty. Reads a catalog only for a hidden line. */
 extern char *WriteNote(const View *view, int32 index, const Circumstances *circumstances);
 

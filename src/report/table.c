@@ -60,7 +60,7 @@ AppendNode(StringInfo out, const Line *line, int width)
 		appendStringInfoSpaces(out, line->depth * INDENT);
 	else
 		appendStringInfo(out, "%*s[%d] ", Max(deepest - 2, 0) * INDENT, "", line->depth);
-	AppendOneLine(out, line->label, width - out->len, MAX_CELL_BYTES);
+	AppendLabel(out, line->label, line->kind, width - out->len, MAX_CELL_BYTES);
 }
 
 /* Returns how many bytes go on this line: whole facts if one fits, else whole words, else characters. */

@@ -9,6 +9,13 @@
 #include "utils/wait_event.h"
 
 #include "report/text.h"
+#include "sampler/blockers.h"
+
+/* A label that is cut in the middle keeps this many columns of its beginning. */
+#define MIN_HEAD_COLUMNS 8
+
+/* Only so much of a label is searched for its table. */
+#define MAX_SEARCHED_BYTES 8192
 
 /* White space, control characters, and Unicode's separators of lines and paragraphs. */
 static bool
@@ -77,6 +84,59 @@ TextWidth(const char *text, int length)
 	return columns;
 }
 
+/* Returns where the words begin that say what a row is about, or NULL. */
+static const char *
+FindSubject(const char *line, RowKind kind)
+{
+	if (kind == ROW_NODE)
+		return strstr(line, " on ");
+	if (kind != ROW_STATEMENT)
+		return kind == ROW_TRIGGER ? strrchr(line, ' ') : NULL;
+	if (pg_strncasecmp(line, "select ", strlen("select ")) != 0 && pg_strncasecmp(line, "with ", strlen("with ")) != 0)
+		return NULL;
+	for (const char *space = strchr(line, ' '); space; space = strchr(space + 1, ' '))
+		if (pg_strncasecmp(space, " from ", strlen(" from ")) == 0)
+			return space;
+	return NULL;
+}
+
+/* Returns the columns of a subject's first two words, and of an ellipsis if more follows. */
+static int
+MeasureSubject(const char *subject)
+{
+	const char *second = strchr(subject + 1, ' ');
+	const char *end = second ? strchr(second + 1, ' ') : NULL;
+
+	return end ? TextWidth(subject, (int) (end - subject)) + ELLIPSIS_LENGTH
+			   : TextWidth(subject, (int) strlen(subject));
+}
+
+void
+AppendLabel(StringInfo out, const char *label, RowKind kind, int max_columns, int max_bytes)
+{
+	int start = out->len;
+	StringInfoData line;
+	const char *subject;
+	int head_columns;
+
+	initStringInfo(&line);
+	AppendOneLine(&line, label, MAX_SEARCHED_BYTES, MAX_SEARCHED_BYTES);
+	subject = TextWidth(line.data, line.len) > max_columns ? FindSubject(line.data, kind) : NULL;
+	head_columns = subject ? Max(max_columns - MeasureSubject(subject), MIN_HEAD_COLUMNS + ELLIPSIS_LENGTH) : 0;
+
+	if (subject && head_columns < max_columns - ELLIPSIS_LENGTH &&
+		TextWidth(line.data, (int) (subject - line.data)) > head_columns)
+	{
+		AppendOneLine(out, line.data, head_columns, max_bytes / 2);
+		appendStringInfoChar(out, ' ');
+		AppendOneLine(
+			out, subject, max_columns - TextWidth(out->data + start, out->len - start), max_bytes - (out->len - start));
+	}
+	else
+		AppendOneLine(out, line.data, max_columns, max_bytes);
+	pfree(line.data);
+}
+
 /* Appends as much as can be had in our encoding, and returns how many bytes that took. */
 static int
 AppendConverted(StringInfo out, const char *text, int length, int encoding, Oid conversion)
@@ -126,5 +186,13 @@ ImportText(const char *text, int encoding)
 char *
 WaitName(uint32 event)
 {
+	if (event == SOME_LOCK_WAIT)
+		return pstrdup("Lock");
 	return psprintf("%s:%s", pgstat_get_wait_event_type(event), pgstat_get_wait_event(event));
+}
+
+const char *
+BlockerName(int32 blocker)
+{
+	return blocker == PREPARED_BLOCKER ? "a prepared transaction" : psprintf("%d", blocker);
 }

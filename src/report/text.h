@@ -7,10 +7,13 @@
 
 #include "lib/stringinfo.h"
 
-#include "profile/label.h"
+#include "profile/record.h"
 
 /* Appends text as one line without control characters. A cut ends in an ellipsis, within both limits. */
 extern void AppendOneLine(StringInfo out, const char *text, int max_columns, int max_bytes);
+
+/* Likewise, but cuts in the middle where that saves a table's name. */
+extern void AppendLabel(StringInfo out, const char *label, RowKind kind, int max_columns, int max_bytes);
 
 /* The columns that a line takes on a terminal. */
 extern int CharacterLength(const char *character);
@@ -21,5 +24,6 @@ extern char *ImportText(const char *text, int encoding);
 
 /* Returns "Type:Event", as in pg_stat_activity. */
 extern char *WaitName(uint32 event);
+extern const char *BlockerName(int32 blocker);
 
 #endif

@@ -10,6 +10,7 @@
 #include <math.h>
 
 #include "report/view.h"
+#include "sampler/blockers.h"
 #include "timing/estimates.h"
 
 /* What is worked out for each row on the way to its line. */
@@ -73,8 +74,7 @@ StartDrafts(const Record *record, RoleTest may_see)
 			drafts[i].is_hidden = true;
 			drafts[i].shown_as = drafts[row->facts.parent].shown_as;
 		}
-		else if (may_see && row->facts.kind == ROW_STATEMENT && OidIsValid(row->facts.role) &&
-			!may_see(row->facts.role))
+		else if (may_see && OidIsValid(row->facts.role) && !may_see(row->facts.role))
 			HideRow(record, drafts, i);
 
 		shown = &drafts[drafts[i].shown_as];
@@ -97,6 +97,14 @@ MarkActive(const Record *record, Draft *drafts, int32 call)
 	}
 }
 
+/* A function's lines were added as they first ran, and are shown as they stand in its source. */
+static bool
+ComesAfter(const Row *row, const Row *other)
+{
+	return row->facts.kind == ROW_LINE &&
+		(other->facts.kind != ROW_LINE || row->facts.key >> LINE_NUMBER_SHIFT > other->facts.key >> LINE_NUMBER_SHIFT);
+}
+
 /* Leaves out what another row stands for, and subplans outside the tree that never ran. */
 static void
 LinkChildren(const Record *record, Draft *drafts)
@@ -105,13 +113,16 @@ LinkChildren(const Record *record, Draft *drafts)
 	{
 		const Row *row = record->rows[i];
 		Draft *draft = &drafts[i];
+		int32 *link = &drafts[row->facts.parent].first_child;
 		bool is_idle = row->tally.loops == 0 && draft->own_ns + draft->workers_ns == 0 && !draft->is_active &&
 			draft->first_child == NO_ROW;
 
 		if (draft->shown_as != i || (row->facts.is_optional && is_idle))
 			continue;
-		draft->next_sibling = drafts[row->facts.parent].first_child;
-		drafts[row->facts.parent].first_child = i;
+		while (*link != NO_ROW && ComesAfter(row, record->rows[*link]))
+			link = &drafts[*link].next_sibling;
+		draft->next_sibling = *link;
+		*link = i;
 	}
 }
 
@@ -136,13 +147,23 @@ RoundTerm(int64 *sum_ns, int64 ns)
 	return (*sum_ns + ONE_MICROSECOND / 2) / ONE_MICROSECOND - before;
 }
 
-static int
-CompareWaits(const void *a, const void *b)
+void
+AddLineWait(Line *line, uint32 event, int64 us)
 {
-	int64 first = ((const LineWait *) a)->us;
-	int64 second = ((const LineWait *) b)->us;
+	int at = 0;
 
-	return (first < second) - (first > second);
+	while (at < line->wait_count && line->waits[at].event != event)
+		at++;
+	if (at < line->wait_count)
+		us += line->waits[at].us;
+	else if (line->wait_count++ == 0)
+		line->waits = palloc(sizeof(LineWait));
+	else
+		line->waits = repalloc(line->waits, line->wait_count * sizeof(LineWait));
+
+	for (; at > 0 && line->waits[at - 1].us < us; at--)
+		line->waits[at] = line->waits[at - 1];
+	line->waits[at] = (LineWait){event, us};
 }
 
 /* A wait has the share of the self time that it has of the row's looks. */
@@ -150,22 +171,20 @@ static void
 FillWaits(Line *line, const Summary *summary, const Row *row)
 {
 	int64 seen_ns = Max(row->seen_ns, summary->has_missed ? line->self_us * ONE_MICROSECOND : 0);
-	int count = 0;
 
-	for (const Wait *wait = row->waits; wait; wait = wait->next)
-		count++;
-	if (count == 0 || seen_ns <= 0)
-		return;
-
-	line->waits = palloc(count * sizeof(LineWait));
-	for (const Wait *wait = row->waits; wait; wait = wait->next)
+	for (const Wait *wait = row->waits; wait && seen_ns > 0; wait = wait->next)
 	{
 		int64 us = (int64) ((double) line->self_us * (double) wait->ns / (double) seen_ns);
 
 		if (us > 0)
-			line->waits[line->wait_count++] = (LineWait){wait->event, us};
+			AddLineWait(line, wait->event, us);
 	}
-	qsort(line->waits, line->wait_count, sizeof(LineWait), CompareWaits);
+}
+
+static bool
+HasUnsampledWait(const Row *row)
+{
+	return row->waits && row->waits->event == SOME_LOCK_WAIT;
 }
 
 /* Fills in all that a hidden line goes without. */
@@ -173,19 +192,25 @@ static void
 FillDetails(Line *line, const Summary *summary, const Row *row)
 {
 	line->label = row->label->text;
-	line->remark = row->remark ? row->remark->text : "";
+	line->kind = row->facts.kind;
+	line->remark = row->remark && !row->facts.is_partition ? row->remark->text : "";
+	line->table = row->remark && row->facts.is_partition ? row->remark->text : NULL;
+	line->causes = row->tally.causes;
 	line->relation = row->facts.relation;
 	line->processes = row->tally.processes;
 
-	if (row->facts.kind != ROW_JIT && row->facts.kind != ROW_OTHER)
+	/* Nothing counts the calls of a function in SQL. */
+	if (row->facts.kind != ROW_JIT && row->facts.kind != ROW_OTHER &&
+		(row->facts.kind != ROW_FUNCTION || row->tally.loops > 0))
 		line->loops = Max(row->tally.loops, line->is_active ? 1 : 0);
 	if (row->facts.kind == ROW_STATEMENT || row->facts.kind == ROW_NODE)
 		line->rows = row->tally.rows;
 	if (row->facts.kind == ROW_NODE)
 		line->planned_rows = PlannedRows(row) < (double) PG_INT64_MAX ? llrint(PlannedRows(row)) : PG_INT64_MAX;
 
-	line->has_waits =
-		summary->wants_waits && summary->was_sampled && !summary->lacks_sampler && row->facts.key != parsing_label.key;
+	line->has_waits = summary->wants_waits &&
+		(HasUnsampledWait(row) ||
+			(summary->was_sampled && !summary->lacks_sampler && row->facts.key != parsing_label.key));
 	if (line->has_waits)
 		FillWaits(line, summary, row);
 }
@@ -201,7 +226,7 @@ AddLine(View *view, const Record *record, Draft *drafts, int32 index)
 	*line = (Line){
 		.parent = index == TOP_ROW ? NO_LINE : drafts[row->facts.parent].line,
 		.depth = row->facts.depth,
-		.kind = row->facts.kind,
+		.kind = ROW_STATEMENT,
 		.label = HIDDEN_LABEL,
 		.remark = "",
 		.self_us = draft->own_us + draft->workers_us,
@@ -214,6 +239,8 @@ AddLine(View *view, const Record *record, Draft *drafts, int32 index)
 	if (index != TOP_ROW)
 		line->is_parallel =
 			view->lines[line->parent].is_parallel || row->tally.processes > 0 || row->tally.workers_ns > 0;
+	line->was_cut = row->facts.may_be_cut || (row->facts.kind == ROW_NODE && view->lines[line->parent].cuts);
+	line->cuts = line->was_cut && !row->facts.reads_all;
 
 	if (draft->is_hidden)
 	{
@@ -227,7 +254,6 @@ AddLine(View *view, const Record *record, Draft *drafts, int32 index)
 	}
 	else
 		FillDetails(line, &record->summary, row);
-	view->all_us += line->self_us;
 }
 
 /* Workers run beside the nodes above their part of the plan, so their time stays out of those totals. */
@@ -248,6 +274,55 @@ SumTotals(View *view, const Record *record, Draft *drafts)
 			drafts[record->rows[i]->facts.parent].workers_us += draft->workers_us;
 		}
 	}
+}
+
+/* A Gather's wait for its workers is their time over again. */
+static double
+WeighGather(const Line *gather)
+{
+	int64 us = gather->self_us;
+
+	for (int i = 0; i < gather->wait_count; i++)
+		us -= (gather->waits[i].event & WAIT_CLASS_MASK) == PG_WAIT_IPC ? gather->waits[i].us : 0;
+	return (double) Max(us, 0);
+}
+
+/* Shares the elapsed time of a Gather and its parallel part by their self times. An InitPlan beside that keeps its own.
+ */
+static void
+ShareOutGather(View *view, int32 index)
+{
+	Line *gather = &view->lines[index];
+	double elapsed_us = (double) gather->total_us;
+	double weights = WeighGather(gather);
+	bool is_shared = false;
+	int32 end;
+
+	for (end = index + 1; end < view->count && view->lines[end].depth > gather->depth; end++)
+	{
+		const Line *line = &view->lines[end];
+
+		is_shared = line->parent == index ? line->is_parallel : is_shared;
+		weights += is_shared ? (double) line->self_us : 0;
+		elapsed_us -= line->parent == index && !is_shared ? (double) line->total_us : 0;
+	}
+	gather->share_us = weights > 0 ? elapsed_us * WeighGather(gather) / weights : elapsed_us;
+	for (Line *line = gather + 1; line < view->lines + end && weights > 0; line++)
+	{
+		is_shared = line->parent == index ? line->is_parallel : is_shared;
+		if (is_shared)
+			line->share_us = elapsed_us * (double) line->self_us / weights;
+	}
+}
+
+static void
+ShareOutTime(View *view)
+{
+	for (int32 i = 0; i < view->count; i++)
+		view->lines[i].share_us = (double) view->lines[i].self_us;
+	for (int32 i = 1; i < view->count; i++)
+		if (view->lines[i].is_parallel && !view->lines[view->lines[i].parent].is_parallel)
+			ShareOutGather(view, view->lines[i].parent);
 }
 
 View *
@@ -277,8 +352,40 @@ BuildView(const Record *record, RoleTest may_see)
 		AddLine(view, record, drafts, i);
 	}
 	SumTotals(view, record, drafts);
+	ShareOutTime(view);
 	if (active != NO_ROW)
 		view->innermost = drafts[drafts[active].shown_as].line;
 	pfree(drafts);
 	return view;
+}
+
+double *
+SumShares(const View *view)
+{
+	double *sums = palloc0(view->count * sizeof(double));
+
+	for (int32 i = view->count - 1; i >= 0; i--)
+	{
+		sums[i] += view->lines[i].share_us;
+		if (i > 0)
+			sums[view->lines[i].parent] += sums[i];
+	}
+	return sums;
+}
+
+const char *
+KindName(RowKind kind)
+{
+	static const char *const names[] = {
+		[ROW_STATEMENT] = "statement",
+		[ROW_PLANNING] = "planning",
+		[ROW_NODE] = "node",
+		[ROW_TRIGGER] = "trigger",
+		[ROW_JIT] = "jit",
+		[ROW_FUNCTION] = "function",
+		[ROW_LINE] = "line",
+		[ROW_OTHER] = "other",
+	};
+
+	return names[kind];
 }

@@ -32,12 +32,17 @@ typedef struct Line
 
 	int64 self_us;
 	int64 total_us;
+	double share_us; /* of the elapsed time; the self time, but in a parallel plan */
 	int64 error_us;
 	int64 loops;
 	int64 rows;
 	int64 planned_rows;
 	int32 processes;
-	bool is_parallel; /* its times include those of workers */
+	Causes causes;
+	const char *table; /* of which it reads a partition, or NULL */
+	bool was_cut;	   /* its caller may have stopped before its last row */
+	bool cuts;		   /* and so may it, with its children */
+	bool is_parallel;  /* its times include those of workers */
 	bool is_active;
 
 	bool has_waits;
@@ -51,7 +56,6 @@ typedef struct View
 	Line *lines;
 	int32 count;
 	int32 innermost; /* of the active lines, or NO_LINE */
-	int64 all_us;	 /* the sum of self times, which is the top's total unless workers ran */
 } View;
 
 /* Says whether the reader may see what ran as a role. */
@@ -60,10 +64,24 @@ typedef bool (*RoleTest)(Oid role);
 /* Changes nothing, and points into the record's labels. Without a test, nothing is hidden. */
 extern View *BuildView(const Record *record, RoleTest may_see);
 
+/* Returns each line's share of the elapsed time, with the lines below it. */
+extern double *SumShares(const View *view);
+
+/* Keeps the line's waits in order. */
+extern void AddLineWait(Line *line, uint32 event, int64 us);
+
+extern const char *KindName(RowKind kind);
+
+static inline int64
+ElapsedUs(const View *view)
+{
+	return view->lines[0].total_us;
+}
+
 static inline double
 PercentOfAll(const View *view, const Line *line)
 {
-	return view->all_us > 0 ? 100.0 * (double) line->self_us / (double) view->all_us : 0;
+	return ElapsedUs(view) > 0 ? 100.0 * line->share_us / (double) ElapsedUs(view) : 0;
 }
 
 static inline double

@@ -54,6 +54,10 @@ typedef struct Mailbox
 	int64 cpu_ns;
 	int64 cpu_read_ns;
 	Sample samples[MAX_SAMPLES];
+
+	/* The worker's main thread writes these, of the last lock wait that lasted. */
+	int64 blocked_since; /* a timestamp */
+	int32 blocker;
 } Mailbox;
 
 /* How backends wake a sampler. They need to only if they want a shorter period than it has. */

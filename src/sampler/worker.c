@@ -11,6 +11,7 @@
 #include "utils/memutils.h"
 #include "utils/wait_event.h"
 
+#include "sampler/blockers.h"
 #include "sampler/loop.h"
 #include "sampler/worker.h"
 #include "shmem.h"
@@ -115,10 +116,12 @@ pg_tsc_worker_main(Datum argument)
 	BackgroundWorkerInitializeConnection(NULL, NULL, 0);
 	StartThread();
 
+	MemoryContextSwitchTo(AllocSetContextCreate(TopMemoryContext, WORKER_NAME, ALLOCSET_DEFAULT_SIZES));
 	for (;;)
 	{
-		WaitLatch(MyLatch, WL_LATCH_SET | WL_EXIT_ON_PM_DEATH, -1, PG_WAIT_EXTENSION);
+		WaitLatch(MyLatch, WL_LATCH_SET | WL_TIMEOUT | WL_EXIT_ON_PM_DEATH, NameBlockers(), PG_WAIT_EXTENSION);
 		ResetLatch(MyLatch);
+		MemoryContextReset(CurrentMemoryContext);
 		CHECK_FOR_INTERRUPTS();
 		if (ConfigReloadPending)
 		{

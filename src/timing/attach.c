@@ -137,6 +137,24 @@ LeaveToCore(TimedQuery *query, TimedNode *timed)
 	parent->lends |= TimesItself(timed->node) || (is_expected && IsA(parent->node, GatherState));
 }
 
+static int32
+CountPlannedParts(const Plan *plan)
+{
+	switch (nodeTag(plan))
+	{
+		case T_Gather:
+			return ((const Gather *) plan)->num_workers;
+		case T_GatherMerge:
+			return ((const GatherMerge *) plan)->num_workers;
+		case T_Append:
+			return list_length(((const Append *) plan)->appendplans);
+		case T_MergeAppend:
+			return list_length(((const MergeAppend *) plan)->mergeplans);
+		default:
+			return 0;
+	}
+}
+
 /* Gives a node its place under a parent, and goes on to its children. */
 static bool
 AttachWalker(PlanState *node, void *arg)
@@ -156,6 +174,8 @@ AttachWalker(PlanState *node, void *arg)
 		timed->parent = parent;
 		timed->is_listed = true;
 		timed->is_in_tree = context->is_in_tree;
+		timed->planned_parts = CountPlannedParts(node->plan);
+		timed->is_spiller = IsA(node, GatherState) || IsA(node, GatherMergeState);
 		*context->end = context->parent = timed;
 		context->end = &timed->next;
 

@@ -10,6 +10,7 @@
 
 #include "timing/calls.h"
 #include "timing/frames.h"
+#include "timing/spills.h"
 #include "timing/vector.h"
 #include "timing/wrappers.h"
 
@@ -74,8 +75,11 @@ CountCall(PlanState *node, const Usage *start, TupleTableSlot *slot, int usage, 
 }
 
 static pg_noinline TupleTableSlot *
-CloseFirstOrNestedCall(Tally *tally, int64 ns, TupleTableSlot *slot)
+CloseFirstOrNestedCall(const PlanState *node, Tally *tally, int64 ns, TupleTableSlot *slot)
 {
+	if (HasNewSpills())
+		ChargeSpills(FindRunningNode(node));
+
 	/* A loop begins only now: an index scan may rescan itself, and so end one, during the call. */
 	if (!InstrLoopHasBegun(tally->instr))
 		tally->startup_ns += ns;
@@ -125,7 +129,7 @@ CallExact(PlanState *node, TimingMode clock, int usage, CopyFunction copy, Diffe
 	running.owner = owner;
 	STORE(my_position->node, caller);
 	if (unlikely(!InstrLoopHasBegun(node->instrument) || tally->caller != owner))
-		return CloseFirstOrNestedCall(tally, TicksBetween(began, now), slot);
+		return CloseFirstOrNestedCall(node, tally, TicksBetween(began, now), slot);
 	return slot;
 }
 

@@ -11,6 +11,7 @@
 #include "timing/frames.h"
 #include "timing/messages.h"
 #include "timing/nodes.h"
+#include "timing/spills.h"
 #include "timing/wrappers.h"
 
 /* More than this is no slew, but a fault or a change of core's clock. */
@@ -61,6 +62,7 @@ LookAround(void)
 	int64 now = ReadNow(running.clock);
 
 	ChargeOwner(now);
+	NoticeSpills();
 	if (sampling.is_requested && SamplesAreWaiting())
 		TakeInSamples();
 	if (now >= next_look)
@@ -112,7 +114,9 @@ SwitchTo(Frame *frame, const TimedQuery *query, int32 row, int32 node)
 static pg_attribute_always_inline void
 Push(Frame *frame, Tally *root, Tally *caller, TimedQuery *query, TimingMode mode)
 {
+	NoticeSpills();
 	frame->nest_level = GetCurrentTransactionNestLevel();
+	frame->activation = NULL;
 	frame->root = root;
 	frame->caller = caller;
 	frame->query = query;
@@ -165,6 +169,37 @@ EnterFrame(Tally *root, Tally *caller, TimedQuery *query, TimingMode mode)
 		running.owner = root;
 	}
 	return frame;
+}
+
+/* A line is a call from its function. So it is exact or hot like any other, but needs no frame of its own. */
+void
+SwitchLine(Frame *frame, Tally *line)
+{
+	bool was_exact = running.owner != frame->owner_of_hot_lines;
+
+	if (was_exact)
+	{
+		int64 ns = TicksBetween(frame->line_began, PassExactBoundary());
+
+		running.owner = frame->owner_of_hot_lines;
+		AddToCallers(frame->function, running.owner, ns);
+	}
+	else
+	{
+		if (GuardsAreTripped())
+			LookAround();
+		if (!sampling.is_on && sampling.is_wanted && running.owner != frame->root)
+			CloseHotCall();
+	}
+
+	if (line != frame->function && !DecideHotCall(line))
+	{
+		frame->line_began = was_exact ? running.since : PassExactBoundary();
+		line->calls++;
+		running.owner = line;
+	}
+	frame->root = line;
+	STORE(my_position->row, line->row);
 }
 
 /* The counter may have been given up since the last frame. */
@@ -317,6 +352,7 @@ Pop(const Frame *frame)
 {
 	int64 ns = TicksBetween(frame->began, running.since);
 
+	NoticeSpills();
 	if (frame->is_anchored)
 		ns = CloseAnchoredFrame(frame);
 	else if (frame->query)

@@ -1,6 +1,6 @@
 /*
  * frames.h
- *	  Entering and leaving what is timed: planning, start-up, a run, a utility statement, a trigger.
+ *	  Entering and leaving what is timed: planning, start-up, a run, a utility statement, a trigger, a function.
  *
  * An error leaves frames open. They are closed by the next to notice: the catch
  * around the outermost, a subtransaction's abort, or the end of their query's memory.
@@ -35,6 +35,9 @@ extern void ObserveFrame(const Observer *new_observer, int64 first_look_ns);
 
 extern void LeaveFrame(Frame *frame);
 
+/* For the innermost frame, if it is a function's. Takes one of its lines, or the function itself. */
+extern void SwitchLine(Frame *frame, Tally *line);
+
 /* These cannot fail. The first takes the depth of the outermost frame to close. */
 extern void AbandonFrames(int depth);
 extern void AbandonFramesOfQuery(const TimedQuery *query);
@@ -46,6 +49,17 @@ static inline bool
 GuardsAreTripped(void)
 {
 	return LOAD(my_position->look_at) == PG_INT64_MIN;
+}
+
+/* Does what SwitchLine does, if that needs no clock. */
+static inline bool
+TryHotLine(Frame *frame, Tally *line)
+{
+	if (unlikely(!line->is_hot || running.owner != frame->owner_of_hot_lines || GuardsAreTripped()))
+		return false;
+	frame->root = line;
+	STORE(my_position->row, line->row);
+	return true;
 }
 
 static inline int

@@ -49,6 +49,7 @@ NoteCalled(TimedQuery *query, TimedNode *timed, Tally *root)
 
 	timed->seen_rows = InstrRows(timed->node->instrument);
 	timed->seen_loops = InstrLoops(timed->node->instrument);
+	timed->seen_removed = InstrRemoved(timed->node->instrument);
 	tally->caller = timed->parent ? timed->parent->tally : root;
 	tally->instr = timed->is_wrapped ? timed->node->instrument : NULL;
 	tally->total_ns = tally->startup_ns = 0;
@@ -151,6 +152,30 @@ TakeCoreTime(TimedNode *timed)
 		TakeCoreTimeUpTo(timed, OwnCoreTimeNs(timed->node));
 }
 
+static void
+NoteWorkers(Causes *causes, int planned, int launched)
+{
+	causes->workers_planned = (int16) planned;
+	causes->workers_missing = (int16) Max(causes->workers_missing, planned - launched);
+}
+
+/* Notes how many of its planned workers or partitions a node goes without. */
+static pg_noinline void
+TakeMissingParts(const TimedNode *timed)
+{
+	const PlanState *node = timed->node;
+	Causes *causes = &timed->tally->causes;
+
+	if (IsA(node, AppendState))
+		causes->pruned = timed->planned_parts - ((const AppendState *) node)->as_nplans;
+	else if (IsA(node, MergeAppendState))
+		causes->pruned = timed->planned_parts - ((const MergeAppendState *) node)->ms_nplans;
+	else if (IsA(node, GatherState) && ((const GatherState *) node)->initialized)
+		NoteWorkers(causes, timed->planned_parts, ((const GatherState *) node)->nworkers_launched);
+	else if (IsA(node, GatherMergeState) && ((const GatherMergeState *) node)->initialized)
+		NoteWorkers(causes, timed->planned_parts, ((const GatherMergeState *) node)->nworkers_launched);
+}
+
 static inline void
 TakeCounts(TimedNode *timed)
 {
@@ -163,6 +188,13 @@ TakeCounts(TimedNode *timed)
 	tally->planned_rows += loops * timed->plan_rows;
 	timed->seen_rows = InstrRows(instr);
 	timed->seen_loops += loops;
+	if (InstrRemoved(instr) != timed->seen_removed)
+	{
+		tally->causes.removed += (int64) (InstrRemoved(instr) - timed->seen_removed);
+		timed->seen_removed = InstrRemoved(instr);
+	}
+	if (unlikely(timed->planned_parts > 0))
+		TakeMissingParts(timed);
 }
 
 static inline void

@@ -1,10 +1,11 @@
 /*
  * parallel.c
- *	  Carries a query's mode to its workers in hidden settings, and their errors back in a segment of shared memory.
+ *	  Carries a query's mode to its workers in hidden settings, and more of their figures back in a segment of shared
+ *memory.
  *
  * Workers copy the leader's settings when they launch, by which time the mode
  * itself may have changed. Core carries their times back, but has no place for how
- * exact those are.
+ * exact those are, and counts spills only under BUFFERS.
  */
 #include "postgres.h"
 
@@ -23,14 +24,20 @@
 #define SEGMENT_SETTING "pg_tsc_instr.leader_segment"
 #define HIDDEN (GUC_NO_SHOW_ALL | GUC_NOT_IN_SAMPLE | GUC_DISALLOW_IN_FILE)
 
-/* Sums over the workers that estimated a time. */
+typedef struct NodeReport
+{
+	double variance;
+	int64 spilled;
+} NodeReport;
+
+/* Sums over the workers. */
 typedef struct WorkersReport
 {
 	slock_t lock;
-	int workers;
+	bool is_estimated;
 	int64 samples;
 	uint32 id_limit;
-	double variances[FLEXIBLE_ARRAY_MEMBER]; /* by plan_node_id */
+	NodeReport nodes[FLEXIBLE_ARRAY_MEMBER]; /* by plan_node_id */
 } WorkersReport;
 
 static int leader_state;
@@ -58,7 +65,7 @@ SetForRun(const char *name, int value)
 static dsm_segment *
 CreateReport(uint32 id_limit)
 {
-	Size size = offsetof(WorkersReport, variances) + id_limit * sizeof(double);
+	Size size = offsetof(WorkersReport, nodes) + id_limit * sizeof(NodeReport);
 	dsm_segment *segment = dsm_create(size, DSM_CREATE_NULL_IF_MAXSEGMENTS);
 	WorkersReport *report = segment ? memset(dsm_segment_address(segment), 0, size) : NULL;
 
@@ -74,8 +81,9 @@ CreateReport(uint32 id_limit)
 Briefing
 BriefWorkers(const TimedQuery *query)
 {
-	bool samples = query->is_timed && ModeSamples(query->mode);
-	Briefing briefing = {NewGUCNestLevel(), samples ? CreateReport(query->id_limit) : NULL};
+	bool is_timed = query->is_timed && query->mode != MODE_OFF;
+	bool samples = is_timed && ModeSamples(query->mode);
+	Briefing briefing = {NewGUCNestLevel(), is_timed ? CreateReport(query->id_limit) : NULL};
 	ClockChoice choice = ChooseClock(query->is_timed ? query->mode : MODE_SYSTEM);
 	TimingMode mode = samples && briefing.segment == NULL ? choice.clock : query->mode;
 
@@ -98,12 +106,13 @@ DebriefWorkers(TimedQuery *query, Briefing briefing)
 		TakeWorkersFigures(query);
 	if (report == NULL)
 		return;
-	query->is_estimated |= report->workers > 0;
+	query->is_estimated |= report->is_estimated;
 	query->samples += report->samples;
-	for (TimedNode *timed = query->first; timed && report->workers > 0; timed = timed->next)
+	for (TimedNode *timed = query->first; timed; timed = timed->next)
 	{
-		timed->tally->variance += report->variances[timed->id];
-		timed->variance += report->variances[timed->id];
+		timed->tally->causes.spilled += report->nodes[timed->id].spilled;
+		timed->tally->variance += report->nodes[timed->id].variance;
+		timed->variance += report->nodes[timed->id].variance;
 		query->variance = Max(query->variance, timed->variance);
 	}
 	dsm_detach(briefing.segment);
@@ -125,17 +134,22 @@ FollowLeader(TimedQuery *query)
 void
 ReportToLeader(const TimedQuery *query)
 {
-	dsm_segment *segment = query->is_estimated && leader_segment != 0 ? dsm_attach((dsm_handle) leader_segment) : NULL;
+	bool has_news = query->is_estimated || query->has_spilled;
+	dsm_segment *segment = has_news && leader_segment != 0 ? dsm_attach((dsm_handle) leader_segment) : NULL;
 	WorkersReport *report = segment ? dsm_segment_address(segment) : NULL;
 
 	if (report == NULL)
 		return;
 	SpinLockAcquire(&report->lock);
-	report->workers++;
+	report->is_estimated |= query->is_estimated;
 	report->samples += query->samples;
 	for (const TimedNode *timed = query->first; timed; timed = timed->next)
-		if ((uint32) timed->id < report->id_limit)
-			report->variances[timed->id] += timed->variance;
+	{
+		if ((uint32) timed->id >= report->id_limit)
+			continue;
+		report->nodes[timed->id].variance += timed->variance;
+		report->nodes[timed->id].spilled += timed->tally->causes.spilled;
+	}
 	SpinLockRelease(&report->lock);
 	dsm_detach(segment);
 }

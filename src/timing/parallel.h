@@ -13,7 +13,7 @@
 typedef struct Briefing
 {
 	int guc_level;
-	dsm_segment *segment; /* NULL if the workers do not sample */
+	dsm_segment *segment; /* NULL if the workers have nowhere to report */
 } Briefing;
 
 extern void DefineLeaderSettings(void);

@@ -22,12 +22,14 @@ typedef struct TimedNode
 	ExecProcNodeMtd wrapper;   /* what CallSpecial calls */
 	ExecProcNodeMtd installed; /* what we last put into node->ExecProcNode */
 	int32 id;
+	int32 planned_parts; /* a Gather's workers, or an Append's children */
 
 	bool is_wrapped;
-	bool is_special;   /* one of the next three holds */
+	bool is_special;   /* one of the next four holds */
 	bool is_on_demand; /* a subplan, so the plan tree does not tell its caller */
 	bool feeds_hash;   /* its parent is a Hash */
 	bool lends;		   /* its first call in a loop runs children that time themselves */
+	bool is_spiller;   /* see spills.c */
 	bool is_never_hot; /* it has other children that core times */
 	bool is_open;	   /* a Hash, from its child's first call to its last */
 	bool is_in_tree;   /* EXPLAIN would show it */
@@ -43,6 +45,7 @@ typedef struct TimedNode
 	/* What its Instrumentation held when we last read it. */
 	double seen_rows;
 	double seen_loops;
+	double seen_removed;
 	int64 seen_ns;
 
 	/* For an unwrapped node, in this run: what core has measured, and how much of its total we took from that. */
@@ -76,6 +79,7 @@ typedef struct TimedQuery
 	bool is_running;
 	bool has_run;
 	bool needs_anchor; /* its times must be final when a run ends */
+	bool has_spilled;
 
 	TimedNode **by_id; /* indexed by plan_node_id; may have gaps. NULL until the first run */
 	uint32 id_limit;
@@ -104,7 +108,7 @@ typedef struct TimedQuery
 	NodeInstrumentation inline_instruments[INLINE_NODES];
 } TimedQuery;
 
-/* A hook or a trigger in progress. Frames are not on the C stack, where they would limit recursion. */
+/* A hook, a trigger or a function in progress. Frames are not on the C stack, where they would limit recursion. */
 typedef struct Frame
 {
 	struct Frame *outer;
@@ -122,6 +126,13 @@ typedef struct Frame
 	bool is_hot;
 	bool is_anchored; /* see AnchorFrame */
 	int64 began;
+
+	/* Only a function's frame has these, and NULL for the first otherwise. Its root is the line that runs. */
+	const void *activation; /* the language's state of the call; only to compare with */
+	struct LineSlot *lines;
+	Tally *function;
+	Tally *owner_of_hot_lines;
+	int64 line_began;
 
 	/* Only an anchored frame has these. */
 	int64 outer_since;

@@ -12,6 +12,18 @@
 #include "position/position.h"
 #include "timing/vector.h"
 
+/* What may say why something took its time. Most rows have none of it. */
+typedef struct Causes
+{
+	int64 removed; /* rows, by filters */
+	int64 spilled; /* blocks written to temporary files */
+	int32 pruned;  /* partitions, at the last start-up */
+	int32 blocker; /* in the last lock wait that lasted */
+	int16 workers_planned;
+	int16 workers_missing; /* in the run that got fewest */
+	int32 generic_runs;	   /* executions with parameters, less the plannings that saw their values */
+} Causes;
+
 typedef struct Tally
 {
 	/* With self_ns next to total_ns, compilers add to both by one vector, which has to wait for a store to either. */
@@ -40,7 +52,30 @@ typedef struct Tally
 	double planned_rows; /* over all loops */
 	int64 workers_ns;	 /* self time in parallel workers */
 	int32 processes;	 /* the most that ran it at once; 0 unless workers did */
+	Causes causes;
 } Tally;
+
+static inline bool
+HasCauses(const Causes *causes)
+{
+	return (causes->removed | causes->spilled | causes->pruned | causes->blocker | causes->workers_missing) != 0 ||
+		causes->generic_runs > 0;
+}
+
+static inline void
+NoteBlocker(Causes *causes, int32 blocker)
+{
+	causes->blocker = blocker != 0 ? blocker : causes->blocker;
+}
+
+/* For rows that are shown as one. */
+static inline void
+AddCauses(Causes *sum, const Causes *causes)
+{
+	sum->removed += causes->removed;
+	sum->spilled += causes->spilled;
+	NoteBlocker(sum, causes->blocker);
+}
 
 /* Callers form no cycle. If a fault made one, a walk along them could not be cancelled, so it is bounded. */
 #define MAX_CALLERS 1000000

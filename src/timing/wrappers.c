@@ -15,6 +15,7 @@
 
 #include "timing/frames.h"
 #include "timing/nodes.h"
+#include "timing/spills.h"
 #include "timing/wrappers.h"
 
 /* ExecProcNodeFirst and ExecProcNodeInstr, which core keeps static. */
@@ -54,9 +55,22 @@ void
 WrapNode(const TimedQuery *query, TimedNode *timed)
 {
 	timed->is_wrapped = true;
-	timed->is_special = query->is_timed && (timed->is_on_demand || timed->feeds_hash || timed->lends);
+	timed->is_special =
+		query->is_timed && (timed->is_on_demand || timed->feeds_hash || timed->lends || timed->is_spiller);
 	timed->wrapper = Dispatch;
 	timed->node->ExecProcNode = timed->installed = timed->is_special ? CallSpecial : Dispatch;
+}
+
+void
+MakeSpiller(TimedNode *timed)
+{
+	timed->is_spiller = true;
+	if (!timed->is_wrapped)
+		return;
+	timed->is_special = true;
+	timed->wrapper = Dispatch;
+	if (timed->node->ExecProcNode == timed->installed)
+		timed->node->ExecProcNode = timed->installed = CallSpecial;
 }
 
 /* Some modules call our wrapper from one of their own, which must then stay. */
@@ -65,7 +79,7 @@ Install(const TimedQuery *query, TimedNode *timed, ExecProcNodeMtd wrapper)
 {
 	if (unlikely(timed->is_special))
 	{
-		bool only_lends = !timed->is_on_demand && !timed->feeds_hash;
+		bool only_lends = !timed->is_on_demand && !timed->feeds_hash && !timed->is_spiller;
 
 		timed->wrapper = wrapper;
 		wrapper = only_lends && wrapper == query->hot_wrapper ? query->hot_lending_wrapper : CallSpecial;
@@ -200,9 +214,27 @@ CallLending(TimedNode *timed)
 }
 
 static inline TupleTableSlot *
-CallBehindSpecial(TimedNode *timed, PlanState *node)
+CallOrLend(TimedNode *timed, PlanState *node)
 {
 	return unlikely(timed->lends && !InstrLoopHasBegun(node->instrument)) ? CallLending(timed) : timed->wrapper(node);
+}
+
+static pg_noinline TupleTableSlot *
+CallSpiller(TimedNode *timed, PlanState *node)
+{
+	TupleTableSlot *slot;
+
+	NoticeSpills();
+	slot = CallOrLend(timed, node);
+	if (HasNewSpills())
+		ChargeSpills(timed);
+	return slot;
+}
+
+static inline TupleTableSlot *
+CallBehindSpecial(TimedNode *timed, PlanState *node)
+{
+	return unlikely(timed->is_spiller) ? CallSpiller(timed, node) : CallOrLend(timed, node);
 }
 
 static pg_noinline void
@@ -255,6 +287,7 @@ CallOnDemand(TimedNode *timed, PlanState *node)
 {
 	Tally *caller = GetInnermostTally();
 
+	NoticeSpills();
 	if (unlikely(caller != timed->tally->caller))
 		ChangeCaller(timed, caller);
 	return CallBehindSpecial(timed, node);

@@ -11,10 +11,13 @@ extern void LearnCoreWrappers(void);
 extern bool MayWrap(const TimedQuery *query, const PlanState *node);
 extern void WrapNode(const TimedQuery *query, TimedNode *timed);
 
+/* Has what the node writes to temporary files counted, from its next call on. Cannot fail. */
+extern void MakeSpiller(TimedNode *timed);
+
 /* Calls a node by the wrapper that suits it now. */
 extern TupleTableSlot *Dispatch(PlanState *node);
 
-/* The same for a subplan, the child of a Hash, or a node that lends, with what more that takes. */
+/* The same for a subplan, the child of a Hash, or a node that lends or spills, with what more that takes. */
 extern TupleTableSlot *CallSpecial(PlanState *node);
 
 /* For the start and the end of a run. Neither can fail. */

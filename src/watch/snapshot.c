@@ -154,6 +154,8 @@ RebuildRow(Record *record, const Slot *slot, const SlotItem *item)
 	row->tally.planned_rows = item->planned_rows;
 	row->tally.processes = item->processes;
 	SetRemark(record, row, item->remark ? ImportLabel(slot, item->remark) : NULL);
+	if (item->causes)
+		memcpy(&row->tally.causes, (const char *) slot + item->causes, sizeof(Causes));
 	for (int32 i = 0; i < item->wait_count; i++)
 	{
 		SlotWait wait;

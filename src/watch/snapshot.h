@@ -5,9 +5,8 @@
 #ifndef TSC_SNAPSHOT_H
 #define TSC_SNAPSHOT_H
 
-#include "utils/wait_event.h"
-
 #include "profile/slot.h"
+#include "sampler/blockers.h"
 
 /* A slot, and what its process was doing, at one moment. */
 typedef struct SlotSnapshot
@@ -23,12 +22,6 @@ typedef struct SlotSnapshot
 	/* Set by RebuildRecord: the row for the slot's announced statement, or NO_ROW. */
 	int32 parallel_statement;
 } SlotSnapshot;
-
-static inline bool
-IsLockWait(uint32 event)
-{
-	return (event & 0xFF000000) == PG_WAIT_LOCK;
-}
 
 /* Returns false if the slot kept changing. */
 extern bool TakeSlotSnapshot(int number, SlotSnapshot *snapshot);

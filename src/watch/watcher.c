@@ -60,7 +60,7 @@ ListBusyBackends(void)
 		const PGPROC *leader = process->lockGroupLeader;
 		int pid = process->pid;
 
-		if (pid == 0 || (leader != NULL && leader != process))
+		if (pid == 0 || pid == MyProcPid || (leader != NULL && leader != process))
 			continue;
 		if (GetSlot(number)->is_open || (WaitsToBegin(process->wait_event_info) && MaySeeRole(process->roleId)))
 			pids = lappend_int(pids, pid);
@@ -84,6 +84,16 @@ FindActivity(int pid)
 			return &local->backendStatus;
 	}
 	return NULL;
+}
+
+bool
+IsIdle(int pid)
+{
+	const PgBackendStatus *status = FindActivity(pid);
+
+	return status &&
+		(status->st_state == STATE_IDLE || status->st_state == STATE_IDLEINTRANSACTION ||
+			status->st_state == STATE_IDLEINTRANSACTION_ABORTED);
 }
 
 /* It may just as well be a statement that is not profiled, and has run for long. So only the wait gets the row. */
@@ -142,6 +152,8 @@ WatchBackend(int pid)
 {
 	PGPROC *process = BackendPidGetProc(pid);
 	SlotSnapshot snapshot;
+	Sighting sighting;
+	TimestampTz wait_start;
 
 	if (process == NULL || NumberOfProcess(process) >= SharedElementCount())
 		return (Sighting){FOUND_NO_BACKEND};
@@ -151,8 +163,13 @@ WatchBackend(int pid)
 		return (Sighting){FOUND_NO_PAUSE};
 
 	if (snapshot.slot->is_open && snapshot.slot->pid == pid && snapshot.slot->item_count > 0)
-		return WatchStatement(NumberOfProcess(process), &snapshot);
-	return WatchUnseenStatement(pid, process);
+		sighting = WatchStatement(NumberOfProcess(process), &snapshot);
+	else
+		sighting = WatchUnseenStatement(pid, process);
+
+	wait_start = IsLockWait(sighting.wait_event) ? (TimestampTz) pg_atomic_read_u64(&process->waitStart) : 0;
+	sighting.blocker = wait_start != 0 ? FindBlocker(NumberOfProcess(process), wait_start) : NO_BLOCKER;
+	return sighting;
 }
 
 char *
@@ -164,19 +181,13 @@ ListBlockers(int pid)
 	StringInfoData text;
 
 	for (int i = 0; i < ArrayGetNItems(ARR_NDIM(array), ARR_DIMS(array)); i++)
-		pids = list_append_unique_int(pids, blockers[i]);
+		pids = list_append_unique_int(pids, blockers[i] != 0 ? blockers[i] : PREPARED_BLOCKER);
 	if (pids == NIL)
 		return NULL;
 
 	initStringInfo(&text);
 	for (int i = 0; i < Min(list_length(pids), MAX_LISTED_BLOCKERS); i++)
-	{
-		appendStringInfoString(&text, i > 0 ? ", " : "");
-		if (list_nth_int(pids, i) == 0)
-			appendStringInfoString(&text, "a prepared transaction");
-		else
-			appendStringInfo(&text, "%d", list_nth_int(pids, i));
-	}
+		appendStringInfo(&text, "%s%s", i > 0 ? ", " : "", BlockerName(list_nth_int(pids, i)));
 	if (list_length(pids) > MAX_LISTED_BLOCKERS)
 		appendStringInfo(&text, " and %d more", list_length(pids) - MAX_LISTED_BLOCKERS);
 	return text.data;

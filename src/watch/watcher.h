@@ -24,6 +24,7 @@ typedef struct Sighting
 	const Record *record; /* only if a statement was found */
 	uint32 wait_event;
 	bool is_blocked; /* it or one of its workers waits for a lock */
+	int32 blocker;	 /* in its own wait, once that has lasted */
 } Sighting;
 
 /* Whether the current user may see what ran as a role. */
@@ -32,10 +33,11 @@ extern bool MaySeeRole(Oid role);
 /* Comes before the others, once for each round of looking. Raises an error without shared memory. */
 extern void BeginWatching(void);
 
-/* The pids that may have something to show, in order, without parallel workers. */
+/* The pids that may have something to show, in order, without this one and parallel workers. */
 extern List *ListBusyBackends(void);
 
 extern Sighting WatchBackend(int pid);
+extern bool IsIdle(int pid);
 
 /* Returns a list for reading, or NULL. */
 extern char *ListBlockers(int pid);

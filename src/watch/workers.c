@@ -119,6 +119,7 @@ AddMeasures(Merge *merge, int32 number, const Row *source)
 	tally->rows += source->tally.rows;
 	tally->workers_ns += source->tally.self_ns;
 	tally->variance += source->tally.variance;
+	AddCauses(&tally->causes, &source->tally.causes);
 	merge->processes[number]++;
 	tally->processes = Max(tally->processes, merge->processes[number]);
 

@@ -25,6 +25,7 @@
 
 #include "access/parallel.h"
 #include "nodes/nodeFuncs.h"
+#include "utils/fmgrprotos.h"
 #include "utils/wait_event.h"
 
 #include "clock/system.h"
@@ -38,6 +39,7 @@ SQL_FUNCTION(meddler_forbid_threads);
 SQL_FUNCTION(meddler_found_function_hooks);
 SQL_FUNCTION(meddler_interruptions);
 SQL_FUNCTION(meddler_instrument_flags);
+SQL_FUNCTION(meddler_slow_hash);
 SQL_FUNCTION(meddler_spin);
 SQL_FUNCTION(meddler_spun_ms);
 
@@ -195,6 +197,14 @@ Datum
 meddler_found_function_hooks(PG_FUNCTION_ARGS)
 {
 	PG_RETURN_BOOL(needs_fmgr_hook || fmgr_hook);
+}
+
+/* Sleeps for the seconds in test.nap. Being in C, it has no row of its own. */
+Datum
+meddler_slow_hash(PG_FUNCTION_ARGS)
+{
+	DirectFunctionCall1(pg_sleep, Float8GetDatum(strtod(GetConfigOption("test.nap", false, false), NULL)));
+	return PG_GETARG_DATUM(0);
 }
 
 /* Sleeps for some milliseconds, and returns 1 if a signal cut that short. */

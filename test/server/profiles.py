@@ -10,14 +10,16 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
+import psycopg
 import psycopg2
 import pytest
 
-from harness import Cluster
+from harness import Cluster, nodes
 from plans import wait_for_event
 
 ALL = "-c pg_tsc_instr.profile=all"
 READERS = ["pg_tsc_profile", "pg_tsc_profile_nodes", "pg_tsc_stacks"]
+ERRORS = (psycopg.Error, psycopg2.Error)
 OVERFLOW = "Beyond the profile's limits"
 
 # pg_tsc_profile_nodes() may round each time by this much.
@@ -70,6 +72,14 @@ class Profile:
             row = self.by_id[row.parent]
             callers.append(row)
         return callers
+
+    def path(self, row):
+        """Returns the labels from below the top down to this row."""
+        return [row.label for row in [*self.callers(row)[-2::-1], row]]
+
+    def outer(self, row):
+        """Returns the nearest row above this one that is no function or line."""
+        return next(row for row in self.callers(row) if row.kind not in ("function", "line"))
 
     def active(self):
         return [row.label for row in self.rows if row.active]
@@ -133,6 +143,12 @@ def note(session, start=None, pid=None):
     return (row.note or "").replace("\n", " ")
 
 
+def notes(session, pid=None):
+    """Returns each row's label and note, also of the rows that the table folds."""
+    (profile,) = json.loads(session.run(f"SELECT pg_tsc_profile_json({pid or ''})::text")[0][0])
+    return [(node["Label"], node.get("Note", "")) for node in nodes(profile)]
+
+
 def stacks(session, pid=None):
     """Returns (frames, microseconds) for each line."""
     lines = [line for line, in session.run("SELECT pg_tsc_stacks(%s)", pid)]
@@ -144,9 +160,9 @@ def everything_shown(session, pid=None):
     """Returns all that the three functions say, with their messages, as one string."""
     said = []
     session.notices.clear()
-    for function in READERS:
+    for function in [*READERS, "pg_tsc_profile_json"]:
         try:
-            said += [text for text, in session.run(f"SELECT r::text FROM {function}(%s) r", pid)]
+            said += [text or "" for text, in session.run(f"SELECT r::text FROM {function}(%s) r", pid)]
         except psycopg2.errors.InsufficientPrivilege as error:
             said.append(str(error))
     return "\n".join([*said, *session.notices])
@@ -256,8 +272,37 @@ def watchable_cluster(*settings, schema=""):
     return cluster
 
 
+class Psycopg3:
+    """A session that sends each new statement as a Parse of its own, and then as Bind, Execute and Sync."""
+
+    def __init__(self, cluster, options=""):
+        self.connection = psycopg.connect(host=str(cluster.data), options=options, autocommit=True, prepare_threshold=0)
+        self.pid = self.connection.info.backend_pid
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.connection.close()
+
+    def run(self, sql, *args):
+        cursor = self.connection.execute(sql, args or None)
+        return cursor.fetchall() if cursor.description else []
+
+
+def either_protocol(options=""):
+    """Returns a fixture for a session that speaks the simple protocol, and then for one that speaks the extended."""
+
+    @pytest.fixture(params=["simple", "extended"])
+    def client(request, cluster):
+        with cluster.connect(options=options) if request.param == "simple" else Psycopg3(cluster, options) as session:
+            yield session
+
+    return client
+
+
 class Wire:
-    """A client that speaks the extended protocol, which psycopg2 cannot. Nothing is sent before sync()."""
+    """A client that sends single messages of the extended protocol. Nothing is sent before sync()."""
 
     def __init__(self, cluster, options=""):
         self.socket = socket.socket(socket.AF_UNIX)

@@ -162,25 +162,28 @@ def test_pg_wait_sampling(beside):
         assert Profile(watcher, session.pid).is_active("Seq Scan on t")
 
 
-def assert_work_was_profiled(session):
+def assert_work_was_profiled(session, has_lines):
     profile = profile_of(session, "SELECT work()")
+    assert [row.loops for row in profile.all("line")] == ([1, 3000, 1] if has_lines else [])
     assert profile.one("SELECT FROM t").loops == 3000 and profile.one("SELECT pg_sleep").total_ms >= 45
 
 
 def test_plpgsql_check(beside):
     session = beside("plpgsql_check")
     session.run(f"{WORK}; SET plpgsql_check.profiler = on")
-    assert_work_was_profiled(session)
+    assert_work_was_profiled(session, has_lines=True)
+    assert session.status()["plpgsql_lines"].startswith("yes")
     counts = "SELECT exec_stmts FROM plpgsql_profiler_function_statements_tb('work') WHERE stmtname = 'PERFORM'"
     assert session.run(counts) == [(3000,), (1,)]
     session.run(WORK.replace("work", "broken").replace("id = i", "nowhere = i"))
     assert "nowhere" in session.value("SELECT plpgsql_check_function('broken')")
 
 
-def test_plprofiler(beside):
+def test_plprofiler(beside, order):
     session = beside("plprofiler")
     session.run(f"{WORK}; SELECT pl_profiler_set_enabled_local(true)")
-    assert_work_was_profiled(session)
+    assert_work_was_profiled(session, has_lines=order == "last")
+    assert session.status()["plpgsql_lines"].startswith("yes" if order == "last" else "no: plprofiler has")
     counts = (
         "SELECT exec_count FROM pl_profiler_linestats_local() WHERE func_oid = 'work'::regproc AND line_number = %s"
     )

@@ -101,9 +101,9 @@ def test_caught_errors_do_not_end_the_statement(timed):
         PERFORM pg_sleep(0.2);
     END $$"""
     profile = profile_of(timed, block)
-    scan, after = profile.one("Seq Scan on dims"), profile.one("SELECT pg_sleep(0.2)")
+    scan, after = profile.one("Seq Scan on dims"), profile.one("SELECT pg_sleep($1)")
     assert (scan.loops, scan.rows, profile.one("SELECT FROM dims").loops) == (3, 150, 3)
-    assert scan.self_ms >= 27 and after.total_ms >= 180 and after.parent == profile.top.id
+    assert scan.self_ms >= 27 and after.total_ms >= 180 and profile.outer(after) is profile.top
     assert profile.active() == [] and "failed" not in note(timed)
 
 
@@ -116,7 +116,7 @@ def test_errors_caught_under_a_node(timed):
     profile = profile_of(timed, "SELECT count(*) FROM dims WHERE pg_temp.try(a)")
     scan = profile.one("Seq Scan on dims")
     assert scan.rows == 180 and profile.active() == []
-    assert {row.parent for row in profile.all("SELECT 1 / n")} == {scan.id}
+    assert {profile.outer(row).id for row in profile.all("SELECT 1 / n")} == {scan.id}
 
 
 def test_only_the_last_error_marks_calls(db):
@@ -125,7 +125,8 @@ def test_only_the_last_error_marks_calls(db):
         COMMIT; EXECUTE '{FAILING}';
     END $$"""
     profile = profile_of_failure(db, block, DIVISION)
-    assert profile.active() == [block, FAILING, "Aggregate", "Seq Scan on facts"]
+    failing = "SELECT count(*) FROM facts WHERE $1 / ($2 - id) IS NOT NULL"
+    assert profile.active()[2:] == ["line 3: EXECUTE", failing, "Aggregate", "Seq Scan on facts"]
     assert profile.one("Seq Scan on dims").loops == 1
 
 

@@ -67,7 +67,7 @@ def test_wait_for_a_table_lock(db, connect, account, prefix):
     db.set({"pg_tsc_instr.profile": "explain" if prefix else "all"})
     profile = profile_of_blocked(db, f"{prefix}TABLE account", connect(), "LOCK account", HELD_MS)
     row = profile.one("Parsing and locks")
-    assert row.self_ms >= 0.9 * HELD_MS and row.parent == profile.top.id and not row.waits
+    assert row.self_ms >= 0.9 * HELD_MS and row.parent == profile.top.id and list(row.waits) == ["Lock"]
 
 
 def test_wait_for_an_index_lock_in_planning(db, connect, account):
@@ -92,7 +92,7 @@ def test_many_runs_of_a_quick_statement(timed):
     profile = profile_of(timed, "EXPLAIN ANALYZE SELECT pg_temp.chatty()")
     statement, scan = profile.one("SELECT pg_sleep"), profile.one("Seq Scan on dims")
     assert (statement.kind, statement.loops, scan.loops, scan.rows) == ("statement", 60, 60, 60)
-    assert profile.callers(scan) == [statement, profile.one("Result"), profile.top]
+    assert profile.path(scan) == ["Result", "chatty", "line 2: PERFORM", statement.label, scan.label]
     assert statement.total_ms >= 50
 
 

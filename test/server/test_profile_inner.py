@@ -25,23 +25,21 @@ def test_function_time_is_not_its_callers_own(db):
     define(db, "f()", "PERFORM pg_sleep(0.15); RETURN 1")
     profile = profile_of(db, "SELECT pg_temp.f() FROM dims WHERE id + 0 = 1")
     scan, inner = profile.one("Seq Scan on dims"), profile.one("SELECT pg_sleep")
-    assert inner.parent == scan.id and inner.total_ms >= 135
+    assert profile.outer(inner) is scan and inner.total_ms >= 135
 
 
 def test_each_caller_has_its_own_copy(db):
     define(db, "f()", "PERFORM count(*) FROM dims; RETURN 1")
     sql = "SELECT pg_temp.f() FROM generate_series(1, 3) x UNION ALL SELECT pg_temp.f() FROM generate_series(1, 5) y"
     profile = profile_of(db, sql)
-    copies = {profile.by_id[row.parent].label[-1]: row.loops for row in profile.all("SELECT count(*) FROM dims")}
+    copies = {profile.outer(row).label[-1]: row.loops for row in profile.all("SELECT count(*) FROM dims")}
     assert copies == {"x": 3, "y": 5}
 
 
 def test_same_text_is_one_statement_however_often_it_is_planned(db):
-    profile = profile_of(
-        db, "DO $$ BEGIN FOR i IN 1..30 LOOP EXECUTE 'SELECT FROM dims WHERE a = ' || i % 2; END LOOP; END $$"
-    )
+    profile = profile_of(db, "DO $$ BEGIN FOR i IN 1..30 LOOP EXECUTE 'SELECT FROM dims d' || i % 2; END LOOP; END $$")
     statements = profile.all("SELECT FROM dims")
-    assert sorted((row.label[-1], row.loops, row.rows) for row in statements) == [("0", 15, 300), ("1", 15, 300)]
+    assert sorted((row.label[-1], row.loops, row.rows) for row in statements) == [("0", 15, 3000), ("1", 15, 3000)]
     for statement in statements:
         assert [row.loops for row in profile.children(statement) if row.kind == "planning"] == [15]
 
@@ -89,7 +87,7 @@ def test_loop_body_is_not_inside_the_loops_query(db):
     profile = profile_of(db, f"DO $$ DECLARE r record; BEGIN {loop}; END $$")
     query, body = profile.one("SELECT id FROM dims"), profile.one("SELECT count(*)")
     assert (query.loops, query.rows, body.loops) == (1, 200, 200)
-    assert query.parent == body.parent == profile.top.id
+    assert profile.outer(query) is profile.outer(body) is profile.top
 
 
 def test_cursor_opened_by_an_earlier_statement(db):
@@ -104,7 +102,7 @@ def test_cursor_opened_by_an_earlier_statement(db):
 def test_recursion_nests(db):
     define(db, "f(n int)", "IF n > 0 THEN PERFORM pg_temp.f(n - 1); END IF; RETURN n")
     profile = profile_of(db, "SELECT pg_temp.f(4)")
-    assert [len(profile.callers(row)) for row in profile.all("SELECT pg_temp.f(n - 1)")] == [2, 4, 6, 8]
+    assert [len(profile.callers(row)) for row in profile.all("SELECT pg_temp.f(n - 1)")] == [4, 8, 12, 16]
 
 
 def test_function_run_by_the_planner(db):
@@ -113,7 +111,7 @@ def test_function_run_by_the_planner(db):
         AS 'BEGIN PERFORM FROM dims; RETURN 1; END'"""
     )
     profile = profile_of(db, "SELECT pg_temp.f()")
-    assert [row.kind for row in profile.callers(profile.one("SELECT FROM dims"))] == ["planning", "statement"]
+    assert profile.path(profile.one("SELECT FROM dims")) == ["Planning", "f", "line 1: PERFORM", "SELECT FROM dims"]
 
 
 @pytest.mark.parametrize("prefix", ["", "EXPLAIN ANALYZE "])
@@ -129,7 +127,7 @@ def test_triggers(db, prefix):
     profile = profile_of(db, f"{prefix}INSERT INTO t SELECT generate_series(1, 3)")
     for name, seconds in (("early", 0.02), ("late", 0.01)):
         trigger, inner = profile.one(f"Trigger {name}"), profile.one(f"SELECT pg_sleep({seconds})")
-        assert (trigger.kind, trigger.loops, inner.loops, inner.parent) == ("trigger", 3, 3, trigger.id)
+        assert (trigger.kind, trigger.loops, inner.loops, profile.outer(inner)) == ("trigger", 3, 3, trigger)
         assert trigger.total_ms >= 2700 * seconds
     assert not profile.all("Trigger never")
 
@@ -139,7 +137,8 @@ def test_trigger_that_runs_no_statement(db):
     db.run("CREATE TEMP TABLE t (id int)")
     db.run("CREATE TRIGGER own BEFORE INSERT ON t FOR EACH ROW EXECUTE FUNCTION pg_temp.f()")
     profile = profile_of(db, "INSERT INTO t VALUES (1), (2), (3)")
-    assert profile.one("Trigger own").self_ms >= 135
+    (function,) = profile.children(profile.one("Trigger own"))
+    assert (function.label, function.loops) == ("f", 3) and function.total_ms >= 135
 
 
 def test_triggers_are_named_as_explain_names_them(db):
@@ -175,8 +174,12 @@ def test_procedure_that_ends_transactions(db, form, end):
     )
     profile = profile_of(db, form)
     insert = profile.one("INSERT INTO t")
-    assert profile.top.label == form and profile.active() == []
-    assert (insert.loops, profile.one("Seq Scan on dims").rows) == (5, 5) and insert.total_ms >= 22
+    assert profile.top.label.split()[0] == form.split()[0] and profile.active() == []
+    assert insert.loops == 5 and insert.total_ms >= 22
+
+    # The first end of a transaction reads the rest of the loop's query.
+    scans = {profile.path(scan)[-3]: scan.rows for scan in profile.all("Seq Scan on dims")}
+    assert scans == {"line 2: FOR over SELECT rows": 1, f"line 3: {end}": 4}
 
 
 def test_statement_that_repeats_stops_reading_the_counter(machine):
@@ -206,12 +209,12 @@ def test_triggers_of_relations_that_are_opened_on_the_way(db, prefix):
     )
     profile = profile_of(db, f"{prefix}INSERT INTO p VALUES (1), (2), (3)")
     routed = profile.one("Trigger routed")
-    assert (routed.loops, routed.parent) == (3, profile.one("Insert on p").id) and routed.self_ms >= 88
+    assert (routed.loops, routed.parent) == (3, profile.one("Insert on p").id) and routed.total_ms >= 88
 
     profile = profile_of(db, f"INSERT INTO c TABLE p; {prefix}DELETE FROM p")
     reached, sleep = profile.one("Trigger reached"), profile.one("SELECT pg_sleep")
-    assert (reached.loops, sleep.loops, sleep.parent) == (3, 3, reached.id)
-    assert reached.self_ms >= 88 and sleep.total_ms >= 58
+    assert (reached.loops, sleep.loops, profile.outer(sleep)) == (3, 3, reached)
+    assert reached.total_ms - sleep.total_ms >= 88 and sleep.total_ms >= 58
 
 
 def test_late_triggers_statement_is_not_taken_from_the_insert(db):

@@ -83,7 +83,7 @@ def test_different_statements_without_end(connect):
     session, count = connect(), int(os.environ.get("DYNAMIC_STATEMENTS", 30000))
     before = memory(session)
     run_within_a_multiple_of_stock(
-        session, f"DO $$ BEGIN FOR i IN 1..{count} LOOP EXECUTE 'SELECT ' || i; END LOOP; END $$"
+        session, f"DO $$ BEGIN FOR i IN 1..{count} LOOP EXECUTE 'SELECT 1 AS c' || i; END LOOP; END $$"
     )
     profile = last_profile(session)
     assert 0.5 * MAX_ROWS < len(profile.rows) <= MAX_ROWS and profile.one(OVERFLOW).self_ms > 0
@@ -96,7 +96,7 @@ def test_different_statements_without_end(connect):
 def test_long_statements_without_end(connect):
     session = connect()
     before = memory(session)
-    session.run("DO $$ BEGIN FOR i IN 1..100 LOOP EXECUTE 'SELECT' || repeat(' ', 500000) || i; END LOOP; END $$")
+    session.run("DO $$ BEGIN FOR i IN 1..100 LOOP EXECUTE format('SELECT%500000s c%s', 1, i); END LOOP; END $$")
     assert session.value("SELECT count(*) FROM pg_tsc_profile_nodes() WHERE label = %s", OVERFLOW) == 1
     assert memory(session) - before < 40 * MB
 
@@ -145,9 +145,9 @@ def test_many_statements_in_one_string(connect):
 
 def test_long_statement_that_runs_often(connect):
     session = connect()
-    long_text = f"PERFORM /* {'x' * 900000} */ FROM dims LIMIT 0"
+    long_text = f"PERFORM FROM dims {' ' * 900000} LIMIT 0"
     run_within_a_multiple_of_stock(session, f"DO $$ BEGIN FOR i IN 1..30000 LOOP {long_text}; END LOOP; END $$")
-    assert last_profile(session).one("SELECT /* x").loops == 30000
+    assert last_profile(session).one("SELECT FROM dims").loops == 30000
 
 
 def test_sql_function_recurses_three_quarters_as_deep(connect):
@@ -166,18 +166,20 @@ def test_sql_function_recurses_three_quarters_as_deep(connect):
     assert depths[1] >= 0.75 * depths[0]
 
 
-def test_hot_run_whose_delivery_is_beyond_the_limits(connect):
+def test_hot_run_whose_callees_are_beyond_the_limits(connect):
     """Its nodes have their rows from before the profile was full, and call statements that have none."""
     session = connect(options="-c pg_tsc_instr.mode=sampled")
     session.run(
         """CREATE FUNCTION pg_temp.novel() RETURNS int LANGUAGE plpgsql
-        AS $$ BEGIN EXECUTE 'SELECT ' || random(); RETURN 1; END $$;
+        AS $$ BEGIN EXECUTE format('SELECT 1 AS %I', random()); RETURN 1; END $$;
         CREATE FUNCTION pg_temp.many() RETURNS SETOF int LANGUAGE plpgsql AS $$ BEGIN
-            EXECUTE 'SELECT pg_temp.novel()';
-            FOR i IN 1..20000 LOOP EXECUTE 'SELECT ' || i; END LOOP;
-            FOR i IN 1..5000 LOOP RETURN QUERY EXECUTE 'SELECT pg_temp.novel()'; END LOOP;
+            FOR i IN 1..20000 LOOP
+                IF i % 4 = 1 THEN RETURN QUERY EXECUTE 'SELECT pg_temp.novel()'; END IF;
+                EXECUTE 'SELECT 1 AS c' || i;
+            END LOOP;
         END $$"""
     )
     profile = profile_of(session, "SELECT count(*) FROM pg_temp.many()")
     statement = profile.one("SELECT pg_temp.novel()")
-    assert (statement.loops, statement.rows) == (5001, 5001) and statement.error_ms > 0 and profile.all(OVERFLOW)
+    assert (statement.loops, statement.rows) == (5000, 5000) and profile.all(OVERFLOW)
+    assert profile.one("Storing rows").error_ms > 0

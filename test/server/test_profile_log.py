@@ -86,9 +86,9 @@ def test_client_that_goes_away(cluster, log):
 def test_procedure_is_logged_once_at_its_end(connect, log):
     connect(options=LOG_ALL).run(
         """DO $$ BEGIN FOR i IN 1..3 LOOP
-            BEGIN PERFORM 1 / a FROM dims; EXCEPTION WHEN division_by_zero THEN END;
+            BEGIN PERFORM 1 / a FROM dims WHERE pg_sleep(0.01) IS NOT NULL; EXCEPTION WHEN division_by_zero THEN END;
             IF i = 1 THEN COMMIT; ELSE ROLLBACK; END IF;
-        END LOOP; PERFORM FROM generate_series(1, 2) at_last; END $$"""
+        END LOOP; PERFORM FROM pg_sleep(0.03) at_last; END $$"""
     )
     (entry,) = log.entries(SCAN)
     assert "Function Scan" in entry and "failed" not in entry

@@ -104,7 +104,7 @@ def test_waits_are_known_only_in_modes_that_sample(db, mode):
         assert [row.waits for row in profile.rows] == [None] * len(profile.rows)
 
 
-def test_wait_in_a_hash_build_is_the_hash_nodes(db):
+def test_wait_in_a_hash_build_stands_under_the_hash_node(db):
     db.run(
         """CREATE FUNCTION pg_temp.slow_key(id int) RETURNS int LANGUAGE plpgsql IMMUTABLE COST 1 AS $$
         DECLARE done text := CASE id WHEN 5 THEN pg_sleep(0.1) END; BEGIN RETURN id; END $$;
@@ -112,7 +112,8 @@ def test_wait_in_a_hash_build_is_the_hash_nodes(db):
     )
     profile = profile_of(db, "EXPLAIN ANALYZE SELECT FROM facts f JOIN dims d ON f.id + 500 = pg_temp.slow_key(d.id)")
     (build,) = [row for row in profile.rows if row.label == "Hash"]
-    assert build.self_ms >= 90 and build.waits["Timeout:PgSleep"] >= 50
+    (key,) = [row for row in profile.children(build) if row.label == "slow_key"]
+    assert key.self_ms >= 90 and key.waits["Timeout:PgSleep"] >= 50
 
 
 def test_error_is_zero_for_exact_times_only(db):

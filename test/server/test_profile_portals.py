@@ -48,7 +48,7 @@ def test_cursor_sums_its_fetches_without_the_idle_time(db):
     db.run("FETCH 5 c")
     profile = last_profile(db)
     scan = profile.one("Seq Scan on dims")
-    assert SLOW_ROWS in profile.top.label and profile.active() == []
+    assert profile.top.label.startswith("DECLARE c") and profile.active() == []
     assert (scan.loops, scan.rows) == (1, 10) and scan.self_ms >= 18
     assert profile.top.total_ms <= ms_since(began) - IDLE_MS
 

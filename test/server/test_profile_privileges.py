@@ -93,8 +93,9 @@ def test_whole_profile_is_hidden_after_a_change_of_role(login):
 
 def test_another_role_is_another_statement(login):
     session = login("postgres")
-    turn = "SET ROLE {}; EXECUTE 'SELECT FROM dims';"
-    block = f"DO $$ BEGIN {''.join(turn.format(role) for role in ('alice', 'bob', 'alice'))} RESET ROLE; END $$"
+    block = """DO $$ DECLARE name text; BEGIN FOREACH name IN ARRAY '{alice, bob, alice}'::text[] LOOP
+        PERFORM set_config('role', name, false); EXECUTE 'SELECT FROM dims';
+    END LOOP; RESET ROLE; END $$"""
     assert [row.loops for row in profile_of(session, block).all("SELECT FROM dims")] == [2, 1]
 
 

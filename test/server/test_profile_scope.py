@@ -39,7 +39,7 @@ def test_settings_choose_the_statements(connect, settings, sql, profiled):
 @pytest.mark.parametrize(
     "sql",
     [
-        "DO 'BEGIN PERFORM FROM dims; END'",
+        "DO $$ BEGIN PERFORM FROM dims; END $$",
         "CALL pg_temp.scan()",
         "CREATE TEMP TABLE copied AS TABLE dims",
         "COPY (TABLE dims) TO '/dev/null'",
@@ -50,12 +50,12 @@ def test_all_covers_whatever_runs_a_plan(connect, sql):
     session = connect(options=ALL)
     session.run("CREATE TEMP TABLE sink (id int)")
     session.run("CREATE PROCEDURE pg_temp.scan() LANGUAGE plpgsql AS 'BEGIN PERFORM FROM dims; END'")
-    profile = profile_of(session, sql)
-    assert (profile.top.label, profile.top.loops, profile.one("Seq Scan on dims").rows) == (sql, 1, 200)
+    profile, label = profile_of(session, sql), sql.replace("'/dev/null'", "$1")
+    assert (profile.top.label, profile.top.loops, profile.one("Seq Scan on dims").rows) == (label, 1, 200)
 
 
 def test_do_block_without_a_query(connect):
-    assert profile_of(connect(options=ALL), "DO 'BEGIN END'").top.label == "DO 'BEGIN END'"
+    assert profile_of(connect(options=ALL), "DO 'BEGIN END'").top.label == "DO $$ BEGIN END $$"
 
 
 @pytest.mark.parametrize("function", READERS)
@@ -148,22 +148,6 @@ def test_each_statement_of_a_string_stands_alone(connect):
     session.run(f"SELECT pg_sleep(0.1) AS first;\n  {COUNT}; SET application_name = 'third'")
     profile = last_profile(session)
     assert profile.top.label == COUNT and profile.top.total_ms <= ms_since(began) - 100
-
-
-def test_triggers_deferred_to_the_commit_are_outside(connect):
-    session = connect(options=ALL)
-    session.run(
-        """CREATE TEMP TABLE late (id int);
-        CREATE FUNCTION pg_temp.late() RETURNS trigger LANGUAGE plpgsql
-        AS 'BEGIN PERFORM pg_sleep(0.1) FROM dims LIMIT 1; RETURN NULL; END';
-        CREATE CONSTRAINT TRIGGER late AFTER INSERT ON late INITIALLY DEFERRED
-        FOR EACH ROW EXECUTE FUNCTION pg_temp.late()"""
-    )
-    for sql in ("INSERT INTO late VALUES (1)", "BEGIN; INSERT INTO late VALUES (1); COMMIT"):
-        began = time.monotonic()
-        profile = profile_of(session, sql)
-        assert profile.top.label == "INSERT INTO late VALUES (1)" and profile.top.total_ms <= ms_since(began) - 100
-        assert not profile.all("SELECT pg_sleep")
 
 
 def test_setting_changed_by_the_statement_itself(connect):

@@ -134,9 +134,10 @@ def test_commit_delay_and_files_whose_open_can_be_interrupted(setting):
         assert seconds_for(db, "INSERT INTO t SELECT 1 FROM pg_sleep(0.01)") >= 0.11
 
 
-def test_function_calls_are_not_hooked(db):
+def test_function_calls_are_not_hooked_until_something_is_profiled(hosted):
     """A hook would slow each SECURITY DEFINER call, and each lookup of a function."""
-    assert not db.value("SELECT meddler_found_function_hooks()")
+    hosted.run("BEGIN; DO 'BEGIN PERFORM 1; END'; COMMIT")
+    assert not hosted.value("SELECT meddler_found_function_hooks()")
 
 
 FOREIGN_PARTITIONS = """

@@ -62,7 +62,7 @@ def test_blocked_from_its_first_call(db, watcher, connect, mode):
         assert "Lock:transactionid" in shown and str(holder.pid) in shown
 
         row = activity(watcher, db.pid)
-        assert (row.query, row.wait) == (update, "Lock:transactionid")
+        assert (row.query, row.wait) == (update, f"Lock:transactionid; blocked by {holder.pid}")
         assert row.active_node == "Update on dims" and row.elapsed_ms >= 100
     holder.run("ROLLBACK")
 
@@ -138,8 +138,8 @@ def test_deep_inside_a_trigger_and_a_function(db, watcher):
     )
     with waiting(db, "INSERT INTO t VALUES (1)", watcher):
         profile = watch_it_grow(watcher, db, "Seq Scan on dims")
-        path = ["Trigger slow", "SELECT pg_temp.stuck()", "Result", STUCK, "Aggregate", "Seq Scan on dims"]
-        assert profile.active()[1:] == path
+        calls = ["Trigger slow", "fire", "line 1: PERFORM", "SELECT pg_temp.stuck()", "Result", "stuck"]
+        assert profile.active()[1:] == [*calls, STUCK, "Aggregate", "Seq Scan on dims"]
         assert activity(watcher, db.pid).query == "INSERT INTO t VALUES (1)"
 
 
@@ -147,7 +147,8 @@ def test_procedure_after_its_commit_and_a_caught_error(db, watcher):
     caught = "BEGIN PERFORM 1 / (id - 9) FROM spread; EXCEPTION WHEN division_by_zero THEN END"
     block = f"DO $$ BEGIN COMMIT; {caught}; ROLLBACK; EXECUTE '{STUCK}'; END $$"
     with waiting(db, block, watcher):
-        assert Profile(watcher, db.pid).assert_adds_up().active() == [block, STUCK, "Aggregate", "Seq Scan on dims"]
+        _, _, line, statement, *plan = Profile(watcher, db.pid).assert_adds_up().active()
+    assert (line, plan) == ("line 1: EXECUTE", ["Aggregate", "Seq Scan on dims"]) and "pg_sleep" in statement
 
 
 def test_fetch_from_a_cursor(db, watcher):

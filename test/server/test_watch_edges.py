@@ -24,7 +24,7 @@ cluster = watchable_cluster(
     CREATE FUNCTION descend(n int) RETURNS void LANGUAGE plpgsql
     AS 'BEGIN IF n = 0 THEN PERFORM secret(); ELSE PERFORM descend(n - 1); END IF; END';
     CREATE FUNCTION many_secrets() RETURNS void LANGUAGE plpgsql SECURITY DEFINER
-    AS $$ BEGIN FOR i IN 1..1000 LOOP EXECUTE 'SELECT ' || i; END LOOP; PERFORM pg_sleep(600); END $$;
+    AS $$ BEGIN FOR i IN 1..1000 LOOP EXECUTE 'SELECT 1 AS c' || i; END LOOP; PERFORM pg_sleep(600); END $$;
     CREATE FUNCTION count_dims() RETURNS int LANGUAGE plpgsql STABLE PARALLEL RESTRICTED
     AS 'BEGIN RETURN (SELECT count(*) FROM dims); END';
     """,

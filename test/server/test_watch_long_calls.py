@@ -13,8 +13,7 @@ cluster = watchable_cluster(
     CREATE TABLE many AS SELECT g AS id FROM generate_series(1, 300000) g;
 
     -- An operator class whose hash function sleeps, and with it an index scan.
-    CREATE FUNCTION slow_hash(a int) RETURNS int LANGUAGE plpgsql IMMUTABLE
-    AS $$ DECLARE done text := pg_sleep(current_setting('test.nap')::float8); BEGIN RETURN a; END $$;
+    CREATE FUNCTION slow_hash(a int) RETURNS int AS 'meddler', 'meddler_slow_hash' LANGUAGE C IMMUTABLE;
     CREATE OPERATOR CLASS slow_hash_ops FOR TYPE int USING hash AS OPERATOR 1 =, FUNCTION 1 slow_hash(int);
     SET test.nap = 0;
     CREATE TABLE hashed AS SELECT 1 AS id;
@@ -51,8 +50,10 @@ def test_second_of_two_after_triggers(db, watcher):
     with waiting(db, "INSERT INTO t VALUES (1)", watcher, "advisory"):
         time.sleep(0.15)
         profile = Profile(watcher, db.pid).assert_adds_up()
-    first, second = profile.one("Trigger first"), profile.one("Trigger second")
-    assert (first.loops, first.active, second.loops, second.active) == (1, False, 1, True)
+    first, second = profile.one("first"), profile.one("second")
+    for row in (first, second):
+        trigger = profile.outer(row)
+        assert (trigger.label, trigger.loops, trigger.active) == (f"Trigger {row.label}", 1, row is second)
     assert first.self_ms >= 295 and second.self_ms >= 145
     if has_waits(db):
         assert (list(first.waits), list(second.waits)) == (["Timeout:PgSleep"], ["Lock:advisory"])

@@ -1,0 +1,78 @@
+/*
+ * blockers.c
+ *	  Asks the lock manager once about each wait that lasts, and leaves the answer in the waiter's mailbox.
+ */
+#include "postgres.h"
+
+#include "utils/array.h"
+#include "utils/fmgrprotos.h"
+#include "utils/timestamp.h"
+
+#include "sampler/blockers.h"
+#include "sampler/worker.h"
+#include "shmem.h"
+
+#define LASTING_WAIT_MS 50
+
+/* Asking locks the whole lock table for a moment. So the waiters of a pile-up take turns, this far apart. */
+#define TURN_MS 10
+
+/* Returns 0 unless the process waits for a lock. */
+static TimestampTz
+FindWaitStart(PGPROC *process)
+{
+	return IsLockWait(LOAD(process->wait_event_info)) ? (TimestampTz) pg_atomic_read_u64(&process->waitStart) : 0;
+}
+
+static void
+AskForBlocker(PGPROC *process, Mailbox *mailbox, TimestampTz wait_start)
+{
+	ArrayType *pids = DatumGetArrayTypeP(DirectFunctionCall1(pg_blocking_pids, Int32GetDatum(LOAD(process->pid))));
+	int32 blocker = NO_BLOCKER;
+
+	if (ARR_NDIM(pids) > 0 && ARR_DIMS(pids)[0] > 0 && FindWaitStart(process) == wait_start)
+		blocker = *(int32 *) ARR_DATA_PTR(pids) != 0 ? *(int32 *) ARR_DATA_PTR(pids) : PREPARED_BLOCKER;
+	STORE(mailbox->blocker, blocker);
+	__atomic_store_n(&mailbox->blocked_since, wait_start, __ATOMIC_RELEASE);
+}
+
+long
+NameBlockers(void)
+{
+	static int number;
+	TimestampTz now = GetCurrentTimestamp();
+
+	for (int i = 0; i < SharedElementCount(); i++)
+	{
+		PGPROC *process = &ProcGlobal->allProcs[number = (number + 1) % SharedElementCount()];
+		TimestampTz wait_start = FindWaitStart(process);
+
+		if (wait_start != 0 && wait_start != GetSharedMailbox(number)->blocked_since &&
+			TimestampDifferenceExceeds(wait_start, now, LASTING_WAIT_MS))
+		{
+			AskForBlocker(process, GetSharedMailbox(number), wait_start);
+			return TURN_MS;
+		}
+	}
+	return LASTING_WAIT_MS;
+}
+
+static int32
+ReadBlocker(const Mailbox *mailbox, TimestampTz since)
+{
+	if (mailbox == NULL || __atomic_load_n(&mailbox->blocked_since, __ATOMIC_ACQUIRE) < since)
+		return NO_BLOCKER;
+	return LOAD(mailbox->blocker);
+}
+
+int32
+FindBlocker(int number, TimestampTz since)
+{
+	return ReadBlocker(GetSharedMailbox(number), since);
+}
+
+int32
+FindMyBlocker(TimestampTz since)
+{
+	return ReadBlocker(GetMySharedMailbox(), since);
+}
