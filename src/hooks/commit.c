@@ -11,6 +11,7 @@
  */
 #include "postgres.h"
 
+#include "postmaster/bgworker.h"
 #include "tcop/pquery.h"
 #include "utils/memutils.h"
 
@@ -184,7 +185,7 @@ OnPortalEnd(void *unused)
 static bool
 ServesClient(void)
 {
-	return ActivePortal && MessageContext && !IsBackgroundWorker;
+	return ActivePortal && MessageContext && MyBgworkerEntry == NULL;
 }
 
 /* A portal that was left suspended ends in another statement's message. */

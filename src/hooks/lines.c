@@ -10,6 +10,7 @@
 
 #include <dlfcn.h>
 
+#include "access/htup_details.h"
 #include "catalog/pg_language.h"
 #include "commands/proclang.h"
 #include "plpgsql.h"

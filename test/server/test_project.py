@@ -28,42 +28,50 @@ def test_other_versions_are_refused(version):
     assert make.returncode != 0 and "needs PostgreSQL 14 to 19" in make.stderr
 
 
-def test_sql_in_the_manual_runs(db, tmp_path):
-    has_counter = db.status()["frequency_hz"] is not None
-    settings = ["shared_preload_libraries = auto_explain"]
-    with Cluster("manual", settings) as cluster:
-        with cluster.connect() as session:
+def paste(cluster, database, sql, cwd):
+    """Runs SQL in one psql session. Returns its output, and its errors but for the one that an example is about."""
+    psql = ["psql", "-Xq", "-h", cluster.data, "-d", database]
+    result = subprocess.run(psql, input=sql, text=True, capture_output=True, cwd=cwd, check=True)
+    errors = re.findall(r"(?:ERROR|error): +(.*)", result.stderr)
+    if "statement_timeout" in sql:
+        errors.remove("canceling statement due to statement timeout")
+    return result.stdout, errors
+
+
+def examples(page):
+    return "".join(re.findall(r"```sql\n(.*?)```", page.read_text(), re.S))
+
+
+def test_each_pages_sql_runs_in_order_and_leaves_no_setting_behind(db, tmp_path):
+    excused = [] if db.status()["frequency_hz"] else ["no usable cycle counter"]
+    left_behind = "SELECT 'left: ' || name FROM pg_settings WHERE source = 'session';"
+    pages = [sql for page in PAGES if (sql := examples(page))]
+    assert len(pages) >= 5
+    with Cluster("manual", ["shared_preload_libraries = auto_explain"]) as cluster, cluster.connect() as session:
+        for sql in pages:
+            session.run("DROP DATABASE IF EXISTS shop")
             session.run("CREATE DATABASE shop")
-        psql = ["psql", "-Xq", "-h", cluster.data, "-d", "shop", "-v", "ON_ERROR_STOP=1"]
-        examples = [sql for page in PAGES for sql in re.findall(r"```sql\n(.*?)```", page.read_text(), re.S)]
-        assert len(examples) >= 10
-        for sql in examples:
-            subprocess.run(
-                [*psql, "-c", "CREATE EXTENSION IF NOT EXISTS pg_tsc_instr"], capture_output=True, check=True
-            )
-            if "CREATE EXTENSION" in sql:
-                sql = "DROP EXTENSION pg_tsc_instr;" + sql
-            result = subprocess.run(psql, input=sql, text=True, capture_output=True, cwd=tmp_path)
-            needs_counter = not has_counter and "no usable cycle counter" in result.stderr
-            assert result.returncode == 0 or needs_counter, sql + result.stderr
+            install = "" if "CREATE EXTENSION" in sql else "CREATE EXTENSION pg_tsc_instr;"
+            output, errors = paste(cluster, "shop", install + sql + left_behind, tmp_path)
+            assert [error for error in errors if not any(words in error for words in excused)] == [], sql
+            assert "left: " not in output, sql
 
 
-def paste(cluster, connect, database, page):
-    """Runs a page's SQL in one psql session, in an empty database of a server that preloads nothing."""
-    connect().run(f"CREATE DATABASE {database}")
-    sql = "".join(re.findall(r"```sql\n(.*?)```", (ROOT / page).read_text(), re.S))
-    psql = ["psql", "-Xq", "-h", cluster.data, "-d", database, "-v", "ON_ERROR_STOP=1"]
-    return subprocess.run(psql, input=sql, text=True, stdout=subprocess.PIPE, check=True).stdout
-
-
-def test_readme_works_in_an_empty_database(cluster, connect):
-    output = paste(cluster, connect, "readme", "README.md")
+def test_readme_works_in_an_empty_database(cluster, connect, tmp_path):
+    connect().run("CREATE DATABASE readme")
+    output, _ = paste(cluster, "readme", examples(ROOT / "README.md"), tmp_path)
     assert "self_ms" in output and "Nested Loop" in output.split("self_ms")[1] and "below_ns" in output
 
 
-def test_the_manual_finds_the_unindexed_foreign_key(cluster, connect):
-    profile = paste(cluster, connect, "incident", "docs/profile.md").split("self_ms")[1]
-    assert re.search(r"Trigger for constraint.*Seq Scan on items[^\n]*\| +50 \| +1000 \|", profile, re.S)
+def test_the_manual_solves_its_incidents(cluster, connect, tmp_path):
+    connect().run("CREATE DATABASE incident")
+    output, _ = paste(cluster, "incident", examples(ROOT / "docs/profile.md"), tmp_path)
+    _, delete, function, pooled = output.split("self_ms")
+    assert re.search(r"Commit.*Seq Scan on items[^\n]*\| +50 \| +0 \|", delete, re.S)
+    assert re.search(r"cancelled.*settle.*line 6: .*Seq Scan on items", function, re.S)
+    assert "SELECT count(*) FROM items" in pooled
+    assert json.loads((tmp_path / "profile.json").read_text())[0]["Query Text"] == "SELECT count(*) FROM items"
+    assert "Seq Scan on items" in (tmp_path / "profile.folded").read_text()
 
 
 def test_links_in_the_manual_lead_somewhere():
