@@ -19,7 +19,7 @@ LOOKUPS_IN_FUNCTION = 20000
 
 
 def short_statements(rounds: Rounds) -> Table:
-    """one-row lookups: profiled, timed by auto_explain, and in a function under EXPLAIN ANALYZE"""
+    """one-row lookups, profiled or timed, from a client and in a function; and lines of PL/pgSQL"""
 
     def from_client(session: Session, variant: Variant, count: int, pause: float) -> float:
         variant.apply(session)
@@ -33,25 +33,36 @@ def short_statements(rounds: Rounds) -> Table:
     def in_function(session: Session, variant: Variant) -> float:
         return variant.time(session, "SELECT pg_temp.lookups()") / LOOKUPS_IN_FUNCTION
 
-    table = [["one-row lookups", "stock's µs each", CONTROL, "ours, against stock"]]
+    def arithmetic(session: Session, variant: Variant) -> float:
+        return variant.time(session, "SELECT pg_temp.arithmetic()") / workloads.ARITHMETIC_LINES
+
+    table = [["work", "stock's µs each", CONTROL, "ours, against stock"]]
     with start() as cluster, cluster.connect() as session:
         body = workloads.lookup_body(LOOKUPS_IN_FUNCTION)
         session.run(f"CREATE FUNCTION pg_temp.lookups() RETURNS void LANGUAGE plpgsql AS $$ {body} $$")
+        session.run(
+            f"CREATE FUNCTION pg_temp.arithmetic() RETURNS int LANGUAGE plpgsql AS $$ {workloads.ARITHMETIC} $$"
+        )
         session.run(f"PREPARE lookup AS {workloads.LOOKUP}")
         back_to_back = partial(from_client, session, count=200, pause=0)
         apart = partial(from_client, session, count=5, pause=0.01)
         looped = partial(in_function, session)
         cases: dict[str, tuple[Callable[[Variant], float], Variant, Variant]] = {
-            "from a client, under auto_explain": (back_to_back, auto_explained("off"), auto_explained("auto")),
-            "in a function, under auto_explain": (looped, auto_explained("off"), auto_explained("auto")),
-            "in a function, under EXPLAIN ANALYZE": (looped, explained("off"), explained("auto")),
-            "from a client, `profile = all`": (back_to_back, PLAIN, PROFILED),
+            "a lookup from a client, under auto_explain": (back_to_back, auto_explained("off"), auto_explained("auto")),
+            "a lookup in a function, under auto_explain": (looped, auto_explained("off"), auto_explained("auto")),
+            "the same, under EXPLAIN ANALYZE": (looped, explained("off"), explained("auto")),
+            "a line of arithmetic, under EXPLAIN ANALYZE": (
+                partial(arithmetic, session),
+                explained("off"),
+                explained("auto"),
+            ),
+            "a lookup from a client, `profile = all`": (back_to_back, PLAIN, PROFILED),
             "the same, 10 ms apart": (apart, PLAIN, PROFILED),
         }
         for label, (run, stock, ours) in cases.items():
             runs = {"plain": partial(run, stock), CONTROL: partial(run, stock), "ours": partial(run, ours)}
             result = rounds.controlled(Result(rounds.run(label, runs, 45 if "apart" in label else 15)), 0.03)
-            table.append([label, f"{1000 * result.ms():.1f}", *result.cells(CONTROL, "ours")])
+            table.append([label, f"{1000 * result.ms():.3g}", *result.cells(CONTROL, "ours")])
     return table
 
 

@@ -1,6 +1,7 @@
 """Suites that measure how much timing slows a long query down."""
 
 import os
+import random
 from contextlib import ExitStack
 from functools import partial
 from statistics import geometric_mean
@@ -27,19 +28,27 @@ def with_buffers(variants: Mapping[str, Variant]) -> dict[str, Variant]:
     return {f"{name}+": variant for name, variant in variants.items()}
 
 
-def time_tight_plans(session: Session, variant: Variant) -> float:
-    return geometric_mean(variant.time(session, sql) for sql in workloads.TIGHT.values())
+def tight_slowdown(session: Session, variant: Variant) -> float:
+    """A guest's speed drifts within a round, so each run has a plain one of its own, just before or after it."""
+    ratios = []
+    for sql in workloads.TIGHT.values():
+        times = {is_plain: (PLAIN if is_plain else variant).time(session, sql) for is_plain in random.sample([0, 1], 2)}
+        ratios.append(times[0] / times[1])
+    return geometric_mean(ratios)
+
+
+def from_slowdowns(slowdowns: dict[str, list[float]]) -> Result:
+    return Result({"plain": [1.0] * len(slowdowns[CONTROL]), **slowdowns})
 
 
 def compare_tight_plans(rounds: Rounds, session: Session, variants: Mapping[str, Variant], budget: float) -> Result:
-    everything = {"plain": PLAIN, CONTROL: PLAIN, **variants}
-    runs = {name: partial(time_tight_plans, session, variant) for name, variant in everything.items()}
-    return rounds.controlled(Result(rounds.run("tight plans", runs, budget)), 0.03)
+    runs = {name: partial(tight_slowdown, session, variant) for name, variant in {CONTROL: PLAIN, **variants}.items()}
+    return rounds.controlled(from_slowdowns(rounds.run("tight plans", runs, budget)), 0.03)
 
 
 def overhead(rounds: Rounds) -> Table:
     """the main modes on three tight plans, with and without BUFFERS; beside 19, on 18 as well"""
-    variants = {"plain": PLAIN, CONTROL: PLAIN} | main_variants(False) | with_buffers(main_variants(True))
+    variants = {CONTROL: PLAIN} | main_variants(False) | with_buffers(main_variants(True))
     with ExitStack() as stack:
         sessions = {}
         for bindir in dict.fromkeys([older_bindir(), ""]):
@@ -48,13 +57,16 @@ def overhead(rounds: Rounds) -> Table:
                 raise RuntimeError("PostgreSQL's own timing does not use the counter here")
             sessions[session.version] = session
         runs = {
-            f"{version} {name}": partial(time_tight_plans, session, variant)
+            f"{version} {name}": partial(tight_slowdown, session, variant)
             for version, session in sessions.items()
             for name, variant in variants.items()
         }
         times = rounds.run("tight plans", runs, 200 * len(sessions))
 
-    results = {v: rounds.controlled(Result({name: times[f"{v} {name}"] for name in variants}), 0.03) for v in sessions}
+    results = {
+        version: rounds.controlled(from_slowdowns({name: times[f"{version} {name}"] for name in variants}), 0.03)
+        for version in sessions
+    }
     table = [["variant", *(title for version in results for title in (f"on {version}", "with BUFFERS"))]]
     for name in (CONTROL, *main_variants(False)):
         table.append([name, *(cell for result in results.values() for cell in result.cells(name, f"{name}+"))])
@@ -66,7 +78,7 @@ def overhead(rounds: Rounds) -> Table:
 
 def overhead_left(ours: Result, theirs: Result, suffix: str) -> str:
     def added(result: Result, name: str) -> list[float]:
-        return [time / plain - 1 for time, plain in zip(result.times[name + suffix], result.times["plain"])]
+        return [slowdown - 1 for slowdown in result.times[name + suffix]]
 
     return str(ratio(added(ours, "auto"), added(theirs, "stock")))
 

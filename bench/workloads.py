@@ -111,3 +111,15 @@ def lookup_body(times: int) -> str:
 
 def lookup_loop(times: int) -> str:
     return f"DO $$ {lookup_body(times)} $$"
+
+
+ARITHMETIC_LINES = 900000
+ARITHMETIC = f"""DECLARE a int := 0; b int := 1; BEGIN
+    FOR i IN 1..{ARITHMETIC_LINES // 3} LOOP
+        a := (a + i) % 1000;
+        IF a >= 0 THEN
+            b := (b * 3 + a) % 1000;
+        END IF;
+    END LOOP;
+    RETURN b;
+END"""

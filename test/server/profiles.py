@@ -136,17 +136,16 @@ def report(session, pid=None):
     return select(session, f"pg_tsc_profile({pid or ''})")
 
 
-def note(session, start=None, pid=None):
-    """Returns the note of the first row below the top whose label starts so, or else the top row's."""
-    top, *rows = report(session, pid)
-    row = next(row for row in rows if row.node.lstrip().startswith(start)) if start else top
-    return (row.note or "").replace("\n", " ")
-
-
 def notes(session, pid=None):
     """Returns each row's label and note, also of the rows that the table folds."""
     (profile,) = json.loads(session.run(f"SELECT pg_tsc_profile_json({pid or ''})::text")[0][0])
     return [(node["Label"], node.get("Note", "")) for node in nodes(profile)]
+
+
+def note(session, start=None, pid=None):
+    """Returns the note of the first row below the top whose label starts so, or else the top row's."""
+    top, *rows = notes(session, pid)
+    return next(text for label, text in rows if label.startswith(start)) if start else top[1]
 
 
 def stacks(session, pid=None):

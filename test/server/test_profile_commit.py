@@ -115,7 +115,7 @@ def test_commit_after_a_statement_that_was_not_profiled_joins_no_other(connect):
 def test_statement_in_an_open_block_has_no_commit_and_is_logged_at_once(client, log):
     client.run("BEGIN")
     client.run("INSERT INTO once SELECT NULL FROM pg_sleep(0.11)")
-    assert len(log.entries("Insert on once")) == 1 and not last_profile(client).all("Commit")
+    assert len(log.entries("INSERT INTO once")) == 1 and not last_profile(client).all("Commit")
 
 
 def test_slow_statement_and_its_commit_are_one_entry(client, log):

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from harness import nodes
-from profiles import note, profile_of, report, stacks
+from profiles import note, notes, profile_of, report, stacks
 
 SLEEPY = "SELECT count(*) FROM dims d WHERE CASE WHEN id = 100 THEN pg_sleep(0.1) IS NOT NULL ELSE true END"
 
@@ -128,5 +128,5 @@ def test_error_is_zero_for_exact_times_only(db):
 def test_subplans_are_named_as_explain_names_them(db):
     sql = "WITH c AS MATERIALIZED (TABLE dims) SELECT (SELECT max(a) + c.a FROM facts), (SELECT 1) FROM c LIMIT 1"
     names = [node["Subplan Name"] for node in nodes(db.explain(sql)) if "Subplan Name" in node]
-    notes = " ".join(row.note or "" for row in report(db)).replace("\n", " ")
-    assert len(names) >= 3 and [name for name in names if name not in notes] == []
+    said = " ".join(text for _, text in notes(db))
+    assert len(names) >= 3 and [name for name in names if name not in said] == []

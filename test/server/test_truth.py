@@ -56,32 +56,34 @@ def one_cpu(request):
             yield session
 
 
+def queued_ms(session):
+    """While other processes keep a backend from its CPU, nothing tells which of two calls it is in."""
+    return int(Path(f"/proc/{session.pid}/schedstat").read_text().split()[1]) / 1e6
+
+
 def test_hot_nodes_on_the_samplers_own_cpu(one_cpu):
     """One node spins for 0.8 ms, and then the other sleeps for 1.5. Uncorrected, the sleep gets 20 points too many."""
 
     def error_in_points():
+        queued_before = queued_ms(one_cpu)
         sql = two_nodes(40000, "meddler_spin(8, 0, g)", "g % 100 <> 0 OR meddler_doze(1500, 1, g)")
         profile = profile_of(one_cpu, f"EXPLAIN ANALYZE {sql}")
         spun_ms, _ = accounts(one_cpu)
         scan = profile.one("Function Scan")
         assert scan.error_ms > 0
-        return 100 * abs(scan.self_ms - spun_ms) / profile.top.total_ms
+        return 100 * (abs(scan.self_ms - spun_ms) - (queued_ms(one_cpu) - queued_before)) / profile.top.total_ms
 
     assert any(error_in_points() < 6 for _ in range(5))
 
 
 def test_waits_on_the_samplers_own_cpu(one_cpu):
-    """While other processes keep the backend from its CPU, nothing tells which of the two calls it is in."""
-
-    def queued_ms():
-        return int(Path(f"/proc/{one_cpu.pid}/schedstat").read_text().split()[1]) / 1e6
-
     def error_in_points():
-        queued_before = queued_ms()
+        queued_before = queued_ms(one_cpu)
         sql = "SELECT count(*) FROM generate_series(1, 400) g WHERE meddler_spin(800, 0, g) = meddler_doze(1500, 1, g)"
         scan = profile_of(one_cpu, f"EXPLAIN ANALYZE {sql}").one("Function Scan")
         _, slept_ms = accounts(one_cpu)
-        return 100 * (abs(scan.waits["Extension:Extension"] - slept_ms) - (queued_ms() - queued_before)) / scan.self_ms
+        excused_ms = queued_ms(one_cpu) - queued_before
+        return 100 * (abs(scan.waits["Extension:Extension"] - slept_ms) - excused_ms) / scan.self_ms
 
     assert any(error_in_points() < 6 for _ in range(5))
 
