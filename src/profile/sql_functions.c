@@ -40,7 +40,7 @@ CutOutName(char *line)
 
 	for (char *end = name ? name + strlen(name) : NULL; end != name; end--)
 	{
-		if (strncmp(end, gap + 2, strlen(gap + 2)) == 0)
+		if (strstr(end, gap + 2) == end)
 		{
 			*end = '\0';
 			return name;

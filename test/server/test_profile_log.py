@@ -73,7 +73,7 @@ def test_terminated_backend_logs_its_profile(connect, log, sql):
     with waiting(session, sql, other) as statement:
         assert other.value("SELECT pg_terminate_backend(%s, 60000)", session.pid)
         assert isinstance(statement.exception(), psycopg2.OperationalError)
-    (entry,) = log.entries(DIMS)
+    (entry,) = log.entries("profile:")
     assert "terminated" in entry and "stopped" in next(
         line for line in entry.splitlines() if "Seq Scan on dims" in line
     )
