@@ -265,6 +265,13 @@ InstallShmemRequestHook(ShmemRequestHook hook, ShmemRequestHook *next)
 #define InstallShmemRequestHook(hook, next) (hook)()
 #endif
 
+/* The catalog row that a PLpgSQL_function was compiled from. */
+#if PG_VERSION_NUM >= 180000
+#define CompiledFrom(function) (&(function)->cfunc.fn_tid)
+#else
+#define CompiledFrom(function) (&(function)->fn_tid)
+#endif
+
 #if PG_VERSION_NUM < 160000
 #define pgstat_get_local_beentry_by_index pgstat_fetch_stat_local_beentry
 #endif

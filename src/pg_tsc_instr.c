@@ -166,7 +166,7 @@ static void
 tsc_ProcessUtility(PROCESS_UTILITY_PARAMS)
 {
 	if (IsA(pstmt->utilityStmt, TransactionStmt))
-		block_message = GetCurrentStatementStartTimestamp();
+		NoteTransactionStatement((const TransactionStmt *) pstmt->utilityStmt);
 	if (MayMatterToProfile() ||
 		unlikely(carrier.source || IsA(pstmt->utilityStmt, ExplainStmt) || IsA(pstmt->utilityStmt, DiscardStmt)))
 		RunUtility(PROCESS_UTILITY_ARGS, next_ProcessUtility);

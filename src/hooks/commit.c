@@ -12,6 +12,7 @@
 #include "postgres.h"
 
 #include "postmaster/bgworker.h"
+#include "storage/ipc.h"
 #include "tcop/pquery.h"
 #include "utils/memutils.h"
 
@@ -214,7 +215,7 @@ FollowStatementEnd(const PlannedStmt *stmt)
 	bool prepares = IsTransactionStatement(stmt, TRANS_STMT_PREPARE);
 	MemoryContextCallback *portal_end;
 
-	if (!ServesClient() || !IsTransactionState())
+	if (!ServesClient() || !IsTransactionState() || IsTransactionStatement(stmt, TRANS_STMT_ROLLBACK))
 		return;
 	counted_until = ReadSystemClock();
 	commit_text = prepares ? &prepare_text_label : &commit_text_label;
@@ -253,18 +254,48 @@ NotePreCommit(void)
 	}
 }
 
-/* An error here would be a PANIC, and locks are still held. So the log waits for the end of the message. */
-void
-NoteTransactionEnd(bool has_committed)
+static void
+EndTransaction(void)
 {
 	joinable_serial = 0;
-	if (commit_phase == COMMIT_RUNNING && has_committed)
+	if (commit_phase != COMMIT_NOT_DUE)
+		commit_phase = COMMIT_DONE;
+}
+
+/* An error here would be a PANIC, and locks are still held. So the log waits for the end of the message. */
+void
+NoteCommitted(void)
+{
+	if (commit_phase == COMMIT_RUNNING)
 		EndCommit();
-	else if (commit_phase == COMMIT_RUNNING)
+	EndTransaction();
+}
+
+/* The statement's run is over, but its portal failed to send the rows that it had stored. */
+static void
+FailHeldStatement(int sqlstate)
+{
+	Row *row = held_record->rows[TOP_ROW];
+
+	if (after_run && sqlstate != ERRCODE_OUT_OF_MEMORY)
+		row = EnsureRow(held_record, row, ROW_OTHER, after_run);
+	AddTime(held_record, row, ReadSystemClock() - counted_until);
+	held_record->summary.outcome = proc_exit_inprogress ? OUTCOME_TERMINATED : OUTCOME_FAILED;
+	held_record->summary.sqlstate = sqlstate;
+	held_record->summary.active = RowNumber(row);
+}
+
+void
+NoteAborted(bool is_top_level)
+{
+	if (commit_phase == COMMIT_AFTER_PORTAL && held_record && GetReportedError() != 0)
+		FailHeldStatement(GetReportedError());
+	if (!is_top_level)
+		return;
+	if (commit_phase == COMMIT_RUNNING)
 	{
 		NoteFailure(0, GetReportedError());
 		AbandonFrames(0);
 	}
-	if (commit_phase != COMMIT_NOT_DUE)
-		commit_phase = COMMIT_DONE;
+	EndTransaction();
 }

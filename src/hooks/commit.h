@@ -6,6 +6,7 @@
 #define TSC_COMMIT_H
 
 #include "access/xact.h"
+#include "nodes/parsenodes.h"
 #include "nodes/plannodes.h"
 
 #include "profile/open.h"
@@ -22,7 +23,7 @@ typedef enum CommitPhase
 
 extern CommitPhase commit_phase __attribute__((visibility("hidden")));
 
-/* The start of the last message that held a BEGIN or the like. */
+/* The start of the last message that held a BEGIN or the like; 0 once that block has been ended. */
 extern TimestampTz block_message __attribute__((visibility("hidden")));
 
 /* If a record is that of a client's statement, this keeps it for the commit. For just before it ends. */
@@ -36,7 +37,19 @@ extern void SettleStatement(void);
 
 extern void BeginCommit(void);
 extern void NotePreCommit(void);
-extern void NoteTransactionEnd(bool has_committed);
+extern void NoteCommitted(void);
+
+/* For the abort of a subtransaction too. */
+extern void NoteAborted(bool is_top_level);
+
+static inline void
+NoteTransactionStatement(const TransactionStmt *stmt)
+{
+	bool ends =
+		stmt->kind == TRANS_STMT_COMMIT || stmt->kind == TRANS_STMT_ROLLBACK || stmt->kind == TRANS_STMT_PREPARE;
+
+	block_message = ends && !stmt->chain ? 0 : GetCurrentStatementStartTimestamp();
+}
 
 /* For any sign of work outside a statement. Between messages, only a Sync does any. */
 static inline void

@@ -16,6 +16,7 @@
 
 static emit_log_hook_type next_emit_log;
 static int reported_error;
+static TimestampTz reported_in;	  /* the start of its message */
 static const char *failed_source; /* lasts as long as its message */
 
 /* Of the messages that can fail after a statement's end, only a Sync keeps that statement's start. */
@@ -32,6 +33,7 @@ NoteError(const ErrorData *error)
 	const Record *last = GetLastRecord();
 
 	reported_error = error->sqlerrcode;
+	reported_in = GetCurrentStatementStartTimestamp();
 	if (error->sqlerrcode != ERRCODE_OUT_OF_MEMORY && IsTransactionState())
 	{
 		if (error->elevel == ERROR && IsInCommit())
@@ -67,7 +69,7 @@ WatchErrors(void)
 int
 GetReportedError(void)
 {
-	return reported_error;
+	return reported_in == GetCurrentStatementStartTimestamp() ? reported_error : 0;
 }
 
 /* The text may hold other statements too, of any kind, so it keeps no constant. */

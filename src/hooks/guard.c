@@ -47,10 +47,10 @@ OnTransactionEvent(XactEvent event, void *arg)
 	if (event == XACT_EVENT_PRE_COMMIT || event == XACT_EVENT_PRE_PREPARE)
 		NotePreCommit();
 	else if (event == XACT_EVENT_COMMIT || event == XACT_EVENT_PREPARE)
-		NoteTransactionEnd(true);
+		NoteCommitted();
 	else if (event == XACT_EVENT_ABORT || event == XACT_EVENT_PARALLEL_ABORT)
 	{
-		NoteTransactionEnd(false);
+		NoteAborted(true);
 		OnAbort();
 	}
 }
@@ -62,6 +62,7 @@ OnSubtransactionEvent(SubXactEvent event, SubTransactionId id, SubTransactionId 
 		return;
 	while (running.frame && running.frame->nest_level >= GetCurrentTransactionNestLevel())
 		AbandonFrames(running.frame->depth);
+	NoteAborted(false);
 	OnAbort();
 }
 

@@ -29,7 +29,7 @@ typedef struct LineSlot
 
 typedef struct LineSlots
 {
-	const PLpgSQL_stmt_block *body; /* of the compiled function that they are for; only to compare with */
+	ItemPointerData definition; /* the function may be replaced between calls */
 	unsigned int count;
 	LineSlot by_id[FLEXIBLE_ARRAY_MEMBER];
 } LineSlots;
@@ -164,7 +164,7 @@ ResetLineSlots(Row *row, const PLpgSQL_function *function)
 		row->lines = MemoryContextAlloc(open_record->context, size);
 		open_record->text_bytes += (int64) size;
 	}
-	row->lines->body = function->action;
+	row->lines->definition = *CompiledFrom(function);
 	row->lines->count = count;
 	for (unsigned int id = 0; id < count; id++)
 		row->lines->by_id[id] = (LineSlot){&no_line, &no_line};
@@ -181,7 +181,8 @@ EnsureFunctionRow(const Row *caller, const PLpgSQL_function *function)
 		row =
 			EnsureRowOfRole(open_record, caller, key, ROW_FUNCTION, GetUserId(), name ? name : function->fn_signature);
 	if (row != open_record->overflow &&
-		(!row->lines || row->lines->body != function->action || row->lines->count != function->nstatements + 1))
+		(!row->lines || row->lines->count != function->nstatements + 1 ||
+			memcmp(&row->lines->definition, CompiledFrom(function), sizeof(ItemPointerData)) != 0))
 		ResetLineSlots(row, function);
 	return row;
 }

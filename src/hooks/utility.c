@@ -137,19 +137,18 @@ ForgetPreparedText(void *argument)
 	ReleaseLabel(((PreparedText *) argument)->label);
 }
 
-/* EXECUTE goes by the prepared text, which holds no parameter's value. Its label is kept in the statement's memory. */
+/* EXECUTE goes by the prepared text, which a function may have put together. Its label is kept in the statement's
+ * memory. */
 static Label *
-LabelPrepared(const CachedPlanSource *prepared, bool from_client)
+LabelPrepared(const CachedPlanSource *prepared)
 {
 	const RawStmt *raw = prepared->raw_parse_tree;
 	PreparedText *text = FindResetCallback(prepared->context, ForgetPreparedText);
 
-	if (!from_client)
-		return LabelScrubbed(CutStatement(prepared->query_string, raw->stmt_location, raw->stmt_len));
 	if (text)
 		return text->label;
 	text = MemoryContextAlloc(prepared->context, sizeof(PreparedText));
-	text->label = RetainLabel(LabelStatement(CutStatement(prepared->query_string, raw->stmt_location, raw->stmt_len)));
+	text->label = RetainLabel(LabelScrubbed(CutStatement(prepared->query_string, raw->stmt_location, raw->stmt_len)));
 	text->on_free = (MemoryContextCallback){ForgetPreparedText, text};
 	MemoryContextRegisterResetCallback(prepared->context, &text->on_free);
 	return text->label;
@@ -188,11 +187,12 @@ PlaceUtility(
 
 	if (context == PROCESS_UTILITY_SUBCOMMAND || (open_record ? place.caller == NULL : !may_begin || !ProfilingIsOn()))
 		return place;
-	text = prepared ? LabelPrepared(prepared, from_client) : LabelUtility(pstmt, source, from_client);
+	text = prepared ? LabelPrepared(prepared) : LabelUtility(pstmt, source, from_client);
 	if (place.caller == NULL)
 	{
 		place = PlaceTopStatement(text, GetUserId(), from_client ? source : NULL, pstmt->stmt_location);
 		place.record->summary.query_id = from_client ? (int64) pgstat_get_my_query_id() : 0;
+		place.record->ran_plan |= carrier.explains_times || (traits & ALWAYS_RUNS);
 		place.record->is_copy_from = IsA(pstmt->utilityStmt, CopyStmt) && ((CopyStmt *) pstmt->utilityStmt)->is_from;
 	}
 	else
@@ -201,7 +201,6 @@ PlaceUtility(
 			PlaceInnerStatement(place.record, FindInnerParent(place.record, place.caller), text, GetUserId(), 0);
 		place.statement->tally.loops++;
 	}
-	place.record->ran_plan |= carrier.explains_times || (traits & ALWAYS_RUNS);
 	return place;
 }
 

@@ -243,6 +243,12 @@ NoteWhereStopped(void *unused)
 		stopped_row = GetInnermostTally()->row;
 }
 
+static bool
+IsPhaseOfTop(const Row *row)
+{
+	return row->facts.parent == TOP_ROW && (row->facts.kind == ROW_PLANNING || row->facts.kind == ROW_OTHER);
+}
+
 /* For an error that is leaving the frames from this depth on. */
 void
 NoteFailure(int depth, int sqlstate)
@@ -254,8 +260,7 @@ NoteFailure(int depth, int sqlstate)
 
 	/* Failing to plan or to start counts as much as failing to run. */
 	for (const Frame *frame = running.frame; frame != opening_frame->outer; frame = frame->outer)
-		open_record->ran_plan |=
-			frame->root->row != NO_ROW && open_record->rows[frame->root->row]->facts.kind != ROW_STATEMENT;
+		open_record->ran_plan |= frame->root->row != NO_ROW && IsPhaseOfTop(open_record->rows[frame->root->row]);
 	open_record->summary.outcome = OUTCOME_FAILED;
 	open_record->summary.sqlstate = sqlstate;
 	TakeCopiedRows();

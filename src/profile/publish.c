@@ -149,6 +149,14 @@ GetShownLabel(const Row *row)
 	return likely(pgstat_track_activities) || row->facts.kind != ROW_STATEMENT ? row->label : &untracked_label;
 }
 
+static inline void
+ShowSummary(const Record *record)
+{
+	my_slot->summary = record->summary;
+	if (unlikely(!pgstat_track_activities))
+		my_slot->summary.query_id = 0;
+}
+
 /* Returns the most that a row's item takes. */
 static inline uint32
 MeasureItem(const Row *row)
@@ -251,7 +259,7 @@ OpenSlot(Record *record, CpuReading cpu)
 		shown_elapsed_ns = elapsed_ns;
 	}
 	AddNewItems(record);
-	my_slot->summary = record->summary;
+	ShowSummary(record);
 	my_slot->shown_ns = ReadSystemClock();
 	my_slot->cpu = cpu;
 	my_slot->announced.statement = NO_ROW;
@@ -377,7 +385,7 @@ RefreshSlot(Record *record, int32 active)
 	Assert(record->serial == shown_serial);
 	BeginChange();
 	EmptySlot();
-	my_slot->summary = record->summary;
+	ShowSummary(record);
 	my_slot->summary.elapsed_ns = 0;
 	my_slot->shown_ns = ReadSystemClock();
 	for (int32 i = 0; i < record->count; i++)

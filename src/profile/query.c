@@ -291,7 +291,8 @@ PlaceRun(ProfiledQuery *query, bool at_finish, Place *place)
 		!PlaceAgain(query, place))
 		return NULL;
 
-	place->record->ran_plan = true;
+	place->record->ran_plan |= place->caller == NULL || query->own_record == place->record ||
+		RowNumber(carrier.source ? carrier.statement : NULL) == TOP_ROW;
 	if (!query->has_tallies)
 		GiveTallies(query, place->record);
 	query->timed.statement = at_finish ? NULL : &place->statement->tally;

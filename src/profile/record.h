@@ -128,7 +128,7 @@ typedef struct Record
 	TimestampTz message; /* the client's, in which it was last open */
 	bool is_clients;	 /* a client's statement, until that returns */
 	bool is_copy_from;
-	bool ran_plan;	/* or is a DO, a CALL or a COPY; so it may become the last profile */
+	bool ran_plan;	/* of its own, or is a DO, a CALL or a COPY; so it may become the last profile */
 	bool is_reader; /* it called a function that reads profiles */
 	bool has_ended; /* so it has had its chance of the log */
 	struct Record *next_to_log;

@@ -38,7 +38,8 @@ typedef struct Token
 typedef struct Tokens
 {
 	const char *text;
-	List *list;
+	Token *all;
+	int count;
 	bool is_whole;
 } Tokens;
 
@@ -56,12 +57,17 @@ ListTokens(Tokens *tokens)
 {
 	core_yy_extra_type extra;
 	core_yyscan_t scanner = scanner_init(tokens->text, &extra, &ScanKeywords, ScanKeywordTokens);
+	int capacity = 32;
 
+	tokens->all = palloc(capacity * sizeof(Token));
 	ScanStandardStrings(&extra);
 	for (;;)
 	{
-		Token *token = palloc(sizeof(Token));
+		Token *token;
 
+		if (tokens->count == capacity)
+			tokens->all = repalloc(tokens->all, (capacity *= 2) * sizeof(Token));
+		token = &tokens->all[tokens->count];
 		token->code = core_yylex(&token->value, &token->start, scanner);
 		tokens->is_whole = token->code == 0;
 
@@ -69,7 +75,7 @@ ListTokens(Tokens *tokens)
 		if (tokens->is_whole || IsAmbiguous(token, extra.scanbuf + token->start))
 			return;
 		token->end = token->start + (int) strlen(extra.scanbuf + token->start);
-		tokens->list = lappend(tokens->list, token);
+		tokens->count++;
 	}
 }
 
@@ -103,12 +109,18 @@ ListTokensQuietly(Tokens *tokens)
 static bool
 IsWord(const Tokens *tokens, int index, const char *word)
 {
-	const Token *token = index < list_length(tokens->list) ? list_nth(tokens->list, index) : NULL;
+	const Token *token = index < tokens->count ? &tokens->all[index] : NULL;
 
 	if (token && (token->code == TOKEN_IDENT || token->code == TOKEN_SCONST))
 		return strcmp(token->value.str, word) == 0;
 	return token && token->code > TOKEN_PARAM && token->end - token->start == (int) strlen(word) &&
 		pg_strncasecmp(tokens->text + token->start, word, strlen(word)) == 0;
+}
+
+static bool
+MayHaveEscapes(const char *spelling, int length)
+{
+	return spelling[0] == '\'' && memchr(spelling, '\\', length);
 }
 
 /* Returns the body of a DO block in PL/pgSQL, whose tokens are those of SQL; or NULL. */
@@ -119,14 +131,16 @@ FindBlockBody(const Tokens *tokens)
 
 	if (!tokens->is_whole || !IsWord(tokens, 0, "do"))
 		return NULL;
-	for (int i = 1; i < list_length(tokens->list); i++)
+	for (int i = 1; i < tokens->count; i++)
 	{
 		if (!IsWord(tokens, i, "language"))
-			body = body ? body : list_nth(tokens->list, i);
+			body = body ? body : &tokens->all[i];
 		else if (!IsWord(tokens, ++i, "plpgsql"))
 			return NULL;
 	}
-	return body && body->code == TOKEN_SCONST ? body : NULL;
+	return body && body->code == TOKEN_SCONST && !MayHaveEscapes(tokens->text + body->start, body->end - body->start)
+		? body
+		: NULL;
 }
 
 static bool
@@ -152,11 +166,10 @@ static int64
 FindHighestParameter(const Tokens *tokens)
 {
 	int highest = 0;
-	const ListCell *lc;
 
-	foreach (lc, tokens->list)
-		if (((const Token *) lfirst(lc))->code == TOKEN_PARAM)
-			highest = Max(highest, ((const Token *) lfirst(lc))->value.ival);
+	for (const Token *token = tokens->all; token < tokens->all + tokens->count; token++)
+		if (token->code == TOKEN_PARAM)
+			highest = Max(highest, token->value.ival);
 	return highest;
 }
 
@@ -164,15 +177,11 @@ static void
 AppendTokens(StringInfo out, const Tokens *tokens, const Token *body)
 {
 	int64 parameters = FindHighestParameter(tokens);
-	const Token *previous = NULL;
-	const ListCell *lc;
 
-	foreach (lc, tokens->list)
+	for (const Token *token = tokens->all; token < tokens->all + tokens->count; token++)
 	{
-		const Token *token = lfirst(lc);
-
-		if (previous)
-			AppendGap(out, tokens->text + previous->end, token->start - previous->end);
+		if (token > tokens->all)
+			AppendGap(out, tokens->text + token[-1].end, token->start - token[-1].end);
 		if (token == body)
 		{
 			appendStringInfoString(out, "$$ ");
@@ -183,7 +192,6 @@ AppendTokens(StringInfo out, const Tokens *tokens, const Token *body)
 			appendStringInfo(out, "$" INT64_FORMAT, ++parameters);
 		else
 			appendBinaryStringInfo(out, tokens->text + token->start, token->end - token->start);
-		previous = token;
 	}
 }
 
@@ -196,7 +204,7 @@ AppendScrubbed(StringInfo out, const char *text, bool may_be_block)
 	ListTokensQuietly(tokens);
 	AppendTokens(out, tokens, may_be_block ? FindBlockBody(tokens) : NULL);
 	if (!tokens->is_whole)
-		appendStringInfoString(out, tokens->list ? " " ELLIPSIS : ELLIPSIS);
+		appendStringInfoString(out, tokens->count > 0 ? " " ELLIPSIS : ELLIPSIS);
 }
 
 char *

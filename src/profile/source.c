@@ -53,6 +53,17 @@ FitsSource(const char *source, int location)
 		strnlen(source, location) == location;
 }
 
+/* A rule's action has no location of its own. */
+static inline void
+LocateInClientText(const char *source, int *location, int *length)
+{
+	if (*location >= 0 || source != parsed_for_client.source ||
+		parsed_for_client.message != GetCurrentStatementStartTimestamp())
+		return;
+	*location = parsed_for_client.location;
+	*length = parsed_for_client.length;
+}
+
 /*
  * Takes a statement's location and length as core has them. A rule's action and a
  * worker's plan have none, and get no text rather than that of other statements,
@@ -64,12 +75,7 @@ CutStatement(const char *source, int location, int length)
 	StatementText text = {source ? source : "", 0};
 	bool is_located;
 
-	if (location < 0 && source == parsed_for_client.source &&
-		parsed_for_client.message == GetCurrentStatementStartTimestamp())
-	{
-		location = parsed_for_client.location;
-		length = parsed_for_client.length;
-	}
+	LocateInClientText(source, &location, &length);
 	is_located = source && location >= 0 && FitsSource(source, location);
 	text.start += is_located ? location : 0;
 	text.length = (int) (is_located && length > 0 ? strnlen(text.start, length) : strlen(text.start));
@@ -96,8 +102,10 @@ IsFirstStatement(const char *source, int location)
 bool
 IsLastStatement(const char *source, int location, int length)
 {
-	const char *rest = location < 0 || length <= 0 ? "" : source + location + length;
+	const char *rest;
 
+	LocateInClientText(source, &location, &length);
+	rest = location < 0 || length <= 0 ? "" : source + location + length;
 	for (;;)
 	{
 		rest += strspn(rest, "; \t\r\n");

@@ -16,6 +16,7 @@
 #include "utils/timestamp.h"
 
 #include "clock/system.h"
+#include "profile/scrub.h"
 #include "report/text.h"
 #include "watch/watcher.h"
 #include "watch/workers.h"
@@ -116,7 +117,7 @@ WatchUnseenStatement(int pid, PGPROC *process)
 	/* Core does not say what encoding the text has, and may have cut it within a character. */
 	query = ImportText(status->st_activity_raw, PG_SQL_ASCII);
 	record = CreateRecord(CurrentMemoryContext);
-	top = AddRow(record, NULL, 0, ROW_STATEMENT, MakePassingLabel(query));
+	top = AddRow(record, NULL, 0, ROW_STATEMENT, MakePassingLabel(ScrubText(query, (int) strlen(query))));
 	SetRemark(record, top, MakePassingLabel("from pg_stat_activity"));
 	waiting = AddRow(record, top, parsing_label.key, ROW_OTHER, MakePassingLabel(parsing_label.text));
 	record->summary.active = RowNumber(waiting);

@@ -3,6 +3,7 @@
 import re
 import time
 
+import psycopg2
 import pytest
 
 from harness import Cluster
@@ -67,6 +68,8 @@ def test_deferred_foreign_key(client, log, script):
         [f"BEGIN; {INSERT}; COMMIT"],
         [f"{INSERT}; COMMIT; SET work_mem = '5MB'"],
         [f"{INSERT}; RESET work_mem"],
+        [f"BEGIN; SELECT 1; COMMIT; {INSERT}"],
+        [f"BEGIN; INSERT INTO once VALUES (NULL); ROLLBACK; {INSERT}"],
         [f"BEGIN; {INSERT}", "END"],
         ["BEGIN", "SAVEPOINT a", "SAVEPOINT b", INSERT, "COMMIT"],
         ["BEGIN", INSERT, "SELECT * FROM pg_tsc_profile()", "COMMIT AND CHAIN", "ROLLBACK"],
@@ -245,3 +248,30 @@ def test_total_is_the_servers_own_duration(connect, cluster):
 
     rounds = [[agrees(sql) for sql in VARIED] for _ in range(3)]
     assert len(VARIED) == 20 and [sql for sql, *tries in zip(VARIED, *rounds) if not any(tries)] == []
+
+
+def test_rollback_is_no_failed_commit(connect, log):
+    session = connect(options="-c pg_tsc_instr.log_min_duration=0")
+    session.run("BEGIN; INSERT INTO once VALUES (NULL); ROLLBACK")
+    assert "finished" in note(session) and not log.entries("failed") and not log.entries("Commit")
+
+
+@pytest.mark.parametrize("kind", ["ALSO", "INSTEAD"])
+def test_what_follows_a_statement_with_a_rule_is_not_its_commit(connect, kind):
+    session = connect()
+    session.run(
+        f"CREATE TEMP TABLE r (id int); CREATE RULE r AS ON INSERT TO r DO {kind} INSERT INTO once VALUES (NULL)"
+    )
+    assert profile_of(session, "INSERT INTO r VALUES (1); TABLE dims").top.label == "TABLE dims"
+    session.run("INSERT INTO r VALUES (1); ROLLBACK")
+    assert "finished" in note(session)
+
+
+@pytest.mark.parametrize("before", ["SELECT", "BEGIN; SAVEPOINT s"])
+def test_failure_while_returned_rows_are_sent(connect, before):
+    session = connect()
+    session.run(f"SET client_encoding = latin1; {before}")
+    with pytest.raises(psycopg2.errors.UntranslatableCharacter):
+        session.run("INSERT INTO once VALUES (NULL) RETURNING chr(8364)")
+    session.run("ROLLBACK")
+    assert "failed with SQLSTATE 22P05" in note(session) and last_profile(session).active()[1:] == ["Sending rows"]

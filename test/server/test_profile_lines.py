@@ -172,3 +172,14 @@ def test_load_in_the_middle_of_a_function(connect):
     session.run("DO $$ BEGIN IF true THEN LOAD 'pg_tsc_instr'; EXECUTE 'EXPLAIN ANALYZE SELECT nap(0)'; END IF; END $$")
     assert session.run("SELECT label FROM pg_tsc_profile_nodes() WHERE kind = 'function'") == [("nap",)]
     assert session.status()["plpgsql_lines"] == "yes"
+
+
+def test_function_that_is_replaced_between_its_calls(db):
+    replace = "CREATE OR REPLACE FUNCTION pg_temp.g() RETURNS int LANGUAGE plpgsql AS 'BEGIN %s RETURN 1; END'"
+    profile = profile_of(
+        db,
+        f"""DO $$ BEGIN FOR i IN 1..6 LOOP
+            EXECUTE format($f${replace}$f$, repeat(chr(10), i)); PERFORM pg_temp.g();
+        END LOOP; END $$""",
+    )
+    assert lines(profile, "g") == [(f"line {number}: RETURN", 1) for number in range(2, 8)]

@@ -1,6 +1,7 @@
 """Which statements are profiled, and which of them becomes the last profile."""
 
 import time
+from contextlib import suppress
 
 import psycopg2
 import pytest
@@ -156,3 +157,19 @@ def test_setting_changed_by_the_statement_itself(connect):
     assert profile_of(session, block).one("Seq Scan on dims").rows == 200
     session.run("DO $$ BEGIN SET pg_tsc_instr.profile = 'all'; PERFORM FROM facts; END $$")
     assert profile_of(session, COUNT).top.label == COUNT
+
+
+@pytest.mark.parametrize("value", [1, 999], ids=["finished", "failed"])
+def test_utility_statement_with_a_query_inside_is_not_the_last_profile(connect, value):
+    session = connect(options=ALL)
+    session.run(
+        f"""CREATE TEMP TABLE referred (id int PRIMARY KEY); INSERT INTO referred VALUES (1);
+        CREATE TEMP TABLE referring AS SELECT {value} AS id;
+        CREATE FUNCTION pg_temp.known(n int) RETURNS bool LANGUAGE plpgsql
+        AS 'BEGIN RETURN (SELECT 1 / count(*) FROM referred WHERE id = n); END'"""
+    )
+    session.run("TABLE dims")
+    for constraint in ("FOREIGN KEY (id) REFERENCES referred", "CHECK (pg_temp.known(id))"):
+        with suppress(psycopg2.errors.ForeignKeyViolation, psycopg2.errors.DivisionByZero):
+            session.run(f"ALTER TABLE referring ADD {constraint}")
+        assert last_profile(session).top.label == "TABLE dims"

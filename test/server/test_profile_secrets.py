@@ -167,3 +167,37 @@ def test_track_activities_hides_texts_from_watchers(connect):
         assert SECRET not in everything_shown(watcher, session.pid) + str(activity(watcher, session.pid))
         assert Profile(watcher, session.pid).is_active("Seq Scan on dims")
     assert SECRET in last_profile(session).top.label
+
+
+def test_track_activities_hides_the_query_id(connect):
+    session, watcher = connect(options="-c compute_query_id=on"), connect()
+    for is_tracked in (True, False):
+        session.set({"track_activities": is_tracked})
+        with waiting(session, "SELECT pg_sleep(600)", watcher):
+            assert ("Query Identifier" in everything_shown(watcher, session.pid)) == is_tracked
+
+
+def test_statement_that_is_queued_before_any_hook(connect):
+    session, watcher = connect(), connect()
+    watcher.run("BEGIN; LOCK dims")
+    with waiting(session, "ALTER ROLE alice PASSWORD 'hunter2'; TABLE dims", watcher, "relation"):
+        assert Profile(watcher, session.pid).top.label == "ALTER ROLE alice PASSWORD $1; TABLE dims"
+
+
+def test_statement_that_a_function_has_prepared(connect, log):
+    session = connect(options=LOG_ALL)
+    session.run("SELECT run(format('PREPARE q AS SELECT %L', 'hun' || 'ter2'))")
+    assert profile_of(session, "EXECUTE q").top.label == "PREPARE q AS SELECT $1"
+
+
+def test_block_whose_quotes_are_escapes(connect):
+    session = connect()
+    if session.version >= 19:
+        pytest.skip("all strings are standard")
+    session.set({"standard_conforming_strings": "off"})
+    assert profile_of(session, r"DO 'BEGIN PERFORM \x27 hunter2 \x27; END'").top.label == "DO $1"
+
+
+def test_statement_of_very_many_tokens(connect):
+    profile = profile_of(connect(), "SELECT run('SELECT ARRAY[' || repeat('1,', 100000) || '1]')")
+    assert profile.one("SELECT ARRAY").label.endswith(",$100001]")
