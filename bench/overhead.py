@@ -1,7 +1,6 @@
 """Suites that measure how much timing slows a long query down."""
 
 import os
-import random
 from contextlib import ExitStack
 from functools import partial
 from statistics import geometric_mean
@@ -12,6 +11,9 @@ from harness import PARALLEL, Cluster, Session, fake_clocksource, nodes, older_b
 from . import workloads
 from .method import CONTROL, PLAIN, Result, Rounds, Table, Variant, auto_explained, explained, lengthen, start
 from .ratios import ratio
+
+STEADY = 0.06
+MOST_TRIES = 5
 
 
 def main_variants(buffers: bool) -> dict[str, Variant]:
@@ -28,13 +30,18 @@ def with_buffers(variants: Mapping[str, Variant]) -> dict[str, Variant]:
     return {f"{name}+": variant for name, variant in variants.items()}
 
 
+def steady_slowdown(session: Session, variant: Variant, sql: str) -> float:
+    """A guest's speed can halve from one moment to the next. So a run stands between two plain ones that agree."""
+    after = PLAIN.time(session, sql)
+    for _ in range(MOST_TRIES):
+        before, took, after = after, variant.time(session, sql), PLAIN.time(session, sql)
+        if abs(after / before - 1) < STEADY:
+            break
+    return 2 * took / (before + after)
+
+
 def tight_slowdown(session: Session, variant: Variant) -> float:
-    """A guest's speed drifts within a round, so each run has a plain one of its own, just before or after it."""
-    ratios = []
-    for sql in workloads.TIGHT.values():
-        times = {is_plain: (PLAIN if is_plain else variant).time(session, sql) for is_plain in random.sample([0, 1], 2)}
-        ratios.append(times[0] / times[1])
-    return geometric_mean(ratios)
+    return geometric_mean(steady_slowdown(session, variant, sql) for sql in workloads.TIGHT.values())
 
 
 def from_slowdowns(slowdowns: dict[str, list[float]]) -> Result:
