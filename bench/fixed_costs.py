@@ -61,7 +61,7 @@ def short_statements(rounds: Rounds) -> Table:
         }
         for label, (run, stock, ours) in cases.items():
             runs = {"plain": partial(run, stock), CONTROL: partial(run, stock), "ours": partial(run, ours)}
-            result = rounds.controlled(Result(rounds.run(label, runs, 45 if "apart" in label else 15)), 0.03)
+            result = rounds.controlled(Result(rounds.run(label, runs, 75 if "apart" in label else 15)), 0.03)
             table.append([label, f"{1000 * result.ms():.3g}", *result.cells(CONTROL, "ours")])
     return table
 
@@ -143,6 +143,7 @@ def instructions(rounds: Rounds) -> Table:
         "prepared, `profile = all`": ("pg_tsc_instr", prepared("pg_tsc_instr.profile = 'all'"), 1),
         "hot in a profiled PL/pgSQL loop": ("pg_tsc_instr", looped, 5),
     }
+    count_instructions(tables.data, "", prepared(default)(1))  # the first run creates the temporary schema
     table = [["a lookup", "without the library", "added"]]
     for label, (libraries, script, lookups) in cases.items():
         stock = each("", script) / lookups

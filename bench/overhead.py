@@ -68,7 +68,7 @@ def overhead(rounds: Rounds) -> Table:
             for version, session in sessions.items()
             for name, variant in variants.items()
         }
-        times = rounds.run("tight plans", runs, 200 * len(sessions))
+        times = rounds.run("tight plans", runs, 300 * len(sessions))
 
     results = {
         version: rounds.controlled(from_slowdowns({name: times[f"{version} {name}"] for name in variants}), 0.03)
@@ -111,13 +111,12 @@ def hardships(rounds: Rounds) -> Table:
 def freund(rounds: Rounds) -> Table:
     """Andres Freund's count of 50 million rows (needs 2 GB in /tmp)"""
     variants = {
-        "stock, TIMING OFF": explained("off", timing=False),
         "stock": explained("off"),
         "tsc": explained("tsc"),
         "auto": explained("auto"),
     }
     with start("shared_buffers = 2GB", data=workloads.LOTSAROWS) as cluster, cluster.connect() as session:
-        result = rounds.compare(session, "freund", "SELECT count(*) FROM lotsarows", variants, 360, 0.1)
+        result = rounds.compare(session, "freund", "SELECT count(*) FROM lotsarows", variants, 600, 0.1)
     return [["plain ms", CONTROL, *variants], [f"{result.ms():,.0f}", *result.cells(CONTROL, *variants)]]
 
 

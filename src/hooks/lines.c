@@ -118,9 +118,8 @@ BeginColdLine(PLpgSQL_execstate *estate, PLpgSQL_stmt *stmt, Frame *frame, LineS
 	slot->tally->loops++;
 }
 
-/* These two run for every statement. After changing them, read the disassembly. */
-static void
-BeginLine(PLpgSQL_execstate *estate, PLpgSQL_stmt *stmt)
+static pg_noinline void
+BeginAnyLine(PLpgSQL_execstate *estate, PLpgSQL_stmt *stmt)
 {
 	Frame *frame = running.frame;
 	LineSlot *slot;
@@ -139,8 +138,8 @@ BeginLine(PLpgSQL_execstate *estate, PLpgSQL_stmt *stmt)
 		BeginColdLine(estate, stmt, frame, slot);
 }
 
-static void
-EndLine(PLpgSQL_execstate *estate, PLpgSQL_stmt *stmt)
+static pg_noinline void
+EndAnyLine(PLpgSQL_execstate *estate, PLpgSQL_stmt *stmt)
 {
 	Frame *frame = running.frame;
 	Tally *outer;
@@ -150,6 +149,39 @@ EndLine(PLpgSQL_execstate *estate, PLpgSQL_stmt *stmt)
 	outer = frame->lines[stmt->stmtid].outer;
 	if (unlikely(!TryHotLine(frame, outer)) && outer != &no_line)
 		SwitchLine(frame, outer);
+}
+
+/* These two run for every statement. After changing them, read the disassembly. */
+static void
+BeginLine(PLpgSQL_execstate *estate, PLpgSQL_stmt *stmt)
+{
+	Frame *frame = running.frame;
+
+	if (likely(LOAD(my_position->hot_key) == (uintptr_t) estate))
+	{
+		LineSlot *slot = &frame->lines[stmt->stmtid];
+		Tally *line = slot->tally;
+
+		if (likely(line->is_hot))
+		{
+			slot->outer = frame->root;
+			line->loops++;
+			SwitchToHotLine(frame, line);
+			return;
+		}
+	}
+	BeginAnyLine(estate, stmt);
+}
+
+static void
+EndLine(PLpgSQL_execstate *estate, PLpgSQL_stmt *stmt)
+{
+	Frame *frame = running.frame;
+
+	if (likely(LOAD(my_position->hot_key) == (uintptr_t) estate) && likely(frame->lines[stmt->stmtid].outer->is_hot))
+		SwitchToHotLine(frame, frame->lines[stmt->stmtid].outer);
+	else
+		EndAnyLine(estate, stmt);
 }
 
 /* Slots that are replaced stay allocated, and count toward the record's limit. */

@@ -38,7 +38,7 @@ typedef struct Loan
 typedef struct Position
 {
 	/* Either guard sends a wrapper to its slow path. */
-	uintptr_t hot_key; /* lets a hot wrapper in; 0 if tripped, or if no node is hot */
+	uintptr_t hot_key; /* lets a hot wrapper or line in; 0 if tripped, or if none is hot */
 	int64 look_at;	   /* an exact call from this time on is slow; the least of all times if tripped */
 
 	int32 row;	/* the innermost frame's, in the profile; NO_ROW without one */

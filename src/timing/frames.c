@@ -177,6 +177,7 @@ SwitchLine(Frame *frame, Tally *line)
 {
 	bool was_exact = running.owner != frame->owner_of_hot_lines;
 
+	STORE(my_position->hot_key, 0);
 	if (was_exact)
 	{
 		int64 ns = TicksBetween(frame->line_began, PassExactBoundary());

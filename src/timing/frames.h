@@ -51,14 +51,21 @@ GuardsAreTripped(void)
 	return LOAD(my_position->look_at) == PG_INT64_MIN;
 }
 
-/* Does what SwitchLine does, if that needs no clock. */
+/* These two do what SwitchLine does, where that needs no clock. The guard lets in the next line of the same call. */
+static inline void
+SwitchToHotLine(Frame *frame, Tally *line)
+{
+	frame->root = line;
+	STORE(my_position->row, line->row);
+}
+
 static inline bool
 TryHotLine(Frame *frame, Tally *line)
 {
 	if (unlikely(!line->is_hot || running.owner != frame->owner_of_hot_lines || GuardsAreTripped()))
 		return false;
-	frame->root = line;
-	STORE(my_position->row, line->row);
+	STORE(my_position->hot_key, (uintptr_t) frame->activation);
+	SwitchToHotLine(frame, line);
 	return true;
 }
 
