@@ -7,12 +7,13 @@ import time
 from . import report
 from .accuracy import accuracy
 from .fixed_costs import cursor, instructions, short_statements, startup
+from .history import history, history_worker
 from .memory import memory, profile_size, shared_memory
 from .method import Rounds
 from .overhead import agreement, freund, hardships, long_plans, overhead, parallel, shapes
 from .profiling import pgbench, profile
 
-PUBLISHED = [overhead, freund, hardships, accuracy, short_statements, instructions]
+PUBLISHED = [overhead, freund, hardships, accuracy, short_statements, instructions, history, history_worker]
 OTHERS = [
     long_plans,
     shapes,

@@ -97,7 +97,7 @@ def cursor(rounds: Rounds) -> Table:
     ]
 
 
-def count_instructions(data: Path, libraries: str, script: str) -> int:
+def count_instructions(data: Path, libraries: str, script: str, has_history: bool = False) -> int:
     """Runs statements, one a line, in a single-user server under callgrind, and counts its main thread.
 
     What is done once a millisecond would count a hundredfold there, and is left out. So is reading the input, which
@@ -108,7 +108,7 @@ def count_instructions(data: Path, libraries: str, script: str) -> int:
     valgrind = ["valgrind", "--tool=callgrind", "--separate-threads=yes", "--fair-sched=yes", *left_out]
     valgrind += ["--collect-atstart=yes", f"--callgrind-out-file={output}"]
     server = ["postgres", "--single", "-D", str(data), "-c", f"shared_preload_libraries={libraries}"]
-    server += ["-c", "session_preload_libraries=", "postgres"]
+    server += ["-c", f"pg_tsc_instr.history_memory={int(has_history)}", "-c", "session_preload_libraries=", "postgres"]
     log = subprocess.run(as_server_user(valgrind + server), input=script, text=True, capture_output=True).stderr
     totals = re.search(r"^totals: (\d+)", Path(f"{output}-01").read_text(), re.M)
     if not totals or "ERROR" in log:
@@ -121,9 +121,9 @@ def instructions(rounds: Rounds) -> Table:
     with start() as tables:
         pass  # a single-user server needs it stopped
 
-    def each(libraries: str, script: Callable[[int], str]) -> float:
+    def each(libraries: str, script: Callable[[int], str], has_history: bool = False) -> float:
         progress("instructions")
-        few, many = (count_instructions(tables.data, libraries, script(count)) for count in (3000, 6000))
+        few, many = (count_instructions(tables.data, libraries, script(count), has_history) for count in (3000, 6000))
         return (many - few) / 3000
 
     def prepared(setting: str, column: str = "grp") -> Callable[[int], str]:
@@ -140,6 +140,11 @@ def instructions(rounds: Rounds) -> Table:
         CONTROL: ("", prepared(default), 1),
         "prepared, neither timed nor profiled": ("pg_tsc_instr", prepared(default), 1),
         "the same, calling a SECURITY DEFINER function": ("pg_tsc_instr", prepared(default, "pg_temp.f(grp)"), 1),
+        "prepared, in the history, with query ids on both sides": (
+            "pg_tsc_instr",
+            prepared("compute_query_id = on"),
+            1,
+        ),
         "prepared, `profile = all`": ("pg_tsc_instr", prepared("pg_tsc_instr.profile = 'all'"), 1),
         "hot in a profiled PL/pgSQL loop": ("pg_tsc_instr", looped, 5),
     }
@@ -147,7 +152,7 @@ def instructions(rounds: Rounds) -> Table:
     table = [["a lookup", "without the library", "added"]]
     for label, (libraries, script, lookups) in cases.items():
         stock = each("", script) / lookups
-        added = each(libraries, script) / lookups - stock
+        added = each(libraries, script, "history" in label) / lookups - stock
         table.append([label, f"{stock:,.0f}", f"{round(added):,}"])
         if label == CONTROL:
             rounds.controls.append(Control(Interval(added, added, added), 20, 0))

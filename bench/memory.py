@@ -68,10 +68,12 @@ def profile_size(_rounds: Rounds) -> Table:
 
 
 def shared_memory(_rounds: Rounds) -> Table:
-    """the shared memory that watching and sampling take"""
+    """the shared memory that watching, sampling and the history take"""
     table = [["max_connections", "shared memory, kB"]]
     for connections in (100, 1000):
-        with start(f"max_connections = {connections}") as cluster, cluster.connect() as session:
+        with start(
+            f"max_connections = {connections}", "pg_tsc_instr.history_memory = 32MB"
+        ) as cluster, cluster.connect() as session:
             size = session.value("SELECT sum(allocated_size) FROM pg_shmem_allocations WHERE name ~ '^pg_tsc_instr'")
         table.append([f"{connections:,}", f"{size / 1024:,.0f}"])
     return table

@@ -27,6 +27,7 @@ SETTINGS = [
     "max_locks_per_transaction = 256",
     "max_wal_size = 10GB",
     "shared_preload_libraries = pg_tsc_instr",
+    "pg_tsc_instr.history_memory = 0",
     "session_preload_libraries = auto_explain",
 ]
 

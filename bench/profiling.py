@@ -90,7 +90,7 @@ def select_only_tps(cluster: Cluster, variant: Variant) -> float:
 
 def pgbench(rounds: Rounds) -> Table:
     """pgbench's select-only throughput, with and without profile = all"""
-    variants = {"plain": PLAIN, CONTROL: PLAIN, "default settings": Variant({}), "profile = all": PROFILED}
+    variants = {"plain": PLAIN, CONTROL: PLAIN, "profile = explain": Variant({}), "profile = all": PROFILED}
     with start("session_preload_libraries = ''") as cluster:
         run_pgbench(cluster, PLAIN, "--initialize", "--scale=5")
         runs = {name: partial(select_only_tps, cluster, variant) for name, variant in variants.items()}

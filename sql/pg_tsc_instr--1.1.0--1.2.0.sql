@@ -17,3 +17,67 @@ AS 'MODULE_PATHNAME', 'pg_tsc_profile_json_needs_1_2_reconnect_or_restart'
 LANGUAGE C VOLATILE PARALLEL RESTRICTED;
 COMMENT ON FUNCTION pg_tsc_profile_json(int) IS
 'the profile of pg_tsc_profile() in the shape of EXPLAIN (ANALYZE, FORMAT JSON), for plan viewers';
+
+CREATE FUNCTION pg_tsc_top(since timestamptz DEFAULT NULL, until timestamptz DEFAULT NULL)
+RETURNS TABLE (
+    queryid bigint, percent numeric, seconds float8, calls bigint, ms_per_call numeric, plans bigint,
+    chiefly text, query text
+)
+AS 'MODULE_PATHNAME', 'pg_tsc_top_needs_1_2_reconnect_or_restart'
+LANGUAGE C VOLATILE PARALLEL RESTRICTED;
+COMMENT ON FUNCTION pg_tsc_top(timestamptz, timestamptz) IS
+'the statements that took the server''s time in a window, costliest first';
+
+CREATE FUNCTION pg_tsc_history(queryid bigint, since timestamptz DEFAULT NULL, until timestamptz DEFAULT NULL)
+RETURNS TABLE (node text, percent numeric, self_ms numeric, total_ms numeric, calls bigint, note text)
+AS 'MODULE_PATHNAME', 'pg_tsc_history_needs_1_2_reconnect_or_restart'
+LANGUAGE C VOLATILE PARALLEL RESTRICTED;
+COMMENT ON FUNCTION pg_tsc_history(bigint, timestamptz, timestamptz) IS
+'where one statement''s time went in a window, by plan, node, line and wait; NULL for those without an id';
+
+CREATE FUNCTION pg_tsc_timeline(
+    since timestamptz DEFAULT NULL, until timestamptz DEFAULT NULL, step interval DEFAULT NULL
+)
+RETURNS TABLE ("time" timestamptz, sessions numeric, running numeric, waiting numeric, chiefly text, bar text)
+AS 'MODULE_PATHNAME', 'pg_tsc_timeline_needs_1_2_reconnect_or_restart'
+LANGUAGE C VOLATILE PARALLEL RESTRICTED;
+COMMENT ON FUNCTION pg_tsc_timeline(timestamptz, timestamptz, interval) IS
+'the mean number of active sessions in each step of a window';
+
+CREATE FUNCTION pg_tsc_history_nodes(since timestamptz DEFAULT NULL, until timestamptz DEFAULT NULL)
+RETURNS TABLE (
+    id int, parent int, dbid oid, userid oid, queryid bigint, planid bigint, kind text, label text,
+    self_ms numeric, total_ms numeric, error_ms numeric, calls bigint, waits jsonb,
+    first_seen timestamptz, last_seen timestamptz
+)
+AS 'MODULE_PATHNAME', 'pg_tsc_history_nodes_needs_1_2_reconnect_or_restart'
+LANGUAGE C VOLATILE PARALLEL RESTRICTED;
+COMMENT ON FUNCTION pg_tsc_history_nodes(timestamptz, timestamptz) IS
+'every row of the history in a window, for programs';
+
+CREATE FUNCTION pg_tsc_history_stacks(
+    since timestamptz DEFAULT NULL, until timestamptz DEFAULT NULL, queryid bigint DEFAULT NULL
+)
+RETURNS SETOF text
+AS 'MODULE_PATHNAME', 'pg_tsc_history_stacks_needs_1_2_reconnect_or_restart'
+LANGUAGE C VOLATILE PARALLEL RESTRICTED;
+COMMENT ON FUNCTION pg_tsc_history_stacks(timestamptz, timestamptz, bigint) IS
+'the history in a window as folded stacks, in microseconds, for flame graphs';
+
+CREATE FUNCTION pg_tsc_history_info()
+RETURNS TABLE (
+    stats_reset timestamptz, oldest timestamptz, samples bigint, dealloc bigint,
+    memory_bytes bigint, used_bytes bigint, interval_ms numeric, late_ms numeric, max_late_ms numeric
+)
+AS 'MODULE_PATHNAME', 'pg_tsc_history_info_needs_1_2_reconnect_or_restart'
+LANGUAGE C VOLATILE PARALLEL RESTRICTED ROWS 1;
+COMMENT ON FUNCTION pg_tsc_history_info() IS
+'how far back the history goes, how full it is, and how late its worker has been';
+
+CREATE FUNCTION pg_tsc_history_reset()
+RETURNS timestamptz
+AS 'MODULE_PATHNAME', 'pg_tsc_history_reset_needs_1_2_reconnect_or_restart'
+LANGUAGE C VOLATILE PARALLEL RESTRICTED;
+COMMENT ON FUNCTION pg_tsc_history_reset() IS
+'forgets the whole history, and returns the time';
+REVOKE ALL ON FUNCTION pg_tsc_history_reset() FROM public;

@@ -272,6 +272,22 @@ InstallShmemRequestHook(ShmemRequestHook hook, ShmemRequestHook *next)
 #define CompiledFrom(function) (&(function)->fn_tid)
 #endif
 
+/* Before 16, a utility statement's query id is a hash of its text. */
+#if PG_VERSION_NUM >= 160000
+#include "nodes/queryjumble.h"
+#define UtilityIdHashesConstants(statement) (PG_VERSION_NUM < 170000 && IsA(statement, CallStmt))
+#else
+#include "utils/queryjumble.h"
+#define UtilityIdHashesConstants(statement) true
+#endif
+
+/* Of a PGPROC's entry in the array behind pg_stat_activity. */
+#if PG_VERSION_NUM >= 170000
+#define StatusIndex(process) ((int) ((process) -ProcGlobal->allProcs))
+#else
+#define StatusIndex(process) ((process)->backendId - 1)
+#endif
+
 #if PG_VERSION_NUM < 160000
 #define pgstat_get_local_beentry_by_index pgstat_fetch_stat_local_beentry
 #endif

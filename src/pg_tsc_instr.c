@@ -10,7 +10,10 @@
 #include "tcop/pquery.h"
 
 #include "functions/preload.h"
+#include "history/keeper.h"
+#include "history/store.h"
 #include "hooks/errors.h"
+#include "hooks/follow.h"
 #include "hooks/hooks.h"
 #include "hooks/lines.h"
 #include "profile/parsing.h"
@@ -94,6 +97,13 @@ DefineSettings(void)
 	DefineCustomEnumVariable("pg_tsc_instr.log_format", "Selects the form of a logged profile.", NULL, &log_format,
 		LOG_AS_TEXT, log_format_options, PGC_SUSET, 0, NULL, NULL, NULL);
 
+	DefineCustomBoolVariable("pg_tsc_instr.history", "Follows a session's statements, for the history.", NULL,
+		&history_is_on, true, PGC_SUSET, 0, NULL, AssignHistory, NULL);
+
+	DefineCustomIntVariable("pg_tsc_instr.history_interval", "Sets the mean time between the history's looks.",
+		"It is lengthened where the looks would take more than 5% of a core.", &history_interval_ms, 10, 1, 1000,
+		PGC_SIGHUP, GUC_UNIT_MS, NULL, NULL, NULL);
+
 	DefineLeaderSettings();
 }
 
@@ -110,6 +120,8 @@ tsc_post_parse_analyze(ParseState *state, Query *query, HookJumbleState *jumble)
 		if (is_for_client)
 			NoteSlowParse(debug_query_string);
 	}
+	else if (query->stmt_location > 0)
+		NoteParsed(state->p_sourcetext, query, false);
 	if (next_post_parse_analyze)
 		next_post_parse_analyze(state, query, jumble);
 }
@@ -174,17 +186,18 @@ tsc_ProcessUtility(PROCESS_UTILITY_PARAMS)
 		next_ProcessUtility(PROCESS_UTILITY_ARGS);
 }
 
-#define INSTALL_HOOK(name) \
-	do \
-	{ \
-		next_##name = name##_hook ? name##_hook : standard_##name; \
-		name##_hook = tsc_##name; \
-	} while (0)
+static long
+TendHistory(void)
+{
+	return KeepHistory(history_is_on);
+}
 
 /* Touches no clock: every connection and worker comes here, and most time nothing. */
 void
 _PG_init(void)
 {
+	bool has_history = false;
+
 	NoteHowLoaded();
 	LearnCoreWrappers();
 	DefineSettings();
@@ -192,20 +205,27 @@ _PG_init(void)
 	{
 		RequestPositions();
 		RequestSlots();
-		RegisterSamplerWorker();
+		has_history = RequestStore();
+		RegisterSamplerWorker(has_history ? TendHistory : NULL);
 	}
 	MarkGUCPrefixReserved("pg_tsc_instr");
 
 	/* We may have missed a BEGIN. */
 	block_message = GetCurrentStatementStartTimestamp();
-	TakePluginSlot();
 	WatchErrors();
 	next_post_parse_analyze = post_parse_analyze_hook;
 	post_parse_analyze_hook = tsc_post_parse_analyze;
-	INSTALL_HOOK(planner);
-	INSTALL_HOOK(ExecutorStart);
-	INSTALL_HOOK(ExecutorRun);
-	INSTALL_HOOK(ExecutorFinish);
-	INSTALL_HOOK(ExecutorEnd);
-	INSTALL_HOOK(ProcessUtility);
+	INSTALL_HOOK(planner, tsc_planner);
+	INSTALL_HOOK(ExecutorStart, tsc_ExecutorStart);
+	INSTALL_HOOK(ExecutorRun, tsc_ExecutorRun);
+	INSTALL_HOOK(ExecutorFinish, tsc_ExecutorFinish);
+	INSTALL_HOOK(ExecutorEnd, tsc_ExecutorEnd);
+	INSTALL_HOOK(ProcessUtility, tsc_ProcessUtility);
+	if (has_history)
+	{
+		RequestTrails();
+		EnableQueryId();
+		InstallHistoryHooks();
+	}
+	TakePluginSlot();
 }

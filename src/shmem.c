@@ -11,7 +11,7 @@
 
 #include "shmem.h"
 
-#define MAX_ARRAYS 4
+#define MAX_ARRAYS 5
 
 static SharedArray *arrays[MAX_ARRAYS];
 static int array_count;
@@ -53,11 +53,6 @@ tsc_shmem_startup(void)
 		bool found;
 
 		array->header = ShmemInitStruct(array->name, SizeOfArray(array), &found);
-		if (found)
-			continue;
-		memset(array->header, 0, array->header_size);
-		for (int number = 0; number < element_count; number++)
-			memset(GetSharedElement(array, number), 0, array->zeroed_size);
 	}
 	LWLockRelease(AddinShmemInitLock);
 }

@@ -1,6 +1,8 @@
 /*
  * shmem.h
  *	  Arrays in shared memory, with an element for each PGPROC that can run a statement.
+ *
+ * They come zeroed from the kernel, also after a crash, and take no memory until they are used.
  */
 #ifndef TSC_SHMEM_H
 #define TSC_SHMEM_H
@@ -12,7 +14,6 @@ typedef struct SharedArray
 	const char *name;
 	Size header_size; /* before the first element */
 	Size element_size;
-	Size zeroed_size; /* of each element. The rest takes no memory until it is used */
 	char *header;	  /* NULL unless the library was preloaded */
 } SharedArray;
 

@@ -60,7 +60,7 @@ class Session:
     def run(self, sql: str, *args: object) -> list[tuple[Any, ...]]:
         with self.connection.cursor() as cursor:
             cursor.execute(sql, args or None)
-            return list(cursor.fetchall()) if cursor.description else []
+            return list(cursor.fetchall()) if cursor.description is not None else []
 
     def value(self, sql: str, *args: object) -> Any:
         return self.run(sql, *args)[0][0]

@@ -56,7 +56,8 @@ AskForShortSlice(void)
 	if (syscall(SYS_sched_getattr, 0, &attributes, sizeof(attributes), 0) != 0 || attributes.policy != SCHED_OTHER)
 		return false;
 	attributes.runtime = SHORT_SLICE_NS;
-	return syscall(SYS_sched_setattr, 0, &attributes, 0) == 0;
+	return syscall(SYS_sched_setattr, 0, &attributes, 0) == 0 &&
+		syscall(SYS_sched_getattr, 0, &attributes, sizeof(attributes), 0) == 0 && attributes.runtime == SHORT_SLICE_NS;
 }
 
 int

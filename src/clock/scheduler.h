@@ -21,7 +21,7 @@ typedef struct CpuAccounts
 extern void SleepOnWord(const uint32_t *word, uint32_t value, int64_t ns);
 extern void WakeSleeperOnWord(uint32_t *word);
 
-/* A thread with a short slice takes the CPU from others as soon as it wakes. Has effect from Linux 6.12. */
+/* A thread with a short slice takes the CPU from others as soon as it wakes. Linux grants one from 6.12. */
 extern bool MayAskForShortSlice(void);
 extern bool AskForShortSlice(void);
 

@@ -92,33 +92,6 @@ FindCircumstances(FunctionCallInfo fcinfo, const Sighting *sighting)
 	return (Circumstances){session_timezone, sighting->wait_event, blockers};
 }
 
-static void
-AddMilliseconds(Rows *rows, int64 us)
-{
-	AddNumeric(rows, Milliseconds(us), 3);
-}
-
-static void
-AddCount(Rows *rows, int64 count)
-{
-	AddValueIf(rows, count != NO_COUNT, Int64GetDatum(count));
-}
-
-static void
-AddWaits(Rows *rows, const Line *line)
-{
-	StringInfoData json;
-
-	if (!line->has_waits)
-	{
-		AddNulls(rows, 1);
-		return;
-	}
-	initStringInfo(&json);
-	AppendJsonWaits(&json, line);
-	AddValue(rows, DirectFunctionCall1(jsonb_in, CStringGetDatum(json.data)));
-}
-
 Datum
 pg_tsc_profile_needs_1_1_reconnect_or_restart(PG_FUNCTION_ARGS)
 {
@@ -187,13 +160,6 @@ pg_tsc_profile_json_needs_1_2_reconnect_or_restart(PG_FUNCTION_ARGS)
 	PG_RETURN_TEXT_P(cstring_to_text(FormatJsonProfile(view, &circumstances, MAX_LABEL_BYTES)));
 }
 
-static void
-AddStack(const char *stack, void *rows)
-{
-	AddText(rows, stack);
-	EndRow(rows);
-}
-
 Datum
 pg_tsc_stacks_needs_1_1_reconnect_or_restart(PG_FUNCTION_ARGS)
 {
@@ -201,6 +167,6 @@ pg_tsc_stacks_needs_1_1_reconnect_or_restart(PG_FUNCTION_ARGS)
 	const View *view = FindProfile(fcinfo, &sighting);
 	Rows rows = BeginTextRows(fcinfo);
 
-	FoldStacks(view, AddStack, &rows);
+	FoldStacks(view, AddTextRow, &rows);
 	return (Datum) 0;
 }

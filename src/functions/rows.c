@@ -14,6 +14,7 @@
 #include "utils/tuplestore.h"
 
 #include "functions/rows.h"
+#include "report/json.h"
 
 /* With this, every function's output fits 120 columns. */
 #define BAR_WIDTH 36
@@ -122,6 +123,33 @@ AddBar(Rows *rows, double fraction)
 }
 
 void
+AddMilliseconds(Rows *rows, int64 us)
+{
+	AddNumeric(rows, Milliseconds(us), 3);
+}
+
+void
+AddCount(Rows *rows, int64 count)
+{
+	AddValueIf(rows, count != NO_COUNT, Int64GetDatum(count));
+}
+
+void
+AddWaits(Rows *rows, const Line *line)
+{
+	StringInfoData json;
+
+	if (!line->has_waits)
+	{
+		AddNulls(rows, 1);
+		return;
+	}
+	initStringInfo(&json);
+	AppendJsonWaits(&json, line);
+	AddValue(rows, DirectFunctionCall1(jsonb_in, CStringGetDatum(json.data)));
+}
+
+void
 EndRow(Rows *rows)
 {
 	if (rows->column != rows->set->setDesc->natts)
@@ -130,4 +158,11 @@ EndRow(Rows *rows)
 			errhint("Run ALTER EXTENSION pg_tsc_instr UPDATE."));
 	tuplestore_putvalues(rows->set->setResult, rows->set->setDesc, rows->values, rows->nulls);
 	ClearRow(rows);
+}
+
+void
+AddTextRow(const char *text, void *rows)
+{
+	AddText(rows, text);
+	EndRow(rows);
 }

@@ -7,7 +7,9 @@
 
 #include "funcapi.h"
 
-#define MAX_COLUMNS 13
+#include "report/view.h"
+
+#define MAX_COLUMNS 15
 
 typedef struct Rows
 {
@@ -32,7 +34,13 @@ extern void AddNulls(Rows *rows, int count);
 extern void AddText(Rows *rows, const char *text);
 extern void AddNumeric(Rows *rows, double value, int decimals);
 extern void AddBar(Rows *rows, double fraction);
+extern void AddMilliseconds(Rows *rows, int64 us);
+extern void AddCount(Rows *rows, int64 count);
+extern void AddWaits(Rows *rows, const Line *line);
 extern void EndRow(Rows *rows);
+
+/* A whole row of one column. It is a StackReceiver. */
+extern void AddTextRow(const char *text, void *rows);
 
 static inline void
 AddBigint(Rows *rows, int64 value)

@@ -8,6 +8,7 @@
 
 #include "diagnose/sources.h"
 #include "functions/arguments.h"
+#include "functions/history.h"
 #include "functions/preload.h"
 #include "functions/rows.h"
 #include "hooks/hooks.h"
@@ -125,6 +126,7 @@ pg_tsc_status(PG_FUNCTION_ARGS)
 	AddItem(&rows, "loaded_by", HowLoaded());
 	AddItem(&rows, "can_be_watched", ServerCanBeWatched() ? "yes" : "no: it is not in shared_preload_libraries");
 	AddItem(&rows, "sampler", DescribeSampler());
+	AddItem(&rows, "history", DescribeHistory());
 	AddItem(&rows, "plpgsql_lines", DescribeLines());
 	AddItem(&rows, "queries_timed", Decimal(query_stats.count));
 	AddItem(&rows, "last_query_mode", query_stats.count ? ModeName(query_stats.last_mode) : NULL);

@@ -54,6 +54,14 @@ FindQuery(const QueryDesc *desc)
 	return FindResetCallback(desc->estate->es_query_cxt, ForgetQuery);
 }
 
+bool
+IsTimedByUs(const QueryDesc *desc)
+{
+	const ProfiledQuery *query = followed_queries > 0 ? FindQuery(desc) : NULL;
+
+	return query && query->timed.mode != MODE_OFF;
+}
+
 /* In mode "off" it is needed only to pass that on to workers. */
 static ProfiledQuery *
 FollowQuery(QueryDesc *desc, bool is_profiled, bool is_explained)

@@ -15,6 +15,14 @@
 		ParamListInfo params, QueryEnvironment *queryEnv, DestReceiver *dest, QueryCompletion *qc
 #define PROCESS_UTILITY_ARGS pstmt, queryString, readOnlyTree, context, params, queryEnv, dest, qc
 
+/* Needs a variable next_NAME. */
+#define INSTALL_HOOK(name, function) \
+	do \
+	{ \
+		next_##name = name##_hook ? name##_hook : standard_##name; \
+		name##_hook = function; \
+	} while (0)
+
 /* The timed queries that this process has finished. */
 typedef struct QueryStats
 {
@@ -46,6 +54,7 @@ BeginClientStatement(bool outdates)
 		sequel--;
 }
 
+extern bool IsTimedByUs(const QueryDesc *desc);
 extern PlannedStmt *PlanStatement(PLANNER_PARAMS, planner_hook_type next);
 extern void StartQuery(QueryDesc *desc, int eflags, ExecutorStart_hook_type next);
 extern void NoteInstrumentedQuery(QueryDesc *desc, int eflags);

@@ -18,6 +18,7 @@
 #include "utils/syscache.h"
 
 #include "hooks/commit.h"
+#include "hooks/follow.h"
 #include "hooks/lines.h"
 #include "profile/publish.h"
 
@@ -75,17 +76,12 @@ FindStaticQuery(const PLpgSQL_stmt *stmt)
 static Tally *
 AddLineRow(const Frame *frame, const PLpgSQL_function *function, PLpgSQL_stmt *stmt)
 {
-	static const char *(*name_type)(PLpgSQL_stmt *);
 	const PLpgSQL_expr *query = OidIsValid(function->fn_oid) ? FindStaticQuery(stmt) : NULL;
 	uint64 key = (uint64) stmt->lineno << LINE_NUMBER_SHIFT | (uint32) (stmt->stmtid << 8) | stmt->cmd_type;
-	char label[128];
-	Row *row;
+	char *label = NameLine(stmt);
+	Row *row = EnsureRowOfRole(open_record, (const Row *) frame->function, key, ROW_LINE, InvalidOid, label);
 
-	if (name_type == NULL)
-		name_type = (const char *(*) (PLpgSQL_stmt *) ) load_external_function(
-			"$libdir/plpgsql", "plpgsql_stmt_typename", true, NULL);
-	snprintf(label, sizeof(label), "line %d: %s", stmt->lineno, name_type(stmt));
-	row = EnsureRowOfRole(open_record, (const Row *) frame->function, key, ROW_LINE, InvalidOid, label);
+	pfree(label);
 	if (row == open_record->overflow)
 		return frame->function;
 	row->tally.caller = frame->function;
@@ -157,6 +153,7 @@ BeginLine(PLpgSQL_execstate *estate, PLpgSQL_stmt *stmt)
 {
 	Frame *frame = running.frame;
 
+	BeginLineInTrail(estate, stmt);
 	if (likely(LOAD(my_position->hot_key) == (uintptr_t) estate))
 	{
 		LineSlot *slot = &frame->lines[stmt->stmtid];
@@ -178,10 +175,24 @@ EndLine(PLpgSQL_execstate *estate, PLpgSQL_stmt *stmt)
 {
 	Frame *frame = running.frame;
 
+	EndLineInTrail(estate, stmt);
 	if (likely(LOAD(my_position->hot_key) == (uintptr_t) estate) && likely(frame->lines[stmt->stmtid].outer->is_hot))
 		SwitchToHotLine(frame, frame->lines[stmt->stmtid].outer);
 	else
 		EndAnyLine(estate, stmt);
+}
+
+/* The same two, outside any profile. */
+static void
+BeginLineForHistory(PLpgSQL_execstate *estate, PLpgSQL_stmt *stmt)
+{
+	BeginLineInTrail(estate, stmt);
+}
+
+static void
+EndLineForHistory(PLpgSQL_execstate *estate, PLpgSQL_stmt *stmt)
+{
+	EndLineInTrail(estate, stmt);
 }
 
 /* Slots that are replaced stay allocated, and count toward the record's limit. */
@@ -219,6 +230,21 @@ EnsureFunctionRow(const Row *caller, const PLpgSQL_function *function)
 	return row;
 }
 
+static void BeginFunction(PLpgSQL_execstate *estate, PLpgSQL_function *function);
+static void EndFunction(PLpgSQL_execstate *estate, PLpgSQL_function *function);
+
+/* Leaves only the callbacks that the history needs. */
+static void
+RestPlugin(void)
+{
+	bool is_needed = history_has_hooks;
+
+	plugin.func_beg = is_needed ? BeginFunction : NULL;
+	plugin.func_end = is_needed ? EndFunction : NULL;
+	plugin.stmt_beg = is_needed ? BeginLineForHistory : NULL;
+	plugin.stmt_end = is_needed ? EndLineForHistory : NULL;
+}
+
 static void
 BeginFunction(PLpgSQL_execstate *estate, PLpgSQL_function *function)
 {
@@ -227,13 +253,14 @@ BeginFunction(PLpgSQL_execstate *estate, PLpgSQL_function *function)
 	Frame *frame;
 
 	was_called = true;
+	BeginFunctionInTrail(estate, function);
 	BeginCommitIfDue();
 
 	/* C code can catch an error without a subtransaction, and leave the frame of an earlier call at this address. */
 	if (running.frame && running.frame->activation == estate)
 		AbandonFrames(running.frame->depth);
 	if (open_record == NULL && commit_phase == COMMIT_NOT_DUE && earlier == NULL)
-		memset(&plugin, 0, offsetof(PLpgSQL_plugin, error_callback));
+		RestPlugin();
 
 	place = (Place){open_record, FindCallerRow(), NULL};
 	if (place.caller == NULL || (row = EnsureFunctionRow(place.caller, function)) == open_record->overflow)
@@ -251,11 +278,13 @@ EndFunction(PLpgSQL_execstate *estate, PLpgSQL_function *function)
 {
 	Frame *frame = running.frame;
 
-	if (frame == NULL || frame->activation != estate)
-		return;
-	if (frame->root != frame->function)
-		SwitchLine(frame, frame->function);
-	LeaveFrame(frame);
+	if (frame && frame->activation == estate)
+	{
+		if (frame->root != frame->function)
+			SwitchLine(frame, frame->function);
+		LeaveFrame(frame);
+	}
+	EndFunctionInTrail(estate);
 }
 
 #define PASS_ON(callback, subject) (earlier->callback ? earlier->callback(estate, subject) : (void) 0)
@@ -306,13 +335,15 @@ TakePluginSlot(void)
 	if (earlier)
 		plugin = (PLpgSQL_plugin){
 			PassOnSetUp, BeginFunctionAndPassOn, PassOnAndEndFunction, BeginLineAndPassOn, PassOnAndEndLine};
+	else
+		RestPlugin();
 	*plugin_slot = &plugin;
 }
 
 void
 FollowLines(void)
 {
-	if (likely(plugin.func_beg))
+	if (likely(plugin.stmt_beg == BeginLine || earlier))
 		return;
 	plugin.func_beg = BeginFunction;
 	plugin.func_end = EndFunction;

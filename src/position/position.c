@@ -9,7 +9,7 @@
 #include "position/position.h"
 #include "shmem.h"
 
-static SharedArray positions = {"pg_tsc_instr positions", 0, sizeof(Position), offsetof(Position, loans)};
+static SharedArray positions = {"pg_tsc_instr positions", 0, sizeof(Position)};
 static Position private_position pg_attribute_aligned(64) = {.row = NO_ROW, .node = NO_NODE};
 
 Position *my_position = &private_position;

@@ -43,6 +43,7 @@ typedef struct Position
 
 	int32 row;	/* the innermost frame's, in the profile; NO_ROW without one */
 	int32 node; /* the plan_node_id of that frame's innermost call, or NO_NODE */
+	uintptr_t run; /* that frame's QueryDesc, only to compare with; 0 unless it is a run */
 
 	int32 loan_count;
 	Loan loans[MAX_LOANS]; /* parents first */

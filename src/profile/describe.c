@@ -9,6 +9,7 @@
 
 #include "compat.h"
 
+#include "catalog/namespace.h"
 #include "nodes/extensible.h"
 #include "parser/parsetree.h"
 #include "utils/builtins.h"
@@ -17,13 +18,6 @@
 
 #include "profile/describe.h"
 #include "profile/plans.h"
-
-/* Room for three quoted names and the longest node type. */
-typedef struct Draft
-{
-	char text[8 * NAMEDATALEN];
-	int length;
-} Draft;
 
 #define NAME(type, name) \
 	{ \
@@ -49,7 +43,7 @@ static const struct
 
 /* Takes a text whole or not at all, so that no character is split. */
 static void
-Add(Draft *label, const char *text)
+Add(NodeName *label, const char *text)
 {
 	size_t length = text ? strlen(text) : 0;
 
@@ -61,7 +55,7 @@ Add(Draft *label, const char *text)
 }
 
 static void
-AddName(Draft *label, const char *before, const char *name)
+AddName(NodeName *label, const char *before, const char *name)
 {
 	Add(label, before);
 	Add(label, quote_identifier(name ? name : "?"));
@@ -79,7 +73,7 @@ CommandName(CmdType command)
 }
 
 static void
-AddAggregate(Draft *label, const Agg *agg)
+AddAggregate(NodeName *label, const Agg *agg)
 {
 	static const char *const strategies[] = {
 		[AGG_PLAIN] = "", [AGG_SORTED] = "Group", [AGG_HASHED] = "Hash", [AGG_MIXED] = "Mixed"};
@@ -93,7 +87,7 @@ AddAggregate(Draft *label, const Agg *agg)
 }
 
 static void
-AddSetOperation(Draft *label, const SetOp *operation)
+AddSetOperation(NodeName *label, const SetOp *operation)
 {
 	static const char *const commands[] = {[SETOPCMD_INTERSECT] = "Intersect",
 		[SETOPCMD_INTERSECT_ALL] = "Intersect All",
@@ -105,7 +99,7 @@ AddSetOperation(Draft *label, const SetOp *operation)
 }
 
 static void
-AddJoinType(Draft *label, const Join *join)
+AddJoinType(NodeName *label, const Join *join)
 {
 	static const char *const types[JOIN_UNIQUE_INNER + 1] = {[JOIN_LEFT] = "Left ",
 		[JOIN_FULL] = "Full ",
@@ -122,7 +116,7 @@ AddJoinType(Draft *label, const Join *join)
 }
 
 static void
-AddNodeType(Draft *label, const Plan *plan)
+AddNodeType(NodeName *label, const Plan *plan)
 {
 	for (int i = 0; i < (int) lengthof(node_names); i++)
 		if (node_names[i].tag == nodeTag(plan))
@@ -149,13 +143,32 @@ AddNodeType(Draft *label, const Plan *plan)
 	}
 }
 
+/* Finding a partition's index's parent would take a scan of the catalog. The planner has had this one open. */
 static void
-AddIndex(Draft *label, const Plan *plan)
+AddIndexColumns(NodeName *label, const char *before, Oid oid)
 {
+	Relation index = RelationIdGetRelation(oid);
+
+	Add(label, before);
+	for (int i = 0; index && i < RelationGetNumberOfAttributes(index); i++)
+		AddName(label, i == 0 ? "(" : ", ", NameStr(TupleDescAttr(RelationGetDescr(index), i)->attname));
+	Add(label, index ? ")" : "?");
+	if (index)
+		RelationClose(index);
+}
+
+static void
+AddIndex(NodeName *label, const Plan *plan, bool is_of_partition)
+{
+	const char *before = IsA(plan, BitmapIndexScan) ? " on " : " using ";
+
 	if ((IsA(plan, IndexScan) && ScanDirectionIsBackward(((const IndexScan *) plan)->indexorderdir)) ||
 		(IsA(plan, IndexOnlyScan) && ScanDirectionIsBackward(((const IndexOnlyScan *) plan)->indexorderdir)))
 		Add(label, " Backward");
-	AddName(label, IsA(plan, BitmapIndexScan) ? " on " : " using ", get_rel_name(ScannedIndex(plan)));
+	if (is_of_partition)
+		AddIndexColumns(label, before, ScannedIndex(plan));
+	else
+		AddName(label, before, get_rel_name(ScannedIndex(plan)));
 }
 
 /* Returns the name of what a node reads or writes, or NULL if that has only an alias. */
@@ -175,14 +188,62 @@ ObjectName(const Plan *plan, const RangeTblEntry *target)
 }
 
 static void
-AddTarget(Draft *label, const Plan *plan, const RangeTblEntry *target)
+AddTarget(NodeName *label, const Plan *plan, const RangeTblEntry *target, Oid partitioned_table)
 {
-	const char *object = ObjectName(plan, target);
+	const char *object = OidIsValid(partitioned_table) ? get_rel_name(partitioned_table) : ObjectName(plan, target);
 	const char *alias = target->rtekind == RTE_RELATION && !target->alias ? object : target->eref->aliasname;
 
 	AddName(label, " on ", object ? object : alias);
+	if (object)
+		label->shape_length = label->length;
 	if (object && strcmp(object, alias) != 0)
 		AddName(label, " ", alias);
+}
+
+static const RangeTblEntry *
+FindTarget(const Plan *plan, const PlannedStmt *stmt)
+{
+	return ScannedRangeIndex(plan) > 0 ? rt_fetch(ScannedRangeIndex(plan), stmt->rtable) : NULL;
+}
+
+/* Returns the length of the part that says what type of node it is. */
+static int
+NameNode(NodeName *label, const Plan *plan, const PlannedStmt *stmt, Oid partitioned_table)
+{
+	int type_length;
+
+	label->length = 0;
+	Add(label, plan->parallel_aware ? "Parallel " : NULL);
+	Add(label, plan->async_capable ? "Async " : NULL);
+	AddNodeType(label, plan);
+	type_length = label->length;
+	if (OidIsValid(ScannedIndex(plan)))
+		AddIndex(label, plan, OidIsValid(partitioned_table));
+	label->shape_length = label->length;
+	if (FindTarget(plan, stmt))
+		AddTarget(label, plan, FindTarget(plan, stmt), partitioned_table);
+	label->text[label->length] = '\0';
+	return type_length;
+}
+
+static Oid
+FindRelation(const Plan *plan, const PlannedStmt *stmt)
+{
+	const RangeTblEntry *target = FindTarget(plan, stmt);
+
+	return target && target->rtekind == RTE_RELATION ? target->relid : ScannedIndex(plan);
+}
+
+NodeName *
+NameNodeInShape(const Plan *plan, const PlannedStmt *stmt, Oid partitioned_table)
+{
+	NodeName *name = palloc(sizeof(NodeName));
+	int type_length = NameNode(name, plan, stmt, partitioned_table);
+	Oid relation = OidIsValid(partitioned_table) ? partitioned_table : FindRelation(plan, stmt);
+
+	if (OidIsValid(relation) && isTempNamespace(get_rel_namespace(relation)))
+		name->shape_length = type_length;
+	return name;
 }
 
 static const SubPlan *
@@ -206,7 +267,7 @@ DescribeRemark(NodeInfo *info, PlanInfo *plan, const TimedNode *timed)
 	const SubPlan *subplan = timed->is_on_demand ? FindSubplan(timed) : NULL;
 	bool is_appended = parent && (IsA(parent, AppendState) || IsA(parent, MergeAppendState));
 	Oid table = is_appended && subplan == NULL ? FindPartitionedTable(plan, info->plan) : InvalidOid;
-	Draft remark;
+	NodeName remark;
 
 	remark.length = 0;
 	if (subplan)
@@ -225,21 +286,10 @@ DescribeRemark(NodeInfo *info, PlanInfo *plan, const TimedNode *timed)
 static pg_noinline void
 DescribeNode(NodeInfo *info, const PlannedStmt *stmt)
 {
-	const Plan *plan = info->plan;
-	Index scanned = ScannedRangeIndex(plan);
-	const RangeTblEntry *target = scanned > 0 ? rt_fetch(scanned, stmt->rtable) : NULL;
-	Draft label;
+	NodeName label;
 
-	label.length = 0;
-	Add(&label, plan->parallel_aware ? "Parallel " : NULL);
-	Add(&label, plan->async_capable ? "Async " : NULL);
-	AddNodeType(&label, plan);
-	if (OidIsValid(ScannedIndex(plan)))
-		AddIndex(&label, plan);
-	if (target)
-		AddTarget(&label, plan, target);
-
-	info->relation = target && target->rtekind == RTE_RELATION ? target->relid : ScannedIndex(plan);
+	NameNode(&label, info->plan, stmt, InvalidOid);
+	info->relation = FindRelation(info->plan, stmt);
 	info->label = RetainLabel(MakeLabel(NULL, label.text, label.length));
 }
 
@@ -292,7 +342,7 @@ static pg_noinline Row *
 AddTriggerRow(Record *record, const Row *parent, uint64 key, const Trigger *trigger, Relation relation)
 {
 	const char *constraint = OidIsValid(trigger->tgconstraint) ? get_constraint_name(trigger->tgconstraint) : NULL;
-	Draft draft = {.length = 0};
+	NodeName draft = {.length = 0};
 	Row *row;
 
 	Add(&draft, constraint ? "Trigger for constraint " : "Trigger ");

@@ -108,7 +108,7 @@ PlanNodeKey(const PlannedStmt *stmt, const Plan *plan)
 	return MixKey(MixKey(kind << 32 | (uint32) plan->plan_node_id, 0), (uint64) relation << 32 | ScannedIndex(plan));
 }
 
-static const List *
+const List *
 ListedChildren(const Plan *plan)
 {
 	switch (nodeTag(plan))
@@ -150,7 +150,7 @@ SurveyNode(PlanInfo *info, const Plan *plan)
 		SurveyNode(info, lfirst(lc));
 }
 
-static PlanInfo
+PlanInfo
 SurveyPlan(const PlannedStmt *stmt)
 {
 	PlanInfo info = {.stmt = stmt};
@@ -235,6 +235,7 @@ FindPartitionedTable(PlanInfo *info, const Plan *plan)
 {
 	const List *rtable = info->stmt->rtable;
 	Oid table = InvalidOid;
+	Index scanned;
 	const ListCell *lc;
 
 	if (info->parents == NULL)
@@ -250,7 +251,8 @@ FindPartitionedTable(PlanInfo *info, const Plan *plan)
 	}
 	while (plan->lefttree && ScannedRangeIndex(plan) == 0)
 		plan = plan->lefttree;
-	for (Index above = info->parents[ScannedRangeIndex(plan)]; above != 0; above = info->parents[above])
+	scanned = IsA(plan, BitmapIndexScan) ? ((const Scan *) plan)->scanrelid : ScannedRangeIndex(plan);
+	for (Index above = info->parents[scanned]; above != 0; above = info->parents[above])
 		if (rt_fetch(above, rtable)->rtekind == RTE_RELATION)
 			table = rt_fetch(above, rtable)->relid;
 	return table;

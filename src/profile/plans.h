@@ -47,9 +47,13 @@ typedef struct PlanInfo
 
 extern PlanInfo *GetPlanInfo(const PlannedStmt *stmt);
 extern NodeInfo *GetNodeInfo(PlanInfo *info, const Plan *plan);
+
+/* These two keep nothing. */
+extern PlanInfo SurveyPlan(const PlannedStmt *stmt);
 extern uint64 HashPlanShape(const PlannedStmt *stmt);
 
 extern Oid FindPartitionedTable(PlanInfo *info, const Plan *plan);
+extern const List *ListedChildren(const Plan *plan);
 extern Index ScannedRangeIndex(const Plan *plan);
 extern Oid ScannedIndex(const Plan *plan);
 

@@ -256,27 +256,6 @@ GiveTallies(ProfiledQuery *query, Record *record)
 	query->has_tallies = true;
 }
 
-/* What a run spends outside its top node, it spends on the rows that come out of that. */
-static inline Label *
-DeliveryLabel(const QueryDesc *desc)
-{
-	if (desc->operation != CMD_SELECT && !desc->plannedstmt->hasReturning)
-		return NULL;
-	switch (desc->dest->mydest)
-	{
-		case DestRemote:
-		case DestRemoteExecute:
-		case DestCopyOut:
-			return &sending_label;
-		case DestTuplestore:
-		case DestIntoRel:
-		case DestTransientRel:
-			return &storing_label;
-		default:
-			return IsSerializing(desc->dest->mydest) ? &sending_label : NULL;
-	}
-}
-
 /* Returns the row of the run itself. The nodes must have been attached. */
 Row *
 PlaceRun(ProfiledQuery *query, bool at_finish, Place *place)

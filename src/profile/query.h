@@ -57,6 +57,27 @@ HasValuesToPlanBy(const PlannedStmt *stmt, ParamListInfo params)
 	return params && params->numParams > 0 && stmt->relationOids != NIL;
 }
 
+/* What a run spends outside its top node, it spends on the rows that come out of that. */
+static inline Label *
+DeliveryLabel(const QueryDesc *desc)
+{
+	if (desc->operation != CMD_SELECT && !desc->plannedstmt->hasReturning)
+		return NULL;
+	switch (desc->dest->mydest)
+	{
+		case DestRemote:
+		case DestRemoteExecute:
+		case DestCopyOut:
+			return &sending_label;
+		case DestTuplestore:
+		case DestIntoRel:
+		case DestTransientRel:
+			return &storing_label;
+		default:
+			return IsSerializing(desc->dest->mydest) ? &sending_label : NULL;
+	}
+}
+
 static inline ProfiledQuery *
 AsProfiled(const TimedQuery *timed)
 {

@@ -23,6 +23,7 @@
 #define TOP_ROW 0
 #define FIRST_ROWS 8
 
+/* The history's file has these numbers. */
 typedef enum RowKind
 {
 	ROW_STATEMENT,
@@ -33,6 +34,7 @@ typedef enum RowKind
 	ROW_FUNCTION,
 	ROW_LINE,
 	ROW_OTHER,
+	ROW_PLAN, /* only in the history */
 } RowKind;
 
 /* What a row is. It means the same in another process. */
@@ -49,6 +51,8 @@ typedef struct RowFacts
 	bool may_be_cut : 1;   /* its caller may stop before its last row */
 	bool reads_all : 1;	   /* it reads its children to their ends, however few rows are asked of it */
 	bool is_partition : 1; /* its remark is the name of its table */
+	bool is_pinned : 1; /* shown however little time it took */
+	bool lacks_waits : 1;
 	uint16 depth;
 } RowFacts;
 
@@ -93,6 +97,7 @@ typedef enum Outcome
 	OUTCOME_FINISHED,
 	OUTCOME_FAILED,		/* see sqlstate; a cancel and a timeout are ERRCODE_QUERY_CANCELED */
 	OUTCOME_TERMINATED, /* the process exited */
+	OUTCOME_SUMMED, /* any number of executions, from the history */
 } Outcome;
 
 /* What is known of the statement as a whole. It is copied to shared memory as it is. */
@@ -110,6 +115,7 @@ typedef struct Summary
 	bool wants_waits;	/* as its mode samples */
 	bool lacks_sampler; /* for some of its time, so no waits are shown */
 	bool was_sampled;
+	bool is_from_samples; /* alone, so it has no rows or loops. The history puts its calls in their place */
 	bool has_missed; /* some time in which it ran, so the looks are right only about the length of waits */
 	bool has_several_roles;
 	bool is_spoiled; /* the cycle counter misbehaved, so its times are unreliable */

@@ -9,7 +9,7 @@
 #define KILOBYTE 1024
 
 static int watch_memory_kb = 60;
-static SharedArray slots = {"pg_tsc_instr slots", 0, 0, sizeof(Slot)};
+static SharedArray slots = {"pg_tsc_instr slots"};
 
 void
 RequestSlots(void)

@@ -57,6 +57,8 @@ DescribeOutcome(const Summary *summary)
 			return "finished";
 		case OUTCOME_TERMINATED:
 			return "terminated";
+		case OUTCOME_SUMMED:
+			return "summed";
 		case OUTCOME_FAILED:
 			break;
 	}
@@ -76,17 +78,24 @@ FindCpuPercent(const Summary *summary)
 	return 100 * Min(share, 1) * Max(1 - (double) summary->locked_ns / (double) summary->elapsed_ns, 0);
 }
 
+char *
+FormatMoment(TimestampTz moment, const pg_tz *zone)
+{
+	pg_time_t seconds = timestamptz_to_time_t(moment);
+	bool is_recent = !TimestampDifferenceExceeds(moment, GetCurrentTimestamp(), RECENT_MS);
+	char text[MAX_FACT_BYTES];
+
+	pg_strftime(text, sizeof(text), is_recent ? "%H:%M:%S" : "%Y-%m-%d %H:%M:%S", pg_localtime(&seconds, zone));
+	return pstrdup(text);
+}
+
 static void
 NoteStatement(StringInfo note, const Summary *summary, const pg_tz *zone)
 {
-	pg_time_t began = timestamptz_to_time_t(summary->began);
-	bool is_recent = !TimestampDifferenceExceeds(summary->began, GetCurrentTimestamp(), RECENT_MS);
-	char text[MAX_FACT_BYTES];
-
-	pg_strftime(
-		text, sizeof(text), is_recent ? "began %H:%M:%S" : "began %Y-%m-%d %H:%M:%S", pg_localtime(&began, zone));
-	AddFact(note, text);
+	AddFact(note, psprintf("began %s", FormatMoment(summary->began, zone)));
 	AddFact(note, DescribeOutcome(summary));
+	if (summary->is_from_samples)
+		AddFact(note, "from samples");
 	if (FindCpuPercent(summary) >= 0)
 		AddFact(note, psprintf("CPU %.0f%%", FindCpuPercent(summary)));
 	if (summary->wants_waits && summary->lacks_sampler)
@@ -188,7 +197,7 @@ WriteNote(const View *view, int32 index, const Circumstances *circumstances)
 	initStringInfo(&note);
 	if (OidIsValid(line->hidden_role))
 		NoteHidden(&note, line->hidden_role);
-	else if (line->parent == NO_LINE)
+	else if (line->parent == NO_LINE && view->summary.outcome != OUTCOME_SUMMED)
 		NoteStatement(&note, &view->summary, circumstances->zone);
 	if (line->remark[0] != '\0')
 		AddFact(&note, line->remark);

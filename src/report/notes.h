@@ -20,6 +20,7 @@ typedef struct Circumstances
 } Circumstances;
 
 extern const char *DescribeOutcome(const Summary *summary);
+extern char *FormatMoment(TimestampTz moment, const pg_tz *zone);
 extern bool IsFarFromPlan(const View *view, const Line *line);
 
 /* Is negative if too little was measured. */

@@ -213,7 +213,7 @@ BeginCopying(const View *view)
 		bool warns = line->kind == ROW_OTHER && line->remark[0] != '\0';
 
 		copier.is_needed[i] =
-			line->is_active || warns || (!line->table && IsFarFromPlan(view, line) && estimates++ < SHOWN_ESTIMATES);
+			line->is_active || line->is_pinned || warns || (!line->table && IsFarFromPlan(view, line) && estimates++ < SHOWN_ESTIMATES);
 	}
 	for (int32 i = view->count - 1; i >= 0; i--)
 	{

@@ -6,6 +6,7 @@
 
 #include "catalog/namespace.h"
 #include "mb/pg_wchar.h"
+#include "utils/memutils.h"
 #include "utils/wait_event.h"
 
 #include "report/text.h"
@@ -16,6 +17,11 @@
 
 /* Only so much of a label is searched for its table. */
 #define MAX_SEARCHED_BYTES 8192
+
+/* A class of wait that core does not have. */
+#define INTERNED_WAIT 0xFF000000
+
+static List *interned_waits;
 
 /* White space, control characters, and Unicode's separators of lines and paragraphs. */
 static bool
@@ -183,9 +189,25 @@ ImportText(const char *text, int encoding)
 	return out.data;
 }
 
+uint32
+InternWaitName(const char *name)
+{
+	MemoryContext caller;
+
+	for (int i = 0; i < list_length(interned_waits); i++)
+		if (strcmp(list_nth(interned_waits, i), name) == 0)
+			return INTERNED_WAIT | i;
+	caller = MemoryContextSwitchTo(TopMemoryContext);
+	interned_waits = lappend(interned_waits, pstrdup(name));
+	MemoryContextSwitchTo(caller);
+	return INTERNED_WAIT | (list_length(interned_waits) - 1);
+}
+
 char *
 WaitName(uint32 event)
 {
+	if ((event & WAIT_CLASS_MASK) == INTERNED_WAIT)
+		return pstrdup(list_nth(interned_waits, (int) (event & ~WAIT_CLASS_MASK)));
 	if (event == SOME_LOCK_WAIT)
 		return pstrdup("Lock");
 	return psprintf("%s:%s", pgstat_get_wait_event_type(event), pgstat_get_wait_event(event));

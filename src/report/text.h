@@ -24,6 +24,10 @@ extern char *ImportText(const char *text, int encoding);
 
 /* Returns "Type:Event", as in pg_stat_activity. */
 extern char *WaitName(uint32 event);
+
+/* Returns an event that stands for a name in this process. */
+extern uint32 InternWaitName(const char *name);
+
 extern const char *BlockerName(int32 blocker);
 
 #endif

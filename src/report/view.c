@@ -9,6 +9,9 @@
 
 #include <math.h>
 
+#include "catalog/pg_authid.h"
+#include "utils/acl.h"
+
 #include "report/view.h"
 #include "sampler/blockers.h"
 #include "timing/estimates.h"
@@ -31,6 +34,12 @@ typedef struct Draft
 	int64 own_us;
 	int64 workers_us;
 } Draft;
+
+bool
+MaySeeRole(Oid role)
+{
+	return has_privs_of_role(GetUserId(), ROLE_PG_READ_ALL_STATS) || has_privs_of_role(GetUserId(), role);
+}
 
 /* Self times were counted by a clock that may have drifted from the system's, or misbehaved. */
 static double
@@ -187,6 +196,19 @@ HasUnsampledWait(const Row *row)
 	return row->waits && row->waits->event == SOME_LOCK_WAIT;
 }
 
+/* Nothing counts the calls of a function in SQL. */
+static void
+FillCounts(Line *line, const Row *row)
+{
+	if (row->facts.kind != ROW_JIT && row->facts.kind != ROW_OTHER &&
+		(row->facts.kind != ROW_FUNCTION || row->tally.loops > 0))
+		line->loops = Max(row->tally.loops, line->is_active ? 1 : 0);
+	if (row->facts.kind == ROW_STATEMENT || row->facts.kind == ROW_NODE)
+		line->rows = row->tally.rows;
+	if (row->facts.kind == ROW_NODE)
+		line->planned_rows = PlannedRows(row) < (double) PG_INT64_MAX ? llrint(PlannedRows(row)) : PG_INT64_MAX;
+}
+
 /* Fills in all that a hidden line goes without. */
 static void
 FillDetails(Line *line, const Summary *summary, const Row *row)
@@ -199,16 +221,13 @@ FillDetails(Line *line, const Summary *summary, const Row *row)
 	line->relation = row->facts.relation;
 	line->processes = row->tally.processes;
 
-	/* Nothing counts the calls of a function in SQL. */
-	if (row->facts.kind != ROW_JIT && row->facts.kind != ROW_OTHER &&
-		(row->facts.kind != ROW_FUNCTION || row->tally.loops > 0))
-		line->loops = Max(row->tally.loops, line->is_active ? 1 : 0);
-	if (row->facts.kind == ROW_STATEMENT || row->facts.kind == ROW_NODE)
-		line->rows = row->tally.rows;
-	if (row->facts.kind == ROW_NODE)
-		line->planned_rows = PlannedRows(row) < (double) PG_INT64_MAX ? llrint(PlannedRows(row)) : PG_INT64_MAX;
+	line->is_pinned = row->facts.is_pinned;
+	if (!summary->is_from_samples)
+		FillCounts(line, row);
+	else if (row->tally.loops > 0)
+		line->loops = row->tally.loops;
 
-	line->has_waits = summary->wants_waits &&
+	line->has_waits = summary->wants_waits && !row->facts.lacks_waits &&
 		(HasUnsampledWait(row) ||
 			(summary->was_sampled && !summary->lacks_sampler && row->facts.key != parsing_label.key));
 	if (line->has_waits)
@@ -225,6 +244,7 @@ AddLine(View *view, const Record *record, Draft *drafts, int32 index)
 	draft->line = view->count++;
 	*line = (Line){
 		.parent = index == TOP_ROW ? NO_LINE : drafts[row->facts.parent].line,
+		.key = row->facts.key,
 		.depth = row->facts.depth,
 		.kind = ROW_STATEMENT,
 		.label = HIDDEN_LABEL,
@@ -385,6 +405,7 @@ KindName(RowKind kind)
 		[ROW_FUNCTION] = "function",
 		[ROW_LINE] = "line",
 		[ROW_OTHER] = "other",
+		[ROW_PLAN] = "plan",
 	};
 
 	return names[kind];

@@ -23,6 +23,7 @@ typedef struct LineWait
 typedef struct Line
 {
 	int32 parent; /* an earlier line; NO_LINE for the top */
+	uint64 key; /* its row's */
 	int depth;
 	RowKind kind;
 	const char *label;
@@ -44,6 +45,7 @@ typedef struct Line
 	bool cuts;		   /* and so may it, with its children */
 	bool is_parallel;  /* its times include those of workers */
 	bool is_active;
+	bool is_pinned;
 
 	bool has_waits;
 	int wait_count;
@@ -60,6 +62,7 @@ typedef struct View
 
 /* Says whether the reader may see what ran as a role. */
 typedef bool (*RoleTest)(Oid role);
+extern bool MaySeeRole(Oid role);
 
 /* Changes nothing, and points into the record's labels. Without a test, nothing is hidden. */
 extern View *BuildView(const Record *record, RoleTest may_see);

@@ -4,8 +4,10 @@
  */
 #include "postgres.h"
 
+#include "nodes/bitmapset.h"
 #include "utils/array.h"
 #include "utils/fmgrprotos.h"
+#include "utils/memutils.h"
 #include "utils/timestamp.h"
 
 #include "sampler/blockers.h"
@@ -17,8 +19,10 @@
 /* Asking locks the whole lock table for a moment. So the waiters of a pile-up take turns, this far apart. */
 #define TURN_MS 10
 
-/* Returns 0 unless the process waits for a lock. */
-static TimestampTz
+/* The waiters to ask about again, by number. */
+static Bitmapset *doubted;
+
+TimestampTz
 FindWaitStart(PGPROC *process)
 {
 	return IsLockWait(LOAD(process->wait_event_info)) ? (TimestampTz) pg_atomic_read_u64(&process->waitStart) : 0;
@@ -32,12 +36,13 @@ AskForBlocker(PGPROC *process, Mailbox *mailbox, TimestampTz wait_start)
 
 	if (ARR_NDIM(pids) > 0 && ARR_DIMS(pids)[0] > 0 && FindWaitStart(process) == wait_start)
 		blocker = *(int32 *) ARR_DATA_PTR(pids) != 0 ? *(int32 *) ARR_DATA_PTR(pids) : PREPARED_BLOCKER;
-	STORE(mailbox->blocker, blocker);
+	if (blocker != NO_BLOCKER || mailbox->blocked_since != wait_start)
+		STORE(mailbox->blocker, blocker);
 	__atomic_store_n(&mailbox->blocked_since, wait_start, __ATOMIC_RELEASE);
 }
 
-long
-NameBlockers(void)
+static long
+AskForNextBlocker(void)
 {
 	static int number;
 	TimestampTz now = GetCurrentTimestamp();
@@ -47,14 +52,41 @@ NameBlockers(void)
 		PGPROC *process = &ProcGlobal->allProcs[number = (number + 1) % SharedElementCount()];
 		TimestampTz wait_start = FindWaitStart(process);
 
-		if (wait_start != 0 && wait_start != GetSharedMailbox(number)->blocked_since &&
+		if (wait_start != 0 && (wait_start != GetSharedMailbox(number)->blocked_since || bms_is_member(number, doubted)) &&
 			TimestampDifferenceExceeds(wait_start, now, LASTING_WAIT_MS))
 		{
 			AskForBlocker(process, GetSharedMailbox(number), wait_start);
+			doubted = bms_del_member(doubted, number);
 			return TURN_MS;
 		}
 	}
 	return LASTING_WAIT_MS;
+}
+
+long
+NameBlockers(void)
+{
+	static int64 due_ms;
+	int64 now_ms = ReadSystemClock() / ONE_MILLISECOND;
+
+	if (now_ms >= due_ms)
+		due_ms = now_ms + AskForNextBlocker();
+	return (long) (due_ms - now_ms);
+}
+
+void
+DoubtBlocker(int number)
+{
+	MemoryContext caller = MemoryContextSwitchTo(TopMemoryContext);
+
+	doubted = bms_add_member(doubted, number);
+	MemoryContextSwitchTo(caller);
+}
+
+int32
+FindPresentBlocker(int number, TimestampTz wait_start)
+{
+	return bms_is_member(number, doubted) ? NO_BLOCKER : FindBlocker(number, wait_start);
 }
 
 static int32

@@ -6,6 +6,7 @@
 #define TSC_BLOCKERS_H
 
 #include "datatype/timestamp.h"
+#include "storage/proc.h"
 #include "utils/wait_event.h"
 
 #define WAIT_CLASS_MASK 0xFF000000
@@ -16,6 +17,13 @@
 
 /* For the worker's main thread. Returns the milliseconds until it wants to be called again. */
 extern long NameBlockers(void);
+
+/* These two are for that thread too. After the first it asks again, and until then the second names nobody. */
+extern void DoubtBlocker(int number);
+extern int32 FindPresentBlocker(int number, TimestampTz wait_start);
+
+/* Returns 0 unless the process waits for a lock. */
+extern TimestampTz FindWaitStart(PGPROC *process);
 
 /* Return the blocker in a process's last lock wait that lasted, if that began at this time or later. Cannot fail. */
 extern int32 FindBlocker(int number, TimestampTz since);

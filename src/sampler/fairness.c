@@ -63,7 +63,7 @@ WeighLook(Ledger *ledger, pid_t pid, int64_t elapsed_ns, int64_t period_ns, bool
 	int64_t ran;
 	int64_t queued;
 
-	ledger->has_missed = false;
+	ledger->missed_ns = 0;
 	if (ledger->pid != pid)
 	{
 		CloseLedger(ledger);
@@ -82,9 +82,8 @@ WeighLook(Ledger *ledger, pid_t pid, int64_t elapsed_ns, int64_t period_ns, bool
 
 	if (!is_waiting)
 		return queued + Withdraw(&ledger->running_ns, 0) + Withdraw(&ledger->asleep_ns, most);
-	ledger->has_missed = ledger->running_ns > most;
-	if (ledger->has_missed)
-		ledger->running_ns = 0;
+	if (ledger->running_ns > most)
+		ledger->missed_ns = Withdraw(&ledger->running_ns, 0);
 	return queued + Withdraw(&ledger->asleep_ns, 0);
 }
 

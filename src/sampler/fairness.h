@@ -24,7 +24,7 @@ typedef struct Ledger
 	CpuAccounts accounts;
 	int64_t running_ns;
 	int64_t asleep_ns;
-	bool has_missed; /* at the last look */
+	int64_t missed_ns; /* the running time that the last look gave up */
 } Ledger;
 
 extern void NoteRound(Crowding *crowding);

@@ -121,7 +121,7 @@ Look(Target *target, Round *round, int64 period_ns)
 
 	AddSample(mailbox, &seen);
 	STORE(mailbox->covered_ns, round->now - Max(HeldTime(&target->ledger), 0));
-	STORE(mailbox->misses, mailbox->misses + target->ledger.has_missed);
+	STORE(mailbox->misses, mailbox->misses + (target->ledger.missed_ns > 0));
 	__atomic_store_n(&mailbox->looks, mailbox->looks + 1, __ATOMIC_RELEASE);
 	__atomic_thread_fence(__ATOMIC_RELEASE);
 	TripGuards(target->position);
@@ -270,24 +270,31 @@ RunSampler(void *argument)
 }
 
 int
-StartSampler(Sampler *sampler)
+StartQuietThread(pthread_t *thread, void *(*run)(void *), void *argument)
 {
 	pthread_attr_t attributes;
 	sigset_t all;
 	sigset_t before;
 	int error;
 
-	STORE(sampler->alarm->period_ns, NO_PERIOD);
-	__atomic_store_n(&sampler->alarm->rings, ALARM_OPEN, __ATOMIC_SEQ_CST);
-
 	pthread_attr_init(&attributes);
 	pthread_attr_setstacksize(&attributes, STACK_BYTES);
 	sigfillset(&all);
 	pthread_sigmask(SIG_SETMASK, &all, &before);
-	error = pthread_create(&sampler->thread, &attributes, RunSampler, sampler);
+	error = pthread_create(thread, &attributes, run, argument);
 	pthread_sigmask(SIG_SETMASK, &before, NULL);
 	pthread_attr_destroy(&attributes);
+	return error;
+}
 
+int
+StartSampler(Sampler *sampler)
+{
+	int error;
+
+	STORE(sampler->alarm->period_ns, NO_PERIOD);
+	__atomic_store_n(&sampler->alarm->rings, ALARM_OPEN, __ATOMIC_SEQ_CST);
+	error = StartQuietThread(&sampler->thread, RunSampler, sampler);
 	if (error != 0)
 		STORE(sampler->alarm->rings, 0);
 	return error;

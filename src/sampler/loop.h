@@ -38,6 +38,9 @@ typedef struct Sampler
 extern int StartSampler(Sampler *sampler);
 extern void StopSampler(Sampler *sampler);
 
+/* Starts any thread with a small stack, and all signals blocked. Returns 0 or an errno. */
+extern int StartQuietThread(pthread_t *thread, void *(*run)(void *), void *argument);
+
 /* Returns false if no sampler listens. */
 extern bool RingAlarm(Alarm *alarm);
 

@@ -24,12 +24,13 @@
 
 PGDLLEXPORT void pg_tsc_worker_main(Datum argument);
 
-static SharedArray mailboxes = {"pg_tsc_instr mailboxes", sizeof(WorkerState), sizeof(Mailbox), sizeof(Mailbox)};
+static SharedArray mailboxes = {"pg_tsc_instr mailboxes", sizeof(WorkerState), sizeof(Mailbox)};
 static int64 registered_ns;
 static Sampler sampler;
+static Chore chore;
 
 void
-RegisterSamplerWorker(void)
+RegisterSamplerWorker(Chore other_work)
 {
 	BackgroundWorker worker = {
 		.bgw_name = WORKER_NAME,
@@ -41,6 +42,7 @@ RegisterSamplerWorker(void)
 		.bgw_function_name = "pg_tsc_worker_main",
 	};
 
+	chore = other_work;
 	RequestSharedArray(&mailboxes);
 	if (IsUnderPostmaster || IsBinaryUpgrade || !IsPostmasterEnvironment)
 		return;
@@ -119,7 +121,10 @@ pg_tsc_worker_main(Datum argument)
 	MemoryContextSwitchTo(AllocSetContextCreate(TopMemoryContext, WORKER_NAME, ALLOCSET_DEFAULT_SIZES));
 	for (;;)
 	{
-		WaitLatch(MyLatch, WL_LATCH_SET | WL_TIMEOUT | WL_EXIT_ON_PM_DEATH, NameBlockers(), PG_WAIT_EXTENSION);
+		long blockers_ms = NameBlockers();
+		long chore_ms = chore ? chore() : blockers_ms;
+
+		WaitLatch(MyLatch, WL_LATCH_SET | WL_TIMEOUT | WL_EXIT_ON_PM_DEATH, Min(blockers_ms, chore_ms), PG_WAIT_EXTENSION);
 		ResetLatch(MyLatch);
 		MemoryContextReset(CurrentMemoryContext);
 		CHECK_FOR_INTERRUPTS();

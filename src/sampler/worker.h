@@ -14,8 +14,11 @@ typedef struct WorkerState
 	int64 stopped_ns; /* on the coarse clock; 0 if it has never run */
 } WorkerState;
 
+/* Work for the main thread. It returns the milliseconds until it is due again, and may be called sooner. */
+typedef long (*Chore)(void);
+
 /* For _PG_init, while preloading. */
-extern void RegisterSamplerWorker(void);
+extern void RegisterSamplerWorker(Chore other_work);
 
 /* These two return NULL without shared memory. */
 extern WorkerState *GetWorkerState(void);

@@ -196,13 +196,6 @@ AttachWalker(PlanState *node, void *arg)
 	return false;
 }
 
-/* Most short statements are one of these, for which a walk is a large part of our work. */
-static inline bool
-IsLoneNode(const PlanState *node)
-{
-	return (IsA(node, IndexScanState) || IsA(node, IndexOnlyScanState) || IsA(node, ResultState)) && !node->lefttree;
-}
-
 static inline void
 AttachLoneNode(TimedQuery *query, PlanState *node)
 {

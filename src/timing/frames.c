@@ -7,6 +7,7 @@
 #include "access/xact.h"
 #include "utils/memutils.h"
 
+#include "position/trail.h"
 #include "timing/calls.h"
 #include "timing/frames.h"
 #include "timing/messages.h"
@@ -105,7 +106,9 @@ SwitchTo(Frame *frame, const TimedQuery *query, int32 row, int32 node)
 	running.frame = frame;
 	running.by_id = by_id;
 	running.id_limit = id_limit;
-	STORE(position->node, node);
+	STORE(position->run, 0);
+	__atomic_store_n(&position->node, node, __ATOMIC_RELEASE);
+	__atomic_store_n(&position->run, query ? (uintptr_t) query->desc : 0, __ATOMIC_RELEASE);
 	STORE(position->row, row);
 	STORE(position->hot_key, hot_key);
 }
@@ -115,6 +118,7 @@ static pg_attribute_always_inline void
 Push(Frame *frame, Tally *root, Tally *caller, TimedQuery *query, TimingMode mode)
 {
 	NoticeSpills();
+	KeepTimedNode();
 	frame->nest_level = GetCurrentTransactionNestLevel();
 	frame->activation = NULL;
 	frame->root = root;

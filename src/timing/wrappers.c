@@ -41,13 +41,19 @@ LearnCoreWrappers(void)
 	core_wrapper = node.ExecProcNode;
 }
 
+bool
+HasCoreWrapper(const PlanState *node)
+{
+	return node->ExecProcNode == core_first_call || node->ExecProcNode == core_wrapper;
+}
+
 /* Is the node instrumented in the ordinary way, and wrapped by no one else? */
 bool
 MayWrap(const TimedQuery *query, const PlanState *node)
 {
 	ExecProcNodeMtd present = node->ExecProcNode;
 
-	return (present == core_first_call || present == core_wrapper || present == Dispatch || present == CallSpecial) &&
+	return (HasCoreWrapper(node) || present == Dispatch || present == CallSpecial) &&
 		!node->async_capable && InstrHasUsageOptions(node->instrument, query->options);
 }
 
@@ -89,7 +95,7 @@ Install(const TimedQuery *query, TimedNode *timed, ExecProcNodeMtd wrapper)
 }
 
 /* Does what core's wrappers do, for any node. */
-static pg_noinline TupleTableSlot *
+pg_noinline TupleTableSlot *
 CallAsCore(PlanState *node)
 {
 	TupleTableSlot *slot;

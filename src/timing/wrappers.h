@@ -8,6 +8,8 @@
 #include "timing/running.h"
 
 extern void LearnCoreWrappers(void);
+extern bool HasCoreWrapper(const PlanState *node);
+extern TupleTableSlot *CallAsCore(PlanState *node);
 extern bool MayWrap(const TimedQuery *query, const PlanState *node);
 extern void WrapNode(const TimedQuery *query, TimedNode *timed);
 
@@ -23,6 +25,13 @@ extern TupleTableSlot *CallSpecial(PlanState *node);
 /* For the start and the end of a run. Neither can fail. */
 extern void BeginNodes(TimedQuery *query, Tally *root);
 extern void ResetWrappers(TimedQuery *query);
+
+/* Most short statements are one of these, for which a walk is a large part of our work. */
+static inline bool
+IsLoneNode(const PlanState *node)
+{
+	return (IsA(node, IndexScanState) || IsA(node, IndexOnlyScanState) || IsA(node, ResultState)) && !node->lefttree;
+}
 
 /* A Parallel Hash Join drops its wrapper when its Gather starts. So it gets ours only after that. */
 static inline bool

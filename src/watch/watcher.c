@@ -1,21 +1,20 @@
 /*
  * watcher.c
- *	  Puts together another backend's profile: from its slot and its workers', or else from pg_stat_activity.
+ *	  Puts together another backend's profile: from its slot and its workers', or else from the history or pg_stat_activity.
  */
 #include "postgres.h"
 
 #include "compat.h"
 
-#include "catalog/pg_authid.h"
 #include "mb/pg_wchar.h"
 #include "storage/procarray.h"
-#include "utils/acl.h"
 #include "utils/array.h"
 #include "utils/backend_status.h"
 #include "utils/fmgrprotos.h"
 #include "utils/timestamp.h"
 
 #include "clock/system.h"
+#include "history/live.h"
 #include "profile/scrub.h"
 #include "report/text.h"
 #include "watch/watcher.h"
@@ -25,12 +24,6 @@
 
 /* Core keeps its copy of pg_stat_activity for a transaction. Copying is dear, so a round does it at most once. */
 static bool activity_is_fresh;
-
-bool
-MaySeeRole(Oid role)
-{
-	return has_privs_of_role(GetUserId(), ROLE_PG_READ_ALL_STATS) || has_privs_of_role(GetUserId(), role);
-}
 
 void
 BeginWatching(void)
@@ -63,7 +56,8 @@ ListBusyBackends(void)
 
 		if (pid == 0 || pid == MyProcPid || (leader != NULL && leader != process))
 			continue;
-		if (GetSlot(number)->is_open || (WaitsToBegin(process->wait_event_info) && MaySeeRole(process->roleId)))
+		if (GetSlot(number)->is_open ||
+			((WaitsToBegin(process->wait_event_info) || MayHaveLiveSamples(number)) && MaySeeRole(process->roleId)))
 			pids = lappend_int(pids, pid);
 	}
 	list_sort(pids, list_int_cmp);
@@ -130,6 +124,21 @@ WatchUnseenStatement(int pid, PGPROC *process)
 	return (Sighting){FOUND_STATEMENT, record, wait_event, true};
 }
 
+/* A wait for a lock before any hook has an exact start, which is better than samples. */
+static Sighting
+WatchUnprofiledStatement(int pid, PGPROC *process)
+{
+	uint32 wait_event = LOAD(process->wait_event_info);
+	bool is_in_hook;
+	const Record *record = pid == MyProcPid ? NULL : ReadLiveRecord(process, &is_in_hook);
+
+	if (record == NULL || (!is_in_hook && WaitsToBegin(wait_event)))
+		return WatchUnseenStatement(pid, process);
+	if (!MaySeeRole(record->rows[TOP_ROW]->facts.role))
+		return (Sighting){FOUND_NO_RIGHTS};
+	return (Sighting){FOUND_STATEMENT, record, wait_event, IsLockWait(wait_event)};
+}
+
 static Sighting
 WatchStatement(int number, SlotSnapshot *snapshot)
 {
@@ -166,9 +175,9 @@ WatchBackend(int pid)
 	if (snapshot.slot->is_open && snapshot.slot->pid == pid && snapshot.slot->item_count > 0)
 		sighting = WatchStatement(NumberOfProcess(process), &snapshot);
 	else
-		sighting = WatchUnseenStatement(pid, process);
+		sighting = WatchUnprofiledStatement(pid, process);
 
-	wait_start = IsLockWait(sighting.wait_event) ? (TimestampTz) pg_atomic_read_u64(&process->waitStart) : 0;
+	wait_start = IsLockWait(sighting.wait_event) ? FindWaitStart(process) : 0;
 	sighting.blocker = wait_start != 0 ? FindBlocker(NumberOfProcess(process), wait_start) : NO_BLOCKER;
 	return sighting;
 }

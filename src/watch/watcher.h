@@ -7,7 +7,7 @@
 
 #include "nodes/pg_list.h"
 
-#include "profile/record.h"
+#include "report/view.h"
 
 typedef enum Finding
 {
@@ -26,9 +26,6 @@ typedef struct Sighting
 	bool is_blocked; /* it or one of its workers waits for a lock */
 	int32 blocker;	 /* in its own wait, once that has lasted */
 } Sighting;
-
-/* Whether the current user may see what ran as a role. */
-extern bool MaySeeRole(Oid role);
 
 /* Comes before the others, once for each round of looking. Raises an error without shared memory. */
 extern void BeginWatching(void);

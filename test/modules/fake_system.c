@@ -4,6 +4,7 @@
  *
  * FAKE_SLOW_CLOCK		every precise clock read is a real system call
  * FAKE_SLEW			CLOCK_MONOTONIC runs at this rate, as under NTP
+ * FAKE_TIME_OF_DAY		a file whose eight bytes are the seconds to add to the time of day, at any moment
  * FAKE_CLOCKSOURCE		a directory that stands in for the kernel's clocksource0
  * FAKE_HPET_ERRNO		opening /dev/hpet fails with this
  * FAKE_SLOW_OPEN		opening a path with this in it takes 10 ms, and a signal makes it fail, as on some FUSE mounts
@@ -24,8 +25,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
+#include <sys/time.h>
 #include <unistd.h>
 
 #include "clock/system.h"
@@ -57,6 +60,30 @@ clock_gettime(clockid_t id, struct timespec *time)
 
 		*time = (struct timespec){ns / ONE_SECOND, ns % ONE_SECOND};
 	}
+	return result;
+}
+
+EXPORTED int
+gettimeofday(struct timeval *time, void *zone)
+{
+	static __typeof__(gettimeofday) *real_gettimeofday;
+	static const volatile int64_t *offset;
+	int result;
+
+	if (real_gettimeofday == NULL)
+	{
+		const char *path = getenv("FAKE_TIME_OF_DAY");
+		int file = path ? openat(AT_FDCWD, path, O_RDONLY) : -1;
+
+		real_gettimeofday = dlsym(RTLD_NEXT, "gettimeofday");
+		if (file >= 0)
+		{
+			offset = mmap(NULL, sizeof(*offset), PROT_READ, MAP_SHARED, file, 0);
+			close(file);
+		}
+	}
+	result = real_gettimeofday(time, zone);
+	time->tv_sec += offset ? *offset : 0;
 	return result;
 }
 

@@ -7,7 +7,9 @@ import pytest
 
 from harness import ROOT, Cluster, sandbox
 
-pytest.register_assert_rewrite("plans")
+pytest.register_assert_rewrite("plans", "histories")
+
+from histories import reader_of  # noqa: E402
 
 ALL_LIBRARIES = "pg_tsc_instr,auto_explain,meddler,custom_scan"
 
@@ -63,6 +65,13 @@ def connect(cluster):
     yield open_session
     for session in sessions:
         session.connection.close()
+
+
+@pytest.fixture
+def reader(cluster):
+    """For a module whose cluster has a history."""
+    with reader_of(cluster) as session:
+        yield session
 
 
 @pytest.fixture

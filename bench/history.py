@@ -1,0 +1,145 @@
+"""Suites that measure what the history costs, beside pg_wait_sampling if that is installed."""
+
+import re
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from statistics import geometric_mean, median
+from typing import Callable, Iterable
+
+from harness import Cluster, Session, library, sandbox
+from history_file import CALL_COUNT, NODE, PLAN, STATEMENT, HistoryFile, present_beat
+
+from . import workloads
+from .method import CONTROL, Result, Rounds, Table, Variant, progress, seconds, start
+from .profiling import run_pgbench, select_only_tps
+
+DEFAULTS = Variant({})
+RESTARTS = 6
+ANALYTIC = [sql for label, sql in workloads.SHAPES.items() if label.startswith("analytic")]
+
+
+def libraries() -> dict[str, str]:
+    """What each server preloads after pg_stat_statements."""
+    others = {"pg_wait_sampling": ", pg_wait_sampling"} if Path(library("pg_wait_sampling")).exists() else {}
+    return {"plain": "", CONTROL: "", "the history": ", pg_tsc_instr", **others}
+
+
+def start_one(name: str, *settings: str) -> Cluster:
+    data = workloads.Data(re.sub(r"\W", "_", name), workloads.TABLES.statements)
+    is_new = not (sandbox() / "clusters" / data.name).exists()
+    preload = [f"shared_preload_libraries = 'pg_stat_statements{libraries()[name]}'", "session_preload_libraries = ''"]
+    cluster = start(*preload, "pg_tsc_instr.history_memory = 32MB", *settings, data=data)
+    if is_new:
+        run_pgbench(cluster, DEFAULTS, "--initialize", "--scale=5")
+    return cluster
+
+
+def queries(statements: Iterable[str]) -> Callable[[Cluster, Session], float]:
+    return lambda _, session: geometric_mean(seconds(session, sql) for sql in statements)
+
+
+def history(rounds: Rounds) -> Table:
+    """slowdowns by the history, on servers that all have pg_stat_statements"""
+    works = {
+        "the tight plans": queries(workloads.TIGHT.values()),
+        "five analytic plans": queries(ANALYTIC),
+        "a PL/pgSQL loop of lookups": queries([workloads.lookup_loop(20000)]),
+        "PL/pgSQL arithmetic": queries([f"DO $$ {workloads.ARITHMETIC.replace('RETURN b;', '')} $$"]),
+        "`pgbench -S`, two clients": lambda cluster, _: 1 / select_only_tps(cluster, DEFAULTS),
+    }
+    names = list(libraries())
+    times: dict[str, dict[str, list[float]]] = {label: {name: [] for name in names} for label in works}
+
+    # A server's speed depends on where its memory happens to lie.
+    for _ in range(RESTARTS):
+        with ExitStack() as stack:
+            clusters = [stack.enter_context(start_one(name)) for name in names]
+            sessions = [stack.enter_context(cluster.connect()) for cluster in clusters]
+            for label, work in works.items():
+                runs = {name: partial(work, *server) for name, *server in zip(names, clusters, sessions)}
+                for name, more in rounds.run(label, runs, 25 if "pgbench" in label else 8).items():
+                    times[label][name] += more
+    rounds.counts = [len(times[label][CONTROL]) for label in works]
+    results = {label: rounds.controlled(Result(times[label]), 0.03) for label in works}
+    return [["work", *names[1:]], *([label, *result.cells(*names[1:])] for label, result in results.items())]
+
+
+def percent_of_a_core(session: Session, duration: float) -> str:
+    """Of the one background worker that is not core's."""
+    postmaster = Path(f"/proc/{session.pid}/stat").read_text().rsplit(")", 1)[1].split()[1]
+    children = Path(f"/proc/{postmaster}/task/{postmaster}/children").read_text().split()
+    (worker,) = [pid for pid in children if re.search("sampler|collector", Path(f"/proc/{pid}/cmdline").read_text())]
+
+    def cpu_ns() -> int:
+        return sum(int(path.read_text().split()[0]) for path in Path(f"/proc/{worker}/task").glob("*/schedstat"))
+
+    before = cpu_ns()
+    time.sleep(duration)
+    return f"{(cpu_ns() - before) / duration / 1e7:.2f}%"
+
+
+def worker_shares(name: str, duration: float) -> list[str]:
+    script = sandbox() / "busy.pgbench"
+    script.write_text("\\set id random(0, 999)\nSELECT grp, pg_sleep(0.05) FROM dim WHERE id = :id;\n")
+    with start_one(name, "max_connections = 210") as cluster, cluster.connect() as session:
+        time.sleep(12)
+        idle = percent_of_a_core(session, duration)
+        with ThreadPoolExecutor() as pool:
+            pool.submit(
+                run_pgbench, cluster, DEFAULTS, "-n", "-c", "200", "-T", f"{duration + 4:.0f}", "-f", str(script)
+            )
+            time.sleep(3)
+            return [idle, percent_of_a_core(session, duration)]
+
+
+def full_history(megabytes: int) -> HistoryFile:
+    """Nine tenths of both names and cells: statements with a plan and two nodes, in all steps of a month."""
+    made = HistoryFile()
+    statements = []
+    for i in range(540 * megabytes):
+        statement = made.name(f"SELECT {'some_column, ' * 12}FROM table_{i} WHERE id = $1", STATEMENT, id=i + 1)
+        made.name("Seq Scan on a_table", NODE, made.name("Limit", NODE, made.name("Plan 1", PLAN, statement, id=1)))
+        statements.append(statement)
+    steps, turn = 3400, 0
+    for step in range(steps):
+        made.step(present_beat() - steps + step)
+        for turn in range(turn + 1, turn + 1 + 36000 * megabytes // steps // 4):
+            statement = statements[turn % len(statements)]
+            made.cell(statement, 3, CALL_COUNT)
+            made.cell(statement + 1, 3, CALL_COUNT)
+            made.cell(statement + 3, 10000 + turn % 977)
+            made.cell(statement + 3, 10000, wait=2)
+    return made
+
+
+def top_costs(megabytes: int) -> str:
+    progress(f"filling {megabytes} MB")
+    with start_one("the history") as cluster:
+        pass  # it saves as it stops
+    full_history(megabytes).write(cluster.data)
+    with start_one("the history", f"pg_tsc_instr.history_memory = {megabytes}MB") as cluster:
+        with cluster.connect() as session:
+
+            def kilobytes(name: str) -> int:
+                return int(Path(f"/proc/{session.pid}/status").read_text().split(f"{name}:")[1].split()[0])
+
+            while session.status()["history"] != "yes":
+                time.sleep(0.1)
+            used = session.value("SELECT used_bytes::float8 / memory_bytes FROM pg_tsc_history_info()")
+            before = kilobytes("VmSize")
+            took = median(seconds(session, "SELECT * FROM pg_tsc_top() LIMIT 20") for _ in range(9))
+            grown = (kilobytes("VmPeak") - before) / 1024
+            session.run("SELECT pg_tsc_history_reset()")
+    return f"{1000 * took:.0f} ms, {grown:.0f} MB ({used:.0%} full)"
+
+
+def history_worker(rounds: Rounds) -> Table:
+    """the worker's share of a core, and pg_tsc_top() on a full history"""
+    names = list(libraries())[2:]
+    idle, busy = zip(*(worker_shares(name, 20 * rounds.time_factor) for name in names))
+    table = [["", *names], ["the worker on an idle server, of a core", *idle], ["with 200 active backends", *busy]]
+    blanks = [""] * (len(names) - 1)
+    return table + [[f"`pg_tsc_top()` on {size} MB", top_costs(size), *blanks] for size in (32, 320)]

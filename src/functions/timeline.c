@@ -1,0 +1,154 @@
+/*
+ * timeline.c
+ *	  pg_tsc_timeline: how many sessions were at work, period by period.
+ */
+#include "postgres.h"
+
+#include "compat.h"
+
+#include <math.h>
+
+#include "mb/pg_wchar.h"
+#include "utils/timestamp.h"
+
+#include "functions/history.h"
+#include "functions/rows.h"
+#include "history/timeline.h"
+#include "report/notes.h"
+#include "report/text.h"
+
+#define MAX_PERIODS 100000
+#define SCREEN_ROWS 40
+#define LONGEST_STEP_DAYS 366
+
+/* With these, the output fits 120 columns. */
+#define CHIEF_COLUMNS 45
+#define BAR_COLUMNS 16
+
+SQL_FUNCTION(pg_tsc_timeline_needs_1_2_reconnect_or_restart);
+
+/* Returns the step in beats, or 0 if it is NULL. */
+static int64
+GetStepArgument(FunctionCallInfo fcinfo)
+{
+	const Interval *step = PG_ARGISNULL(2) ? NULL : PG_GETARG_INTERVAL_P(2);
+	double days = step ? (double) step->month * DAYS_PER_MONTH + step->day : 0;
+	double us = step ? days * USECS_PER_DAY + (double) step->time : 0;
+
+	if (step && (us < BEAT_US || us > LONGEST_STEP_DAYS * (double) USECS_PER_DAY || fmod(us, BEAT_US) != 0))
+		ereport(ERROR, errcode(ERRCODE_INVALID_PARAMETER_VALUE), errmsg("the history has no such step"),
+			errhint("Give a multiple of 10 seconds up to a year, or NULL for a step that fits a screen."));
+	return (int64) us / BEAT_US;
+}
+
+static void
+CheckRowCount(TimestampTz since, TimestampTz until, int64 beats)
+{
+	double rows = ((double) until - (double) since) / (double) (beats * BEAT_US);
+
+	if (rows > MAX_PERIODS)
+		ereport(ERROR, errcode(ERRCODE_INVALID_PARAMETER_VALUE), errmsg("this step would give %.0f rows", rows),
+			errdetail("The limit is %d.", MAX_PERIODS),
+			errhint("Give a longer step or a shorter window, or NULL for a step that fits a screen."));
+}
+
+static int64
+ChooseStep(const Window *window, TimestampTz since, TimestampTz until)
+{
+	static const int steps[] = {1, 3, 6, 12, 30, 60, 180, 360, 720, 2160, 4320, 8640};
+	int64 beats = (Min(TimeOfBeat(window->last), until) - Max(TimeOfBeat(window->first), since)) / BEAT_US;
+	int64 least = (beats + SCREEN_ROWS - 1) / SCREEN_ROWS;
+	int64 day = steps[lengthof(steps) - 1];
+
+	for (uint32 i = 0; i < window->sums.census->used.steps; i++)
+		least = Max(least, window->sums.steps[i].beats);
+	for (int i = 0; i < (int) lengthof(steps); i++)
+		if (steps[i] >= least)
+			return steps[i];
+	return -FloorToMultiple(-least, day);
+}
+
+static double
+CountSessions(const Period *period)
+{
+	return period->watched > 0 ? (period->running + period->waiting) / period->watched : 0;
+}
+
+static const char *
+DescribePeriod(const Window *window, const Period *period)
+{
+	StringInfoData text;
+
+	if (period->running + period->waiting == 0)
+		return NULL;
+	initStringInfo(&text);
+	appendStringInfo(&text, "%s %.0f%%" NOTE_SEPARATOR, window->sums.waits[period->chief_wait].text,
+		100 * period->chief_waits_time / (period->running + period->waiting));
+	AppendLabel(&text, ImportLabel(window, period->chief_top), ROW_STATEMENT, Max(CHIEF_COLUMNS - text.len, 8),
+		MAX_MULTIBYTE_CHAR_LEN * CHIEF_COLUMNS);
+	return text.data;
+}
+
+/* The longest bar is the busiest period's, or one session's. */
+static const char *
+DrawBar(const Period *period, double most_sessions)
+{
+	double scale = BAR_COLUMNS / most_sessions / period->watched;
+	int length = (int) rint((period->running + period->waiting) * scale);
+	char *bar = memset(palloc0(length + 1), '-', length);
+
+	return memset(bar, '#', (int) rint(period->running * scale));
+}
+
+static void
+AddPeriods(Rows *rows, const Window *window, const Timeline *timeline)
+{
+	double most_sessions = 1;
+
+	for (int32 i = 0; i < timeline->count; i++)
+		most_sessions = Max(most_sessions, CountSessions(&timeline->periods[i]));
+	for (const Period *period = timeline->periods; period < timeline->periods + timeline->count; period++)
+	{
+		BeginRow(rows);
+		AddValue(rows, TimestampTzGetDatum(period->start));
+		if (period->watched > 0)
+		{
+			AddNumeric(rows, CountSessions(period), 2);
+			AddNumeric(rows, period->running / period->watched, 2);
+			AddNumeric(rows, period->waiting / period->watched, 2);
+			AddText(rows, DescribePeriod(window, period));
+			AddText(rows, DrawBar(period, most_sessions));
+		}
+		else
+			AddNulls(rows, 5);
+		EndRow(rows);
+	}
+}
+
+Datum
+pg_tsc_timeline_needs_1_2_reconnect_or_restart(PG_FUNCTION_ARGS)
+{
+	int64 beats = GetStepArgument(fcinfo);
+	Rows rows = BeginRows(fcinfo);
+	TimestampTz since;
+	TimestampTz until;
+	const Window *window;
+	Timeline timeline;
+
+	GetWindowArguments(fcinfo, 0, &since, &until);
+	if (beats > 0 && !TIMESTAMP_NOT_FINITE(since))
+		CheckRowCount(since, TIMESTAMP_NOT_FINITE(until) ? GetCurrentTimestamp() : until, beats);
+	window = ReadWindowOfArguments(fcinfo, 0);
+	if (window->first >= window->last)
+		return (Datum) 0;
+	beats = beats > 0 ? beats : ChooseStep(window, since, until);
+	CheckRowCount(Max(TimeOfBeat(window->first), since), Min(TimeOfBeat(window->last), until), beats);
+
+	timeline = CutTimeline(window, beats, since, until);
+	if (timeline.longest_step > beats)
+		ereport(NOTICE,
+			errmsg("parts of this window have only steps of up to %d seconds, whose means are repeated",
+				(int) (timeline.longest_step * BEAT_US / USECS_PER_SEC)));
+	AddPeriods(&rows, window, &timeline);
+	return (Datum) 0;
+}

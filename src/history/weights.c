@@ -1,0 +1,93 @@
+/*
+ * weights.c
+ *	  A look stands for the time since the last, unless the worker has to wait for a CPU; see sampler/fairness.c.
+ *
+ * With a short slice it never counts as waiting: its looks are then as fair as the
+ * kernel's accounts, and unlike those do not take a hypervisor's theft for sleep.
+ *
+ * A backend that idles between short statements is then found idle too often, so
+ * its ledger stays open through its idle looks, whose time is dropped. Its
+ * CPU time is all held for its statements: it is often found just after one, preempted
+ * by the client that it has woken.
+ */
+#include "postgres.h"
+
+#include "utils/memutils.h"
+
+#include "history/store.h"
+#include "history/weights.h"
+#include "sampler/fairness.h"
+#include "shmem.h"
+
+/* Ledgers stay open for so many rounds after the worker was last crowded, or their backend last at work. */
+#define LINGER_ROUNDS 500
+
+/* Each takes a descriptor. With more backends at work, few of them can be on the worker's CPU. */
+#define MAX_LEDGERS 64
+
+typedef struct Account
+{
+	Ledger ledger;
+	int idle_rounds;
+	uint64 last_running; /* a name's key, or 0 */
+} Account;
+
+static Account *accounts;
+static Crowding crowding;
+static int crowded_rounds;
+static int open_ledgers;
+static int64 period;
+
+void
+BeginWeighing(int64 period_ns)
+{
+	if (accounts == NULL)
+	{
+		accounts = MemoryContextAllocZero(TopMemoryContext, SharedElementCount() * sizeof(Account));
+		crowding.descriptor = MayAskForShortSlice() && AskForShortSlice() ? -1 : OpenAccounts(0);
+	}
+	NoteRound(&crowding);
+	crowded_rounds = IsCrowded(&crowding) ? LINGER_ROUNDS : Max(crowded_rounds - 1, 0);
+	period = period_ns;
+}
+
+static Weight
+Owe(const Account *account, int64 ns, int64 owed_ns)
+{
+	uint32 name =
+		owed_ns > 0 && account->last_running != 0 ? FindName(GetSharedSums(), account->last_running) : NO_NAME;
+
+	return (Weight){Max(ns, 0) / ONE_MICROSECOND, name == NO_NAME ? 0 : owed_ns / ONE_MICROSECOND, name};
+}
+
+Weight
+WeighBackend(int number, pid_t pid, const Look *look, int64 elapsed_ns)
+{
+	Account *account = &accounts[number];
+	Ledger *ledger = &account->ledger;
+	bool is_at_work = look->name != NO_NAME;
+	bool is_running = is_at_work && look->event == 0;
+	int64 ns;
+
+	if (ledger->pid == 0 && (!is_at_work || crowded_rounds == 0 || open_ledgers == MAX_LEDGERS))
+		return (Weight){elapsed_ns / ONE_MICROSECOND};
+	account->idle_rounds = is_at_work ? 0 : account->idle_rounds + 1;
+	if (ledger->pid != 0 && (ledger->pid != pid || crowded_rounds == 0 || account->idle_rounds > LINGER_ROUNDS))
+	{
+		Weight last = Owe(account, elapsed_ns, ledger->running_ns);
+
+		CloseLedger(ledger);
+		open_ledgers--;
+		return last;
+	}
+
+	if (ledger->pid == 0)
+	{
+		open_ledgers++;
+		account->last_running = 0;
+	}
+	ns = WeighLook(ledger, pid, elapsed_ns, period, !is_running);
+	if (is_running)
+		account->last_running = GetSharedSums()->names[look->name].key;
+	return Owe(account, ns, ledger->missed_ns);
+}

@@ -1,0 +1,155 @@
+/*
+ * outline.c
+ *	  Writes outlines. Constants are replaced here, so that none ever reaches the history's shared memory.
+ */
+#include "postgres.h"
+
+#include "compat.h"
+
+#include "access/parallel.h"
+#include "mb/pg_wchar.h"
+#include "utils/backend_status.h"
+#include "utils/lsyscache.h"
+#include "utils/memutils.h"
+
+#include "profile/plans.h"
+#include "profile/scrub.h"
+#include "shmem.h"
+#include "trail/outline.h"
+#include "trail/shape.h"
+
+StaticAssertDecl(sizeof(Outline) + PLAN_ROW * sizeof(OutlineRow) + MAX_SHAPE_LABEL_BYTES + MAX_SHAPE_NODES +
+			MAX_KEPT_TEXT + 2 * MAXIMUM_ALIGNOF <=
+		MAX_OUTLINE_BYTES,
+	"the largest outline must fit");
+
+static StatementText
+CutCallee(const Callee *callee)
+{
+	StatementText text = CutStatement(callee->source, callee->location, callee->length);
+
+	text.length = Min(text.length, MAX_READ_TEXT);
+	return text;
+}
+
+uint64
+HashText(const char *text)
+{
+	return HashStatement((StatementText){text, (int) strlen(text)});
+}
+
+static pg_noinline uint64
+HashCalleesText(const Callee *callee)
+{
+	return callee->kind == OUTLINE_LEADERS ? HashText(callee->source) : HashStatement(CutCallee(callee));
+}
+
+uint64
+HashCallee(const Callee *callee)
+{
+	uint64 key = likely(callee->id != 0) ? (uint64) callee->id : HashCalleesText(callee);
+
+	key = MixKey(key, callee->kind << 1 | pgstat_track_activities);
+	return callee->plan ? MixKey(key, HashPlanShape(callee->plan)) : key;
+}
+
+char *
+KeepableText(StatementText text)
+{
+	char *kept = text.length > 0 ? ScrubText(text.start, Min(text.length, MAX_READ_TEXT)) : pstrdup(no_text_label.text);
+	int length = (int) strlen(kept);
+
+	if (length >= MAX_KEPT_TEXT)
+		strlcpy(kept + pg_mbcliplen(kept, length, MAX_KEPT_TEXT - ELLIPSIS_LENGTH - 1), ELLIPSIS, sizeof(ELLIPSIS));
+	return kept;
+}
+
+static const char *
+NameCallee(const Callee *callee)
+{
+	const char *name;
+
+	if (callee->kind == OUTLINE_LEADERS)
+		return "";
+	if (callee->kind == OUTLINE_STATEMENT)
+		return pgstat_track_activities ? KeepableText(CutCallee(callee)) : untracked_label.text;
+	name = get_func_name((Oid) callee->id);
+	return name ? name : pnstrdup(callee->source, NAMEDATALEN);
+}
+
+/* A worker gets its leader's source text, and nothing else that tells which of the leader's plans it runs. */
+static uint32
+TagCallee(const Callee *callee)
+{
+	bool is_parallel = callee->kind == OUTLINE_LEADERS || (callee->plan && callee->plan->parallelModeNeeded);
+
+	return is_parallel && callee->source && callee->source[0] != '\0' ? (uint32) HashText(callee->source) | 1 : 0;
+}
+
+static uint16
+AppendBytes(Outline *outline, const void *data, size_t size)
+{
+	uint16 offset = outline->size;
+
+	memcpy((char *) outline + offset, data, size);
+	outline->size += size;
+	return offset;
+}
+
+static void
+AppendShape(Outline *outline, const Shape *shape)
+{
+	uint16 labels;
+
+	outline->plan_id = shape->id;
+	AppendBytes(outline, shape->rows, shape->row_count * sizeof(OutlineRow));
+	labels = AppendBytes(outline, shape->labels.data, shape->labels.len);
+	for (int i = 0; i < shape->row_count; i++)
+		outline->rows[i].label += labels;
+	outline->node_rows = AppendBytes(outline, shape->node_rows, shape->node_count);
+	outline->node_count = shape->node_count;
+}
+
+static Outline *
+WriteOutline(const Callee *callee)
+{
+	const Shape *shape = callee->plan ? FindShape(callee->plan) : NULL;
+	const char *text = NameCallee(callee);
+	size_t shape_bytes = shape ? shape->row_count * sizeof(OutlineRow) + shape->labels.len + shape->node_count : 0;
+	Outline *outline = palloc(sizeof(Outline) + shape_bytes + strlen(text) + 2);
+
+	*outline = (Outline){
+		.size = offsetof(Outline, rows),
+		.kind = callee->kind,
+		.query_id = callee->kind == OUTLINE_STATEMENT ? callee->id : 0,
+		.database = MyDatabaseId,
+		.role = GetUserId(),
+		.leader = MyProc->lockGroupLeader ? NumberOfProcess(MyProc->lockGroupLeader) : -1,
+		.tag = TagCallee(callee),
+	};
+
+	/* A session whose text is kept out must neither get nor replace another's. */
+	outline->key = outline->query_id != 0 ? (uint64) outline->query_id + !pgstat_track_activities : HashText(text);
+	if (shape)
+		AppendShape(outline, shape);
+	outline->text = AppendBytes(outline, text, strlen(text) + 1);
+	AppendBytes(outline, "", 1);
+	return outline;
+}
+
+/* The context keeps its first block, so that the usual outline takes no call of malloc. */
+const Outline *
+MakeOutline(const Callee *callee)
+{
+	static MemoryContext scratch;
+	MemoryContext caller;
+	const Outline *outline;
+
+	if (scratch == NULL)
+		scratch = AllocSetContextCreate(TopMemoryContext, "pg_tsc_instr outline", 0, 32 * 1024, 1024 * 1024);
+	MemoryContextReset(scratch);
+	caller = MemoryContextSwitchTo(scratch);
+	outline = WriteOutline(callee);
+	MemoryContextSwitchTo(caller);
+	return outline;
+}

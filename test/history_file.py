@@ -1,0 +1,72 @@
+"""The history's file, format 1, as docs/internals.md describes it. For the tests and the benchmark."""
+
+import struct
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+NAME = "pg_stat/pgsql_tmp.pg_tsc_instr.history"
+NO_NAME = CALL_COUNT = 2**32 - 1
+NEVER = -(2**31)
+STATEMENT, NODE, OTHER, PLAN = 0, 2, 7, 8
+POSTGRES_EPOCH = 946684800
+
+
+def _crc_of_byte(crc: int) -> int:
+    for _ in range(8):
+        crc = crc >> 1 ^ (0x82F63B78 if crc & 1 else 0)
+    return crc
+
+
+_CRC_TABLE = [_crc_of_byte(byte) for byte in range(256)]
+
+
+def seal(block: bytes, version: int = 1) -> bytes:
+    """Puts the header before a block."""
+    crc = 0xFFFFFFFF
+    for byte in block:
+        crc = _CRC_TABLE[(crc ^ byte) & 0xFF] ^ crc >> 8
+    return struct.pack("8sII", b"TSCHIST", version, crc ^ 0xFFFFFFFF) + block
+
+
+def present_beat() -> int:
+    return int(time.time() - POSTGRES_EPOCH) // 10
+
+
+@dataclass
+class HistoryFile:
+    """A history that is made up, step by step."""
+
+    waits: list[str] = field(default_factory=lambda: ["running", "Other", "IO:DataFileRead"])
+    names: list[bytes] = field(default_factory=list)
+    steps: list[bytes] = field(default_factory=list)
+    cells: bytearray = field(default_factory=bytearray)
+    text: bytearray = field(default_factory=bytearray)
+
+    def __post_init__(self) -> None:
+        self.name("other", OTHER, role=0)
+        self.name("<insufficient privilege>", OTHER, role=0)
+
+    def name(self, label: str, kind: int, parent: int = NO_NAME, id: int = 0, role: int = 10) -> int:
+        number = len(self.names)
+        self.names.append(
+            struct.pack("QqIIIIIiiHH", number + 1, id, parent, len(self.text), 0, role, 0, NEVER, NEVER, kind, 0)
+        )
+        self.text += label.encode() + b"\0\0"
+        return number
+
+    def step(self, start: int, beats: int = 1) -> None:
+        self.steps.append(struct.pack("iHHIIq", start, beats, 0, len(self.cells) // 16, 10000, beats * 10**7))
+
+    def cell(self, name: int, value: int, wait: int = 0) -> None:
+        self.cells += struct.pack("IIq", name, wait, value)
+
+    def block(self) -> bytes:
+        counts = (len(self.cells) // 16, len(self.steps), len(self.names), len(self.waits), len(self.text))
+        waits = (struct.pack("128s", wait.encode()) for wait in self.waits)
+        census = struct.pack("qqq5Ii", 0, 0, 0, *counts, NEVER)
+        return b"".join([census, self.cells, *self.steps, *self.names, *waits, self.text])
+
+    def write(self, data: Path) -> None:
+        (data / NAME).write_bytes(seal(self.block()))
+        (data / NAME).chmod(0o644)

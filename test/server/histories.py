@@ -1,0 +1,169 @@
+"""Reading the history, and giving it work whose true time is known."""
+
+import os
+import signal
+import struct
+import time
+from contextlib import contextmanager
+
+import pytest
+
+from harness import Cluster, sandbox
+from plans import wait_until, worker_pid
+from profiles import select
+
+PRELOAD = "shared_preload_libraries = 'pg_stat_statements, pg_tsc_instr'"
+SETTINGS = [
+    PRELOAD,
+    "pg_tsc_instr.history_interval = 2ms",
+    "autovacuum = off",
+    "jit = off",
+    "max_parallel_workers_per_gather = 0",
+]
+
+# pg_sleep in a function that the planner may put anywhere.
+SCHEMA = """
+CREATE EXTENSION IF NOT EXISTS pg_tsc_instr;
+CREATE EXTENSION IF NOT EXISTS pg_stat_statements;
+CREATE OR REPLACE FUNCTION nap(seconds float8, anything anyelement) RETURNS bool PARALLEL SAFE
+    LANGUAGE internal AS 'pg_sleep';
+"""
+
+
+@contextmanager
+def history_server(name, *settings, schema="", fake=None):
+    with Cluster(name, [*SETTINGS, *settings], fake) as cluster:
+        with cluster.connect() as session:
+            session.run(SCHEMA + schema)
+            await_worker(session)
+        yield cluster
+
+
+def history_cluster(*settings, schema=""):
+    """Returns a fixture for a server with a history. A module that names it "cluster" has "connect" lead there."""
+
+    @pytest.fixture(scope="module")
+    def cluster(request):
+        with history_server(request.module.__name__, *settings, schema=schema) as running:
+            yield running
+
+    return cluster
+
+
+def reader_of(cluster):
+    """Opens a session that leaves no trace in the history, and empties that."""
+    session = cluster.connect(options="-c pg_tsc_instr.history=off")
+    await_worker(session)
+    session.run("SELECT pg_tsc_history_reset()")
+    return session
+
+
+def await_worker(session):
+    wait_until(lambda: not session.status()["history"].startswith("no:"))
+
+
+def restart_worker(session):
+    """It saves the history as it ends."""
+    old = worker_pid(session)
+    session.run("SELECT pg_terminate_backend(%s)", old)
+    wait_until(lambda: worker_pid(session) not in (None, old))
+    await_worker(session)
+
+
+def kill_server(cluster):
+    """Kills the postmaster and its children at once, and waits until they have gone."""
+    postmaster = int((cluster.data / "postmaster.pid").read_text().split()[0])
+    os.kill(postmaster, signal.SIGSTOP)
+    with open(f"/proc/{postmaster}/task/{postmaster}/children") as children:
+        pids = [*map(int, children.read().split()), postmaster]
+    for pid in pids:
+        os.kill(pid, signal.SIGKILL)
+    wait_until(lambda: not any(os.path.exists(f"/proc/{pid}/exe") for pid in pids))
+    for lock in (cluster.data / "postmaster.pid", *cluster.data.glob(".s.PGSQL.*.lock")):
+        lock.unlink()
+
+
+class Clock:
+    """Moves the time of day of the servers that are started with its "fake"."""
+
+    def __init__(self, name):
+        path = sandbox() / f"{name}.clock"
+        self.file = os.open(path, os.O_RDWR | os.O_CREAT, 0o644)
+        self.fake = {"TIME_OF_DAY": path}
+        self.offset = 0
+        self.move(0)
+
+    def move(self, seconds):
+        self.offset += seconds
+        os.pwrite(self.file, struct.pack("q", self.offset), 0)
+
+    def jump(self, reader, seconds):
+        """Moves, and waits for the step of the new time."""
+        self.move(seconds)
+        wait_until(lambda: reader.run("SELECT FROM pg_tsc_timeline(now(), now() + '1s') WHERE sessions >= 0"))
+
+
+def timed(session, sql):
+    """Runs a statement, and returns the milliseconds that the client waited."""
+    began = time.monotonic()
+    session.run(sql)
+    return 1000 * (time.monotonic() - began)
+
+
+def top(session, window=""):
+    return select(session, f"pg_tsc_top({window})")
+
+
+def statement(session, start, window=""):
+    """Returns the row of pg_tsc_top() that starts so, and is not only the parsing of such a statement."""
+    rows = [row for row in top(session, window) if row.query.startswith(start) and not is_only_parsing(row)]
+    assert len(rows) == 1, top(session, window)[:20]
+    return rows[0]
+
+
+def is_only_parsing(row):
+    return (row.queryid, row.calls, row.plans) == (None, None, 0) and row.chiefly.startswith("Parsing and locks")
+
+
+def is_named(label, start):
+    return label == start if start == "Plan" else label.startswith(start)
+
+
+class History:
+    """One reading of pg_tsc_history_nodes()."""
+
+    def __init__(self, session, window=""):
+        self.rows = select(session, f"pg_tsc_history_nodes({window})")
+        by_id = {row.id: row for row in self.rows}
+        for row in self.rows:
+            row.above = by_id.get(row.parent)
+            row.path = [*(row.above.path if row.above else []), "Plan" if row.kind == "plan" else row.label]
+            row.below_ms = 0
+        for row in self.rows:
+            if row.above:
+                row.above.below_ms += row.total_ms
+        assert all(abs(row.self_ms + row.below_ms - row.total_ms) < 0.01 for row in self.rows), self
+        self.total_ms = sum(row.self_ms for row in self.rows)
+
+    def __repr__(self):
+        lines = (f"{'  ' * len(r.path)}{r.label[:90]}: {r.self_ms} {r.calls} {r.waits}" for r in self.rows[:80])
+        return "\n" + "\n".join(lines)
+
+    def all(self, *path):
+        """Returns the rows whose own label and nearest ancestors' start so."""
+        return [
+            row for row in self.rows if len(row.path) >= len(path) and all(map(is_named, row.path[-len(path) :], path))
+        ]
+
+    def one(self, *path):
+        rows = self.all(*path)
+        assert len(rows) == 1, self
+        return rows[0]
+
+    def waited(self, wait):
+        return sum(ms for row in self.rows for name, ms in (row.waits or {}).items() if name.startswith(wait))
+
+    def assert_slept(self, ms, *path):
+        """That row has about so long in pg_sleep, which is nearly all that there is."""
+        slept = sum((row.waits or {}).get("Timeout:PgSleep", 0) for row in self.all(*path))
+        assert slept >= 0.6 * ms and slept >= 0.9 * self.waited("Timeout:PgSleep"), self

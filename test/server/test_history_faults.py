@@ -1,0 +1,255 @@
+"""The history survives, and no backend notices its troubles."""
+
+import os
+import random
+import signal
+import threading
+
+import psycopg2
+import pytest
+
+from harness import Cluster
+from histories import SETTINGS, Clock, History, await_worker, history_server, kill_server, reader_of, restart_worker
+from histories import statement, timed, top
+from history_file import CALL_COUNT, NAME, NODE, PLAN, STATEMENT, HistoryFile, present_beat, seal
+from plans import wait_until, worker_pid
+from profiles import running, select
+
+FUNCTIONS = ["top()", "history(1)", "timeline()", "history_nodes()", "history_stacks()", "history_info()"]
+QUIET = "pg_tsc_instr.history = off"
+
+
+def fill(server, name="kept"):
+    with server.connect(options="-c pg_tsc_instr.history=on") as db:
+        db.run(f"SELECT pg_sleep(0.2) AS {name}, {', '.join('0' * len(name))}")
+
+
+def everything(server):
+    with server.connect() as session:
+        await_worker(session)
+        return session.run("SELECT label, self_ms, calls, waits, first_seen FROM pg_tsc_history_nodes()")
+
+
+def restarted(server, *settings):
+    return Cluster(server.name, [*SETTINGS, QUIET, *settings])
+
+
+def made_up(statements=3, steps=3):
+    history = HistoryFile()
+    rows = []
+    for i in range(statements):
+        plan = history.name("Plan 7", PLAN, history.name(f"SELECT {i}", STATEMENT, id=i + 1), id=7, role=0)
+        rows.append((plan, history.name("Seq Scan on t", NODE, plan, role=0)))
+    for step in range(steps):
+        history.step(present_beat() - steps + step)
+        for i, (plan, node) in enumerate(rows):
+            history.cell(node, 1000 * (i + 1), wait=2 * (i % 2))
+            history.cell(plan - 1, 5, CALL_COUNT)
+    return history
+
+
+@pytest.fixture
+def stopped(request):
+    """A server that has run, and whose history has one statement."""
+    with history_server(request.node.originalname[:40], QUIET) as server:
+        reader_of(server).connection.close()
+        fill(server)
+        server.before = everything(server)
+    return server
+
+
+def test_a_restart_loses_nothing(stopped):
+    assert any(label.startswith("SELECT pg_sleep") and calls == 1 for label, _, calls, _, _ in stopped.before)
+    with restarted(stopped) as server:
+        assert everything(server) == stopped.before
+        fill(server)
+        with server.connect() as session:
+            assert statement(session, "SELECT pg_sleep").calls == 2
+
+
+def test_a_kill_during_a_save_leaves_the_last_file(stopped):
+    new = stopped.data / f"{NAME}.new"
+    made_up(300, 100).write(stopped.data)
+    os.mkfifo(new)
+    new.chmod(0o666)
+    server = restarted(stopped)
+    before = everything(server)
+    with server.connect() as session:
+        session.run("SELECT pg_terminate_backend(%s)", worker_pid(session))
+    with open(new, "rb") as pipe:
+        part = pipe.read(100000)
+        kill_server(server)
+    new.unlink()
+    new.write_bytes(part)
+    new.chmod(0o666)
+    with restarted(stopped) as server:
+        assert everything(server) == before and len(before) == 900
+    with restarted(stopped) as server:
+        assert everything(server) == before and not new.exists()
+
+
+def test_a_backends_crash_goes_back_to_the_last_save(stopped):
+    with restarted(stopped) as server:
+        with server.connect() as victim:
+            os.kill(victim.pid, signal.SIGKILL)
+        wait_until(lambda: server.log().count("ready to accept") >= 3)
+        assert everything(server) == stopped.before
+
+
+def test_a_reset_is_saved_at_once(stopped):
+    server = restarted(stopped)
+    reader_of(server).connection.close()
+    wait_until(lambda: b"pg_sleep" not in (server.data / NAME).read_bytes())
+    kill_server(server)
+    with restarted(stopped) as server:
+        assert everything(server) == []
+
+
+@pytest.mark.parametrize(
+    "damage, detail",
+    [
+        (lambda data: b"", "does not begin"),
+        (lambda data: data[:-1], "wrong length"),
+        (lambda data: data.replace(b"pg_sleep", b"pg_slurp"), "wrong checksum"),
+        (lambda data: seal(data[16:], version=2), "has format 2"),
+    ],
+)
+def test_a_damaged_file_is_set_aside(stopped, damage, detail):
+    damaged = damage((stopped.data / NAME).read_bytes())
+    (stopped.data / NAME).write_bytes(damaged)
+    logged = len(stopped.log())
+    with restarted(stopped) as server:
+        assert everything(server) == []
+        assert "setting aside the history" in server.log()[logged:] and detail in server.log()[logged:]
+        assert (server.data / f"{NAME}.damaged").read_bytes() == damaged
+
+
+def test_random_damage_under_a_right_checksum(stopped):
+    first_seed, count = int(os.environ.get("FIRST_SEED", 0)), int(os.environ.get("SEEDS", 40))
+    for seed in range(first_seed, first_seed + count):
+        rng = random.Random(seed)
+        block = bytearray(made_up(statements=rng.choice([3, 900])).block())
+        for _ in range(rng.randint(1, 3)):
+            at = rng.randrange(len(block) // 4) * 4
+            block[at : at + 4] = rng.choice(
+                [rng.randbytes(4), b"\xff" * 4, bytes(4), bytes([rng.randrange(9), 0, 0, 0])]
+            )
+        (stopped.data / NAME).write_bytes(seal(bytes(block)))
+        with restarted(stopped, "pg_tsc_instr.history_memory = 1MB") as server, server.connect() as session:
+            await_worker(session)
+            for function in FUNCTIONS:
+                session.run(f"SELECT * FROM pg_tsc_{function}")
+    assert "terminated by signal" not in stopped.log() and "ERROR" not in stopped.log()
+    assert 0 < stopped.log().count("setting aside") < count or count < 40
+
+
+def test_format_1_opens_whole_and_with_less_memory_loses_no_time(stopped):
+    made_up(2000, 50).write(stopped.data)
+    true_seconds = 50 * sum(range(1, 2001)) / 1000
+    with restarted(stopped) as server, server.connect() as session:
+        await_worker(session)
+        rows = top(session)
+        assert len(rows) == 2000 and sum(row.seconds for row in rows) == pytest.approx(true_seconds)
+        assert vars(rows[0]) | {"percent": 0} == {
+            **dict(queryid=2000, percent=0, seconds=100, calls=250, ms_per_call=400, plans=1),
+            **dict(chiefly="Seq Scan on t: IO:DataFileRead 100%", query="SELECT 1999"),
+        }
+        waited = History(session).waited("")
+    with restarted(stopped, "pg_tsc_instr.history_memory = 1MB") as server, server.connect() as session:
+        await_worker(session)
+        rows = top(session)
+        assert len(rows) < 1000 and sum(row.seconds for row in rows) == pytest.approx(true_seconds)
+        assert History(session).waited("") == pytest.approx(waited)
+        assert (statement(session, "SELECT 1999").seconds, statement(session, "SELECT 1999").calls) == (100, 250)
+
+
+def test_a_full_disk_only_logs(stopped):
+    with restarted(stopped) as server, server.connect() as session:
+        await_worker(session)
+        saved = (server.data / NAME).read_bytes()
+        fill(server, "unsaved")
+        (server.data / f"{NAME}.new").symlink_to("/dev/full")
+        restart_worker(session)
+        assert "could not save the history" in server.log() and "No space left" in server.log()
+        assert (server.data / NAME).read_bytes() == saved and statement(session, "SELECT pg_sleep($1) AS unsaved")
+    assert b"unsaved" in (server.data / NAME).read_bytes()
+
+
+def test_without_its_worker_it_warns_and_loses_only_samples():
+    with history_server("no_worker") as server, reader_of(server) as reader, server.connect() as db:
+        db.run("SELECT pg_sleep(0.2)")
+        seconds = statement(reader, "SELECT pg_sleep").seconds
+        reader.run("SELECT pg_terminate_backend(%s)", worker_pid(reader))
+        wait_until(lambda: top(reader) and any("is not running" in notice for notice in reader.notices))
+        for _ in range(50):
+            db.run("SELECT pg_sleep(0.0)")
+        await_worker(reader)
+        db.run("SELECT pg_sleep(0.2)")
+        row = statement(reader, "SELECT pg_sleep")
+        assert row.calls == 52 and row.seconds > seconds + 0.1
+
+
+def test_counts_that_were_overwritten_unread_are_null():
+    with history_server("overwritten") as server, reader_of(server) as reader:
+        with server.connect(options="-c compute_query_id=off") as db:
+            db.run("SELECT pg_sleep(0.1)")
+            assert statement(reader, "SELECT pg_sleep").calls == 1
+            worker = worker_pid(reader)
+            os.kill(worker, signal.SIGSTOP)
+            try:
+                db.run("SELECT pg_sleep(0);" + ";".join(f"SELECT 1 AS n{i}" for i in range(2000)))
+            finally:
+                os.kill(worker, signal.SIGCONT)
+        assert statement(reader, "SELECT pg_sleep").calls is None
+
+
+def test_readers_that_are_cancelled_or_stopped_hold_nobody_up():
+    with history_server("readers", "pg_tsc_instr.history_memory = 1MB") as server, reader_of(server) as reader:
+        churn = "DO $$ BEGIN FOR i IN 1..1e8 LOOP EXECUTE 'SELECT 1 AS n' || i; END LOOP; END $$"
+        rereading = "DO $$ BEGIN LOOP PERFORM FROM pg_tsc_history_nodes(), pg_tsc_history_info(); END LOOP; END $$"
+        with server.connect(options="-c compute_query_id=off") as db, running(db, churn), server.connect() as slow:
+            for delay in range(10):
+                threading.Timer(0.02 * (delay + 1), slow.connection.cancel).start()
+                with pytest.raises(psycopg2.errors.QueryCanceled):
+                    slow.run(rereading)
+            with running(slow, rereading):
+                os.kill(slow.pid, signal.SIGSTOP)
+                try:
+                    folds = reader.value("SELECT dealloc FROM pg_tsc_history_info()")
+                    totals = []
+                    while reader.value("SELECT dealloc FROM pg_tsc_history_info()") < folds + 20:
+                        totals.append(round(History(reader).total_ms))
+                finally:
+                    os.kill(slow.pid, signal.SIGCONT)
+        assert totals == sorted(totals)
+
+
+@pytest.mark.parametrize("seconds", [-86400 * 400, -45, 86400 * 400])
+def test_a_step_of_the_clock_neither_adds_time_nor_loses_any(seconds):
+    clock = Clock("stepped")
+    with history_server("stepped", fake=clock.fake) as server, reader_of(server) as reader, server.connect() as db:
+        work = "SELECT count(*) FROM generate_series(1, 3000) a, generate_series(1, 3000) b"
+        threading.Timer(0.1, clock.move, [seconds]).start()
+        ms = timed(db, work) + timed(db, work)
+        row = statement(reader, "SELECT count")
+        assert row.calls == 2 and 1000 * row.seconds == pytest.approx(ms, rel=0.2)
+        assert max(period.sessions or 0 for period in select(reader, "pg_tsc_timeline()")) <= 1.01
+        assert statement(reader, "SELECT count", "now() - interval '20s', now()").seconds > row.seconds / 4
+
+
+@pytest.mark.parametrize(
+    "setting, remedy",
+    [
+        ("shared_preload_libraries = ''", "Add pg_tsc_instr to shared_preload_libraries"),
+        ("pg_tsc_instr.history_memory = 0", "history_memory above 0"),
+    ],
+)
+def test_without_a_history_the_functions_say_what_to_set(setting, remedy):
+    with Cluster("no_history", ["shared_preload_libraries = pg_tsc_instr", setting]) as server:
+        with server.connect() as session:
+            session.run("CREATE EXTENSION IF NOT EXISTS pg_tsc_instr")
+            for function in [*FUNCTIONS, "history_reset()"]:
+                with pytest.raises(psycopg2.errors.ObjectNotInPrerequisiteState, match=remedy):
+                    session.run(f"SELECT * FROM pg_tsc_{function}")
+            assert session.status()["history"].startswith("no: ")
+            assert session.value("SELECT query_id FROM pg_stat_activity WHERE pid = pg_backend_pid()") is None
