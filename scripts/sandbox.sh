@@ -50,9 +50,9 @@ remove_sandbox() {
 	rm -rf "$SANDBOX"
 }
 
-# Builds and installs the extension in a sandbox that lasts until this shell exits.
+# Makes a sandbox that lasts until this shell exits.
 # Clients then connect to the cluster "main", once it is started, and to nothing else.
-create_sandbox() {
+create_empty_sandbox() {
 	local name
 	for name in $(compgen -e PG); do
 		[[ $name =~ ^(PG_|PGXS_CC$|PGTAP_DIR$) ]] || unset "$name"
@@ -74,7 +74,11 @@ create_sandbox() {
 		mirror_installation
 	fi
 	PATH=$(sandbox_dir bindir):$PATH
+}
 
+# Likewise, with the extension built and installed.
+create_sandbox() {
+	create_empty_sandbox
 	say "Building for $("$PG_CONFIG" --version)."
 	copy_project "$SANDBOX/build"
 	pgxs_make -C "$SANDBOX/build" install DESTDIR="$SANDBOX/root"

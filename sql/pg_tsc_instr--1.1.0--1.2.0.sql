@@ -81,3 +81,36 @@ LANGUAGE C VOLATILE PARALLEL RESTRICTED;
 COMMENT ON FUNCTION pg_tsc_history_reset() IS
 'forgets the whole history, and returns the time';
 REVOKE ALL ON FUNCTION pg_tsc_history_reset() FROM public;
+
+CREATE FUNCTION pg_tsc_history_counters()
+RETURNS TABLE (wait_type text, queryid bigint, seconds float8, inherited_seconds float8)
+AS 'MODULE_PATHNAME', 'pg_tsc_history_counters_needs_1_2_reconnect_or_restart'
+LANGUAGE C VOLATILE PARALLEL RESTRICTED;
+COMMENT ON FUNCTION pg_tsc_history_counters() IS
+'the server''s time by type of wait and by statement, as totals that fall only at a reset or a restart';
+REVOKE ALL ON FUNCTION pg_tsc_history_counters() FROM public;
+GRANT EXECUTE ON FUNCTION pg_tsc_history_counters() TO pg_read_all_stats;
+
+CREATE FUNCTION pg_tsc_report(since timestamptz DEFAULT NULL, until timestamptz DEFAULT NULL)
+RETURNS text
+AS 'MODULE_PATHNAME', 'pg_tsc_report_needs_1_2_reconnect_or_restart'
+LANGUAGE C VOLATILE PARALLEL RESTRICTED;
+COMMENT ON FUNCTION pg_tsc_report(timestamptz, timestamptz) IS
+'one page of HTML that shows where the server''s time went in a window';
+
+CREATE FUNCTION pg_tsc_flamegraph_add(internal, text)
+RETURNS internal
+AS 'MODULE_PATHNAME', 'pg_tsc_flamegraph_add_needs_1_2_reconnect_or_restart'
+LANGUAGE C IMMUTABLE PARALLEL SAFE;
+COMMENT ON FUNCTION pg_tsc_flamegraph_add(internal, text) IS 'part of pg_tsc_flamegraph';
+
+CREATE FUNCTION pg_tsc_flamegraph_draw(internal)
+RETURNS text
+AS 'MODULE_PATHNAME', 'pg_tsc_flamegraph_draw_needs_1_2_reconnect_or_restart'
+LANGUAGE C IMMUTABLE PARALLEL SAFE;
+COMMENT ON FUNCTION pg_tsc_flamegraph_draw(internal) IS 'part of pg_tsc_flamegraph';
+
+CREATE AGGREGATE pg_tsc_flamegraph(stack text) (
+    SFUNC = pg_tsc_flamegraph_add, STYPE = internal, FINALFUNC = pg_tsc_flamegraph_draw, PARALLEL = SAFE
+);
+COMMENT ON AGGREGATE pg_tsc_flamegraph(text) IS 'a flame graph in SVG, from folded stacks in microseconds';

@@ -8,7 +8,7 @@ from pathlib import Path
 NAME = "pg_stat/pgsql_tmp.pg_tsc_instr.history"
 NO_NAME = CALL_COUNT = 2**32 - 1
 NEVER = -(2**31)
-STATEMENT, NODE, OTHER, PLAN = 0, 2, 7, 8
+STATEMENT, NODE, LINE, OTHER, PLAN = 0, 2, 6, 7, 8
 POSTGRES_EPOCH = 946684800
 
 

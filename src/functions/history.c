@@ -1,6 +1,6 @@
 /*
  * history.c
- *	  pg_tsc_history_info and pg_tsc_history_reset, and the checks before any reading.
+ *	  The functions about the history as a whole, and the checks before any reading.
  */
 #include "postgres.h"
 
@@ -19,6 +19,7 @@
 #define WORKER_IS_ABSENT "the sampler's background worker is not running"
 
 SQL_FUNCTION(pg_tsc_history_info_needs_1_2_reconnect_or_restart);
+SQL_FUNCTION(pg_tsc_history_counters_needs_1_2_reconnect_or_restart);
 SQL_FUNCTION(pg_tsc_history_reset_needs_1_2_reconnect_or_restart);
 
 static void
@@ -73,7 +74,8 @@ const char *
 DescribeHistory(void)
 {
 	if (GetStore() == NULL)
-		return SharedElementCount() == 0 ? "no: it is not in shared_preload_libraries" : "no: " HISTORY_MEMORY_SETTING " is 0";
+		return SharedElementCount() == 0 ? "no: it is not in shared_preload_libraries"
+										 : "no: " HISTORY_MEMORY_SETTING " is 0";
 	if (LOAD(GetStore()->latch) == NULL)
 		return "no: " WORKER_IS_ABSENT;
 	return history_is_on ? "yes" : "not of this session: pg_tsc_instr.history is off";
@@ -96,7 +98,8 @@ ReadCensus(Census *census)
 		for (uint32 i = 0; i < census->used.steps; i++)
 			oldest = Min(oldest, TimeOfBeat(sums->steps[i].start));
 	} while (!ReadingWasGood(generation));
-	return oldest < census->reset_at && oldest + TimeOfBeat(BEATS_PER_HOUR) > census->reset_at ? census->reset_at : oldest;
+	return oldest < census->reset_at && oldest + TimeOfBeat(BEATS_PER_HOUR) > census->reset_at ? census->reset_at
+																							   : oldest;
 }
 
 Datum
@@ -118,6 +121,35 @@ pg_tsc_history_info_needs_1_2_reconnect_or_restart(PG_FUNCTION_ARGS)
 	AddNumeric(&rows, Milliseconds(LOAD(GetStore()->late_us)), 1);
 	AddNumeric(&rows, Milliseconds(LOAD(GetStore()->most_late_us)), 1);
 	EndRow(&rows);
+	return (Datum) 0;
+}
+
+static void
+AddCounter(Rows *rows, const char *type, Meter meter)
+{
+	AddText(rows, type);
+	AddValueIf(rows, type == NULL, Int64GetDatum(meter.query_id));
+	AddValue(rows, Float8GetDatum((double) meter.us / USECS_PER_SEC));
+	AddValue(rows, Float8GetDatum((double) meter.inherited_us / USECS_PER_SEC));
+	EndRow(rows);
+}
+
+Datum
+pg_tsc_history_counters_needs_1_2_reconnect_or_restart(PG_FUNCTION_ARGS)
+{
+	Rows rows = BeginRows(fcinfo);
+	Meter copy[METERS_PER_SET];
+
+	BeginReadingHistory();
+	for (WaitType type = 0; type < WAIT_TYPES; type++)
+		AddCounter(&rows, wait_type_names[type], (Meter){.us = LOAD(GetStore()->meters.by_type[type])});
+	for (int set = 0; set < METER_SETS; set++)
+	{
+		ReadMeters(GetStore()->meters.by_statement[set], copy);
+		for (int i = 0; i < METERS_PER_SET; i++)
+			if (copy[i].query_id != 0)
+				AddCounter(&rows, NULL, copy[i]);
+	}
 	return (Datum) 0;
 }
 

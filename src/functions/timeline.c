@@ -52,38 +52,16 @@ CheckRowCount(TimestampTz since, TimestampTz until, int64 beats)
 			errhint("Give a longer step or a shorter window, or NULL for a step that fits a screen."));
 }
 
-static int64
-ChooseStep(const Window *window, TimestampTz since, TimestampTz until)
-{
-	static const int steps[] = {1, 3, 6, 12, 30, 60, 180, 360, 720, 2160, 4320, 8640};
-	int64 beats = (Min(TimeOfBeat(window->last), until) - Max(TimeOfBeat(window->first), since)) / BEAT_US;
-	int64 least = (beats + SCREEN_ROWS - 1) / SCREEN_ROWS;
-	int64 day = steps[lengthof(steps) - 1];
-
-	for (uint32 i = 0; i < window->sums.census->used.steps; i++)
-		least = Max(least, window->sums.steps[i].beats);
-	for (int i = 0; i < (int) lengthof(steps); i++)
-		if (steps[i] >= least)
-			return steps[i];
-	return -FloorToMultiple(-least, day);
-}
-
-static double
-CountSessions(const Period *period)
-{
-	return period->watched > 0 ? (period->running + period->waiting) / period->watched : 0;
-}
-
 static const char *
 DescribePeriod(const Window *window, const Period *period)
 {
 	StringInfoData text;
 
-	if (period->running + period->waiting == 0)
+	if (period->busy == 0)
 		return NULL;
 	initStringInfo(&text);
 	appendStringInfo(&text, "%s %.0f%%" NOTE_SEPARATOR, window->sums.waits[period->chief_wait].text,
-		100 * period->chief_waits_time / (period->running + period->waiting));
+		100 * period->chief_waits_time / period->busy);
 	AppendLabel(&text, ImportLabel(window, period->chief_top), ROW_STATEMENT, Max(CHIEF_COLUMNS - text.len, 8),
 		MAX_MULTIBYTE_CHAR_LEN * CHIEF_COLUMNS);
 	return text.data;
@@ -94,10 +72,10 @@ static const char *
 DrawBar(const Period *period, double most_sessions)
 {
 	double scale = BAR_COLUMNS / most_sessions / period->watched;
-	int length = (int) rint((period->running + period->waiting) * scale);
+	int length = (int) rint(period->busy * scale);
 	char *bar = memset(palloc0(length + 1), '-', length);
 
-	return memset(bar, '#', (int) rint(period->running * scale));
+	return memset(bar, '#', (int) rint(period->by_type[TYPE_RUNNING] * scale));
 }
 
 static void
@@ -106,16 +84,16 @@ AddPeriods(Rows *rows, const Window *window, const Timeline *timeline)
 	double most_sessions = 1;
 
 	for (int32 i = 0; i < timeline->count; i++)
-		most_sessions = Max(most_sessions, CountSessions(&timeline->periods[i]));
+		most_sessions = Max(most_sessions, CountSessions(&timeline->periods[i], timeline->periods[i].busy));
 	for (const Period *period = timeline->periods; period < timeline->periods + timeline->count; period++)
 	{
 		BeginRow(rows);
 		AddValue(rows, TimestampTzGetDatum(period->start));
 		if (period->watched > 0)
 		{
-			AddNumeric(rows, CountSessions(period), 2);
-			AddNumeric(rows, period->running / period->watched, 2);
-			AddNumeric(rows, period->waiting / period->watched, 2);
+			AddNumeric(rows, CountSessions(period, period->busy), 2);
+			AddNumeric(rows, CountSessions(period, period->by_type[TYPE_RUNNING]), 2);
+			AddNumeric(rows, CountSessions(period, Max(period->busy - period->by_type[TYPE_RUNNING], 0)), 2);
 			AddText(rows, DescribePeriod(window, period));
 			AddText(rows, DrawBar(period, most_sessions));
 		}
@@ -141,7 +119,7 @@ pg_tsc_timeline_needs_1_2_reconnect_or_restart(PG_FUNCTION_ARGS)
 	window = ReadWindowOfArguments(fcinfo, 0);
 	if (window->first >= window->last)
 		return (Datum) 0;
-	beats = beats > 0 ? beats : ChooseStep(window, since, until);
+	beats = beats > 0 ? beats : ChoosePeriod(window, since, until, SCREEN_ROWS);
 	CheckRowCount(Max(TimeOfBeat(window->first), since), Min(TimeOfBeat(window->last), until), beats);
 
 	timeline = CutTimeline(window, beats, since, until);

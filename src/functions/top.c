@@ -6,85 +6,30 @@
 
 #include "compat.h"
 
-#include "mb/pg_wchar.h"
-
 #include "functions/history.h"
 #include "functions/rows.h"
+#include "history/chiefs.h"
 #include "history/tree.h"
-#include "report/text.h"
 
 #define CHIEF_COLUMNS 40
 
 SQL_FUNCTION(pg_tsc_top_needs_1_2_reconnect_or_restart);
 
-/* What is gathered for a top name from those below it. */
-typedef struct Findings
+/* Returns the number of each name's own plans. */
+static uint32 *
+CountPlans(const Window *window)
 {
-	uint32 chief;
-	uint32 plans;
-} Findings;
+	const NameEntry *names = window->sums.names;
+	uint32 *plans = palloc0(window->sums.census->used.names * sizeof(uint32));
 
-static Findings *
-GatherFindings(const Window *window)
-{
-	uint32 count = window->sums.census->used.names;
-	Findings *findings = palloc(count * sizeof(Findings));
-
-	for (uint32 name = 0; name < count; name++)
-	{
-		const Total *total = &window->totals[name];
-		Findings *top = &findings[total->top];
-
-		findings[name] = (Findings){name, 0};
-		if (total->self_us > window->totals[top->chief].self_us)
-			top->chief = name;
-		top->plans += window->sums.names[name].kind == ROW_PLAN && window->sums.names[name].parent == total->top &&
-			IsInWindow(window, name);
-	}
-	return findings;
-}
-
-/* Returns NULL if the row ran for longer than it had any one wait. */
-static const WaitTotal *
-FindChiefWait(const Window *window, uint32 name)
-{
-	const WaitTotal *chief = NULL;
-	int64 running_us = window->totals[name].self_us;
-
-	for (uint32 at = window->totals[name].waits; at != NO_WAITS; at = window->waits[at].next)
-	{
-		running_us -= window->waits[at].us;
-		if (chief == NULL || window->waits[at].us > chief->us)
-			chief = &window->waits[at];
-	}
-	return chief && chief->us > running_us ? chief : NULL;
-}
-
-static const char *
-DescribeChief(const Window *window, uint32 top, uint32 chief)
-{
-	const NameEntry *name = &window->sums.names[chief];
-	const WaitTotal *wait =
-		IsHiddenName(window, chief) && name->kind != ROW_OTHER ? NULL : FindChiefWait(window, chief);
-	StringInfoData text;
-
-	if (window->totals[top].total_us == 0 || top == HIDDEN_NAME)
-		return NULL;
-	initStringInfo(&text);
-	if (chief == top)
-		appendStringInfoString(&text, wait ? "" : "running");
-	else
-		AppendLabel(
-			&text, ImportLabel(window, chief), name->kind, CHIEF_COLUMNS, MAX_MULTIBYTE_CHAR_LEN * CHIEF_COLUMNS);
-	if (wait)
-		appendStringInfo(&text, "%s%s", chief == top ? "" : ": ", window->sums.waits[wait->wait].text);
-	appendStringInfo(&text, " %.0f%%",
-		100.0 * (double) (wait ? wait->us : window->totals[chief].self_us) / (double) window->totals[top].total_us);
-	return text.data;
+	for (uint32 name = 0; name < window->sums.census->used.names; name++)
+		if (names[name].kind == ROW_PLAN && names[name].parent != NO_NAME && IsInWindow(window, name))
+			plans[names[name].parent]++;
+	return plans;
 }
 
 static void
-AddStatement(Rows *rows, const Window *window, uint32 top, Findings findings)
+AddStatement(Rows *rows, const Window *window, uint32 top, uint32 chief, uint32 plans)
 {
 	int64 us = window->totals[top].total_us;
 	int64 calls = CountCalls(window, top);
@@ -98,8 +43,8 @@ AddStatement(Rows *rows, const Window *window, uint32 top, Findings findings)
 		AddNulls(rows, 1);
 	else
 		AddNumeric(rows, Milliseconds(us) / (double) calls, 3);
-	AddValueIf(rows, top >= FIXED_NAMES, Int64GetDatum(findings.plans));
-	AddText(rows, DescribeChief(window, top, findings.chief));
+	AddValueIf(rows, top >= FIXED_NAMES, Int64GetDatum(plans));
+	AddText(rows, DescribeChief(window, top, chief, CHIEF_COLUMNS));
 	AddText(rows, ImportLabel(window, top));
 	EndRow(rows);
 }
@@ -108,12 +53,13 @@ Datum
 pg_tsc_top_needs_1_2_reconnect_or_restart(PG_FUNCTION_ARGS)
 {
 	const Window *window = ReadWindowOfArguments(fcinfo, 0);
-	const Findings *findings = GatherFindings(window);
+	const uint32 *chiefs = FindChiefs(window);
+	const uint32 *plans = CountPlans(window);
 	uint32 *tops = palloc(window->sums.census->used.names * sizeof(uint32));
 	uint32 count = ListTops(window, tops);
 	Rows rows = BeginRows(fcinfo);
 
 	for (uint32 i = 0; i < count; i++)
-		AddStatement(&rows, window, tops[i], findings[tops[i]]);
+		AddStatement(&rows, window, tops[i], chiefs[tops[i]], plans[tops[i]]);
 	return (Datum) 0;
 }

@@ -89,6 +89,15 @@ BeginStepIfDue(bool takes_counts)
 	AppendStep(GetSharedSums(), (Step){.start = beat, .beats = 1});
 }
 
+static void
+AddWeight(uint32 name, uint32 wait, int64 us)
+{
+	Sums *sums = GetSharedSums();
+
+	AddCell(sums, (Cell){name, wait, us});
+	AddToMeters(&GetStore()->meters, FindWaitType(sums->waits[wait].text), sums->names[FindTop(sums, name)].id, us);
+}
+
 /* Returns whether it was at work. */
 static bool
 VisitBackend(int number, bool is_on, int64 elapsed_ns)
@@ -103,10 +112,10 @@ VisitBackend(int number, bool is_on, int64 elapsed_ns)
 		look = LookAtBackend(number, is_on);
 	weight = WeighBackend(number, pid, &look, elapsed_ns);
 	if (weight.owed_us > 0)
-		AddCell(sums, (Cell){weight.owed_to, RUNNING, weight.owed_us});
+		AddWeight(weight.owed_to, RUNNING, weight.owed_us);
 	if (look.name != NO_NAME)
 	{
-		AddCell(sums, (Cell){look.name, FindWait(look.event), weight.us});
+		AddWeight(look.name, FindWait(look.event), weight.us);
 		STORE(sums->census->samples, sums->census->samples + 1);
 	}
 	AddLiveSample(number, &look, weight.us);
@@ -180,6 +189,7 @@ AnswerRequests(void)
 	{
 		BeginRewriting();
 		ClearSums(GetSharedSums(), reset_at);
+		memset(&store->meters, 0, sizeof(Meters));
 		EndRewriting();
 		BeginStepIfDue(false);
 		memset(known_events, 0, sizeof(known_events));

@@ -18,11 +18,7 @@
 static uint64
 FindTopKey(uint32 name)
 {
-	const NameEntry *names = GetSharedSums()->names;
-
-	while (names[name].parent != NO_NAME)
-		name = names[name].parent;
-	return names[name].key;
+	return GetSharedSums()->names[FindTop(GetSharedSums(), name)].key;
 }
 
 /* Without room, the least sample makes way. */

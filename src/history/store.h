@@ -10,6 +10,7 @@
 
 #include "storage/latch.h"
 
+#include "history/meters.h"
 #include "history/sums.h"
 
 #define HISTORY_MEMORY_SETTING "pg_tsc_instr.history_memory"
@@ -22,6 +23,7 @@ typedef struct Store
 	int64 period_us;
 	int64 late_us;
 	int64 most_late_us;
+	Meters meters;
 
 	/* Readers ask for the latest counts by adding to the first, and for a reset by setting the last. */
 	uint32 requests;

@@ -145,6 +145,14 @@ RemarkOfName(const Sums *sums, uint32 name)
 }
 
 static inline uint32
+FindTop(const Sums *sums, uint32 name)
+{
+	while (sums->names[name].parent != NO_NAME)
+		name = sums->names[name].parent;
+	return name;
+}
+
+static inline uint32
 EndOfStep(const Sums *sums, uint32 step)
 {
 	return step + 1 < sums->census->used.steps ? sums->steps[step + 1].first_cell : sums->census->used.cells;

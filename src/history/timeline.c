@@ -21,6 +21,7 @@ typedef struct Cutter
 	uint32 *steps; /* by their starts */
 	TopTime *tops; /* by name */
 	double *waits;
+	WaitType *types; /* by wait */
 } Cutter;
 
 static int
@@ -38,21 +39,25 @@ AddStepToPeriod(const Cutter *cutter, Period *period, int32 number, uint32 step,
 	const Sums *sums = &cutter->window->sums;
 
 	period->watched += share * (double) sums->steps[step].watched_us;
-	for (const Cell *cell = sums->cells + sums->steps[step].first_cell; cell < sums->cells + EndOfStep(sums, step); cell++)
+	for (const Cell *cell = sums->cells + sums->steps[step].first_cell; cell < sums->cells + EndOfStep(sums, step);
+		 cell++)
 	{
-		uint32 name = cutter->window->totals[cell->name].top;
+		const Total *total = &cutter->window->totals[cell->name];
+		uint32 name = total->top;
+		uint32 wait = cell->wait != RUNNING && HidesWaits(cutter->window, total->shown_as) ? OTHER_WAIT : cell->wait;
 		TopTime *top = &cutter->tops[name];
 		const TopTime *chief = &cutter->tops[period->chief_top];
 		double us = share * (double) cell->value;
 
 		if (cell->wait == CALL_COUNT)
 			continue;
-		*(cell->wait == RUNNING ? &period->running : &period->waiting) += us;
-		cutter->waits[cell->wait] += us;
-		if (cutter->waits[cell->wait] > period->chief_waits_time)
+		period->busy += us;
+		period->by_type[cutter->types[wait]] += us;
+		cutter->waits[wait] += us;
+		if (cutter->waits[wait] > period->chief_waits_time)
 		{
-			period->chief_wait = cell->wait;
-			period->chief_waits_time = cutter->waits[cell->wait];
+			period->chief_wait = wait;
+			period->chief_waits_time = cutter->waits[wait];
 		}
 		*top = (TopTime){number, (top->period == number ? top->us : 0) + us};
 		if (chief->period != number || top->us > chief->us)
@@ -83,12 +88,28 @@ FillPeriod(const Cutter *cutter, Timeline *timeline, int64 start, int64 beats, u
 	return first;
 }
 
+int64
+ChoosePeriod(const Window *window, TimestampTz since, TimestampTz until, int most)
+{
+	static const int steps[] = {1, 3, 6, 12, 30, 60, 180, 360, 720, 2160, 4320, 8640};
+	int64 beats = (Min(TimeOfBeat(window->last), until) - Max(TimeOfBeat(window->first), since)) / BEAT_US;
+	int64 least = (beats + most - 1) / most;
+	int64 day = steps[lengthof(steps) - 1];
+
+	for (uint32 i = 0; i < window->sums.census->used.steps; i++)
+		least = Max(least, window->sums.steps[i].beats);
+	for (int i = 0; i < (int) lengthof(steps); i++)
+		if (steps[i] >= least)
+			return steps[i];
+	return -FloorToMultiple(-least, day);
+}
+
 Timeline
 CutTimeline(const Window *window, int64 beats, TimestampTz since, TimestampTz until)
 {
 	Counts used = window->sums.census->used;
 	Cutter cutter = {window, palloc(used.steps * sizeof(uint32)), palloc0(used.names * sizeof(TopTime)),
-		palloc(used.waits * sizeof(double))};
+		palloc(used.waits * sizeof(double)), palloc(used.waits * sizeof(WaitType))};
 	Timeline timeline = {NULL};
 	int64 start;
 	int64 end;
@@ -96,6 +117,8 @@ CutTimeline(const Window *window, int64 beats, TimestampTz since, TimestampTz un
 
 	if (used.steps == 0)
 		return timeline;
+	for (uint32 i = 0; i < used.waits; i++)
+		cutter.types[i] = FindWaitType(window->sums.waits[i].text);
 	for (uint32 i = 0; i < used.steps; i++)
 		cutter.steps[i] = i;
 	qsort_arg(cutter.steps, used.steps, sizeof(uint32), CompareStarts, window->sums.steps);

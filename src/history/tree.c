@@ -161,7 +161,7 @@ AddSubtree(Record *record, const Row *parent, const Forest *forest, uint32 name)
 	}
 	row->tally.loops = Max(CountCalls(window, name), 0);
 	row->facts.is_pinned = facts->kind == ROW_PLAN && HasRival(forest, name);
-	row->facts.lacks_waits = IsHiddenName(window, name) && (name == HIDDEN_NAME || facts->kind != ROW_OTHER);
+	row->facts.lacks_waits = HidesWaits(window, name);
 	AddTotal(record, row, window, name);
 	for (uint32 child = forest->first_children[name]; child != NO_NAME; child = forest->next_siblings[child])
 		AddSubtree(record, row, forest, child);

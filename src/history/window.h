@@ -68,10 +68,18 @@ IsHiddenName(const Window *window, uint32 name)
 	return window->sums.names[name].label == window->sums.names[HIDDEN_NAME].label;
 }
 
+/* A hidden blocker's waits are the reader's own. */
+static inline bool
+HidesWaits(const Window *window, uint32 name)
+{
+	return IsHiddenName(window, name) && (name == HIDDEN_NAME || window->sums.names[name].kind != ROW_OTHER);
+}
+
 static inline TimestampTz
 FirstSeen(const Window *window, uint32 name)
 {
-	return Max(TimeOfBeat(window->totals[name].first), Min(window->sums.census->reset_at, TimeOfBeat(window->totals[name].last)));
+	return Max(TimeOfBeat(window->totals[name].first),
+		Min(window->sums.census->reset_at, TimeOfBeat(window->totals[name].last)));
 }
 
 static inline TimestampTz

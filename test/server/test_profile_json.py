@@ -3,11 +3,11 @@
 import json
 import os
 import re
-import subprocess
 from pathlib import Path
 
 import pytest
 
+from browser import dom_of
 from harness import PARALLEL, find, nodes, total_ms
 from profiles import last_profile, waiting, watch_until, watchable_cluster
 
@@ -101,9 +101,7 @@ def slowest_in_pev2(tmp_path):
         page = tmp_path / "pev2.html"
         modules = Path(os.environ["PEV2_MODULES"]).as_uri()
         page.write_text(PAGE.format(modules=modules, source=json.dumps(json.dumps(profile))))
-        options = ["--headless", "--no-sandbox", f"--user-data-dir={tmp_path}/browser", "--virtual-time-budget=5000"]
-        options += ["--disable-background-networking", "--window-size=1600,1200", "--dump-dom"]
-        dom = subprocess.run(["chromium", *options, page.as_uri()], capture_output=True, text=True, check=True).stdout
+        dom = dom_of(page, "--window-size=1600,1200")
         boxes = re.split(r'class="[^"]*\bplan-node\b(?!-)', dom)[1:]
         assert len(boxes) >= len(list(nodes(profile[0])))
         return [" ".join(re.sub(r"^[^>]*>|<[^>]*>", " ", box).split()) for box in boxes if re.search(SLOWEST, box)]

@@ -182,7 +182,7 @@ def test_notice_that_a_later_statement_was_passed_over(connect, scope, later, is
 
 
 def test_idle_backend_is_called_idle(connect):
-    session, watcher = connect(options="-c pg_tsc_instr.profile=explain"), connect()
+    session, watcher = connect(options="-c pg_tsc_instr.profile=explain -c pg_tsc_instr.history=off"), connect()
     with waiting(session, "SELECT pg_sleep(600)", watcher):
         watcher.run("SELECT pg_tsc_profile(%s)", session.pid)
         assert "'all'" in watcher.notices.pop()

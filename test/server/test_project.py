@@ -47,7 +47,9 @@ def test_each_pages_sql_runs_in_order_and_leaves_no_setting_behind(db, tmp_path)
     left_behind = "SELECT 'left: ' || name FROM pg_settings WHERE source = 'session';"
     pages = [sql for page in PAGES if (sql := examples(page))]
     assert len(pages) >= 5
-    with Cluster("manual", ["shared_preload_libraries = auto_explain"]) as cluster, cluster.connect() as session:
+    with Cluster(
+        "manual", ["shared_preload_libraries = 'auto_explain, pg_tsc_instr'"]
+    ) as cluster, cluster.connect() as session:
         for sql in pages:
             session.run("DROP DATABASE IF EXISTS shop")
             session.run("CREATE DATABASE shop")

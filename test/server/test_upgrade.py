@@ -17,10 +17,12 @@ RELEASED = {
     "pg_tsc_instr--1.0.0--1.1.0.sql": "1b19d801c1772a22ecacf999289967bb0e834a469073530bb36a8ba5fc063312",
 }
 NEW_FUNCTIONS = ["pg_tsc_profile", "pg_tsc_profile_nodes", "pg_tsc_stacks", "pg_tsc_activity"]
+NEW_FUNCTIONS += ["pg_tsc_profile_json", "pg_tsc_top", "pg_tsc_timeline", "pg_tsc_report"]
 
 MEMBERS = """
     SELECT (SELECT extversion FROM pg_extension WHERE extname = 'pg_tsc_instr'),
-        pg_describe_object(classid, objid, 0), pg_get_functiondef(p.oid), proacl::text, obj_description(objid)
+        pg_describe_object(classid, objid, 0), CASE WHEN prokind = 'f' THEN pg_get_functiondef(p.oid) END,
+        proacl::text, obj_description(objid)
     FROM pg_depend LEFT JOIN pg_proc p ON p.oid = objid
     WHERE refobjid = (SELECT oid FROM pg_extension WHERE extname = 'pg_tsc_instr') AND deptype = 'e'
     ORDER BY 2
@@ -54,6 +56,23 @@ def test_upgraded_equals_fresh(connect, install, version):
     assert upgraded.run(MEMBERS) != fresh.run(MEMBERS)
     upgraded.run("ALTER EXTENSION pg_tsc_instr UPDATE")
     assert upgraded.run(MEMBERS) == fresh.run(MEMBERS)
+
+
+@pytest.mark.parametrize("version, count", [("1.0.0", 6), ("1.1.0", 10)])
+def test_views_on_the_old_functions_survive(connect, install, version, count):
+    session = connect(dbname=install(f"VERSION '{version}'"))
+    calls = ["pg_tsc_status()", "pg_test_timing(0.01)", "pg_tsc_clocks(0.01)", "pg_tsc_samples('system', 5)"]
+    calls += ["pg_tsc_compare('SELECT 1')", "pg_tsc_check_cpus()"]
+    calls += ["pg_tsc_profile()", "pg_tsc_profile_nodes()", "pg_tsc_stacks()", "pg_tsc_activity()"]
+    for i, call in enumerate(calls[:count]):
+        session.run(f"CREATE VIEW v{i} AS SELECT * FROM {call}")
+    views = "SELECT viewname, definition FROM pg_views WHERE schemaname = 'public' ORDER BY 1"
+    before = session.run(views)
+    session.run("ALTER EXTENSION pg_tsc_instr UPDATE")
+    assert session.run(views) == before and len(before) == count
+    for i in [*range(5), *range(6, min(count, 9))]:
+        session.explain("SELECT pg_sleep(0.01)")
+        assert session.run(f"TABLE v{i}")
 
 
 def test_installing_warns_once(connect, install):
@@ -112,3 +131,4 @@ def test_pg_upgrade_with_the_extension_installed_and_preloaded():
         assert session.value("SELECT count(*) FROM t") == 500000
         assert session.run("TABLE scans") == [("Seq Scan on t", 500000)] and session.status()["mode"] == "sampled"
         assert_sampled(session)
+        assert not session.run("SELECT FROM pg_tsc_top() WHERE query ~ '^CREATE TABLE t'")

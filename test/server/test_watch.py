@@ -85,7 +85,7 @@ def test_explain_analyze_can_be_watched_by_default(db, watcher):
 
 @pytest.mark.parametrize("function", READERS)
 def test_statement_that_is_not_profiled(db, watcher, function):
-    db.run("TABLE dims; SET pg_tsc_instr.profile = 'explain'")
+    db.run("TABLE dims; SET pg_tsc_instr.profile = 'explain'; SET pg_tsc_instr.history = off")
     with waiting(db, STUCK, watcher):
         assert watcher.run(f"SELECT * FROM {function}(%s)", db.pid) == []
         assert "pg_tsc_instr.profile" in watcher.notices[0] and activity(watcher, db.pid) is None

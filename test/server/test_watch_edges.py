@@ -77,7 +77,8 @@ def test_finished_workers_whose_slots_were_taken_are_admitted_to(connect):
 
 
 def test_unprofiled_statement_is_charged_only_its_wait(connect):
-    session, watcher, holder = connect(options="-c pg_tsc_instr.profile=off"), connect(), connect()
+    session = connect(options="-c pg_tsc_instr.profile=off -c pg_tsc_instr.history=off")
+    watcher, holder = connect(), connect()
     holder.run("BEGIN; LOCK dims")
     with waiting(session, "DO 'BEGIN PERFORM pg_sleep(0.3); PERFORM FROM dims; END'", watcher, "relation"):
         assert Profile(watcher, session.pid).assert_adds_up().top.self_ms >= 300

@@ -1,0 +1,63 @@
+/*
+ * markup.c
+ *	  Escapes text, and words durations.
+ */
+#include "postgres.h"
+
+#include "mb/pg_wchar.h"
+
+#include "picture/markup.h"
+#include "report/text.h"
+
+#define REPLACEMENT_CHARACTER 0xFFFD
+
+/* SQL_ASCII may hold any bytes, and XML does not allow every character. */
+char *
+Escape(const char *text, int max_columns)
+{
+	StringInfoData line;
+	StringInfoData out;
+	const char *at;
+	const char *end;
+
+	initStringInfo(&line);
+	initStringInfo(&out);
+	AppendOneLine(&line, text, max_columns, 2 * max_columns);
+	at = GetDatabaseEncoding() == PG_SQL_ASCII ? line.data : pg_server_to_any(line.data, line.len, PG_UTF8);
+	for (end = at + strlen(at); at < end;)
+	{
+		int length = pg_encoding_verifymbchar(PG_UTF8, at, (int) (end - at));
+		pg_wchar code = length > 0 ? utf8_to_unicode((const unsigned char *) at) : REPLACEMENT_CHARACTER;
+
+		if (code < 0x80 && !strchr("<>&\"'", (int) code))
+			appendStringInfoChar(&out, (char) code);
+		else
+			appendStringInfo(&out, "&#%u;", code == 0xFFFE || code == 0xFFFF ? REPLACEMENT_CHARACTER : code);
+		at += Max(length, 1);
+	}
+	pfree(line.data);
+	return out.data;
+}
+
+char *
+FormatDuration(double us)
+{
+	static const struct
+	{
+		double us;
+		double below;
+		const char *name;
+	} units[] = {{1e3, 1000, "ms"}, {1e6, 120, "s"}, {60e6, 120, "min"}, {3600e6, 0, "h"}};
+	int unit = 0;
+	double value;
+
+	while (unit < (int) lengthof(units) - 1 && us / units[unit].us >= units[unit].below)
+		unit++;
+	value = us / units[unit].us;
+	return psprintf("%.*f&#160;%s",
+		value == 0 || value >= 100 ? 0
+			: value >= 10		   ? 1
+			: value >= 1		   ? 2
+								   : 3,
+		value, units[unit].name);
+}

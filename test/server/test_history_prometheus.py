@@ -1,0 +1,108 @@
+"""The counters, and the exporter's configuration with the real exporter."""
+
+import re
+import shutil
+import socket
+import subprocess
+import urllib.request
+from contextlib import contextmanager, suppress
+
+import psycopg2
+import pytest
+
+from harness import ROOT
+from histories import history_server, reader_of, restart_worker, statement, top
+from plans import wait_until
+from profiles import waiting
+
+SETTINGS = ["pg_tsc_instr.history_memory = 1MB", "pg_tsc_instr.history_interval = 1ms"]
+
+
+def counters(reader):
+    rows = reader.run("SELECT coalesce(wait_type, queryid::text), seconds FROM pg_tsc_history_counters()")
+    assert len(dict(rows)) == len(rows) <= 2056
+    return dict(rows)
+
+
+def test_counters_fall_only_at_a_reset():
+    with history_server("counters", *SETTINGS) as server, reader_of(server) as reader:
+        db = server.connect()
+        db.run("SELECT pg_sleep(0.3)")
+        sleep = statement(reader, "SELECT pg_sleep")
+        highest = counters(reader)
+        assert highest[str(sleep.queryid)] == pytest.approx(sleep.seconds, abs=0.002) and highest["Lock"] == 0
+        assert 0.8 * sleep.seconds < highest["Timeout"] <= sleep.seconds + 0.002
+
+        # More statements than there are counters or names, and then some of them again.
+        for batch in [*range(8), *range(2)]:
+            for i in range(400):
+                columns = ("true" if bit == "1" else "0" for bit in f"{400 * batch + i:b}")
+                db.run(f"SELECT pg_sleep(0.001), {', '.join(columns)}")
+            now = counters(reader)
+            assert all(seconds >= highest.get(key, 0) for key, seconds in now.items())
+            highest |= now
+        assert len(highest) > len(now) and reader.value("SELECT dealloc FROM pg_tsc_history_info()") > 0
+        restart_worker(reader)
+        assert counters(reader) == now and now[str(sleep.queryid)] == highest[str(sleep.queryid)]
+        assert sum(row.seconds for row in top(reader)) == pytest.approx(
+            sum(seconds for key, seconds in now.items() if key[0].isalpha()), rel=0.05
+        )
+        reader.run("SELECT pg_tsc_history_reset()")
+        assert set(counters(reader).values()) == {0}
+
+
+@contextmanager
+def exporter(server, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    text = (ROOT / "docs/sql_exporter.yml").read_text().replace("interval: 15s", "interval: 200ms")
+    (config := tmp_path / "config.yml").write_text(
+        text.replace("localhost/postgres?", f"/postgres?host={server.data}&")
+    )
+
+    def scrape():
+        with suppress(ConnectionError, urllib.error.URLError):
+            page = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://{address}/metrics")
+            return re.findall(r"^sql_pg_tsc_(\w+)\{(.*)\} (\S+)$", page.read().decode(), re.M)
+        return []
+
+    with subprocess.Popen(
+        ["prometheus-sql-exporter", "-config.file", config, "-web.listen-address", address]
+    ) as process:
+        try:
+            yield scrape
+        finally:
+            process.kill()
+
+
+@pytest.mark.skipif(not shutil.which("prometheus-sql-exporter"), reason="needs prometheus-sql-exporter")
+def test_the_exporter_as_pg_monitor(tmp_path):
+    roles = "CREATE ROLE monitor LOGIN IN ROLE pg_monitor; CREATE ROLE app LOGIN; CREATE TABLE t ()"
+    with history_server("exporter", schema=roles) as server, reader_of(server) as reader:
+        app, db = server.connect(user="app"), server.connect()
+        with pytest.raises(psycopg2.errors.InsufficientPrivilege):
+            counters(app)
+        for session in (app, db):
+            session.run('SELECT pg_sleep(0.3) AS "a\\ \n""b"')
+            for i in range(30):
+                session.run(f"SELECT pg_sleep(0.01){', 0.5, now()' * (i + 1)}")
+        db.run("BEGIN; LOCK t")
+        reader.run("GRANT SELECT ON t TO app")
+        with waiting(app, "TABLE t", reader, "relation"):
+            wait_until(lambda: counters(reader)["Lock"] > 0.2)
+        true = counters(reader)
+        with exporter(server, tmp_path) as scrape:
+            wait_until(lambda: len(scrape()) == 48)
+            series = scrape()
+
+    def by_label(metric, label):
+        return {
+            re.search(f'{label}="(.*?)"', labels)[1]: float(value) for name, labels, value in series if name == metric
+        }
+
+    waits, statements = by_label("wait_seconds_total", "wait_type"), by_label("statement_seconds_total", "queryid")
+    assert (len(waits), len(statements)) == (8, 20) and len({row[:2] for row in series}) == len(series)
+    assert (waits["Lock"], waits["Timeout"]) == (true["Lock"], true["Timeout"])
+    costliest = max(statements, key=statements.get)
+    assert statements[costliest] == true[costliest] > 0.5
+    assert any(costliest in labels and r"AS \"a\\ \n\"\"b\"" in labels for _, labels, _ in series)
