@@ -115,7 +115,7 @@ def full_history(megabytes: int) -> HistoryFile:
     return made
 
 
-def top_costs(megabytes: int) -> str:
+def reading_costs(megabytes: int) -> list[list[str]]:
     progress(f"filling {megabytes} MB")
     with start_one("the history") as cluster:
         pass  # it saves as it stops
@@ -132,14 +132,19 @@ def top_costs(megabytes: int) -> str:
             before = kilobytes("VmSize")
             took = median(seconds(session, "SELECT * FROM pg_tsc_top() LIMIT 20") for _ in range(9))
             grown = (kilobytes("VmPeak") - before) / 1024
+            page_took = median(seconds(session, "SELECT pg_tsc_report()") for _ in range(5))
+            page_size = session.value("SELECT length(pg_tsc_report())")
             session.run("SELECT pg_tsc_history_reset()")
-    return f"{1000 * took:.0f} ms, {grown:.0f} MB ({used:.0%} full)"
+    return [
+        [f"`pg_tsc_top()` on {megabytes} MB, {used:.0%} full", f"{1000 * took:.0f} ms, {grown:.0f} MB"],
+        ["`pg_tsc_report()` on that", f"{1000 * page_took:.0f} ms, {page_size / 1000:.0f} kB of HTML"],
+    ]
 
 
 def history_worker(rounds: Rounds) -> Table:
-    """the worker's share of a core, and pg_tsc_top() on a full history"""
+    """the worker's share of a core, and reading a full history"""
     names = list(libraries())[2:]
     idle, busy = zip(*(worker_shares(name, 20 * rounds.time_factor) for name in names))
     table = [["", *names], ["the worker on an idle server, of a core", *idle], ["with 200 active backends", *busy]]
     blanks = [""] * (len(names) - 1)
-    return table + [[f"`pg_tsc_top()` on {size} MB", top_costs(size), *blanks] for size in (32, 320)]
+    return table + [[*row, *blanks] for size in (32, 320) for row in reading_costs(size)]

@@ -275,11 +275,14 @@ InstallShmemRequestHook(ShmemRequestHook hook, ShmemRequestHook *next)
 /* Before 16, a utility statement's query id is a hash of its text. */
 #if PG_VERSION_NUM >= 160000
 #include "nodes/queryjumble.h"
-#define UtilityIdHashesConstants(statement) (PG_VERSION_NUM < 170000 && IsA(statement, CallStmt))
 #else
 #include "utils/queryjumble.h"
-#define UtilityIdHashesConstants(statement) true
 #endif
+#define HAS_UTILITY_IDS (PG_VERSION_NUM >= 160000)
+#define IdIgnoresConstants(statement) \
+	(IsA(statement, ExplainStmt) || IsA(statement, CreateTableAsStmt) || IsA(statement, DeclareCursorStmt) || \
+		(PG_VERSION_NUM >= 170000 && IsA(statement, CallStmt)) || \
+		(PG_VERSION_NUM >= 180000 && IsA(statement, VariableSetStmt)))
 
 /* Of a PGPROC's entry in the array behind pg_stat_activity. */
 #if PG_VERSION_NUM >= 170000

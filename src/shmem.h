@@ -14,7 +14,7 @@ typedef struct SharedArray
 	const char *name;
 	Size header_size; /* before the first element */
 	Size element_size;
-	char *header;	  /* NULL unless the library was preloaded */
+	char *header; /* NULL unless the library was preloaded */
 } SharedArray;
 
 /* For _PG_init, while preloading. */

@@ -6,6 +6,8 @@
 
 #include "compat.h"
 
+#include <math.h>
+
 #include "functions/history.h"
 #include "functions/rows.h"
 #include "history/chiefs.h"
@@ -37,7 +39,7 @@ AddStatement(Rows *rows, const Window *window, uint32 top, uint32 chief, uint32 
 	BeginRow(rows);
 	AddValueIf(rows, window->sums.names[top].id != 0, Int64GetDatum(window->sums.names[top].id));
 	AddNumeric(rows, window->total_us > 0 ? 100.0 * (double) us / (double) window->total_us : 0, 1);
-	AddValue(rows, Float8GetDatum((double) ((us + 500) / 1000) / 1000));
+	AddValue(rows, Float8GetDatum(rint(Milliseconds(us)) / 1000));
 	AddCount(rows, calls);
 	if (calls == NO_COUNT)
 		AddNulls(rows, 1);

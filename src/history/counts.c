@@ -12,12 +12,12 @@
 #define URGENT_CALLS (MAX_CALLS / 4)
 
 static void
-NoteLostCounts(int level)
+NoteLostCounts(int count_class)
 {
 	Sums *sums = GetSharedSums();
 	Step *step = &sums->steps[sums->census->used.steps - 1];
 
-	STORE(step->lost_counts, step->lost_counts | 1 << level);
+	STORE(step->lost_counts, step->lost_counts | 1 << count_class);
 }
 
 static void
@@ -27,7 +27,7 @@ TakeCount(int number, Call *call)
 	uint32 serial = __atomic_load_n(&call->serial, __ATOMIC_ACQUIRE);
 	uint32 count = LOAD(call->count);
 	uint32 fresh = count - (call->seen_serial == serial ? call->seen_count : 0);
-	int level = LOAD(call->caller) == NO_CALL ? TOP_LEVEL : INNER_LEVEL;
+	int count_class = LOAD(call->count_class);
 	uint32 name;
 
 	/* Whoever has overwritten it has owned up to the loss. */
@@ -38,7 +38,7 @@ TakeCount(int number, Call *call)
 	name = NameCall(number, serial);
 	if (name == NO_NAME)
 	{
-		NoteLostCounts(level);
+		NoteLostCounts(count_class);
 		call->name = 0;
 	}
 	else
@@ -60,13 +60,13 @@ TakeCounts(int number, uint32 last, uint32 count)
 	for (uint32 serial = last - count + 1; count-- > 0; serial++)
 		TakeCount(number, &trail->calls[serial % MAX_CALLS]);
 	watched->seen_serial = last;
-	for (int level = TOP_LEVEL; level <= INNER_LEVEL; level++)
+	for (int count_class = 0; count_class < COUNT_CLASSES; count_class++)
 	{
-		uint32 losses = LOAD(trail->losses[level]);
+		uint32 losses = LOAD(trail->losses[count_class]);
 
-		if (losses != watched->seen_losses[level])
-			NoteLostCounts(level);
-		watched->seen_losses[level] = losses;
+		if (losses != watched->seen_losses[count_class])
+			NoteLostCounts(count_class);
+		watched->seen_losses[count_class] = losses;
 	}
 }
 

@@ -245,7 +245,7 @@ void
 LoadHistory(Sums *sums)
 {
 	FILE *file = AllocateFile(HISTORY_FILE, PG_BINARY_R);
-	Sums saved;
+	Sums saved = {NULL};
 	const char *problem;
 
 	if (file == NULL && errno == ENOENT)

@@ -160,7 +160,11 @@ NameBlocker(uint32 waiter, const PGPROC *process)
 	if (status.pid == 0 || !IsFollowed(NumberOfProcess(process)) || !(text = ReadStatusText(process, &status)))
 		return NameText(waiter, ROW_OTHER, BLOCKED_BY "a session that is not followed", InvalidOid, InvalidOid);
 	is_idle = status.state != STATE_DISABLED && !IsAtWork(&status);
-	text = psprintf(BLOCKED_BY "%s%s", !is_idle ? "" : status.transaction != 0 ? "idle in transaction: " : "idle: ", text);
+	text = psprintf(BLOCKED_BY "%s%s",
+		!is_idle					  ? ""
+			: status.transaction != 0 ? "idle in transaction: "
+									  : "idle: ",
+		text);
 	return NameText(waiter, ROW_OTHER, text, status.database, status.role);
 }
 

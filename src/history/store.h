@@ -44,7 +44,7 @@ typedef struct LiveSample
 typedef struct Watched
 {
 	uint32 seen_serial;
-	uint32 seen_losses[2];
+	uint32 seen_losses[COUNT_CLASSES];
 
 	uint32 changes; /* odd while the rest is written */
 	pid_t pid;		/* 0 unless it was at work in the last look */

@@ -64,7 +64,7 @@ typedef struct Step
 {
 	int32 start;
 	uint16 beats;
-	uint16 lost_counts; /* a bit for each level */
+	uint16 lost_counts; /* a bit for each ClassOfCount */
 	uint32 first_cell;
 	uint32 period_us; /* the longest mean time between looks */
 	int64 watched_us; /* how much of it the looks stand for */

@@ -32,13 +32,13 @@ IsVisible(Oid role, LastRole *last)
 	return !OidIsValid(role) || last->is_visible;
 }
 
-/* Hidden siblings share a name, so that not even their number shows. That of blockers keeps its waits. */
+/* Hidden siblings share a name, so that not even their number shows. Blockers share another, which keeps its waits. */
 static void
 HideNames(Window *window)
 {
 	NameEntry *names = window->sums.names;
 	uint32 count = window->sums.census->used.names;
-	uint32 *hidden_children = palloc_extended((Size) count * sizeof(uint32), MCXT_ALLOC_HUGE | MCXT_ALLOC_ZERO);
+	uint32 *hidden_children = palloc_extended((Size) 2 * count * sizeof(uint32), MCXT_ALLOC_HUGE | MCXT_ALLOC_ZERO);
 	LastRole last = {InvalidOid};
 
 	for (uint32 i = 0; i < count; i++)
@@ -51,10 +51,12 @@ HideNames(Window *window)
 			total->shown_as = window->totals[parent].shown_as;
 		else if (!IsVisible(names[i].role, &last))
 		{
-			total->shown_as = parent == NO_NAME ? HIDDEN_NAME : hidden_children[parent] ? hidden_children[parent] : i;
-			if (total->shown_as == i)
+			uint32 *shared = parent == NO_NAME ? NULL : &hidden_children[2 * parent + (names[i].kind == ROW_OTHER)];
+
+			total->shown_as = shared == NULL ? HIDDEN_NAME : *shared != 0 ? *shared : i;
+			if (shared && *shared == 0)
 			{
-				hidden_children[parent] = i;
+				*shared = i;
 				names[i] = (NameEntry){.parent = parent,
 					.label = names[HIDDEN_NAME].label,
 					.rank = names[i].rank,
@@ -173,9 +175,10 @@ CountCalls(const Window *window, uint32 number)
 {
 	const NameEntry *name = &window->sums.names[number];
 	uint32 statement = name->kind == ROW_PLAN && name->parent != NO_NAME ? name->parent : number;
-	int level = window->sums.names[statement].parent == NO_NAME ? TOP_LEVEL : INNER_LEVEL;
+	int count_class =
+		ClassOfCount(window->sums.names[statement].parent != NO_NAME, window->sums.names[statement].id != 0);
 
-	if (window->totals[number].calls == 0 || IsHiddenName(window, number) || (window->lost_counts & 1 << level) ||
+	if (window->totals[number].calls == 0 || IsHiddenName(window, number) || (window->lost_counts & 1 << count_class) ||
 		Max(name->uncounted_from, window->first) < Min(name->uncounted_until, window->last))
 		return NO_COUNT;
 	return window->totals[number].calls;

@@ -23,7 +23,6 @@ typedef struct RecentQuery
 	const QueryDesc *desc;
 	const PlannedStmt *plan; /* NULL in mode "off" */
 	uint64 key;
-	bool has_nodes; /* they say when they run */
 } RecentQuery;
 
 bool history_is_on = true;
@@ -52,11 +51,13 @@ AssignHistory(bool is_on, void *extra)
 	STORE(my_trail->is_followed, is_on);
 }
 
+/* A held cursor runs in the commit. */
 static inline bool
 IsTopStatement(const char *source)
 {
 	if (likely(MyBackendType == B_BACKEND))
-		return is_executing || IsClientText(source);
+		return is_executing ||
+			(IsClientText(source) && !(ActivePortal && (ActivePortal->cursorOptions & CURSOR_OPT_HOLD)));
 	return !IsParallelWorker();
 }
 
@@ -174,7 +175,7 @@ RememberQuery(RecentQuery *recent, const QueryDesc *desc)
 	const PlannedStmt *plan = timing_mode == MODE_OFF ? NULL : desc->plannedstmt;
 	Callee callee = DescribeQuery(desc, plan);
 
-	*recent = (RecentQuery){desc, plan, HashCallee(&callee), plan != NULL};
+	*recent = (RecentQuery){desc, plan, HashCallee(&callee)};
 	return callee;
 }
 
@@ -212,15 +213,14 @@ static pg_noinline void
 EnterRun(const QueryDesc *desc, bool at_finish)
 {
 	RecentQuery *recent = PlaceOfQuery(desc);
-	Callee callee = likely(recent->desc == desc) ? DescribeQuery(desc, recent->plan) : RememberQuery(recent, desc);
+	bool is_known = recent->desc == desc && (recent->plan == desc->plannedstmt || recent->plan == NULL);
+	Callee callee = likely(is_known) ? DescribeQuery(desc, recent->plan) : RememberQuery(recent, desc);
 	Call *call = PrepareEntry(&callee) ? EnterCall(&callee, recent->key, PHASE_RUN, (uintptr_t) desc) : NULL;
 
 	if (call == NULL)
 		return;
 	NoteStatementEnd(&callee);
-	if (!desc->already_executed && recent->has_nodes && !IsTimedByUs(desc))
-		recent->has_nodes = FollowNodes(desc);
-	if (recent->has_nodes)
+	if (recent->plan && (IsTimedByUs(desc) || FollowNodes(desc)))
 		STORE(call->outside_nodes, at_finish ? PHASE_TRIGGERS : FindPhaseOutsideNodes(desc));
 }
 
@@ -247,11 +247,24 @@ follow_ExecutorFinish(QueryDesc *queryDesc)
 	LeaveCalls(depth);
 }
 
-/* pg_stat_statements clears the id before it calls us, if it was loaded later. */
-static int64
-FindUtilityId(const PlannedStmt *pstmt, bool is_top)
+/* Errs toward yes, as for a quote in a comment. */
+static bool
+MayHaveConstant(StatementText text)
 {
-	if (UtilityIdHashesConstants(pstmt->utilityStmt))
+	for (int i = 1; i < Min(text.length, MAX_READ_TEXT); i++)
+		if (text.start[i] == '\'' || text.start[i] == '$' ||
+			(isdigit((unsigned char) text.start[i]) && strchr(" \t\n(,=-", text.start[i - 1])))
+			return true;
+	return text.length > MAX_READ_TEXT;
+}
+
+/* Keeps no hash of a password. pg_stat_statements clears the id before it calls us, if it was loaded later. */
+static int64
+FindUtilityId(const PlannedStmt *pstmt, const char *source, bool is_top)
+{
+	if (!HAS_UTILITY_IDS ||
+		(!IdIgnoresConstants(pstmt->utilityStmt) &&
+			MayHaveConstant(CutStatement(source, pstmt->stmt_location, pstmt->stmt_len))))
 		return 0;
 	return pstmt->queryId == 0 && is_top ? (int64) pgstat_get_my_query_id() : (int64) pstmt->queryId;
 }
@@ -260,12 +273,20 @@ static pg_noinline void
 EnterUtility(const PlannedStmt *pstmt, const char *source, ProcessUtilityContext context)
 {
 	bool is_top = call_stack.depth == 0 && context == PROCESS_UTILITY_TOPLEVEL;
-	Callee callee = {OUTLINE_STATEMENT, FindUtilityId(pstmt, is_top), source, pstmt->stmt_location, pstmt->stmt_len};
+	Callee callee = {
+		OUTLINE_STATEMENT, FindUtilityId(pstmt, source, is_top), source, pstmt->stmt_location, pstmt->stmt_len};
+	Call *call;
 
-	if (context == PROCESS_UTILITY_SUBCOMMAND || !PrepareEntry(&callee))
+	if (context == PROCESS_UTILITY_SUBCOMMAND || !PrepareEntry(&callee) ||
+		(call = EnterCall(&callee, HashCallee(&callee), PHASE_OWN, NO_OWNER)) == NULL)
 		return;
-	CountCall(EnterCall(&callee, HashCallee(&callee), PHASE_OWN, NO_OWNER));
+	call_stack.open[call_stack.depth - 1].spans_transactions = true;
+	CountCall(call);
 	NoteStatementEnd(&callee);
+
+	/* An error in a failed transaction brings no second abort. */
+	if (is_top && IsAbortedTransactionBlockState())
+		LeaveCalls(0);
 }
 
 static void
@@ -291,18 +312,32 @@ follow_ProcessUtility(PROCESS_UTILITY_PARAMS)
 /* The depth that each function's call returns to. One between hooks has entered its caller too. */
 static int depths_before[MAX_OPEN_CALLS + 1];
 
+/* C code can catch an error without an abort. No call that it left open may pass for the next one at that address. */
+static inline void
+LeaveEarlierCallAt(const PLpgSQL_execstate *estate)
+{
+	for (int depth = call_stack.depth; depth-- > 0;)
+		if (unlikely(call_stack.open[depth].owner == (uintptr_t) estate))
+			LeaveCalls(depths_before[depth + 1]);
+}
+
 void
 BeginFunctionInTrail(const PLpgSQL_execstate *estate, const PLpgSQL_function *function)
 {
 	Callee callee = {OUTLINE_FUNCTION, function->fn_oid, function->fn_signature};
-	int depth = call_stack.depth;
+	OpenCall *open;
+	int depth;
 
+	LeaveEarlierCallAt(estate);
+	depth = call_stack.depth;
 	if (!history_has_hooks || !history_is_on || timing_mode == MODE_OFF || !PrepareEntry(&callee) ||
 		EnterCall(&callee, HashCallee(&callee), PHASE_OWN, NO_OWNER) == NULL)
 		return;
 	MakeRoomForLines(function);
 	depths_before[call_stack.depth] = depth;
-	STORE(my_trail->owner, call_stack.open[call_stack.depth - 1].owner = (uintptr_t) estate);
+	open = &call_stack.open[call_stack.depth - 1];
+	open->spans_transactions = !estate->atomic;
+	STORE(my_trail->owner, open->owner = (uintptr_t) estate);
 }
 
 void
@@ -312,14 +347,18 @@ EndFunctionInTrail(const PLpgSQL_execstate *estate)
 		LeaveCalls(depths_before[call_stack.depth]);
 }
 
-/* A procedure's ROLLBACK is an abort too, but comes within its portal. */
+/* A procedure's ROLLBACK is an abort too, as is a failed commit that it catches. Those come within its portal. */
 static void
 OnTransactionEvent(XactEvent event, void *arg)
 {
-	if (event == XACT_EVENT_ABORT && ActivePortal == NULL)
+	if (event == XACT_EVENT_ABORT)
 	{
-		is_executing = false;
-		LeaveCalls(0);
+		int depth = 0;
+
+		while (ActivePortal && depth < call_stack.depth && call_stack.open[depth].spans_transactions)
+			depth++;
+		is_executing &= depth > 0;
+		LeaveCalls(depth);
 	}
 	else if (call_stack.depth > 0 || MyBackendType != B_BACKEND)
 		return;

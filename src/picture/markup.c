@@ -11,31 +11,25 @@
 
 #define REPLACEMENT_CHARACTER 0xFFFD
 
-/* SQL_ASCII may hold any bytes, and XML does not allow every character. */
+/* XML does not allow every character. */
 char *
 Escape(const char *text, int max_columns)
 {
-	StringInfoData line;
 	StringInfoData out;
-	const char *at;
-	const char *end;
+	const unsigned char *at;
 
-	initStringInfo(&line);
 	initStringInfo(&out);
-	AppendOneLine(&line, text, max_columns, 2 * max_columns);
-	at = GetDatabaseEncoding() == PG_SQL_ASCII ? line.data : pg_server_to_any(line.data, line.len, PG_UTF8);
-	for (end = at + strlen(at); at < end;)
+	AppendOneLine(&out, text, max_columns, 2 * max_columns);
+	at = (const unsigned char *) ConvertText(out.data, GetDatabaseEncoding(), PG_UTF8);
+	for (resetStringInfo(&out); *at != '\0'; at += pg_utf_mblen(at))
 	{
-		int length = pg_encoding_verifymbchar(PG_UTF8, at, (int) (end - at));
-		pg_wchar code = length > 0 ? utf8_to_unicode((const unsigned char *) at) : REPLACEMENT_CHARACTER;
+		pg_wchar code = utf8_to_unicode(at);
 
 		if (code < 0x80 && !strchr("<>&\"'", (int) code))
 			appendStringInfoChar(&out, (char) code);
 		else
 			appendStringInfo(&out, "&#%u;", code == 0xFFFE || code == 0xFFFF ? REPLACEMENT_CHARACTER : code);
-		at += Max(length, 1);
 	}
-	pfree(line.data);
 	return out.data;
 }
 

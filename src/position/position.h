@@ -41,8 +41,8 @@ typedef struct Position
 	uintptr_t hot_key; /* lets a hot wrapper or line in; 0 if tripped, or if none is hot */
 	int64 look_at;	   /* an exact call from this time on is slow; the least of all times if tripped */
 
-	int32 row;	/* the innermost frame's, in the profile; NO_ROW without one */
-	int32 node; /* the plan_node_id of that frame's innermost call, or NO_NODE */
+	int32 row;	   /* the innermost frame's, in the profile; NO_ROW without one */
+	int32 node;	   /* the plan_node_id of that frame's innermost call, or NO_NODE */
 	uintptr_t run; /* that frame's QueryDesc, only to compare with; 0 unless it is a run */
 
 	int32 loan_count;

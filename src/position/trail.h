@@ -46,7 +46,8 @@ typedef struct Call
 	int32 callers_item;
 	uint32 count;
 	uint64 outline; /* counts the ring's bytes through all its rounds. NO_OUTLINE beyond the limits */
-	int32 outside_nodes;
+	int16 outside_nodes;
+	uint16 count_class;
 
 	/* The worker writes these, and the first says which call they are of. */
 	uint32 seen_serial;
@@ -54,9 +55,9 @@ typedef struct Call
 	uint64 name;
 } Call;
 
-/* Counts can be lost at either level. */
-#define TOP_LEVEL 0
-#define INNER_LEVEL 1
+/* A lost count puts all of its class in doubt. */
+#define COUNT_CLASSES 4
+#define ClassOfCount(is_inner, has_query_id) (2 * (is_inner) + (has_query_id))
 
 typedef struct Trail
 {
@@ -69,7 +70,7 @@ typedef struct Trail
 	TimestampTz message; /* the client's, in which the top call was last entered */
 
 	uint32 last_serial pg_attribute_aligned(64);
-	uint32 losses[2]; /* by level: calls that were overwritten before the worker had their counts */
+	uint32 losses[COUNT_CLASSES]; /* calls that were overwritten before the worker had their counts */
 	uint64 outlines_end;
 
 	Call calls[MAX_CALLS] pg_attribute_aligned(64);

@@ -51,7 +51,7 @@ typedef struct RowFacts
 	bool may_be_cut : 1;   /* its caller may stop before its last row */
 	bool reads_all : 1;	   /* it reads its children to their ends, however few rows are asked of it */
 	bool is_partition : 1; /* its remark is the name of its table */
-	bool is_pinned : 1; /* shown however little time it took */
+	bool is_pinned : 1;	   /* shown however little time it took */
 	bool lacks_waits : 1;
 	uint16 depth;
 } RowFacts;
@@ -97,7 +97,7 @@ typedef enum Outcome
 	OUTCOME_FINISHED,
 	OUTCOME_FAILED,		/* see sqlstate; a cancel and a timeout are ERRCODE_QUERY_CANCELED */
 	OUTCOME_TERMINATED, /* the process exited */
-	OUTCOME_SUMMED, /* any number of executions, from the history */
+	OUTCOME_SUMMED,		/* any number of executions, from the history */
 } Outcome;
 
 /* What is known of the statement as a whole. It is copied to shared memory as it is. */
@@ -116,7 +116,7 @@ typedef struct Summary
 	bool lacks_sampler; /* for some of its time, so no waits are shown */
 	bool was_sampled;
 	bool is_from_samples; /* alone, so it has no rows or loops. The history puts its calls in their place */
-	bool has_missed; /* some time in which it ran, so the looks are right only about the length of waits */
+	bool has_missed;	  /* some time in which it ran, so the looks are right only about the length of waits */
 	bool has_several_roles;
 	bool is_spoiled; /* the cycle counter misbehaved, so its times are unreliable */
 } Summary;

@@ -182,7 +182,7 @@ AppendTokens(StringInfo out, const Tokens *tokens, const Token *body)
 	{
 		if (token > tokens->all)
 			AppendGap(out, tokens->text + token[-1].end, token->start - token[-1].end);
-		if (token == body)
+		if (body && token == body)
 		{
 			appendStringInfoString(out, "$$ ");
 			AppendScrubbed(out, token->value.str, false);

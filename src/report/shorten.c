@@ -212,8 +212,8 @@ BeginCopying(const View *view)
 		const Line *line = &view->lines[i];
 		bool warns = line->kind == ROW_OTHER && line->remark[0] != '\0';
 
-		copier.is_needed[i] =
-			line->is_active || line->is_pinned || warns || (!line->table && IsFarFromPlan(view, line) && estimates++ < SHOWN_ESTIMATES);
+		copier.is_needed[i] = line->is_active || line->is_pinned || warns ||
+			(!line->table && IsFarFromPlan(view, line) && estimates++ < SHOWN_ESTIMATES);
 	}
 	for (int32 i = view->count - 1; i >= 0; i--)
 	{

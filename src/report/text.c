@@ -143,24 +143,23 @@ AppendLabel(StringInfo out, const char *label, RowKind kind, int max_columns, in
 	pfree(line.data);
 }
 
-/* Appends as much as can be had in our encoding, and returns how many bytes that took. */
+/* Appends as much as can be had in the wanted encoding, and returns how many bytes that took. */
 static int
-AppendConverted(StringInfo out, const char *text, int length, int encoding, Oid conversion)
+AppendConverted(StringInfo out, const char *text, int length, int encoding, int wanted, Oid conversion)
 {
-	int ours = TextEncoding();
 	int taken = 0;
 
 	if (OidIsValid(conversion))
 	{
 		enlargeStringInfo(out, length * MAX_CONVERSION_GROWTH);
-		taken = pg_do_encoding_conversion_buf(conversion, encoding, ours, (unsigned char *) text, length,
+		taken = pg_do_encoding_conversion_buf(conversion, encoding, wanted, (unsigned char *) text, length,
 			(unsigned char *) out->data + out->len, out->maxlen - out->len, true);
 		out->len += (int) strlen(out->data + out->len);
 		return taken;
 	}
 
-	if (encoding == PG_SQL_ASCII || encoding == ours)
-		taken = pg_encoding_verifymbstr(ours, text, length);
+	if (encoding == PG_SQL_ASCII || encoding == wanted)
+		taken = pg_encoding_verifymbstr(wanted, text, length);
 	else
 		while (taken < length && !IS_HIGHBIT_SET(text[taken]))
 			taken++;
@@ -169,24 +168,30 @@ AppendConverted(StringInfo out, const char *text, int length, int encoding, Oid 
 }
 
 char *
-ImportText(const char *text, int encoding)
+ConvertText(const char *text, int encoding, int wanted)
 {
-	int ours = TextEncoding();
 	const char *end = text + strlen(text);
 	Oid conversion;
 	StringInfoData out;
 
-	if ((encoding == ours && ours == GetDatabaseEncoding()) || ours == PG_SQL_ASCII)
-		return pstrdup(text);
-
-	conversion = FindDefaultConversionProc(encoding, ours);
+	conversion = FindDefaultConversionProc(encoding, wanted);
 	initStringInfo(&out);
-	while ((text += AppendConverted(&out, text, (int) (end - text), encoding, conversion)) < end)
+	while ((text += AppendConverted(&out, text, (int) (end - text), encoding, wanted, conversion)) < end)
 	{
 		appendStringInfoChar(&out, '?');
 		text += pg_encoding_mblen_bounded(encoding, text);
 	}
 	return out.data;
+}
+
+char *
+ImportText(const char *text, int encoding)
+{
+	int ours = TextEncoding();
+
+	if ((encoding == ours && ours == GetDatabaseEncoding()) || ours == PG_SQL_ASCII)
+		return pstrdup(text);
+	return ConvertText(text, encoding, ours);
 }
 
 uint32

@@ -19,7 +19,10 @@ extern void AppendLabel(StringInfo out, const char *label, RowKind kind, int max
 extern int CharacterLength(const char *character);
 extern int TextWidth(const char *text, int length);
 
-/* Returns text from another database, in this one's encoding. What that lacks becomes a question mark. */
+/* What the wanted encoding lacks becomes a question mark. */
+extern char *ConvertText(const char *text, int encoding, int wanted);
+
+/* Likewise, from another database to this one. */
 extern char *ImportText(const char *text, int encoding);
 
 /* Returns "Type:Event", as in pg_stat_activity. */

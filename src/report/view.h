@@ -23,7 +23,7 @@ typedef struct LineWait
 typedef struct Line
 {
 	int32 parent; /* an earlier line; NO_LINE for the top */
-	uint64 key; /* its row's */
+	uint64 key;	  /* its row's */
 	int depth;
 	RowKind kind;
 	const char *label;

@@ -52,7 +52,8 @@ AskForNextBlocker(void)
 		PGPROC *process = &ProcGlobal->allProcs[number = (number + 1) % SharedElementCount()];
 		TimestampTz wait_start = FindWaitStart(process);
 
-		if (wait_start != 0 && (wait_start != GetSharedMailbox(number)->blocked_since || bms_is_member(number, doubted)) &&
+		if (wait_start != 0 &&
+			(wait_start != GetSharedMailbox(number)->blocked_since || bms_is_member(number, doubted)) &&
 			TimestampDifferenceExceeds(wait_start, now, LASTING_WAIT_MS))
 		{
 			AskForBlocker(process, GetSharedMailbox(number), wait_start);

@@ -124,7 +124,8 @@ pg_tsc_worker_main(Datum argument)
 		long blockers_ms = NameBlockers();
 		long chore_ms = chore ? chore() : blockers_ms;
 
-		WaitLatch(MyLatch, WL_LATCH_SET | WL_TIMEOUT | WL_EXIT_ON_PM_DEATH, Min(blockers_ms, chore_ms), PG_WAIT_EXTENSION);
+		WaitLatch(
+			MyLatch, WL_LATCH_SET | WL_TIMEOUT | WL_EXIT_ON_PM_DEATH, Min(blockers_ms, chore_ms), PG_WAIT_EXTENSION);
 		ResetLatch(MyLatch);
 		MemoryContextReset(CurrentMemoryContext);
 		CHECK_FOR_INTERRUPTS();

@@ -53,8 +53,8 @@ MayWrap(const TimedQuery *query, const PlanState *node)
 {
 	ExecProcNodeMtd present = node->ExecProcNode;
 
-	return (HasCoreWrapper(node) || present == Dispatch || present == CallSpecial) &&
-		!node->async_capable && InstrHasUsageOptions(node->instrument, query->options);
+	return (HasCoreWrapper(node) || present == Dispatch || present == CallSpecial) && !node->async_capable &&
+		InstrHasUsageOptions(node->instrument, query->options);
 }
 
 void

@@ -116,13 +116,13 @@ IsOpen(const Call *call)
 }
 
 static void
-NoteLoss(int level)
+NoteLoss(int count_class)
 {
-	STORE(my_trail->losses[level], my_trail->losses[level] + 1);
+	STORE(my_trail->losses[count_class], my_trail->losses[count_class] + 1);
 }
 
 static Call *
-AddCall(uint64 key, Caller caller, uint64 outline)
+AddCall(uint64 key, Caller caller, uint64 outline, int count_class)
 {
 	uint32 serial = my_trail->last_serial;
 	Call *call;
@@ -132,12 +132,13 @@ AddCall(uint64 key, Caller caller, uint64 outline)
 	while (serial == NO_CALL || IsOpen(call));
 
 	if (call->count != (LOAD(call->seen_serial) == call->serial ? LOAD(call->seen_count) : 0))
-		NoteLoss(call->caller == NO_CALL ? TOP_LEVEL : INNER_LEVEL);
+		NoteLoss(call->count_class);
 	STORE(call->serial, NO_CALL);
 	__atomic_thread_fence(__ATOMIC_RELEASE);
 	STORE(call->caller, caller.serial);
 	STORE(call->callers_item, caller.item);
 	STORE(call->count, 0);
+	STORE(call->count_class, count_class);
 	STORE(call->outline, outline);
 	STORE(call->outside_nodes, PHASE_RUN);
 	RELEASE(call->serial, serial);
@@ -152,15 +153,16 @@ DescribeCall(const Callee *callee, uint64 key, Caller caller)
 {
 	bool is_too_deep = call_stack.depth == MAX_OPEN_CALLS - 1;
 	uint64 outline = is_too_deep ? NO_OUTLINE : AddOutline(MakeOutline(callee));
+	int count_class = ClassOfCount(caller.serial != NO_CALL, callee->id != 0);
 	Call *call;
 
 	if (outline != NO_OUTLINE)
-		return AddCall(key, caller, outline);
+		return AddCall(key, caller, outline, count_class);
 	if (!is_too_deep)
-		NoteLoss(INNER_LEVEL);
+		NoteLoss(count_class);
 	key = KeyUnder(caller, 0);
 	call = FindCall(key);
-	return call ? call : AddCall(key, caller, NO_OUTLINE);
+	return call ? call : AddCall(key, caller, NO_OUTLINE, count_class);
 }
 
 /* A reader that comes in between finds either call with no item. */

@@ -18,6 +18,7 @@ typedef struct OpenCall
 	uintptr_t owner;
 	int32 item; /* while it has a callee */
 	int nest_level;
+	bool spans_transactions;
 } OpenCall;
 
 typedef struct CallStack

@@ -24,8 +24,7 @@ CallNoted(PlanState *node, ExecProcNodeMtd function)
 	return slot;
 }
 
-static NO_STACK_PROTECTOR
-pg_attribute_aligned(64) TupleTableSlot *NoteCall(PlanState *node)
+static NO_STACK_PROTECTOR pg_attribute_aligned(64) TupleTableSlot *NoteCall(PlanState *node)
 {
 	return CallNoted(node, node->ExecProcNodeReal);
 }
@@ -84,6 +83,8 @@ FollowNodes(const QueryDesc *desc)
 {
 	PlanState *top = desc->planstate;
 
+	if (desc->already_executed)
+		return top->ExecProcNode == NoteCall || top->ExecProcNode == NoteInstrumentedCall;
 	if (desc->estate->es_subplanstates == NIL && IsLoneNode(top))
 		WrapOne(top, NULL);
 	else

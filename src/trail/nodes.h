@@ -7,7 +7,7 @@
 
 #include "executor/execdesc.h"
 
-/* For a query's first run. Returns whether the top node has a wrapper. */
+/* Wraps them at a query's first run. Returns whether the top node has a wrapper. */
 extern bool FollowNodes(const QueryDesc *desc);
 
 #endif

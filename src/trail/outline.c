@@ -44,13 +44,25 @@ HashCalleesText(const Callee *callee)
 	return callee->kind == OUTLINE_LEADERS ? HashText(callee->source) : HashStatement(CutCallee(callee));
 }
 
+/* A worker gets its leader's source text, and nothing else that tells which of the leader's plans it runs. */
+static pg_noinline uint32
+TagCallee(const Callee *callee)
+{
+	bool is_parallel = callee->kind == OUTLINE_LEADERS || (callee->plan && callee->plan->parallelModeNeeded);
+
+	return is_parallel && callee->source && callee->source[0] != '\0' ? (uint32) HashText(callee->source) | 1 : 0;
+}
+
 uint64
 HashCallee(const Callee *callee)
 {
 	uint64 key = likely(callee->id != 0) ? (uint64) callee->id : HashCalleesText(callee);
 
 	key = MixKey(key, callee->kind << 1 | pgstat_track_activities);
-	return callee->plan ? MixKey(key, HashPlanShape(callee->plan)) : key;
+	if (callee->plan == NULL)
+		return key;
+	return MixKey(
+		unlikely(callee->plan->parallelModeNeeded) ? MixKey(key, TagCallee(callee)) : key, HashPlanShape(callee->plan));
 }
 
 char *
@@ -75,15 +87,6 @@ NameCallee(const Callee *callee)
 		return pgstat_track_activities ? KeepableText(CutCallee(callee)) : untracked_label.text;
 	name = get_func_name((Oid) callee->id);
 	return name ? name : pnstrdup(callee->source, NAMEDATALEN);
-}
-
-/* A worker gets its leader's source text, and nothing else that tells which of the leader's plans it runs. */
-static uint32
-TagCallee(const Callee *callee)
-{
-	bool is_parallel = callee->kind == OUTLINE_LEADERS || (callee->plan && callee->plan->parallelModeNeeded);
-
-	return is_parallel && callee->source && callee->source[0] != '\0' ? (uint32) HashText(callee->source) | 1 : 0;
 }
 
 static uint16
@@ -129,7 +132,7 @@ WriteOutline(const Callee *callee)
 	};
 
 	/* A session whose text is kept out must neither get nor replace another's. */
-	outline->key = outline->query_id != 0 ? (uint64) outline->query_id + !pgstat_track_activities : HashText(text);
+	outline->key = callee->id != 0 ? (uint64) callee->id + !pgstat_track_activities : HashText(text);
 	if (shape)
 		AppendShape(outline, shape);
 	outline->text = AppendBytes(outline, text, strlen(text) + 1);

@@ -44,9 +44,9 @@ typedef struct Outline
 	int64 plan_id;	/* 0 if it has no plan */
 	Oid database;
 	Oid role;
-	int32 leader;	 /* a process's number */
-	uint32 tag;		 /* of a parallel plan, the same in its leader and its workers; else 0 */
-	uint16 text;	 /* an offset, as is the next. An empty remark follows it */
+	int32 leader;	  /* a process's number */
+	uint32 tag;		  /* of a parallel plan, the same in its leader and its workers; else 0 */
+	uint16 text;	  /* an offset, as is the next. An empty remark follows it */
 	uint16 node_rows; /* a byte for each plan_node_id */
 	uint16 node_count;
 	OutlineRow rows[FLEXIBLE_ARRAY_MEMBER];

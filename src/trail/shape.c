@@ -132,7 +132,8 @@ static void
 WalkNode(Hook hook, const Plan *plan, const char *remark)
 {
 	Shape *shape = hook.walk->shape;
-	Oid table = ScannedRangeIndex(plan) > 0 || IsA(plan, BitmapIndexScan) ? FindPartitionedTable(hook.walk->plan, plan) : InvalidOid;
+	Oid table = ScannedRangeIndex(plan) > 0 || IsA(plan, BitmapIndexScan) ? FindPartitionedTable(hook.walk->plan, plan)
+																		  : InvalidOid;
 	bool is_passed_over = AppendsPartitions(hook.walk, plan);
 	NodeName *name = NameNodeInShape(plan, hook.walk->plan->stmt, table);
 	uint64 key = MixKey(MixKey(hook.key, hook.place), HashStatement((StatementText){name->text, name->shape_length}));

@@ -1,6 +1,6 @@
 /*
  * watcher.c
- *	  Puts together another backend's profile: from its slot and its workers', or else from the history or pg_stat_activity.
+ *	  Puts together another backend's profile: from its slot and its workers', the history or pg_stat_activity.
  */
 #include "postgres.h"
 

@@ -59,10 +59,13 @@ def test_each_pages_sql_runs_in_order_and_leaves_no_setting_behind(db, tmp_path)
             assert "left: " not in output, sql
 
 
-def test_readme_works_in_an_empty_database(cluster, connect, tmp_path):
-    connect().run("CREATE DATABASE readme")
-    output, _ = paste(cluster, "readme", examples(ROOT / "README.md"), tmp_path)
-    assert "self_ms" in output and "Nested Loop" in output.split("self_ms")[1] and "below_ns" in output
+def test_readme_works_in_an_empty_database(preloaded_cluster, tmp_path):
+    with preloaded_cluster.connect() as session:
+        session.run("CREATE DATABASE readme")
+    before = "CREATE EXTENSION pg_tsc_instr; SELECT pg_tsc_history_reset(); SELECT pg_sleep(0.2);"
+    output, errors = paste(preloaded_cluster, "readme", before + examples(ROOT / "README.md"), tmp_path)
+    assert errors == [] and "slowdown" in output and "total_ms" in output and "SELECT" in output.split("chiefly")[1]
+    assert "Timeout:PgSleep" in (tmp_path / "report.html").read_text()
 
 
 def test_the_manual_solves_its_incidents(cluster, connect, tmp_path):
@@ -73,7 +76,7 @@ def test_the_manual_solves_its_incidents(cluster, connect, tmp_path):
     assert re.search(r"cancelled.*settle.*line 6: .*Seq Scan on items", function, re.S)
     assert "SELECT count(*) FROM items" in pooled
     assert json.loads((tmp_path / "profile.json").read_text())[0]["Query Text"] == "SELECT count(*) FROM items"
-    assert "Seq Scan on items" in (tmp_path / "profile.folded").read_text()
+    assert "Seq Scan on items" in (tmp_path / "profile.svg").read_text()
 
 
 def test_links_in_the_manual_lead_somewhere():
