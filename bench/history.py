@@ -5,9 +5,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
+from math import inf
 from pathlib import Path
 from statistics import geometric_mean, median
-from typing import Callable, Iterable
+from typing import Callable
 
 from harness import Cluster, Session, library, sandbox
 from history_file import CALL_COUNT, NODE, PLAN, STATEMENT, HistoryFile, present_beat
@@ -15,6 +16,8 @@ from history_file import CALL_COUNT, NODE, PLAN, STATEMENT, HistoryFile, present
 from . import workloads
 from .method import CONTROL, Result, Rounds, Table, Variant, progress, seconds, start
 from .profiling import run_pgbench, select_only_tps
+
+Work = Callable[[Cluster, Session], float]
 
 DEFAULTS = Variant({})
 RESTARTS = 6
@@ -37,34 +40,37 @@ def start_one(name: str, *settings: str) -> Cluster:
     return cluster
 
 
-def queries(statements: Iterable[str]) -> Callable[[Cluster, Session], float]:
-    return lambda _, session: geometric_mean(seconds(session, sql) for sql in statements)
+def query(sql: str) -> Work:
+    return lambda _, session: seconds(session, sql)
 
 
 def history(rounds: Rounds) -> Table:
     """slowdowns by the history, on servers that all have pg_stat_statements"""
-    works = {
-        "the tight plans": queries(workloads.TIGHT.values()),
-        "five analytic plans": queries(ANALYTIC),
-        "a PL/pgSQL loop of lookups": queries([workloads.lookup_loop(20000)]),
-        "PL/pgSQL arithmetic": queries([f"DO $$ {workloads.ARITHMETIC.replace('RETURN b;', '')} $$"]),
-        "`pgbench -S`, two clients": lambda cluster, _: 1 / select_only_tps(cluster, DEFAULTS),
+    works: dict[str, tuple[int, list[Work]]] = {
+        "the tight plans": (4, [query(sql) for sql in workloads.TIGHT.values()]),
+        "five analytic plans": (4, [query(sql) for sql in ANALYTIC]),
+        "a PL/pgSQL loop of lookups": (16, [query(workloads.lookup_loop(10000))]),
+        "PL/pgSQL arithmetic": (10, [query(f"DO $$ {workloads.ARITHMETIC.replace('RETURN b;', '')} $$")]),
+        "`pgbench -S`, two clients": (20, [lambda cluster, _: 1 / select_only_tps(cluster, DEFAULTS, 500)]),
     }
     names = list(libraries())
     times: dict[str, dict[str, list[float]]] = {label: {name: [] for name in names} for label in works}
 
-    # A server's speed depends on where its memory happens to lie.
+    # A server's speed depends on where its memory happens to lie, and the machine's drifts within a second.
     for _ in range(RESTARTS):
         with ExitStack() as stack:
             clusters = [stack.enter_context(start_one(name)) for name in names]
-            sessions = [stack.enter_context(cluster.connect()) for cluster in clusters]
-            for label, work in works.items():
-                runs = {name: partial(work, *server) for name, *server in zip(names, clusters, sessions)}
-                for name, more in rounds.run(label, runs, 25 if "pgbench" in label else 8).items():
-                    times[label][name] += more
+            servers = {
+                name: (cluster, stack.enter_context(cluster.connect())) for name, cluster in zip(names, clusters)
+            }
+            for label, (count, parts) in works.items():
+                each = Rounds(max(round(count * rounds.time_factor), 1), 1)
+                results = [each.run(label, {n: partial(part, *servers[n]) for n in names}, inf) for part in parts]
+                for name in names:
+                    times[label][name] += map(geometric_mean, zip(*(result[name] for result in results)))
     rounds.counts = [len(times[label][CONTROL]) for label in works]
-    results = {label: rounds.controlled(Result(times[label]), 0.03) for label in works}
-    return [["work", *names[1:]], *([label, *result.cells(*names[1:])] for label, result in results.items())]
+    slowdowns = {label: rounds.controlled(Result(times[label]), 0.05) for label in works}
+    return [["work", *names[1:]], *([label, *result.cells(*names[1:])] for label, result in slowdowns.items())]
 
 
 def percent_of_a_core(session: Session, duration: float) -> str:

@@ -83,8 +83,8 @@ def run_pgbench(cluster: Cluster, variant: Variant, *arguments: str) -> str:
     return done.stdout
 
 
-def select_only_tps(cluster: Cluster, variant: Variant) -> float:
-    output = run_pgbench(cluster, variant, "--select-only", "--no-vacuum", "--client=2", "--transactions=2000")
+def select_only_tps(cluster: Cluster, variant: Variant, count: int = 2000) -> float:
+    output = run_pgbench(cluster, variant, "--select-only", "--no-vacuum", "--client=2", f"--transactions={count}")
     return float(re.findall(r"tps = ([\d.]+)", output)[0])
 
 

@@ -193,37 +193,6 @@ AreStepsSound(const Sums *sums)
 	return used.steps > 0 ? sums->steps[0].first_cell == 0 : used.cells == 0;
 }
 
-/* Returns NULL, or what is wrong. Nothing is trusted for having the right checksum. */
-static const char *
-ReadSums(FILE *file, Sums *sums)
-{
-	FileHeader header;
-	Census census;
-	struct stat status;
-	Size size;
-
-	if (fstat(fileno(file), &status) != 0 || fread(&header, sizeof(header), 1, file) != 1 ||
-		fread(&census, sizeof(census), 1, file) != 1 || memcmp(header.magic, MAGIC, sizeof(header.magic)) != 0)
-		return "It does not begin as a history does.";
-	if (header.version != FORMAT_VERSION)
-		return psprintf("It has format %u, and this release knows only %d.", header.version, FORMAT_VERSION);
-	size = SizeOfBlock(census.used);
-	if (status.st_size != sizeof(header) + size)
-		return "It has the wrong length.";
-
-	*sums = LayOutWithIndexes(
-		palloc_extended(SizeWithIndexes(census.used), MCXT_ALLOC_HUGE | MCXT_ALLOC_ZERO), census.used);
-	*sums->census = census;
-	if (fread(sums->cells, 1, size - sizeof(census), file) != size - sizeof(census) ||
-		!EQ_CRC32C(FindCrc(sums->census, size), header.crc))
-		return "It has the wrong checksum.";
-	if (census.used.names < FIXED_NAMES || census.used.waits < FIXED_WAITS || census.used.waits > MAX_WAITS ||
-		census.used.steps > MAX_STEPS || !IS_VALID_TIMESTAMP(census.reset_at) || !AreNamesSound(sums) ||
-		!AreStepsSound(sums))
-		return "Its parts do not fit together.";
-	return NULL;
-}
-
 /* The file may have been written with more memory. */
 static void
 TakeOver(Sums *sums, Sums *saved)
@@ -241,23 +210,52 @@ TakeOver(Sums *sums, Sums *saved)
 	IndexNames(sums);
 }
 
+/* Returns NULL, or what is wrong. Nothing is trusted for having the right checksum. */
+static const char *
+ReadSums(FILE *file, Sums *sums)
+{
+	FileHeader header;
+	Census census;
+	struct stat status;
+	Size size;
+	Sums saved;
+
+	if (fstat(fileno(file), &status) != 0 || fread(&header, sizeof(header), 1, file) != 1 ||
+		fread(&census, sizeof(census), 1, file) != 1 || memcmp(header.magic, MAGIC, sizeof(header.magic)) != 0)
+		return "It does not begin as a history does.";
+	if (header.version != FORMAT_VERSION)
+		return psprintf("It has format %u, and this release knows only %d.", header.version, FORMAT_VERSION);
+	size = SizeOfBlock(census.used);
+	if (status.st_size != sizeof(header) + size)
+		return "It has the wrong length.";
+
+	saved = LayOutWithIndexes(
+		palloc_extended(SizeWithIndexes(census.used), MCXT_ALLOC_HUGE | MCXT_ALLOC_ZERO), census.used);
+	*saved.census = census;
+	if (fread(saved.cells, 1, size - sizeof(census), file) != size - sizeof(census) ||
+		!EQ_CRC32C(FindCrc(saved.census, size), header.crc))
+		return "It has the wrong checksum.";
+	if (census.used.names < FIXED_NAMES || census.used.waits < FIXED_WAITS || census.used.waits > MAX_WAITS ||
+		census.used.steps > MAX_STEPS || !IS_VALID_TIMESTAMP(census.reset_at) || !AreNamesSound(&saved) ||
+		!AreStepsSound(&saved))
+		return "Its parts do not fit together.";
+	TakeOver(sums, &saved);
+	return NULL;
+}
+
 void
 LoadHistory(Sums *sums)
 {
 	FILE *file = AllocateFile(HISTORY_FILE, PG_BINARY_R);
-	Sums saved = {NULL};
 	const char *problem;
 
 	if (file == NULL && errno == ENOENT)
 		return;
-	problem = file ? ReadSums(file, &saved) : psprintf("It could not be opened: %m.");
+	problem = file ? ReadSums(file, sums) : psprintf("It could not be opened: %m.");
 	if (file)
 		FreeFile(file);
 	if (problem == NULL)
-	{
-		TakeOver(sums, &saved);
 		return;
-	}
 	ereport(LOG, errcode(ERRCODE_DATA_CORRUPTED), errmsg("setting aside the history in \"%s\"", HISTORY_FILE),
 		errdetail_internal("%s", problem), errhint("A new history begins. \"%s\" may be removed.", DAMAGED_FILE));
 	if (rename(HISTORY_FILE, DAMAGED_FILE) != 0)

@@ -26,7 +26,7 @@
 
 /* Rounds come more rarely rather than take more than one such part of a core: with something to see, and without. */
 #define BUSY_CORE_PARTS 30
-#define IDLE_CORE_PARTS 400
+#define IDLE_CORE_PARTS 800
 
 /* A look that is later than this stands for no more. The rest of the time was not watched. */
 #define LONGEST_LOOK_NS (2 * ONE_SECOND)

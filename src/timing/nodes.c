@@ -138,6 +138,7 @@ TakeCoreTimeUpTo(TimedNode *timed, int64 core_ns)
 	for (TimedNode *above = timed; above && !above->is_wrapped && above->key; above = above->parent)
 	{
 		above->taken_ns += own_ns;
+		/* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): a parent's tally is its child's caller */
 		payer->total_ns += own_ns;
 		payer = payer->caller;
 	}
