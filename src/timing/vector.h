@@ -64,7 +64,6 @@ DiffersNarrow(const void *a, const void *b, size_t size)
 }
 
 #if defined(__x86_64__) && !defined(TSC_NO_COUNTER)
-#include <immintrin.h>
 
 /* The wide pair inlines only into a WIDE_TARGET function, to be called if HasWideVectors. */
 #define WIDE_TARGET __attribute__((target("avx2")))
@@ -94,10 +93,15 @@ DiffersWide(const void *a, const void *b, size_t size)
 		bits |= LANES_AT(Lanes4, a, at) ^ LANES_AT(Lanes4, b, at);
 	if (at + 16 <= size)
 	{
-		bits |= _mm256_broadcastsi128_si256((__m128i) (LANES_AT(Lanes2, a, at) ^ LANES_AT(Lanes2, b, at)));
+		Lanes4 twice;
+
+		/* The header with the intrinsics would take a second to read, for each file. */
+		__asm__("vinserti128 $1, %x1, %t1, %0" : "=x"(twice) : "x"(LANES_AT(Lanes2, a, at) ^ LANES_AT(Lanes2, b, at)));
+		bits |= twice;
 		at += 16;
 	}
-	return !_mm256_testz_si256(bits, bits) || DiffersNarrow((const char *) a + at, (const char *) b + at, size - at);
+	return !__builtin_ia32_ptestz256(bits, bits) ||
+		DiffersNarrow((const char *) a + at, (const char *) b + at, size - at);
 }
 
 #else

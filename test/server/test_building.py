@@ -18,7 +18,7 @@ def test_build_in_another_directory(tmp_path, how):
     if how != "relative":
         makefile = ["-f", source / "Makefile", f"VPATH={source}"]
     compiler = [f"CC={os.environ['PGXS_CC']}"] if os.environ.get("PGXS_CC") else []
-    settings = [f"PG_CONFIG={os.environ['PG_CONFIG']}", "CUSTOM_COPT=-O0", f"DESTDIR={tmp_path}/root", *compiler]
+    settings = [f"PG_CONFIG={os.environ['PG_CONFIG']}", "CUSTOM_COPT=-O0 -g0", f"DESTDIR={tmp_path}/root", *compiler]
     subprocess.run(["make", "-s", "-j2", *makefile, *settings, "install"], cwd=tmp_path, check=True)
 
     installed = {path.name: path for path in (tmp_path / "root").rglob("*") if path.is_file()}

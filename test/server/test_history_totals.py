@@ -90,8 +90,8 @@ def test_total_is_the_active_time_and_running_the_cpu_time(machine):
         )
     )
 
-    # On a quiet machine, pgbench and the worker are all that runs besides.
-    tolerance = 0.05 if everyone < 1.3 * cpu else 0.2
+    # On a quiet machine, pgbench and the worker are all that runs besides. On one CPU, looks tend to come late.
+    tolerance = 0.2 if everyone > 1.3 * cpu else 0.05 if machine == "as it is" else 0.1
     assert history.total_ms == pytest.approx(active, rel=tolerance)
 
     # A backend that waits for a CPU has no wait event, unless it has just been woken.
