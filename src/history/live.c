@@ -77,7 +77,6 @@ AddLiveSample(int number, const Look *look, int64 us)
 	{
 		FollowStatement(watched, &ProcGlobal->allProcs[number], FindTopKey(look->name));
 		watched->innermost = key;
-		watched->is_in_hook = look->is_in_hook;
 	}
 	if (is_at_work && watched->top == FindTopKey(look->name))
 		AddSample(watched, (LiveSample){key, look->event, is_workers, us});
@@ -199,6 +198,6 @@ ReadLiveRecord(const PGPROC *process, bool *is_in_hook)
 		generation = BeginReading();
 		record = BuildLiveRecord(&watched);
 	} while (!ReadingWasGood(generation));
-	*is_in_hook = watched.is_in_hook;
+	*is_in_hook = LOAD(GetSharedTrail(NumberOfProcess(process))->is_in_hook);
 	return record;
 }

@@ -10,7 +10,7 @@
 /* For the worker, after each look. */
 extern void AddLiveSample(int number, const Look *look, int64 us);
 
-/* These are for readers. The second returns NULL if the statement has ended, and else says where it was last. */
+/* These are for readers. The second returns NULL if the statement has ended, and else says where it is now. */
 extern bool MayHaveLiveSamples(int number);
 extern Record *ReadLiveRecord(const PGPROC *process, bool *is_in_hook);
 

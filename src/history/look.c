@@ -203,7 +203,7 @@ LookAtBackend(int number, bool is_followed_by_default)
 {
 	const PGPROC *leader = LOAD(ProcGlobal->allProcs[number].lockGroupLeader);
 	Glimpse glimpse = TakeGlimpse(number);
-	Look look = {NO_NAME, glimpse.event, glimpse.is_in_hook, leader ? NumberOfProcess(leader) : number};
+	Look look = {NO_NAME, glimpse.event, leader ? NumberOfProcess(leader) : number};
 
 	is_default_followed = is_followed_by_default;
 	if ((!glimpse.is_in_hook && IsIdleWait(glimpse.event)) || look.leader >= SharedElementCount() ||

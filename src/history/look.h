@@ -12,7 +12,6 @@ typedef struct Look
 {
 	uint32 name; /* NO_NAME if it is idle, or not followed */
 	uint32 event;
-	bool is_in_hook;
 	int leader; /* its own number, unless it is a parallel worker */
 } Look;
 

@@ -48,7 +48,6 @@ typedef struct Watched
 
 	uint32 changes; /* odd while the rest is written */
 	pid_t pid;		/* 0 unless it was at work in the last look */
-	bool is_in_hook;
 	TimestampTz message;
 	TimestampTz began;
 	uint64 top; /* a key, as is the next */

@@ -128,7 +128,7 @@ def test_reading_never_mixes_two_statements(connect, restless):
     readings = """SELECT DISTINCT fruits FROM generate_series(1, 1000) g, LATERAL (
         SELECT string_agg(DISTINCT coalesce(substring(label, ' (apples|pears)(?: UNION|$)'), label), ',') AS fruits
         FROM pg_tsc_profile_nodes(%s + 0 * g)
-        WHERE label !~ '^(Append|Start-up|Planning|Sending rows|Parsing and locks)$'
+        WHERE label !~ '^(Append|Start-up|Planning|Sending rows|Parsing and locks|Commit)$'
     ) reading WHERE fruits IS NOT NULL"""
     deadline = time.monotonic() + STRESS_SECONDS / 3
     while time.monotonic() < deadline or (len(seen) < 2 and time.monotonic() < deadline + 60):
