@@ -136,7 +136,7 @@ def test_autovacuum_goes_by_its_text():
 
 
 def test_a_standby_keeps_its_own():
-    with history_server("primary", schema=TABLES) as primary, reader_of(primary) as reader:
+    with history_server("origin", schema=TABLES) as primary, reader_of(primary) as reader:
         with primary.connect() as db:
             db.run("SELECT pg_sleep(0.2) AS on_primary")
         wait_until((primary.data / NAME).exists)
@@ -145,15 +145,15 @@ def test_a_standby_keeps_its_own():
             "-h",
             str(primary.data),
             "-D",
-            str(sandbox() / "clusters/standby"),
+            str(sandbox() / "clusters/replica"),
             "-R",
             "-c",
             "fast",
         ]
         subprocess.run(as_server_user(backup), check=True)
-        assert not (sandbox() / "clusters/standby" / NAME).exists()
-        (sandbox() / "clusters/standby/.s.PGSQL.5432.lock").unlink()
-        with Cluster("standby", SETTINGS) as standby, reader_of(standby) as second, standby.connect() as db:
+        assert not (sandbox() / "clusters/replica" / NAME).exists()
+        (sandbox() / "clusters/replica/.s.PGSQL.5432.lock").unlink()
+        with Cluster("replica", SETTINGS) as standby, reader_of(standby) as second, standby.connect() as db:
             assert db.value("SELECT pg_is_in_recovery()")
             db.run("SELECT nap(0.1, id) AS on_standby FROM tills")
             History(second).assert_slept(300, "Seq Scan on tills")
