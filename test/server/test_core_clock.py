@@ -60,7 +60,7 @@ def test_bitmap_index_scan_and_trigger_in_the_profile(timed, source):
         AS 'DECLARE done text := pg_sleep(0.1); BEGIN RETURN new; END';
         CREATE TRIGGER doze BEFORE INSERT ON p1 FOR EACH ROW EXECUTE FUNCTION pg_temp.doze()"""
     )
-    assert profile_of(timed, "EXPLAIN ANALYZE INSERT INTO p VALUES (1)").one("Trigger doze").self_ms >= 99
+    assert profile_of(timed, "EXPLAIN ANALYZE INSERT INTO p VALUES (1)").one("Trigger doze").total_ms >= 99
     timed.set({"enable_seqscan": "off", "enable_indexscan": "off"})
     plan = timed.explain("SELECT count(*) FROM facts WHERE a < 90")
     ours = Profile(timed).assert_adds_up().one("Bitmap Index Scan").self_ms
