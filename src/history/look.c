@@ -13,8 +13,6 @@
 #include "sampler/blockers.h"
 #include "shmem.h"
 
-#define ACQUIRE(word) __atomic_load_n(&(word), __ATOMIC_ACQUIRE)
-
 #define MAX_TRIES 3
 
 /* A queue is named through to the session at its head, if that is no further than this. */

@@ -14,7 +14,6 @@
 #include "shmem.h"
 
 #define MEGABYTE ((Size) 1024 * 1024)
-#define ACQUIRE(word) __atomic_load_n(&(word), __ATOMIC_ACQUIRE)
 
 /* How long a reader waits for an answer, and for the end of a change. */
 #define ANSWER_NS (2 * ONE_SECOND)

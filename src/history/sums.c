@@ -7,8 +7,6 @@
 #include "history/sums.h"
 #include "report/view.h"
 
-#define RELEASE(word, value) __atomic_store_n(&(word), value, __ATOMIC_RELEASE)
-
 /* What a name takes of the text, on average. Most are short labels, and some are statements. */
 #define TEXT_PER_NAME 80
 

@@ -14,6 +14,8 @@
 /* For a word that another thread or process uses at the same time. Neither orders anything. */
 #define LOAD(word) __atomic_load_n(&(word), __ATOMIC_RELAXED)
 #define STORE(word, value) __atomic_store_n(&(word), value, __ATOMIC_RELAXED)
+#define ACQUIRE(word) __atomic_load_n(&(word), __ATOMIC_ACQUIRE)
+#define RELEASE(word, value) __atomic_store_n(&(word), value, __ATOMIC_RELEASE)
 #define FullBarrier() __atomic_thread_fence(__ATOMIC_SEQ_CST)
 
 #define NO_NODE (-1)

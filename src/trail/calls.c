@@ -9,8 +9,6 @@
 #include "profile/record.h"
 #include "trail/calls.h"
 
-#define RELEASE(word, value) __atomic_store_n(&(word), value, __ATOMIC_RELEASE)
-
 /* The index of the calls that this process has added, in their order in the trail. */
 typedef struct IndexEntry
 {
