@@ -21,7 +21,8 @@ pg_tsc_report_needs_1_2_reconnect_or_restart(PG_FUNCTION_ARGS)
 	StringInfoData html;
 
 	GetWindowArguments(fcinfo, 0, &since, &until);
+	BeginReadingHistory();
 	initStringInfo(&html);
-	WriteReport(&html, ReadWindowOfArguments(fcinfo, 0), since, until);
+	WriteReport(&html, ReadWindow(since, until), since, until);
 	PG_RETURN_TEXT_P(cstring_to_text_with_len(html.data, html.len));
 }

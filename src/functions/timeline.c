@@ -116,7 +116,8 @@ pg_tsc_timeline_needs_1_2_reconnect_or_restart(PG_FUNCTION_ARGS)
 	GetWindowArguments(fcinfo, 0, &since, &until);
 	if (beats > 0 && !TIMESTAMP_NOT_FINITE(since))
 		CheckRowCount(since, TIMESTAMP_NOT_FINITE(until) ? GetCurrentTimestamp() : until, beats);
-	window = ReadWindowOfArguments(fcinfo, 0);
+	BeginReadingHistory();
+	window = ReadWindow(since, until);
 	if (window->first >= window->last)
 		return (Datum) 0;
 	beats = beats > 0 ? beats : ChoosePeriod(window, since, until, SCREEN_ROWS);

@@ -1,14 +1,13 @@
 /*
  * weights.c
- *	  A look stands for the time since the last, unless the worker has to wait for a CPU; see sampler/fairness.c.
+ *	  A look stands for the time since the last, unless the worker has to wait for a CPU.
  *
- * With a short slice it never counts as waiting: its looks are then as fair as the
- * kernel's accounts, and unlike those do not take a hypervisor's theft for sleep.
+ * Then the kernel's accounts weigh it; see sampler/fairness.c. A ledger stays open
+ * through a backend's idle looks, and holds all its CPU time for its statements,
+ * because a late look tends to find it just after one.
  *
- * A backend that idles between short statements is then found idle too often, so
- * its ledger stays open through its idle looks, whose time is dropped. Its
- * CPU time is all held for its statements: it is often found just after one, preempted
- * by the client that it has woken.
+ * A worker with a short slice does without. Its looks are as fair as the accounts,
+ * and unlike those do not take a hypervisor's theft for sleep.
  */
 #include "postgres.h"
 

@@ -277,8 +277,7 @@ EnterUtility(const PlannedStmt *pstmt, const char *source, ProcessUtilityContext
 		OUTLINE_STATEMENT, FindUtilityId(pstmt, source, is_top), source, pstmt->stmt_location, pstmt->stmt_len};
 	Call *call;
 
-	if (context == PROCESS_UTILITY_SUBCOMMAND || !PrepareEntry(&callee) ||
-		(call = EnterCall(&callee, HashCallee(&callee), PHASE_OWN, NO_OWNER)) == NULL)
+	if (!PrepareEntry(&callee) || (call = EnterCall(&callee, HashCallee(&callee), PHASE_OWN, NO_OWNER)) == NULL)
 		return;
 	call_stack.open[call_stack.depth - 1].spans_transactions = true;
 	CountCall(call);
@@ -296,7 +295,7 @@ follow_ProcessUtility(PROCESS_UTILITY_PARAMS)
 
 	if (!IsA(pstmt->utilityStmt, ExecuteStmt))
 	{
-		if (history_is_on)
+		if (history_is_on && context != PROCESS_UTILITY_SUBCOMMAND)
 			EnterUtility(pstmt, queryString, context);
 	}
 	else if (depth == 0 && context == PROCESS_UTILITY_TOPLEVEL)
@@ -309,16 +308,13 @@ follow_ProcessUtility(PROCESS_UTILITY_PARAMS)
 	LeaveCalls(depth);
 }
 
-/* The depth that each function's call returns to. One between hooks has entered its caller too. */
-static int depths_before[MAX_OPEN_CALLS + 1];
-
 /* C code can catch an error without an abort. No call that it left open may pass for the next one at that address. */
 static inline void
 LeaveEarlierCallAt(const PLpgSQL_execstate *estate)
 {
 	for (int depth = call_stack.depth; depth-- > 0;)
 		if (unlikely(call_stack.open[depth].owner == (uintptr_t) estate))
-			LeaveCalls(depths_before[depth + 1]);
+			LeaveCalls(call_stack.open[depth].depth_before);
 }
 
 void
@@ -334,8 +330,8 @@ BeginFunctionInTrail(const PLpgSQL_execstate *estate, const PLpgSQL_function *fu
 		EnterCall(&callee, HashCallee(&callee), PHASE_OWN, NO_OWNER) == NULL)
 		return;
 	MakeRoomForLines(function);
-	depths_before[call_stack.depth] = depth;
 	open = &call_stack.open[call_stack.depth - 1];
+	open->depth_before = depth;
 	open->spans_transactions = !estate->atomic;
 	STORE(my_trail->owner, open->owner = (uintptr_t) estate);
 }
@@ -344,7 +340,7 @@ void
 EndFunctionInTrail(const PLpgSQL_execstate *estate)
 {
 	if (my_trail->owner == (uintptr_t) estate)
-		LeaveCalls(depths_before[call_stack.depth]);
+		LeaveCalls(call_stack.open[call_stack.depth - 1].depth_before);
 }
 
 /* A procedure's ROLLBACK is an abort too, as is a failed commit that it catches. Those come within its portal. */

@@ -28,7 +28,8 @@ FindWaitStart(PGPROC *process)
 	return IsLockWait(LOAD(process->wait_event_info)) ? (TimestampTz) pg_atomic_read_u64(&process->waitStart) : 0;
 }
 
-static void
+/* Returns false if the wait is ending. The answer before then stands, for the waiter's profile. */
+static bool
 AskForBlocker(PGPROC *process, Mailbox *mailbox, TimestampTz wait_start)
 {
 	ArrayType *pids = DatumGetArrayTypeP(DirectFunctionCall1(pg_blocking_pids, Int32GetDatum(LOAD(process->pid))));
@@ -39,6 +40,7 @@ AskForBlocker(PGPROC *process, Mailbox *mailbox, TimestampTz wait_start)
 	if (blocker != NO_BLOCKER || mailbox->blocked_since != wait_start)
 		STORE(mailbox->blocker, blocker);
 	__atomic_store_n(&mailbox->blocked_since, wait_start, __ATOMIC_RELEASE);
+	return blocker != NO_BLOCKER;
 }
 
 static long
@@ -56,8 +58,8 @@ AskForNextBlocker(void)
 			(wait_start != GetSharedMailbox(number)->blocked_since || bms_is_member(number, doubted)) &&
 			TimestampDifferenceExceeds(wait_start, now, LASTING_WAIT_MS))
 		{
-			AskForBlocker(process, GetSharedMailbox(number), wait_start);
-			doubted = bms_del_member(doubted, number);
+			if (AskForBlocker(process, GetSharedMailbox(number), wait_start))
+				doubted = bms_del_member(doubted, number);
 			return TURN_MS;
 		}
 	}

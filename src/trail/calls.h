@@ -18,6 +18,7 @@ typedef struct OpenCall
 	uintptr_t owner;
 	int32 item; /* while it has a callee */
 	int nest_level;
+	int depth_before; /* of a function. One between hooks has entered its caller too */
 	bool spans_transactions;
 } OpenCall;
 

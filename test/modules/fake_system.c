@@ -63,8 +63,11 @@ clock_gettime(clockid_t id, struct timespec *time)
 	return result;
 }
 
-EXPORTED int
-gettimeofday(struct timeval *time, void *zone)
+/* C libraries differ on the type of the second argument. */
+EXPORTED int MoveTimeOfDay(struct timeval *time, void *zone) __asm__("gettimeofday");
+
+int
+MoveTimeOfDay(struct timeval *time, void *zone)
 {
 	static __typeof__(gettimeofday) *real_gettimeofday;
 	static const volatile int64_t *offset;

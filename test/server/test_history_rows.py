@@ -157,7 +157,8 @@ def test_the_blocker_changes_with_the_locks_holder(reader, connect):
     with waiting(db, "BEGIN; LOCK few", reader, "relation"):
         wait_until(lambda: History(reader).all("Blocked by"))
         named, other = (first, "second") if "first" in History(reader).one("Blocked by").label else (second, "first")
-        named.run("COMMIT; BEGIN; SELECT 'innocent' AS innocent")
+        named.run("COMMIT")
+        named.run("BEGIN; SELECT 'innocent' AS innocent")
         wait_until(
             lambda: [row for row in History(reader).all("Blocked by") if other in row.label and row.self_ms > 300]
         )
