@@ -69,7 +69,7 @@ def history(rounds: Rounds) -> Table:
                 for name in names:
                     times[label][name] += map(geometric_mean, zip(*(result[name] for result in results)))
     rounds.counts = [len(times[label][CONTROL]) for label in works]
-    slowdowns = {label: rounds.controlled(Result(times[label])) for label in works}
+    slowdowns = {label: rounds.controlled(Result(times[label]), 0.03) for label in works}
     return [["work", *names[1:]], *([label, *result.cells(*names[1:])] for label, result in slowdowns.items())]
 
 

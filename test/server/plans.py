@@ -3,7 +3,9 @@
 import json
 import os
 import re
+import signal
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 from harness import AUTO_EXPLAIN, nodes, total_ms
@@ -179,3 +181,12 @@ def wait_until(condition):
 def wait_for_event(observer, session, event):
     sql = "SELECT %s IN (wait_event, wait_event_type) FROM pg_stat_activity WHERE pid = %s"
     wait_until(lambda: observer.value(sql, event, session.pid))
+
+
+@contextmanager
+def paused(pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)

@@ -1,7 +1,6 @@
 """A counter that misbehaves is caught, and one that does not is never accused."""
 
 import os
-import signal
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +8,16 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from harness import AUTO_EXPLAIN, PARALLEL, Cluster, find
-from plans import assert_slept, assert_sound, estimate_notices, log_plans, logged_plans, wait_for_event, warnings
+from plans import (
+    assert_slept,
+    assert_sound,
+    estimate_notices,
+    log_plans,
+    logged_plans,
+    paused,
+    wait_for_event,
+    warnings,
+)
 
 FAULTS = [
     ("scripted_step(86400)", "stepped forwards"),
@@ -109,10 +117,9 @@ def test_stopped_process_raises_no_alarm(machine):
     with ThreadPoolExecutor() as pool:
         plan = pool.submit(session.explain, "SELECT pg_advisory_lock(1)")
         wait_for_event(other, session, "Lock")
-        os.kill(session.pid, signal.SIGSTOP)
-        other.run("SELECT pg_advisory_unlock(1)")
-        time.sleep(1)
-        os.kill(session.pid, signal.SIGCONT)
+        with paused(session.pid):
+            other.run("SELECT pg_advisory_unlock(1)")
+            time.sleep(1)
     assert_sound(plan.result())
     assert_no_alarm(session)
 

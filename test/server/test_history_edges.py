@@ -7,7 +7,7 @@ import pytest
 
 from harness import PARALLEL
 from histories import History, history_cluster, statement, top
-from plans import wait_until
+from plans import paused, wait_until, worker_pid
 from profiles import waiting
 
 cluster = history_cluster(
@@ -72,7 +72,8 @@ def test_a_burst_of_utility_statements_leaves_the_counts_of_queries(reader, conn
     db = connect()
     db.run("SELECT pg_sleep(0.1)")
     statement(reader, "SELECT pg_sleep")
-    db.run(";".join(f"SET burst.n{i} = 'x'" if db.version < 18 else f"NOTIFY n{i}, 'x'" for i in range(3000)))
+    with paused(worker_pid(reader)):
+        db.run(";".join(f"SET burst.n{i} = 'x'" if db.version < 18 else f"NOTIFY n{i}, 'x'" for i in range(3000)))
     assert statement(reader, "SELECT pg_sleep").calls == 1
 
 

@@ -12,7 +12,7 @@ from harness import Cluster
 from histories import SETTINGS, Clock, History, await_worker, history_server, kill_server, reader_of, restart_worker
 from histories import statement, timed, top
 from history_file import CALL_COUNT, NAME, NODE, PLAN, STATEMENT, HistoryFile, present_beat, seal
-from plans import wait_until, worker_pid
+from plans import paused, wait_until, worker_pid
 from profiles import running, select
 
 FUNCTIONS = ["top()", "history(1)", "timeline()", "history_nodes()", "history_stacks()", "history_info()"]
@@ -194,12 +194,8 @@ def test_counts_that_were_overwritten_unread_are_null():
         with server.connect(options="-c compute_query_id=off") as db:
             db.run("SELECT pg_sleep(0.1)")
             assert statement(reader, "SELECT pg_sleep").calls == 1
-            worker = worker_pid(reader)
-            os.kill(worker, signal.SIGSTOP)
-            try:
+            with paused(worker_pid(reader)):
                 db.run("SELECT pg_sleep(0);" + ";".join(f"SELECT 1 AS n{i}" for i in range(2000)))
-            finally:
-                os.kill(worker, signal.SIGCONT)
         assert statement(reader, "SELECT pg_sleep").calls is None
 
 
@@ -212,15 +208,11 @@ def test_readers_that_are_cancelled_or_stopped_hold_nobody_up():
                 threading.Timer(0.02 * (delay + 1), slow.connection.cancel).start()
                 with pytest.raises(psycopg2.errors.QueryCanceled):
                     slow.run(rereading)
-            with running(slow, rereading):
-                os.kill(slow.pid, signal.SIGSTOP)
-                try:
-                    folds = reader.value("SELECT dealloc FROM pg_tsc_history_info()")
-                    totals = []
-                    while reader.value("SELECT dealloc FROM pg_tsc_history_info()") < folds + 20:
-                        totals.append(round(History(reader).total_ms))
-                finally:
-                    os.kill(slow.pid, signal.SIGCONT)
+            with running(slow, rereading), paused(slow.pid):
+                folds = reader.value("SELECT dealloc FROM pg_tsc_history_info()")
+                totals = []
+                while reader.value("SELECT dealloc FROM pg_tsc_history_info()") < folds + 20:
+                    totals.append(round(History(reader).total_ms))
         assert totals == sorted(totals)
 
 

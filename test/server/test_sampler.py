@@ -1,14 +1,22 @@
 """The sampler's two hosts, and what becomes of a statement when it has neither."""
 
 import errno
-import os
 import signal
 import time
 
 import pytest
 
 from harness import Cluster, find
-from plans import assert_exact, assert_sampled, assert_slept, assert_sound, estimate_notices, process_status, threads
+from plans import (
+    assert_exact,
+    assert_sampled,
+    assert_slept,
+    assert_sound,
+    estimate_notices,
+    paused,
+    process_status,
+    threads,
+)
 from plans import wait_for_event, wait_until, worker_pid
 from profiles import last_profile, note, running
 from test_filters import call_numbers, filtered
@@ -144,9 +152,8 @@ def test_samples_that_come_too_late_end_the_estimates(server):
         with running(session, f"EXPLAIN ANALYZE SELECT FROM ({rows}) s WHERE {found} LIMIT 1") as query:
             wait_until(lambda: admin.run("SELECT 1 FROM pg_tsc_profile_nodes(%s) WHERE error_ms > 0", session.pid))
             for _ in range(6):
-                os.kill(worker, signal.SIGSTOP)
-                time.sleep(0.3)
-                os.kill(worker, signal.SIGCONT)
+                with paused(worker):
+                    time.sleep(0.3)
                 time.sleep(0.02)
             admin.run("SELECT nextval('stop')")
             query.result()

@@ -3,7 +3,6 @@
 import os
 import random
 import re
-import signal
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +12,7 @@ import psycopg2
 import pytest
 
 from harness import PARALLEL, sandbox
-from plans import wait_until
+from plans import paused, wait_until
 from profiles import LogTail, Profile, watchable_cluster
 
 cluster = watchable_cluster(
@@ -142,11 +141,8 @@ def test_watcher_does_not_wait_for_a_backend_that_is_frozen(connect, restless):
     Profile(watcher, restless)
     for _ in range(1000):
         watcher.notices.clear()
-        os.kill(restless, signal.SIGSTOP)
-        try:
+        with paused(restless):
             profile = Profile(watcher, restless)
-        finally:
-            os.kill(restless, signal.SIGCONT)
         if profile.rows:
             profile.assert_adds_up()
         elif "kept changing" in watcher.notices[0]:
