@@ -66,7 +66,7 @@ def preload_advice(session):
     return found and found[0]
 
 
-@pytest.mark.parametrize("number, level", enumerate([None, "DATABASE {}", "ROLE {}", "ROLE {0} IN DATABASE {0}"]))
+@pytest.mark.parametrize("number, level", [*enumerate([None, "DATABASE {}", "ROLE {}", "ROLE {0} IN DATABASE {0}"])])
 def test_advice_works(advised, number, level):
     name = f"Odd 'name\" %s {number}"
     quoted = '"' + name.replace('"', '""') + '"'

@@ -76,4 +76,6 @@ def test_queries_leave_no_memory_behind(db, mode):
     for _ in range(4):
         db.run(batch)
         used.append(db.value("SELECT sum(used_bytes) FROM pg_backend_memory_contexts"))
-    assert used[3] - used[2] < 4000
+
+    # A leak shows in every batch. A cache of core's may grow in any one.
+    assert min(used[2] - used[1], used[3] - used[2]) < 4000

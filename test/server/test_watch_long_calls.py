@@ -38,6 +38,11 @@ def has_waits(session):
     return "auto" in session.connection.dsn
 
 
+def waits(row):
+    """Any row may have to read the catalog, or a first page."""
+    return [name for name in row.waits if not name.startswith(("IO:", "LWLock:"))]
+
+
 def test_second_of_two_after_triggers(db, watcher):
     """Neither runs a statement."""
     define = """CREATE FUNCTION pg_temp.{}() RETURNS trigger LANGUAGE plpgsql
@@ -56,7 +61,7 @@ def test_second_of_two_after_triggers(db, watcher):
         assert (trigger.label, trigger.loops, trigger.active) == (f"Trigger {row.label}", 1, row is second)
     assert first.self_ms >= 295 and second.self_ms >= 145
     if has_waits(db):
-        assert (list(first.waits), list(second.waits)) == (["Timeout:PgSleep"], ["Lock:advisory"])
+        assert (waits(first), waits(second)) == (["Timeout:PgSleep"], ["Lock:advisory"])
 
 
 def test_scan_that_returns_no_rows_shows_its_waits(connect, watcher):
@@ -77,7 +82,7 @@ def test_finished_bitmap_index_scan(db, watcher):
     assert (index.loops, index.rows, index.active, heap.active) == (1, 1, False, True)
     assert index.self_ms >= 195 and heap.self_ms >= 95
     if has_waits(db):
-        assert (list(index.waits), list(heap.waits)) == (["Timeout:PgSleep"], ["Lock:advisory"])
+        assert (waits(index), waits(heap)) == (["Timeout:PgSleep"], ["Lock:advisory"])
 
 
 def test_running_bitmap_index_scan(db, watcher):
@@ -90,4 +95,4 @@ def test_running_bitmap_index_scan(db, watcher):
     # Its own profile of the cancelled statement agrees.
     index = Profile(db).assert_adds_up().one("Bitmap Index Scan")
     assert index.active and index.self_ms >= 95
-    assert not has_waits(db) or list(index.waits) == ["Timeout:PgSleep"]
+    assert not has_waits(db) or waits(index) == ["Timeout:PgSleep"]
