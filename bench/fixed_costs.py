@@ -145,6 +145,11 @@ def instructions(rounds: Rounds) -> Table:
             prepared("compute_query_id = on"),
             1,
         ),
+        "unprepared, in the history, which asks for its id": (
+            "pg_tsc_instr",
+            lambda count: f"{workloads.LOOKUP}\n" * count,
+            1,
+        ),
         "prepared, `profile = all`": ("pg_tsc_instr", prepared("pg_tsc_instr.profile = 'all'"), 1),
         "hot in a profiled PL/pgSQL loop": ("pg_tsc_instr", looped, 5),
     }

@@ -121,6 +121,21 @@ def full_history(megabytes: int) -> HistoryFile:
     return made
 
 
+def first_reading(cluster: Cluster, sql: str) -> tuple[float, float]:
+    """Returns seconds and megabytes, on new connections: a second reading reuses the memory, but only if it is small."""
+
+    def kilobytes(session: Session, name: str) -> int:
+        return int(Path(f"/proc/{session.pid}/status").read_text().split(f"{name}:")[1].split()[0])
+
+    times = []
+    for _ in range(9):
+        with cluster.connect() as session:
+            before = kilobytes(session, "VmSize")
+            times.append(seconds(session, sql))
+            grown = kilobytes(session, "VmPeak") - before
+    return median(times), grown / 1024
+
+
 def reading_costs(megabytes: int) -> list[list[str]]:
     progress(f"filling {megabytes} MB")
     with start_one("the history") as cluster:
@@ -128,17 +143,11 @@ def reading_costs(megabytes: int) -> list[list[str]]:
     full_history(megabytes).write(cluster.data)
     with start_one("the history", f"pg_tsc_instr.history_memory = {megabytes}MB") as cluster:
         with cluster.connect() as session:
-
-            def kilobytes(name: str) -> int:
-                return int(Path(f"/proc/{session.pid}/status").read_text().split(f"{name}:")[1].split()[0])
-
             while session.status()["history"] != "yes":
                 time.sleep(0.1)
             used = session.value("SELECT used_bytes::float8 / memory_bytes FROM pg_tsc_history_info()")
-            before = kilobytes("VmSize")
-            took = median(seconds(session, "SELECT * FROM pg_tsc_top() LIMIT 20") for _ in range(9))
-            grown = (kilobytes("VmPeak") - before) / 1024
-            page_took = median(seconds(session, "SELECT pg_tsc_report()") for _ in range(5))
+            took, grown = first_reading(cluster, "SELECT * FROM pg_tsc_top() LIMIT 20")
+            page_took, _ = first_reading(cluster, "SELECT pg_tsc_report()")
             page_size = session.value("SELECT length(pg_tsc_report())")
             session.run("SELECT pg_tsc_history_reset()")
     return [

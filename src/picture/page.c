@@ -7,11 +7,15 @@
 #include "utils/timestamp.h"
 
 #include "history/chiefs.h"
+#include "history/keeper.h"
 #include "picture/chart.h"
 #include "picture/flame.h"
 #include "picture/page.h"
 
 #define NAME_COLUMNS 160
+
+/* From fewer samples, a time per call can be off several times over. */
+#define LEAST_SAMPLES 4
 
 static const char head[] =
 	"<!doctype html>\n<html lang=\"en\"><meta charset=\"utf-8\">"
@@ -66,9 +70,11 @@ FormatTimePerCall(const ReportPage *page, uint32 name)
 	int64 calls = CountCalls(page->window, name);
 	int64 us = page->window->totals[name].total_us;
 
-	return calls == NO_COUNT ? pstrdup("unknown")
-		: us == 0			 ? pstrdup("too little to see")
-							 : FormatDuration((double) us / (double) calls);
+	if (calls == NO_COUNT)
+		return pstrdup("unknown");
+	if (us < (int64) LEAST_SAMPLES * history_interval_ms * 1000)
+		return pstrdup("too little to see");
+	return FormatDuration((double) us / (double) calls);
 }
 
 static FlameFrame *

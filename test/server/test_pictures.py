@@ -99,6 +99,14 @@ def report(reader):
     return reader.value("SELECT pg_tsc_report()")
 
 
+def report_of(made):
+    with history_server("made_up") as server:
+        pass
+    made.write(server.data)
+    with history_server("made_up") as server, server.connect() as session:
+        return report(session)
+
+
 def lock_storm(reader, connect):
     holder, db = connect(), connect()
     holder.run(f'BEGIN; UPDATE "{ODD}" SET id = 1')
@@ -134,6 +142,16 @@ def test_a_slower_plan_comes_first_and_a_quicker_one_is_no_finding(reader, conne
         html = report(reader)
         assert re.search(f"{first}.*SELECT id FROM keyed.*Seq Scan on keyed", findings(html)[0])
         assert html.split('id="plans"')[1].split("</table>")[0].count('<td class="n">100<') == 2
+
+
+def test_one_sample_gives_no_time_per_call():
+    made = HistoryFile()
+    top = made.name("SELECT", STATEMENT, id=1)
+    for id, us in ((1, 2000), (2, 900000)):
+        made.step(present_beat() - 3 + id)
+        made.cell(plan := made.name(f"Plan {id}", PLAN, top, id=id), us)
+        made.cell(plan, 100, CALL_COUNT)
+    assert "from too little to see to  9.00&#160;ms  a call" in findings(report_of(made))[0]
 
 
 @pytest.mark.parametrize("width, dark", [(1100, False), (360, True)])
@@ -194,9 +212,5 @@ def test_a_month_of_the_longest_texts_gives_under_two_megabytes():
         for row in rows[step % 8 :: 8]:
             made.cell(row, 10**7, wait=row % 3)
             made.cell(row, 1, CALL_COUNT)
-    with history_server("full_report") as server:
-        pass
-    made.write(server.data)
-    with history_server("full_report") as server, server.connect() as session:
-        html = report(session)
+    html = report_of(made)
     assert 500000 < len(html) < 2000000 and html.count("<details") > 3 and html.count("<g><title>") > 100
