@@ -122,7 +122,7 @@ def full_history(megabytes: int) -> HistoryFile:
 
 
 def first_reading(cluster: Cluster, sql: str) -> tuple[float, float]:
-    """Returns seconds and megabytes, on new connections: a second reading reuses the memory, but only if it is small."""
+    """Returns seconds and megabytes. A connection's second reading would reuse the memory, if that is small."""
 
     def kilobytes(session: Session, name: str) -> int:
         return int(Path(f"/proc/{session.pid}/status").read_text().split(f"{name}:")[1].split()[0])

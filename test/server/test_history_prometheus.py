@@ -86,8 +86,8 @@ def test_the_exporter_as_pg_monitor(tmp_path):
             session.run('SELECT pg_sleep(0.3) AS "a\\ \n""b"')
             for i in range(30):
                 session.run(f"SELECT pg_sleep(0.01){', 0.5, now()' * (i + 1)}")
-        db.run("BEGIN; LOCK t")
         reader.run("GRANT SELECT ON t TO app")
+        db.run("BEGIN; LOCK t")
         with waiting(app, "TABLE t", reader, "relation"):
             wait_until(lambda: counters(reader)["Lock"] > 0.2)
         true = counters(reader)

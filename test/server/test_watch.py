@@ -34,10 +34,11 @@ def watcher(connect):
 
 
 def watch_it_grow(watcher, session, label):
-    """Waits for a row to be active, and then for 100 ms more of its own time. Returns that reading."""
+    """Waits for a row to be the innermost, and then for 100 ms more of its own time. Returns that reading."""
 
     def self_ms(profile):
-        return sum(row.self_ms for row in profile.assert_adds_up().rows if row.label == label and row.active)
+        is_innermost = profile.assert_adds_up().active()[-1:] == [label]
+        return is_innermost * sum(row.self_ms for row in profile.rows if row.label == label and row.active)
 
     first = self_ms(watch_until(watcher, session.pid, self_ms))
     return watch_until(watcher, session.pid, lambda profile: self_ms(profile) >= first + 100)
