@@ -107,22 +107,32 @@ DefineSettings(void)
 	DefineLeaderSettings();
 }
 
-/* Each hook is a test or two for a statement that is none of our business. The rest is out of line. */
+static inline bool
+MayBeProfiled(const Query *query)
+{
+	return profile_scope == PROFILE_ALL || open_record || (query->utilityStmt && IsA(query->utilityStmt, ExplainStmt));
+}
+
+static pg_noinline void
+FollowParsing(ParseState *state, Query *query, HookJumbleState *jumble)
+{
+	bool is_for_client = MayBeProfiled(query) && running.frame == NULL && debug_query_string &&
+		state->p_sourcetext == debug_query_string;
+
+	NoteParsed(state->p_sourcetext, query, is_for_client);
+	if (is_for_client)
+		NoteSlowParse(debug_query_string);
+	if (next_post_parse_analyze)
+		next_post_parse_analyze(state, query, jumble);
+}
+
+/* Each hook is a test or two for a statement that is none of our business. The rest must stay out of line. */
 static void
 tsc_post_parse_analyze(ParseState *state, Query *query, HookJumbleState *jumble)
 {
-	if (unlikely(profile_scope == PROFILE_ALL || open_record ||
-			(query->utilityStmt && IsA(query->utilityStmt, ExplainStmt))))
-	{
-		bool is_for_client = running.frame == NULL && state->p_sourcetext == debug_query_string && debug_query_string;
-
-		NoteParsed(state->p_sourcetext, query, is_for_client);
-		if (is_for_client)
-			NoteSlowParse(debug_query_string);
-	}
-	else if (query->stmt_location > 0)
-		NoteParsed(state->p_sourcetext, query, false);
-	if (next_post_parse_analyze)
+	if (unlikely(MayBeProfiled(query) || query->stmt_location > 0))
+		FollowParsing(state, query, jumble);
+	else if (next_post_parse_analyze)
 		next_post_parse_analyze(state, query, jumble);
 }
 

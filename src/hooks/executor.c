@@ -100,7 +100,7 @@ IsBestLeftToCore(const QueryDesc *desc)
 }
 
 /* For a query that is not profiled. Looks at the options after the other hooks, because auto_explain adds to them. */
-void
+pg_noinline void
 NoteInstrumentedQuery(QueryDesc *desc, int eflags)
 {
 	if (desc->estate->es_instrument && !(eflags & EXEC_FLAG_EXPLAIN_ONLY) && !IsBestLeftToCore(desc) &&
@@ -130,7 +130,7 @@ StartTopStatement(const StartUp *start_up, QueryDesc *desc, int eflags, Executor
 	GUARDED(StartInPlace(start_up, desc, eflags, next));
 }
 
-void
+pg_noinline void
 StartQuery(QueryDesc *desc, int eflags, ExecutorStart_hook_type next)
 {
 	StartUp start_up;
@@ -282,7 +282,7 @@ NeedsGuard(const ProfiledQuery *query)
 		query->timed.is_parallel;
 }
 
-void
+pg_noinline void
 RunQuery(EXECUTOR_RUN_PARAMS, ExecutorRun_hook_type next)
 {
 	ProfiledQuery *query = FindQuery(queryDesc);
@@ -334,7 +334,7 @@ ReportOnQuery(const ProfiledQuery *query)
 		EndOwnStatement(query);
 }
 
-void
+pg_noinline void
 FinishQuery(QueryDesc *desc, ExecutorFinish_hook_type next)
 {
 	ProfiledQuery *query = FindQuery(desc);
@@ -370,7 +370,7 @@ EndWithNote(const TimedQuery *query, ExecutorEnd_hook_type next)
 }
 
 /* A module that was loaded before us logs its plan within this, and so gets our note. */
-void
+pg_noinline void
 EndQuery(QueryDesc *desc, ExecutorEnd_hook_type next)
 {
 	const ProfiledQuery *query = FindQuery(desc);

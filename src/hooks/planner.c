@@ -61,7 +61,7 @@ PlanTopStatement(PLANNER_PARAMS, planner_hook_type next)
 	return stmt;
 }
 
-PlannedStmt *
+pg_noinline PlannedStmt *
 PlanStatement(PLANNER_PARAMS, planner_hook_type next)
 {
 	Place place;

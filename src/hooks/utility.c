@@ -253,7 +253,7 @@ RunAsCarrier(char *source_copy, PROCESS_UTILITY_PARAMS, ProcessUtility_hook_type
 		next(PROCESS_UTILITY_ARGS);
 }
 
-void
+pg_noinline void
 RunUtility(PROCESS_UTILITY_PARAMS, ProcessUtility_hook_type next)
 {
 	const Node *statement = pstmt->utilityStmt;
