@@ -37,6 +37,7 @@ int history_interval_ms = 10;
 
 static int64 looked_ns; /* 0 before the start */
 static int64 due_ns;
+static int64 alarm_ns; /* near that, because a latch's timeout is in whole milliseconds */
 static int64 save_due_ns;
 static int64 mean_work_ns;
 
@@ -161,7 +162,7 @@ RunRound(bool is_on, int64 now)
 	Step *step;
 
 	NoteLateness((now - due_ns) / ONE_MICROSECOND);
-	BeginWeighing(GetStore()->period_us * ONE_MICROSECOND);
+	BeginWeighing(GetStore()->period_us * ONE_MICROSECOND, now - alarm_ns);
 	for (int number = 0; number < SharedElementCount(); number++)
 		if (VisitBackend(number, is_on, elapsed_ns))
 			busy_ns = now;
@@ -235,12 +236,12 @@ StartKeeping(void)
 	PlanNextRound(looked_ns, true);
 }
 
-/* A reader's wake-up takes no look, because its time is not a random one. A latch's timeout is in whole milliseconds.
- */
+/* A reader's wake-up takes no look, because its time is not a random one. */
 long
 KeepHistory(bool is_on)
 {
 	int64 now;
+	long ms;
 
 	if (looked_ns == 0)
 		StartKeeping();
@@ -253,5 +254,8 @@ KeepHistory(bool is_on)
 		BeginSaving();
 		save_due_ns = now + SAVE_NS;
 	}
-	return (long) Max((due_ns - ReadSystemClock() + ONE_MILLISECOND / 2) / ONE_MILLISECOND, 1);
+	now = ReadSystemClock();
+	ms = (long) Max((due_ns - now + ONE_MILLISECOND / 2) / ONE_MILLISECOND, 1);
+	alarm_ns = now + ms * ONE_MILLISECOND;
+	return ms;
 }

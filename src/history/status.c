@@ -44,9 +44,9 @@ CopyStatus(const PGPROC *process, char *text)
 		int after;
 
 		pgstat_begin_read_activity(entry, before);
-		status =
-			(Status){entry->st_procpid, entry->st_state, entry->st_backendType, entry->st_databaseid, entry->st_userid,
-				(int64) entry->st_query_id, entry->st_activity_start_timestamp, entry->st_xact_start_timestamp};
+		status = (Status){entry->st_procpid, entry->st_state, entry->st_backendType, entry->st_databaseid,
+			entry->st_userid, (int64) entry->st_query_id, entry->st_activity_start_timestamp,
+			entry->st_xact_start_timestamp, entry->st_state_start_timestamp};
 		if (text)
 			strlcpy(text, entry->st_activity_raw, pgstat_track_activity_query_size);
 		pgstat_end_read_activity(entry, after);

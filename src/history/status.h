@@ -18,6 +18,7 @@ typedef struct Status
 	int64 query_id;
 	TimestampTz message;
 	TimestampTz transaction;
+	TimestampTz state_start;
 } Status;
 
 extern Status ReadStatus(const PGPROC *process);

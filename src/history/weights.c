@@ -4,7 +4,8 @@
  *
  * Then the kernel's accounts weigh it; see sampler/fairness.c. A ledger stays open
  * through a backend's idle looks, and holds all its CPU time for its statements,
- * because a late look tends to find it just after one.
+ * because a late look tends to find it just after one. If that statement was in
+ * progress when the look was due, the backend counts as running.
  *
  * A worker with a short slice does without. Its looks are as fair as the accounts,
  * and unlike those do not take a hypervisor's theft for sleep.
@@ -12,7 +13,9 @@
 #include "postgres.h"
 
 #include "utils/memutils.h"
+#include "utils/timestamp.h"
 
+#include "history/status.h"
 #include "history/store.h"
 #include "history/weights.h"
 #include "sampler/fairness.h"
@@ -36,9 +39,10 @@ static Crowding crowding;
 static int crowded_rounds;
 static int open_ledgers;
 static int64 period;
+static TimestampTz due_at;
 
 void
-BeginWeighing(int64 period_ns)
+BeginWeighing(int64 period_ns, int64 late_ns)
 {
 	if (accounts == NULL)
 	{
@@ -48,6 +52,15 @@ BeginWeighing(int64 period_ns)
 	NoteRound(&crowding);
 	crowded_rounds = IsCrowded(&crowding) ? LINGER_ROUNDS : Max(crowded_rounds - 1, 0);
 	period = period_ns;
+	due_at = GetCurrentTimestamp() - late_ns / ONE_MICROSECOND;
+}
+
+static bool
+HasEndedSinceDue(int number)
+{
+	Status status = ReadStatus(&ProcGlobal->allProcs[number]);
+
+	return !IsAtWork(&status) && status.message <= due_at && due_at < status.state_start;
 }
 
 static Weight
@@ -85,6 +98,8 @@ WeighBackend(int number, pid_t pid, const Look *look, int64 elapsed_ns)
 		open_ledgers++;
 		account->last_running = 0;
 	}
+	if (!is_at_work && HasEndedSinceDue(number))
+		return Owe(account, 0, WeighLook(ledger, pid, elapsed_ns, period, false));
 	ns = WeighLook(ledger, pid, elapsed_ns, period, !is_running);
 	if (is_running)
 		account->last_running = GetSharedSums()->names[look->name].key;

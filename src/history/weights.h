@@ -15,7 +15,7 @@ typedef struct Weight
 } Weight;
 
 /* For the start of a round. */
-extern void BeginWeighing(int64 period_ns);
+extern void BeginWeighing(int64 period_ns, int64 late_ns);
 
 /* For every backend in every round, also one that is idle or gone. */
 extern Weight WeighBackend(int number, pid_t pid, const Look *look, int64 elapsed_ns);

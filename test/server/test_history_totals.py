@@ -18,6 +18,7 @@ from test_filters import call_numbers
 TABLES = """
 CREATE TABLE IF NOT EXISTS numbers AS SELECT generate_series(1, 20000) AS id;
 CREATE TABLE IF NOT EXISTS tills AS SELECT generate_series(1, 3) AS id, 0 AS cash"""
+DEFAULT_RATE = "pg_tsc_instr.history_interval = 10ms"
 cluster = history_cluster(schema=TABLES)
 
 SCRIPTS = {
@@ -69,7 +70,7 @@ def accounts(reader):
 @pytest.mark.parametrize("machine", ["as it is", "one CPU", "one CPU and no short slice"])
 def test_total_is_the_active_time_and_running_the_cpu_time(machine):
     fake = {"FILTER": min(call_numbers(["sched_setattr"])), "FILTER_ERRNO": errno.EPERM} if "slice" in machine else None
-    with on_cpus(machine != "as it is"), history_server("totals", schema=TABLES, fake=fake) as server:
+    with on_cpus(machine != "as it is"), history_server("totals", DEFAULT_RATE, schema=TABLES, fake=fake) as server:
         with server.connect() as session:
             session.run("DROP DATABASE IF EXISTS aside")
             session.run("CREATE DATABASE aside")
@@ -77,10 +78,10 @@ def test_total_is_the_active_time_and_running_the_cpu_time(machine):
             reader.run("CREATE EXTENSION pg_tsc_instr")
             before = active_ms(reader)
             reader.run("SELECT pg_tsc_history_reset()")
-            with pgbench(server, "-c", "2", "-T", "12"):
+            with pgbench(server, "-c", "2", "-T", "20"):
                 reader.run("SELECT pg_sleep(1)")
                 first = accounts(reader)
-                reader.run("SELECT pg_sleep(9)")
+                reader.run("SELECT pg_sleep(17)")
                 cpu, queued, running, total, everyone = (b - a for a, b in zip(first, accounts(reader)))
             active = active_ms(reader) - before
             history = History(reader)
@@ -90,8 +91,8 @@ def test_total_is_the_active_time_and_running_the_cpu_time(machine):
         )
     )
 
-    # On a quiet machine, pgbench and the worker are all that runs besides. On one CPU, looks tend to come late.
-    tolerance = 0.2 if everyone > 1.3 * cpu else 0.05 if machine == "as it is" else 0.1
+    # On a quiet machine, pgbench and the worker are all that runs besides.
+    tolerance = 0.2 if everyone > 1.3 * cpu else 0.05
     assert history.total_ms == pytest.approx(active, rel=tolerance)
 
     # A backend that waits for a CPU has no wait event, unless it has just been woken.
