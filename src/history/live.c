@@ -148,6 +148,23 @@ FindLiveRow(Record *record, uint64 key)
 	return name == NO_NAME ? record->rows[TOP_ROW] : EnsureLiveRow(record, name);
 }
 
+/* As in a profile, workers count only below a Gather. The Gather's child has to show that it is parallel. */
+static void
+AddWorkersTime(Record *record, Row *row, const LiveSample *sample)
+{
+	for (Row *part = row; part->facts.parent != NO_ROW; part = record->rows[part->facts.parent])
+	{
+		const Row *above = record->rows[part->facts.parent];
+
+		if (above->facts.kind != ROW_NODE || strncmp(above->label->text, "Gather", strlen("Gather")) != 0)
+			continue;
+		row->tally.workers_ns += sample->us * ONE_MICROSECOND;
+		part->tally.workers_ns = Max(part->tally.workers_ns, 1);
+		AddLook(record, row, sample->event, sample->us * ONE_MICROSECOND);
+		return;
+	}
+}
+
 static Record *
 BuildLiveRecord(const Watched *watched)
 {
@@ -166,10 +183,7 @@ BuildLiveRecord(const Watched *watched)
 		Row *row = FindLiveRow(record, sample->name);
 
 		if (sample->is_workers)
-		{
-			row->tally.workers_ns += sample->us * ONE_MICROSECOND;
-			AddLook(record, row, sample->event, sample->us * ONE_MICROSECOND);
-		}
+			AddWorkersTime(record, row, sample);
 		else
 			AddSampledTime(record, row, sample->event, sample->us, GetStore()->period_us);
 	}

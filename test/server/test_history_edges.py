@@ -8,7 +8,7 @@ import pytest
 from harness import PARALLEL
 from histories import History, history_cluster, statement, top
 from plans import paused, wait_until, worker_pid
-from profiles import waiting
+from profiles import running, waiting, watch_until
 
 cluster = history_cluster(
     schema=f"""
@@ -60,6 +60,26 @@ def test_a_parallel_query_with_other_constants(reader, connect):
     History(reader).assert_slept(600, "Parallel Seq Scan on few")
 
 
+def test_a_watcher_without_a_profile_finds_the_workers_node(reader, connect):
+    db = connect()
+    db.set(PARALLEL | {"parallel_leader_participation": "off"})
+    with running(db, "SELECT count(*) FROM few WHERE nap(60, id) IS NULL"):
+        watch_until(reader, db.pid, lambda p: any(row.self_ms > 2000 for row in p.all("Parallel Seq Scan")))
+        node, percent = max(reader.run("SELECT node, percent FROM pg_tsc_profile(%s)", db.pid), key=lambda row: row[1])
+    assert "Parallel Seq Scan on few" in node and percent > 70
+
+
+def test_a_watcher_without_a_profile_leaves_out_workers_outside_a_plan(reader, connect):
+    db = connect()
+    db.run("CREATE FUNCTION doze(float8) RETURNS bool IMMUTABLE PARALLEL SAFE LANGUAGE internal AS 'pg_sleep'")
+    db.run("CREATE TABLE wide WITH (parallel_workers = 2) AS SELECT generate_series(1, 5000) AS id")
+    db.set({"maintenance_work_mem": "256MB"})
+    with running(db, "CREATE INDEX ON wide (doze(id))"):
+        wait_until(lambda: reader.run("SELECT FROM pg_stat_activity WHERE leader_pid = %s", db.pid))
+        reader.run("SELECT pg_sleep(0.3)")
+        watch_until(reader, db.pid, lambda p: p.top).assert_adds_up()
+
+
 def test_no_id_is_a_hash_of_a_password(reader, connect):
     db = connect()
     for password in "aba":
@@ -80,10 +100,10 @@ def test_a_burst_of_utility_statements_leaves_the_counts_of_queries(reader, conn
 def test_a_hidden_blocker_and_a_hidden_function_on_one_node(reader, connect):
     holder, alice = connect(), connect(options="-c role=alice")
     holder.run("SELECT pg_advisory_lock(1)")
-    with waiting(alice, "SELECT pg_advisory_xact_lock(1), definer(1)", reader, "advisory") as running:
+    with waiting(alice, "SELECT pg_advisory_xact_lock(1), definer(1)", reader, "advisory") as blocked:
         wait_until(lambda: History(reader).all("Blocked by"))
         holder.run("SELECT pg_advisory_unlock(1)")
-        running.result()
+        blocked.result()
     history = History(alice)
     assert list(history.one("Blocked by <insuff").waits) == ["Lock:advisory"]
     assert history.one("Result", "<insuff").self_ms > 200 and history.waited("Timeout") == 0
