@@ -291,8 +291,4 @@ InstallShmemRequestHook(ShmemRequestHook hook, ShmemRequestHook *next)
 #define StatusIndex(process) ((process)->backendId - 1)
 #endif
 
-#if PG_VERSION_NUM < 160000
-#define pgstat_get_local_beentry_by_index pgstat_fetch_stat_local_beentry
-#endif
-
 #endif

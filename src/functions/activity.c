@@ -88,7 +88,7 @@ pg_tsc_activity_needs_1_1_reconnect_or_restart(PG_FUNCTION_ARGS)
 	List *pids;
 
 	NoteReader();
-	BeginWatching();
+	RequireWatchableServer();
 	rows = BeginRows(fcinfo);
 	pids = ListBusyBackends();
 	for (int i = 0; i < list_length(pids); i++)

@@ -76,7 +76,7 @@ FindProfile(FunctionCallInfo fcinfo, Sighting *sighting)
 	}
 	else
 	{
-		BeginWatching();
+		RequireWatchableServer();
 		*sighting = WatchBackend(PG_GETARG_INT32(0));
 		if (sighting->record == NULL)
 			SayWhyNot(sighting->finding, PG_GETARG_INT32(0));

@@ -31,8 +31,7 @@ FindEntry(const PGPROC *process)
 	return index >= 0 && index < MaxBackends ? MyBEEntry - StatusIndex(MyProc) + index : NULL;
 }
 
-/* Copies the text too, if there is a place for it. */
-static Status
+Status
 CopyStatus(const PGPROC *process, char *text)
 {
 	const volatile PgBackendStatus *entry = FindEntry(process);

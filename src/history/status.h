@@ -1,6 +1,6 @@
 /*
  * status.h
- *	  One backend's row of pg_stat_activity. Core's own reader would copy them all.
+ *	  One backend's row of pg_stat_activity. Core's own reader would copy them all, and wait for each.
  */
 #ifndef TSC_STATUS_H
 #define TSC_STATUS_H
@@ -22,6 +22,9 @@ typedef struct Status
 } Status;
 
 extern Status ReadStatus(const PGPROC *process);
+
+/* Also copies the text as it is, into track_activity_query_size bytes. */
+extern Status CopyStatus(const PGPROC *process, char *text);
 
 /* Returns the text without its constants, or NULL if the status has changed. It lasts until that does. */
 extern const char *ReadStatusText(const PGPROC *process, const Status *status);

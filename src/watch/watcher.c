@@ -9,12 +9,12 @@
 #include "mb/pg_wchar.h"
 #include "storage/procarray.h"
 #include "utils/array.h"
-#include "utils/backend_status.h"
 #include "utils/fmgrprotos.h"
 #include "utils/timestamp.h"
 
 #include "clock/system.h"
 #include "history/live.h"
+#include "history/status.h"
 #include "profile/scrub.h"
 #include "report/text.h"
 #include "watch/watcher.h"
@@ -22,18 +22,14 @@
 
 #define MAX_LISTED_BLOCKERS 10
 
-/* Core keeps its copy of pg_stat_activity for a transaction. Copying is dear, so a round does it at most once. */
-static bool activity_is_fresh;
-
 void
-BeginWatching(void)
+RequireWatchableServer(void)
 {
 	if (!ServerCanBeWatched())
 		ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
 			errmsg("running statements cannot be watched on this server"),
 			errdetail("Watching needs shared memory, which a library gets only when the server starts."),
 			errhint("Add pg_tsc_instr to shared_preload_libraries, and restart the server."));
-	activity_is_fresh = false;
 }
 
 /* These are the locks that a statement takes before any hook of ours has seen it. */
@@ -64,31 +60,15 @@ ListBusyBackends(void)
 	return pids;
 }
 
-static const PgBackendStatus *
-FindActivity(int pid)
-{
-	if (!activity_is_fresh)
-		pgstat_clear_backend_activity_snapshot();
-	activity_is_fresh = true;
-
-	for (int i = 1; i <= pgstat_fetch_stat_numbackends(); i++)
-	{
-		const LocalPgBackendStatus *local = pgstat_get_local_beentry_by_index(i);
-
-		if (local && local->backendStatus.st_procpid == pid)
-			return &local->backendStatus;
-	}
-	return NULL;
-}
-
 bool
 IsIdle(int pid)
 {
-	const PgBackendStatus *status = FindActivity(pid);
+	const PGPROC *process = BackendPidGetProc(pid);
+	Status status = process ? ReadStatus(process) : (Status){0};
 
-	return status &&
-		(status->st_state == STATE_IDLE || status->st_state == STATE_IDLEINTRANSACTION ||
-			status->st_state == STATE_IDLEINTRANSACTION_ABORTED);
+	return status.pid == pid &&
+		(status.state == STATE_IDLE || status.state == STATE_IDLEINTRANSACTION ||
+			status.state == STATE_IDLEINTRANSACTION_ABORTED);
 }
 
 /* It may just as well be a statement that is not profiled, and has run for long. So only the wait gets the row. */
@@ -97,26 +77,27 @@ WatchUnseenStatement(int pid, PGPROC *process)
 {
 	uint32 wait_event = *(const volatile uint32 *) &process->wait_event_info;
 	TimestampTz wait_start = (TimestampTz) pg_atomic_read_u64(&process->waitStart);
-	const PgBackendStatus *status = WaitsToBegin(wait_event) ? FindActivity(pid) : NULL;
+	char *raw = palloc(pgstat_track_activity_query_size);
+	Status status = WaitsToBegin(wait_event) ? CopyStatus(process, raw) : (Status){0};
 	Record *record;
 	const char *query;
 	Row *top;
 	Row *waiting;
 
-	if (status == NULL || status->st_state != STATE_RUNNING)
+	if (status.pid != pid || status.state != STATE_RUNNING)
 		return (Sighting){FOUND_NO_STATEMENT};
-	if (!MaySeeRole(status->st_userid))
+	if (!MaySeeRole(status.role))
 		return (Sighting){FOUND_NO_RIGHTS};
 
 	/* Core does not say what encoding the text has, and may have cut it within a character. */
-	query = ImportText(status->st_activity_raw, PG_SQL_ASCII);
+	query = ImportText(raw, PG_SQL_ASCII);
 	record = CreateRecord(CurrentMemoryContext);
 	top = AddRow(record, NULL, 0, ROW_STATEMENT, MakePassingLabel(ScrubText(query, (int) strlen(query))));
 	SetRemark(record, top, MakePassingLabel("from pg_stat_activity"));
 	waiting = AddRow(record, top, parsing_label.key, ROW_OTHER, MakePassingLabel(parsing_label.text));
 	record->summary.active = RowNumber(waiting);
 	record->summary.outcome = OUTCOME_RUNNING;
-	record->summary.began = status->st_activity_start_timestamp;
+	record->summary.began = status.message;
 	record->summary.elapsed_ns = (GetCurrentTimestamp() - record->summary.began) * ONE_MICROSECOND;
 	top->tally.self_ns =
 		wait_start != 0 ? Max(wait_start - record->summary.began, 0) * ONE_MICROSECOND : record->summary.elapsed_ns;

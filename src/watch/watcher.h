@@ -27,8 +27,8 @@ typedef struct Sighting
 	int32 blocker;	 /* in its own wait, once that has lasted */
 } Sighting;
 
-/* Comes before the others, once for each round of looking. Raises an error without shared memory. */
-extern void BeginWatching(void);
+/* Comes before the others. Raises an error without shared memory. */
+extern void RequireWatchableServer(void);
 
 /* The pids that may have something to show, in order, without this one and parallel workers. */
 extern List *ListBusyBackends(void);

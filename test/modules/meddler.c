@@ -25,6 +25,7 @@
 
 #include "access/parallel.h"
 #include "nodes/nodeFuncs.h"
+#include "utils/backend_status.h"
 #include "utils/fmgrprotos.h"
 #include "utils/wait_event.h"
 
@@ -37,6 +38,7 @@ SQL_FUNCTION(meddler_calls);
 SQL_FUNCTION(meddler_doze);
 SQL_FUNCTION(meddler_forbid_threads);
 SQL_FUNCTION(meddler_found_function_hooks);
+SQL_FUNCTION(meddler_freeze_status);
 SQL_FUNCTION(meddler_interruptions);
 SQL_FUNCTION(meddler_instrument_flags);
 SQL_FUNCTION(meddler_slow_hash);
@@ -255,5 +257,15 @@ Datum
 meddler_forbid_threads(PG_FUNCTION_ARGS)
 {
 	setrlimit(RLIMIT_NPROC, &(struct rlimit){0, 0});
+	PG_RETURN_VOID();
+}
+
+/* Waits for an advisory lock halfway through a change of its row of pg_stat_activity. */
+Datum
+meddler_freeze_status(PG_FUNCTION_ARGS)
+{
+	MyBEEntry->st_changecount++;
+	DirectFunctionCall1(pg_advisory_xact_lock_int8, PG_GETARG_DATUM(0));
+	MyBEEntry->st_changecount++;
 	PG_RETURN_VOID();
 }

@@ -84,6 +84,19 @@ def test_unprofiled_statement_is_charged_only_its_wait(connect):
         assert Profile(watcher, session.pid).assert_adds_up().top.self_ms >= 300
 
 
+def test_watcher_does_not_wait_for_a_status_that_is_half_written(connect):
+    frozen, holder, watcher = connect(), connect(), connect(options="-c statement_timeout=20s")
+    holder.run("CREATE FUNCTION freeze_status(bigint) RETURNS void AS 'meddler', 'meddler_freeze_status' LANGUAGE C")
+    holder.run("SELECT pg_advisory_lock(1)")
+    with running(frozen, "SELECT freeze_status(1)") as statement:
+        try:
+            wait_until(lambda: watcher.value("SELECT pg_blocking_pids(%s)", frozen.pid))
+            assert Profile(watcher, holder.pid).rows == [] and "is idle" in watcher.notices[-1]
+        finally:
+            holder.run("SELECT pg_advisory_unlock(1)")
+            statement.result()
+
+
 def test_a_rule_shows_no_other_statement_of_the_message(cluster, connect):
     session = connect()
     session.run("CREATE TABLE ruled (n int); CREATE TABLE copied (n int)")
