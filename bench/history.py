@@ -20,7 +20,7 @@ from .profiling import run_pgbench, select_only_tps
 Work = Callable[[Cluster, Session], float]
 
 DEFAULTS = Variant({})
-RESTARTS = 6
+RESTARTS = 24
 ANALYTIC = [sql for label, sql in workloads.SHAPES.items() if label.startswith("analytic")]
 
 
