@@ -180,20 +180,23 @@ NameBlockersOf(int number, uint32 name)
 	return name;
 }
 
-/* The time of a call that cannot be named any more still counts. */
+/*
+ * The time of a call that cannot be named any more still counts. A process that died in a hook leaves its trail as it
+ * was, and in older servers its pid in the PGPROC. Only its status is gone.
+ */
 static uint32
 NameGlimpse(int number, const Glimpse *glimpse, int leader)
 {
 	uint32 name;
 
-	if (glimpse->is_in_hook)
-	{
-		name = NameItem(number, glimpse->call, glimpse->item);
-		return name != NO_NAME ? name : ReadStatus(&ProcGlobal->allProcs[number]).pid != 0 ? OTHER_NAME : NO_NAME;
-	}
-	if (leader == number)
+	if (!glimpse->is_in_hook && leader == number)
 		return NameBetweenHooks(number, glimpse);
-	return ReadStatus(&ProcGlobal->allProcs[number]).pid != 0 ? NameLeadersWork(leader) : NO_NAME;
+	if (ReadStatus(&ProcGlobal->allProcs[number]).pid == 0)
+		return NO_NAME;
+	if (!glimpse->is_in_hook)
+		return NameLeadersWork(leader);
+	name = NameItem(number, glimpse->call, glimpse->item);
+	return name != NO_NAME ? name : OTHER_NAME;
 }
 
 Look

@@ -80,6 +80,19 @@ def test_a_watcher_without_a_profile_leaves_out_workers_outside_a_plan(reader, c
         watch_until(reader, db.pid, lambda p: p.top).assert_adds_up()
 
 
+@pytest.mark.parametrize("sql", ["DO 'BEGIN PERFORM pg_sleep(60); END'", "SELECT FROM few WHERE nap(60, id) IS NULL"])
+def test_a_process_that_died_in_a_statement_counts_no_more(reader, connect, sql):
+    db = connect()
+    db.set(PARALLEL | {"parallel_leader_participation": "off"})
+    with running(db, sql):
+        wait_until(lambda: History(reader).waited("Timeout:PgSleep") > 0)
+        if sql.startswith("DO"):
+            reader.run("SELECT pg_terminate_backend(%s)", db.pid)
+    wait_until(lambda: not reader.run("SELECT FROM pg_stat_activity WHERE state = 'active' AND query = %s", sql))
+    reader.run("SELECT pg_tsc_history_reset(); SELECT pg_sleep(0.3)")
+    assert History(reader).total_ms < 100
+
+
 def test_no_id_is_a_hash_of_a_password(reader, connect):
     db = connect()
     for password in "aba":
