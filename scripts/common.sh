@@ -66,9 +66,11 @@ find_python() {
 }
 
 # Copies the project, without what has been built in it, into a new directory.
+# It names the entries, because tar fails on a directory in which a package appears meanwhile.
 copy_project() {
 	mkdir -p "$1"
-	sed -e 's|^/|./|' -e 's|/$||' "$ROOT/.gitignore" | tar -C "$ROOT" -c --exclude=.git --exclude-from=- . | tar -C "$1" -x
+	sed -e 's|^/|./|' -e 's|/$||' "$ROOT/.gitignore" |
+		(cd "$ROOT" && shopt -s dotglob && tar -c --exclude=.git --exclude-from=- ./*) | tar -C "$1" -x
 }
 
 extension_version() {
