@@ -77,8 +77,8 @@ WatchUnseenStatement(int pid, PGPROC *process)
 {
 	uint32 wait_event = *(const volatile uint32 *) &process->wait_event_info;
 	TimestampTz wait_start = (TimestampTz) pg_atomic_read_u64(&process->waitStart);
-	char *raw = palloc(pgstat_track_activity_query_size);
-	Status status = WaitsToBegin(wait_event) ? CopyStatus(process, raw) : (Status){0};
+	char *raw = WaitsToBegin(wait_event) ? palloc(pgstat_track_activity_query_size) : NULL;
+	Status status = raw ? CopyStatus(process, raw) : (Status){0};
 	Record *record;
 	const char *query;
 	Row *top;
