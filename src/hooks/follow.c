@@ -89,6 +89,9 @@ EnterUnseenCaller(void)
 	}
 	else if (MyBackendType != B_BACKEND && MyBEEntry)
 		callee.source = MyBEEntry->st_activity_raw;
+
+	/* The current user may be a function's or a table's owner, who must not read the session's text. */
+	callee.role = GetSessionUserId();
 	call_stack.after_top = PHASE_PARSING;
 	EnterCall(&callee, HashCallee(&callee), MyBackendType == B_BACKEND ? PHASE_PARSING : PHASE_OWN, NO_OWNER);
 }

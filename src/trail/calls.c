@@ -201,7 +201,7 @@ EnterCall(const Callee *callee, uint64 key, int32 item, uintptr_t owner)
 		caller = (Caller){outer->call->serial, outer->item == PHASE_RUN ? outer->call->outside_nodes : outer->item};
 		key = KeyUnder(caller, key);
 	}
-	key = MixKey(key, GetUserId());
+	key = MixKey(key, OidIsValid(callee->role) ? callee->role : GetUserId());
 	call = FindCall(key);
 	if (unlikely(call == NULL || !IsOutlineIntact(my_trail, call->outline)))
 		call = DescribeCall(callee, key, caller);

@@ -126,7 +126,7 @@ WriteOutline(const Callee *callee)
 		.kind = callee->kind,
 		.query_id = callee->kind == OUTLINE_STATEMENT ? callee->id : 0,
 		.database = MyDatabaseId,
-		.role = GetUserId(),
+		.role = OidIsValid(callee->role) ? callee->role : GetUserId(),
 		.leader = MyProc->lockGroupLeader ? NumberOfProcess(MyProc->lockGroupLeader) : -1,
 		.tag = TagCallee(callee),
 	};

@@ -61,6 +61,7 @@ typedef struct Callee
 	int location;
 	int length;
 	const PlannedStmt *plan; /* or NULL */
+	Oid role;				 /* InvalidOid for the current user */
 } Callee;
 
 /* Is cheap, and differs wherever the outlines would, but for the role. */

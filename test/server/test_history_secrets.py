@@ -94,6 +94,27 @@ def test_other_roles_rows_are_one_row(reader, connect):
     assert History(reader).total_ms == pytest.approx(history.total_ms, abs=50)
 
 
+@pytest.mark.parametrize("way", ["a deferred key", "a domain's check"])
+def test_the_owner_of_what_runs_between_hooks_does_not_get_the_senders_message(cluster, reader, way):
+    reader.run(
+        """CREATE SCHEMA bobs AUTHORIZATION bob; GRANT USAGE ON SCHEMA bobs TO alice; SET ROLE bob;
+        CREATE TABLE bobs.parent AS SELECT 1 AS id; ALTER TABLE bobs.parent ADD PRIMARY KEY (id);
+        CREATE TABLE bobs.child (id int REFERENCES bobs.parent INITIALLY DEFERRED); GRANT ALL ON bobs.child TO alice;
+        CREATE FUNCTION bobs.checks() RETURNS bool SECURITY DEFINER LANGUAGE plpgsql AS
+            'BEGIN PERFORM pg_sleep(0.1); RETURN true; END';
+        CREATE DOMAIN bobs.checked AS int CHECK (bobs.checks())"""
+    )
+    first = {
+        "a deferred key": "BEGIN; INSERT INTO bobs.child VALUES (1); COMMIT",
+        "a domain's check": "SELECT '{1}'::bobs.checked[] AS alices_first",
+    }
+    with cluster.connect(user="alice") as alice:
+        alice.run(f"{first[way]}; SELECT 1 AS alices_secret")
+    shown_to_bob = all_shown(reader)
+    reader.run("RESET ROLE; DROP SCHEMA bobs CASCADE")
+    assert "alices_secret" in all_shown(reader) and "alices_" not in shown_to_bob
+
+
 def test_a_watcher_needs_the_rights_too(cluster, reader):
     with cluster.connect(user="bob") as bob, waiting(bob, "SELECT pg_sleep(60) AS bobs_own", reader):
         wait_until(lambda: activity(reader, bob.pid))
