@@ -104,7 +104,7 @@ def count_instructions(data: Path, libraries: str, script: str, has_history: boo
     takes a lock for each character once a process has had a thread.
     """
     output = data / "callgrind.out"
-    left_out = [f"--toggle-collect={function}*" for function in ("LookAround", "CheckCounter", "getc")]
+    left_out = [f"--toggle-collect={function}*" for function in ("RunSlowPath", "CheckCounter", "getc")]
     valgrind = ["valgrind", "--tool=callgrind", "--separate-threads=yes", "--fair-sched=yes", *left_out]
     valgrind += ["--collect-atstart=yes", f"--callgrind-out-file={output}"]
     server = ["postgres", "--single", "-D", str(data), "-c", f"shared_preload_libraries={libraries}"]

@@ -17,6 +17,8 @@
 #include "utils/guc.h"
 #include "utils/guc_tables.h"
 
+#include "shmem.h"
+
 /* 18 dropped execute_once. */
 #if PG_VERSION_NUM >= 180000
 #define EXECUTOR_RUN_PARAMS QueryDesc *queryDesc, ScanDirection direction, uint64 count
@@ -165,10 +167,9 @@ static inline bool
 InstrBaseIsOpen(const Instrumentation *instr)
 {
 #if PG_VERSION_NUM >= 160000
-	return __atomic_load_n(&instr->starttime.ticks, __ATOMIC_RELAXED) != 0;
+	return LOAD(instr->starttime.ticks) != 0;
 #else
-	return (__atomic_load_n(&instr->starttime.tv_sec, __ATOMIC_RELAXED) |
-			   __atomic_load_n(&instr->starttime.tv_nsec, __ATOMIC_RELAXED)) != 0;
+	return (LOAD(instr->starttime.tv_sec) | LOAD(instr->starttime.tv_nsec)) != 0;
 #endif
 }
 

@@ -9,19 +9,15 @@
 #include "parser/analyze.h"
 #include "tcop/pquery.h"
 
-#include "functions/preload.h"
-#include "history/keeper.h"
+#include "functions/functions.h"
 #include "history/store.h"
-#include "hooks/errors.h"
-#include "hooks/follow.h"
+#include "history/worker.h"
 #include "hooks/hooks.h"
-#include "hooks/lines.h"
-#include "profile/parsing.h"
+#include "output/output.h"
+#include "profile/profile.h"
 #include "profile/slot.h"
-#include "report/log.h"
-#include "sampler/worker.h"
-#include "timing/parallel.h"
-#include "timing/wrappers.h"
+#include "sampler/sampler.h"
+#include "timing/timing.h"
 
 PG_MODULE_MAGIC;
 
@@ -190,7 +186,7 @@ tsc_ProcessUtility(PROCESS_UTILITY_PARAMS)
 	if (IsA(pstmt->utilityStmt, TransactionStmt))
 		NoteTransactionStatement((const TransactionStmt *) pstmt->utilityStmt);
 	if (MayMatterToProfile() ||
-		unlikely(carrier.source || IsA(pstmt->utilityStmt, ExplainStmt) || IsA(pstmt->utilityStmt, DiscardStmt)))
+		unlikely(enclosing.source || IsA(pstmt->utilityStmt, ExplainStmt) || IsA(pstmt->utilityStmt, DiscardStmt)))
 		RunUtility(PROCESS_UTILITY_ARGS, next_ProcessUtility);
 	else
 		next_ProcessUtility(PROCESS_UTILITY_ARGS);
@@ -199,7 +195,7 @@ tsc_ProcessUtility(PROCESS_UTILITY_PARAMS)
 static long
 TendHistory(void)
 {
-	return KeepHistory(history_is_on);
+	return RunHistoryWorker(history_is_on);
 }
 
 /* Touches no clock: every connection and worker comes here, and most time nothing. */
@@ -214,15 +210,15 @@ _PG_init(void)
 	if (process_shared_preload_libraries_in_progress)
 	{
 		RequestPositions();
-		RequestSlots();
-		has_history = RequestStore();
+		RequestProfileSlots();
+		has_history = RequestHistoryState();
 		RegisterSamplerWorker(has_history ? TendHistory : NULL);
 	}
 	MarkGUCPrefixReserved("pg_tsc_instr");
 
 	/* We may have missed a BEGIN. */
 	block_message = GetCurrentStatementStartTimestamp();
-	WatchErrors();
+	InstallErrorHook();
 	next_post_parse_analyze = post_parse_analyze_hook;
 	post_parse_analyze_hook = tsc_post_parse_analyze;
 	INSTALL_HOOK(planner, tsc_planner);
@@ -233,7 +229,7 @@ _PG_init(void)
 	INSTALL_HOOK(ProcessUtility, tsc_ProcessUtility);
 	if (has_history)
 	{
-		RequestTrails();
+		RequestHistorySlots();
 		EnableQueryId();
 		InstallHistoryHooks();
 	}

@@ -1,6 +1,6 @@
 /*
  * shmem.c
- *	  Asks for shared memory, and lays the arrays out in it.
+ *	  Allocates the shared arrays, and retries reads that met a change. See shmem.h.
  */
 #include "postgres.h"
 
@@ -12,6 +12,11 @@
 #include "shmem.h"
 
 #define MAX_ARRAYS 5
+
+/* A change takes microseconds, unless its writer has lost the CPU. So a reader retries at once, then after naps. */
+#define QUICK_ATTEMPTS 50
+#define MAX_ATTEMPTS 500
+#define NAP_US 1000
 
 static SharedArray *arrays[MAX_ARRAYS];
 static int array_count;
@@ -26,7 +31,7 @@ SizeOfArray(const SharedArray *array)
 	return add_size(CACHELINEALIGN(array->header_size), mul_size(CountBackends(), CACHELINEALIGN(array->element_size)));
 }
 
-/* 14 calls this once for each array, and later versions once for all. */
+/* On PostgreSQL 14, RequestSharedArray calls this for each array. Later versions call it once, as a hook. */
 static void
 tsc_shmem_request(void)
 {
@@ -88,4 +93,29 @@ GetMySharedElement(const SharedArray *array)
 	if (MyProc == NULL || NumberOfProcess(MyProc) >= element_count || proc_exit_inprogress)
 		return NULL;
 	return GetSharedElement(array, NumberOfProcess(MyProc));
+}
+
+bool
+WaitBeforeRetry(int *attempts)
+{
+	CHECK_FOR_INTERRUPTS();
+	if (++*attempts > QUICK_ATTEMPTS)
+		pg_usleep(NAP_US);
+	return *attempts < MAX_ATTEMPTS;
+}
+
+bool
+CopyStable(const ChangeCounter *changes, void *to, const void *from, Size size)
+{
+	int attempts = 0;
+
+	do
+	{
+		uint32 seen = BeginRead(changes);
+
+		memcpy(to, from, size);
+		if (ReadWasStable(changes, seen))
+			return true;
+	} while (WaitBeforeRetry(&attempts));
+	return false;
 }

@@ -5,11 +5,10 @@
  * Preemption or a slow reference widens the bound. It never shifts the result
  * outside it, which is what lets later checks tell a fault from a busy machine.
  */
-#include "calibrate.h"
-
 #include <math.h>
 
-#include "counter.h"
+#include "clock/clock.h"
+#include "clock/counter.h"
 
 #define POINT_TRIES 5
 

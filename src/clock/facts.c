@@ -2,13 +2,12 @@
  * facts.c
  *	  Asks the CPU and the kernel about the cycle counter. Judges nothing.
  */
-#include "facts.h"
-
 #include <fcntl.h>
 #include <string.h>
 #include <unistd.h>
 
-#include "counter.h"
+#include "clock/clock.h"
+#include "clock/counter.h"
 
 #ifdef COUNTER_X86_64
 #include <cpuid.h>

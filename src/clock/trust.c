@@ -6,9 +6,9 @@
  * that from a backend, so we go by its verdict. CPUID's invariant bit counts for
  * less: many hypervisors hide it, so that a guest can migrate.
  */
-#include "trust.h"
-
 #include <string.h>
+
+#include "clock/clock.h"
 
 /* How far a crystal's nominal frequency may be from its real one. */
 #define CRYSTAL_TOLERANCE 0.0001

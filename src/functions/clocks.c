@@ -1,17 +1,248 @@
 /*
  * clocks.c
- *	  pg_test_timing, pg_tsc_clocks and pg_tsc_samples: how good is a clock?
+ *	  Reading a clock back to back inside a backend.
  */
 #include "postgres.h"
 
 #include "compat.h"
 
-#include "clock/system.h"
-#include "functions/arguments.h"
-#include "functions/measure.h"
-#include "functions/rows.h"
+#include <math.h>
 
-#define MAX_SAMPLES 10000000
+#include "catalog/pg_authid.h"
+#include "lib/stringinfo.h"
+#include "miscadmin.h"
+#include "utils/acl.h"
+#include "utils/builtins.h"
+#include "utils/float.h"
+
+#include "clock/clock.h"
+#include "clock/diagnose.h"
+#include "functions/functions.h"
+#include "timing/state.h"
+
+typedef struct Measurement
+{
+	Histogram histogram;
+	double loop_ns; /* without time off the CPU */
+} Measurement;
+
+extern Clock *TryOpenClock(ClockKind kind, ClockProblem *problem);
+extern Clock *OpenClockOrFail(ClockKind kind);
+extern Measurement *MeasureClock(Clock *clock, int64 duration_ns);
+extern int64 *RecordClock(Clock *clock, int count);
+
+/*
+ * Checks arguments. Functions are not STRICT, so that NULL is refused too.
+ */
+
+#define MAX_DURATION_SECONDS 3600
+
+/* Takes seconds and returns nanoseconds. */
+int64
+GetDurationArg(FunctionCallInfo fcinfo, int index)
+{
+	double seconds = PG_ARGISNULL(index) ? NAN : PG_GETARG_FLOAT8(index);
+
+	if (!(seconds > 0 && seconds <= MAX_DURATION_SECONDS))
+		ereport(ERROR, errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+			errmsg("invalid duration: %s", PG_ARGISNULL(index) ? "NULL" : float8out_internal(seconds)),
+			errhint("Give a number of seconds above 0 and at most %d.", MAX_DURATION_SECONDS));
+	return (int64) ceil(seconds * ONE_SECOND);
+}
+
+int
+GetCountArg(FunctionCallInfo fcinfo, int index, const char *name, int limit)
+{
+	int count = PG_ARGISNULL(index) ? 0 : PG_GETARG_INT32(index);
+
+	if (count < 1 || count > limit)
+		ereport(ERROR, errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+			errmsg("invalid number of %s: %s", name, PG_ARGISNULL(index) ? "NULL" : psprintf("%d", count)),
+			errhint("Give a number from 1 to %d.", limit));
+	return count;
+}
+
+/* Returns the named clock that a mode comes to on this machine. For "off" that is core's. */
+ClockKind
+ClockOfMode(TimingMode mode)
+{
+	TimingMode clock = ChooseClock(mode == MODE_OFF && CoreUsesCounter() ? MODE_TSC : mode).clock;
+
+	return clock == MODE_TSC ? KIND_tsc : clock == MODE_TSC_ORDERED ? KIND_tsc_ordered : KIND_system;
+}
+
+/* NULL means the clock that the current mode reads. */
+ClockKind
+GetClockArg(FunctionCallInfo fcinfo, int index)
+{
+	const char *name;
+	StringInfoData valid;
+
+	if (PG_ARGISNULL(index))
+		return ClockOfMode(timing_mode);
+
+	/* A clock has the aliases of the mode that is named after it. */
+	name = text_to_cstring(PG_GETARG_TEXT_PP(index));
+	for (const struct config_enum_entry *option = timing_mode_options; option->name; option++)
+		if (option->hidden && pg_strcasecmp(name, option->name) == 0)
+			name = ModeName(option->val);
+
+	initStringInfo(&valid);
+	for (ClockKind kind = 0; kind < CLOCK_KINDS; kind++)
+	{
+		if (pg_strcasecmp(name, ClockName(kind)) == 0)
+			return kind;
+		appendStringInfo(&valid, "%s%s", kind > 0 ? ", " : "", ClockName(kind));
+	}
+	ereport(ERROR, errcode(ERRCODE_INVALID_PARAMETER_VALUE), errmsg("unknown clock \"%s\"", name),
+		errhint("The clocks are: %s.", valid.data));
+}
+
+/*
+ * Adds privileges, clean-up and cancellation to the clock layer's loops.
+ */
+
+/* Reads between checks for interrupts: a few milliseconds of the slowest clock. */
+#define BATCH 4096
+
+/* A timed batch is cut to about this long, so that most fit in a time slice. */
+#define BATCH_NS (100 * ONE_MICROSECOND)
+#define SMALLEST_BATCH 64
+
+/* Enough batches for one to be undisturbed, however short the duration. */
+#define FEWEST_BATCHES 5
+
+/* A batch whose reads cost this many times the others' was off the CPU. */
+#define DISTURBED 3
+
+/* The sums over the undisturbed batches. */
+typedef struct LoopCost
+{
+	double ns;
+	double reads;
+} LoopCost;
+
+typedef struct OwnedClock
+{
+	Clock clock;
+	MemoryContextCallback on_free;
+} OwnedClock;
+
+static void
+CloseOwnedClock(void *clock)
+{
+	CloseClock(clock);
+}
+
+static bool
+MayOpen(ClockKind kind)
+{
+	return kind != KIND_hpet || has_privs_of_role(GetUserId(), ROLE_PG_MONITOR);
+}
+
+/* Returns a clock that is closed with the current memory context, or NULL. */
+Clock *
+TryOpenClock(ClockKind kind, ClockProblem *problem)
+{
+	OwnedClock *owned = palloc0(sizeof(OwnedClock));
+
+	owned->on_free.func = CloseOwnedClock;
+	owned->on_free.arg = &owned->clock;
+	MemoryContextRegisterResetCallback(CurrentMemoryContext, &owned->on_free);
+
+	if (MayOpen(kind))
+		*problem = OpenClock(&owned->clock, kind);
+	else
+		*problem = (ClockProblem){"needs pg_monitor", "only members of pg_monitor may open its device"};
+	return problem->full ? NULL : &owned->clock;
+}
+
+Clock *
+OpenClockOrFail(ClockKind kind)
+{
+	ClockProblem problem;
+	Clock *clock = TryOpenClock(kind, &problem);
+
+	if (clock == NULL)
+		ereport(ERROR, errcode(MayOpen(kind) ? ERRCODE_FEATURE_NOT_SUPPORTED : ERRCODE_INSUFFICIENT_PRIVILEGE),
+			errmsg("clock \"%s\" is not available", ClockName(kind)),
+			errdetail("It cannot be read, because %s.", problem.full),
+			errhint(MayOpen(kind) ? "Choose a clock that has figures in pg_tsc_clocks()."
+								  : "Ask a superuser to grant you pg_monitor."));
+	return clock;
+}
+
+/* Leaves out a disturbed batch, or all earlier ones if this shows that they were. */
+static void
+AddBatch(LoopCost *cost, double ns, double reads)
+{
+	double ratio = cost->ns > 0 ? (ns / reads) / (cost->ns / cost->reads) : 1;
+
+	if (ratio < 1.0 / DISTURBED)
+		*cost = (LoopCost){ns, reads};
+	else if (ratio <= DISTURBED)
+		*cost = (LoopCost){cost->ns + ns, cost->reads + reads};
+}
+
+/* The duration is by the system clock, since the one under test may be broken. */
+Measurement *
+MeasureClock(Clock *clock, int64 duration_ns)
+{
+	Measurement *result = palloc0(sizeof(Measurement));
+	int64 start = ReadSystemClock();
+	int64 now = start;
+	int64 reading = ReadClock(clock);
+	LoopCost cost = {0};
+	bool batches_show = true;
+	int reads = BATCH;
+
+	result->histogram.scale = clock->scale;
+	for (int64 batches = 0; batches < FEWEST_BATCHES || now - start < duration_ns; batches++)
+	{
+		int64 before = now;
+
+		CHECK_FOR_INTERRUPTS();
+		reading = CountReads(clock, reading, reads, &result->histogram);
+		now = ReadSystemClock();
+		batches_show &= now > before;
+		if (batches_show)
+		{
+			AddBatch(&cost, (double) (now - before), reads);
+			reads = (int) Max(SMALLEST_BATCH, Min(BATCH, BATCH_NS * cost.reads / cost.ns));
+		}
+	}
+	FinishHistogram(&result->histogram);
+
+	/* A system clock that is too coarse to time a batch leaves only the plain mean. */
+	if (!batches_show)
+		cost = (LoopCost){(double) (now - start), (double) result->histogram.count};
+	result->loop_ns = cost.ns / cost.reads;
+	return result;
+}
+
+/* Returns consecutive differences, in ticks. */
+int64 *
+RecordClock(Clock *clock, int count)
+{
+	int64 *steps = palloc(count * sizeof(int64));
+	int64 reading;
+
+	/* Touch every page now, or the page faults would be in the series. */
+	memset(steps, 0xFF, count * sizeof(int64));
+	reading = ReadClock(clock);
+	for (int done = 0; done < count; done += BATCH)
+	{
+		CHECK_FOR_INTERRUPTS();
+		reading = RecordReads(clock, reading, Min(BATCH, count - done), (int64_t *) steps + done);
+	}
+	return steps;
+}
+
+/*
+ * pg_test_timing, pg_tsc_clocks and pg_tsc_samples: how good is a clock?
+ */
+
+#define MAX_CLOCK_SAMPLES 10000000
 
 /* A good clock has more of its reads than this under a microsecond. */
 #define GOOD_PERCENT_UNDER_1US 90
@@ -126,7 +357,7 @@ Datum
 pg_tsc_samples(PG_FUNCTION_ARGS)
 {
 	ClockKind kind = GetClockArg(fcinfo, 0);
-	int count = GetCountArg(fcinfo, 1, "samples", MAX_SAMPLES);
+	int count = GetCountArg(fcinfo, 1, "samples", MAX_CLOCK_SAMPLES);
 	Rows rows = BeginRows(fcinfo);
 	Clock *clock = OpenClockOrFail(kind);
 	int64 *steps = RecordClock(clock, count);

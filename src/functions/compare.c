@@ -13,11 +13,9 @@
 
 #include "utils/builtins.h"
 
-#include "clock/system.h"
-#include "functions/arguments.h"
-#include "functions/rows.h"
-#include "functions/trial.h"
-#include "sampler/request.h"
+#include "clock/clock.h"
+#include "functions/functions.h"
+#include "sampler/sampler.h"
 
 #define PROGRESS_NS (5 * ONE_SECOND)
 

@@ -6,10 +6,10 @@
 
 #include "compat.h"
 
+#include "clock/clock.h"
 #include "clock/counter.h"
-#include "clock/watch.h"
-#include "diagnose/cpus.h"
-#include "functions/rows.h"
+#include "clock/diagnose.h"
+#include "functions/functions.h"
 
 SQL_FUNCTION(pg_tsc_cycles);
 SQL_FUNCTION(pg_tsc_cycles_to_seconds);

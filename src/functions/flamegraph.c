@@ -13,7 +13,7 @@
 #include "utils/hsearch.h"
 #include "utils/memutils.h"
 
-#include "picture/flame.h"
+#include "output/report.h"
 
 #define MAX_FRAMES 2000000
 #define MAX_COUNT 1e18

@@ -6,14 +6,19 @@
 
 #include "compat.h"
 
+#include <math.h>
+
+#include "utils/builtins.h"
 #include "utils/timestamp.h"
 
-#include "functions/history.h"
-#include "functions/rows.h"
+#include "functions/functions.h"
 #include "history/store.h"
-#include "hooks/follow.h"
-#include "profile/open.h"
-#include "report/view.h"
+#include "history/window.h"
+#include "hooks/hooks.h"
+#include "output/output.h"
+#include "output/report.h"
+#include "profile/profile.h"
+#include "profile/record.h"
 #include "shmem.h"
 
 #define WORKER_IS_ABSENT "the sampler's background worker is not running"
@@ -26,7 +31,7 @@ static void
 RequireHistory(void)
 {
 	NoteReader();
-	if (GetStore() == NULL)
+	if (GetHistoryState() == NULL)
 		ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE), errmsg("this server keeps no history"),
 			SharedElementCount() == 0 ? errhint("Add pg_tsc_instr to shared_preload_libraries, and restart the server.")
 									  : errhint("Set " HISTORY_MEMORY_SETTING " above 0, and restart the server."));
@@ -35,9 +40,9 @@ RequireHistory(void)
 static void
 AskWorkerOrWarn(void)
 {
-	(void) BeginReading();
+	(void) BeginStoreRead();
 	AskWorker();
-	if (LOAD(GetStore()->latch) == NULL)
+	if (LOAD(GetHistoryState()->latch) == NULL)
 		ereport(WARNING, errmsg(WORKER_IS_ABSENT ", so nothing is added to the history"),
 			errhint("It restarts by itself. If it does not, see the server's log."));
 }
@@ -73,64 +78,64 @@ ReadWindowOfArguments(FunctionCallInfo fcinfo, int first)
 const char *
 DescribeHistory(void)
 {
-	if (GetStore() == NULL)
+	if (GetHistoryState() == NULL)
 		return SharedElementCount() == 0 ? "no: it is not in shared_preload_libraries"
 										 : "no: " HISTORY_MEMORY_SETTING " is 0";
-	if (LOAD(GetStore()->latch) == NULL)
+	if (LOAD(GetHistoryState()->latch) == NULL)
 		return "no: " WORKER_IS_ABSENT;
 	return history_is_on ? "yes" : "not of this session: pg_tsc_instr.history is off";
 }
 
 /* Returns DT_NOEND if there is no step. */
 static TimestampTz
-ReadCensus(Census *census)
+ReadStoreHeader(StoreHeader *header)
 {
-	const Sums *sums = GetSharedSums();
+	const Store *store = GetSharedStore();
 	TimestampTz oldest;
-	uint32 generation;
+	uint32 seen;
 
 	do
 	{
-		generation = BeginReading();
-		*census = *sums->census;
-		__atomic_thread_fence(__ATOMIC_ACQUIRE);
+		seen = BeginStoreRead();
+		*header = *store->header;
+		ReadBarrier();
 		oldest = DT_NOEND;
-		for (uint32 i = 0; i < census->used.steps; i++)
-			oldest = Min(oldest, TimeOfBeat(sums->steps[i].start));
-	} while (!ReadingWasGood(generation));
-	return oldest < census->reset_at && oldest + TimeOfBeat(BEATS_PER_HOUR) > census->reset_at ? census->reset_at
-																							   : oldest;
+		for (uint32 i = 0; i < header->used.steps; i++)
+			oldest = Min(oldest, TimeOfBucket(store->steps[i].start));
+	} while (!ReadWasStable(&GetHistoryState()->changes, seen));
+	return oldest < header->reset_at && oldest + TimeOfBucket(BUCKETS_PER_HOUR) > header->reset_at ? header->reset_at
+																								   : oldest;
 }
 
 Datum
 pg_tsc_history_info_needs_1_2_reconnect_or_restart(PG_FUNCTION_ARGS)
 {
 	Rows rows = BeginRows(fcinfo);
-	Census census;
+	StoreHeader header;
 	TimestampTz oldest;
 
 	BeginReadingHistory();
-	oldest = ReadCensus(&census);
-	AddValue(&rows, TimestampTzGetDatum(census.reset_at));
+	oldest = ReadStoreHeader(&header);
+	AddValue(&rows, TimestampTzGetDatum(header.reset_at));
 	AddValueIf(&rows, oldest != DT_NOEND, TimestampTzGetDatum(oldest));
-	AddBigint(&rows, census.samples);
-	AddBigint(&rows, census.folds);
+	AddBigint(&rows, header.samples);
+	AddBigint(&rows, header.folds);
 	AddBigint(&rows, (int64) history_memory_mb * 1024 * 1024);
-	AddBigint(&rows, (int64) SizeOfBlock(census.used));
-	AddNumeric(&rows, Milliseconds(LOAD(GetStore()->period_us)), 1);
-	AddNumeric(&rows, Milliseconds(LOAD(GetStore()->late_us)), 1);
-	AddNumeric(&rows, Milliseconds(LOAD(GetStore()->most_late_us)), 1);
+	AddBigint(&rows, (int64) SizeOfBlock(header.used));
+	AddNumeric(&rows, Milliseconds(LOAD(GetHistoryState()->period_us)), 1);
+	AddNumeric(&rows, Milliseconds(LOAD(GetHistoryState()->late_us)), 1);
+	AddNumeric(&rows, Milliseconds(LOAD(GetHistoryState()->most_late_us)), 1);
 	EndRow(&rows);
 	return (Datum) 0;
 }
 
 static void
-AddCounter(Rows *rows, const char *type, Meter meter)
+AddCounter(Rows *rows, const char *type, StatementCounter counter)
 {
 	AddText(rows, type);
-	AddValueIf(rows, type == NULL, Int64GetDatum(meter.query_id));
-	AddValue(rows, Float8GetDatum((double) meter.us / USECS_PER_SEC));
-	AddValue(rows, Float8GetDatum((double) meter.inherited_us / USECS_PER_SEC));
+	AddValueIf(rows, type == NULL, Int64GetDatum(counter.query_id));
+	AddValue(rows, Float8GetDatum((double) counter.us / USECS_PER_SEC));
+	AddValue(rows, Float8GetDatum((double) counter.inherited_us / USECS_PER_SEC));
 	EndRow(rows);
 }
 
@@ -138,17 +143,20 @@ Datum
 pg_tsc_history_counters_needs_1_2_reconnect_or_restart(PG_FUNCTION_ARGS)
 {
 	Rows rows = BeginRows(fcinfo);
-	Meter copy[METERS_PER_SET];
 
 	BeginReadingHistory();
 	for (WaitType type = 0; type < WAIT_TYPES; type++)
-		AddCounter(&rows, wait_type_names[type], (Meter){.us = LOAD(GetStore()->meters.by_type[type])});
-	for (int set = 0; set < METER_SETS; set++)
+		AddCounter(
+			&rows, wait_type_names[type], (StatementCounter){.us = LOAD(GetHistoryState()->counters.by_type[type])});
+	for (int set = 0; set < COUNTER_SETS; set++)
 	{
-		ReadMeters(GetStore()->meters.by_statement[set], copy);
-		for (int i = 0; i < METERS_PER_SET; i++)
-			if (copy[i].query_id != 0)
-				AddCounter(&rows, NULL, copy[i]);
+		const CounterSet *shared = &GetHistoryState()->counters.by_statement[set];
+		CounterSet copy;
+		bool is_stable = CopyStable(&shared->changes, &copy, shared, sizeof(copy));
+
+		for (int i = 0; i < COUNTERS_PER_SET && is_stable; i++)
+			if (copy.counters[i].query_id != 0)
+				AddCounter(&rows, NULL, copy.counters[i]);
 	}
 	return (Datum) 0;
 }
@@ -159,9 +167,86 @@ pg_tsc_history_reset_needs_1_2_reconnect_or_restart(PG_FUNCTION_ARGS)
 	TimestampTz now = GetCurrentTimestamp();
 
 	RequireHistory();
-	STORE(GetStore()->reset_wanted, now);
+	STORE(GetHistoryState()->reset_wanted, now);
 	AskWorkerOrWarn();
-	if (LOAD(GetStore()->reset_wanted) == now)
+	if (LOAD(GetHistoryState()->reset_wanted) == now)
 		ereport(WARNING, errmsg("the history will be reset when the background worker is back"));
 	PG_RETURN_TIMESTAMPTZ(now);
+}
+
+/*
+ * pg_tsc_top: the statements of a window, each with the row that took most of its time.
+ */
+
+#define CHIEFLY_COLUMNS 40
+
+SQL_FUNCTION(pg_tsc_top_needs_1_2_reconnect_or_restart);
+
+/* Returns the number of each name's own plans. */
+static uint32 *
+CountPlans(const Window *window)
+{
+	const StackNode *nodes = window->store.nodes;
+	uint32 *plans = palloc0(window->store.header->used.nodes * sizeof(uint32));
+
+	for (uint32 node = 0; node < window->store.header->used.nodes; node++)
+		if (nodes[node].kind == ROW_PLAN && nodes[node].parent != NO_STACK_NODE && IsInWindow(window, node))
+			plans[nodes[node].parent]++;
+	return plans;
+}
+
+static void
+AddStatement(Rows *rows, const Window *window, uint32 top, uint32 top_row, uint32 plans)
+{
+	int64 us = window->totals[top].total_us;
+	int64 calls = CountCalls(window, top);
+
+	BeginRow(rows);
+	AddValueIf(rows, window->store.nodes[top].id != 0, Int64GetDatum(window->store.nodes[top].id));
+	AddNumeric(rows, window->total_us > 0 ? 100.0 * (double) us / (double) window->total_us : 0, 1);
+	AddValue(rows, Float8GetDatum(rint(Milliseconds(us)) / 1000));
+	AddCount(rows, calls);
+	if (calls == NO_COUNT)
+		AddNulls(rows, 1);
+	else
+		AddNumeric(rows, Milliseconds(us) / (double) calls, 3);
+	AddValueIf(rows, top >= FIXED_NODES, Int64GetDatum(plans));
+	AddText(rows, DescribeTopRow(window, top, top_row, CHIEFLY_COLUMNS));
+	AddText(rows, ImportNodeLabel(window, top));
+	EndRow(rows);
+}
+
+Datum
+pg_tsc_top_needs_1_2_reconnect_or_restart(PG_FUNCTION_ARGS)
+{
+	const Window *window = ReadWindowOfArguments(fcinfo, 0);
+	const uint32 *top_rows = FindTopRows(window);
+	const uint32 *plans = CountPlans(window);
+	uint32 *tops = palloc(window->store.header->used.nodes * sizeof(uint32));
+	uint32 count = ListRootNodes(window, tops);
+	Rows rows = BeginRows(fcinfo);
+
+	for (uint32 i = 0; i < count; i++)
+		AddStatement(&rows, window, tops[i], top_rows[tops[i]], plans[tops[i]]);
+	return (Datum) 0;
+}
+
+/*
+ * pg_tsc_report.
+ */
+
+SQL_FUNCTION(pg_tsc_report_needs_1_2_reconnect_or_restart);
+
+Datum
+pg_tsc_report_needs_1_2_reconnect_or_restart(PG_FUNCTION_ARGS)
+{
+	TimestampTz since;
+	TimestampTz until;
+	StringInfoData html;
+
+	GetWindowArguments(fcinfo, 0, &since, &until);
+	BeginReadingHistory();
+	initStringInfo(&html);
+	WriteReport(&html, ReadWindow(since, until), since, until);
+	PG_RETURN_TEXT_P(cstring_to_text_with_len(html.data, html.len));
 }

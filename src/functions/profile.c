@@ -8,16 +8,11 @@
 
 #include "utils/builtins.h"
 
-#include "timing/mode.h"
-#include "profile/open.h"
-#include "functions/rows.h"
-#include "profile/session.h"
-#include "report/json.h"
-#include "report/shorten.h"
-#include "report/stacks.h"
-#include "report/table.h"
-#include "report/text.h"
-#include "watch/watcher.h"
+#include "functions/functions.h"
+#include "output/output.h"
+#include "profile/profile.h"
+#include "sampler/sampler.h"
+#include "timing/state.h"
 
 /* The upgrade script to 1.1.0 says why the names are so long. */
 SQL_FUNCTION(pg_tsc_profile_needs_1_1_reconnect_or_restart);
@@ -38,15 +33,15 @@ HowToGetProfile(void)
 }
 
 static void
-SayWhyNot(Finding finding, int pid)
+SayWhyNot(ReadResult result, int pid)
 {
-	if (finding == FOUND_NO_BACKEND)
+	if (result == FOUND_NO_BACKEND)
 		ereport(NOTICE, errmsg("no backend has pid %d", pid), errhint("pg_tsc_activity() lists those to watch."));
-	else if (finding == FOUND_NO_RIGHTS)
+	else if (result == FOUND_NO_RIGHTS)
 		ereport(NOTICE, errcode(ERRCODE_INSUFFICIENT_PRIVILEGE), errmsg("permission denied to watch backend %d", pid),
 			errdetail("Watching needs the privileges of pg_read_all_stats, or those of both that session's role "
 					  "and its current one."));
-	else if (finding == FOUND_NO_PAUSE)
+	else if (result == FOUND_NO_PAUSE)
 		ereport(
 			NOTICE, errmsg("the profile of backend %d kept changing while it was read", pid), errhint("Try again."));
 	else if (IsIdle(pid))
@@ -60,50 +55,50 @@ SayWhyNot(Finding finding, int pid)
 
 /* Finds the profile that the argument asks for. If there is none, says why and returns an empty view. */
 static const View *
-FindProfile(FunctionCallInfo fcinfo, Sighting *sighting)
+FindProfile(FunctionCallInfo fcinfo, BackendProfile *found)
 {
 	static const View nothing = {.innermost = NO_LINE};
 
 	NoteReader();
 	if (PG_ARGISNULL(0))
 	{
-		*sighting = (Sighting){.record = GetLastRecord()};
-		if (sighting->record == NULL)
+		*found = (BackendProfile){.record = GetLastRecord()};
+		if (found->record == NULL)
 			ereport(NOTICE, errmsg("this session has no profile"), errhint("%s", HowToGetProfile()));
-		else if (sequel == SEQUEL_PASSED_OVER)
+		else if (later_statements == LATER_UNPROFILED)
 			ereport(NOTICE, errmsg("this profile is of an earlier statement"),
 				errdetail("A later one was not profiled, ran no plan, or failed before it was planned."));
 	}
 	else
 	{
-		RequireWatchableServer();
-		*sighting = WatchBackend(PG_GETARG_INT32(0));
-		if (sighting->record == NULL)
-			SayWhyNot(sighting->finding, PG_GETARG_INT32(0));
+		RequireProfileSlots();
+		*found = ReadBackendProfile(PG_GETARG_INT32(0));
+		if (found->record == NULL)
+			SayWhyNot(found->result, PG_GETARG_INT32(0));
 	}
-	return sighting->record ? BuildView(sighting->record, MaySeeRole) : &nothing;
+	return found->record ? BuildView(found->record, true) : &nothing;
 }
 
-static Circumstances
-FindCircumstances(FunctionCallInfo fcinfo, const Sighting *sighting)
+static NoteContext
+FindNoteContext(FunctionCallInfo fcinfo, const BackendProfile *found)
 {
-	const char *blockers = sighting->is_blocked ? ListBlockers(PG_GETARG_INT32(0)) : NULL;
+	const char *blockers = found->is_blocked ? ListBlockers(PG_GETARG_INT32(0)) : NULL;
 
-	return (Circumstances){session_timezone, sighting->wait_event, blockers};
+	return (NoteContext){session_timezone, found->wait_event, blockers};
 }
 
 Datum
 pg_tsc_profile_needs_1_1_reconnect_or_restart(PG_FUNCTION_ARGS)
 {
-	Sighting sighting;
-	const View *view = ShortenView(FindProfile(fcinfo, &sighting), PG_INT32_MAX);
-	Circumstances circumstances = FindCircumstances(fcinfo, &sighting);
-	const TableRow *table = LayOutTable(view, &circumstances);
+	BackendProfile found;
+	const View *view = ShortenView(FindProfile(fcinfo, &found), PG_INT32_MAX);
+	NoteContext note_context = FindNoteContext(fcinfo, &found);
+	const TableRow *table = LayOutTable(view, &note_context);
 	Rows rows = BeginRows(fcinfo);
 
 	for (int32 i = 0; i < view->count; i++)
 	{
-		const Line *line = &view->lines[i];
+		const ViewLine *line = &view->lines[i];
 
 		BeginRow(&rows);
 		AddText(&rows, table[i].node);
@@ -121,13 +116,13 @@ pg_tsc_profile_needs_1_1_reconnect_or_restart(PG_FUNCTION_ARGS)
 Datum
 pg_tsc_profile_nodes_needs_1_1_reconnect_or_restart(PG_FUNCTION_ARGS)
 {
-	Sighting sighting;
-	const View *view = FindProfile(fcinfo, &sighting);
+	BackendProfile found;
+	const View *view = FindProfile(fcinfo, &found);
 	Rows rows = BeginRows(fcinfo);
 
 	for (int32 i = 0; i < view->count; i++)
 	{
-		const Line *line = &view->lines[i];
+		const ViewLine *line = &view->lines[i];
 
 		BeginRow(&rows);
 		AddValue(&rows, Int32GetDatum(i + 1));
@@ -151,22 +146,111 @@ pg_tsc_profile_nodes_needs_1_1_reconnect_or_restart(PG_FUNCTION_ARGS)
 Datum
 pg_tsc_profile_json_needs_1_2_reconnect_or_restart(PG_FUNCTION_ARGS)
 {
-	Sighting sighting;
-	const View *view = FindProfile(fcinfo, &sighting);
-	Circumstances circumstances = FindCircumstances(fcinfo, &sighting);
+	BackendProfile found;
+	const View *view = FindProfile(fcinfo, &found);
+	NoteContext note_context = FindNoteContext(fcinfo, &found);
 
 	if (view->count == 0)
 		PG_RETURN_NULL();
-	PG_RETURN_TEXT_P(cstring_to_text(FormatJsonProfile(view, &circumstances, MAX_LABEL_BYTES)));
+	PG_RETURN_TEXT_P(cstring_to_text(FormatJsonProfile(view, &note_context, MAX_LABEL_BYTES)));
 }
 
 Datum
 pg_tsc_stacks_needs_1_1_reconnect_or_restart(PG_FUNCTION_ARGS)
 {
-	Sighting sighting;
-	const View *view = FindProfile(fcinfo, &sighting);
+	BackendProfile found;
+	const View *view = FindProfile(fcinfo, &found);
 	Rows rows = BeginTextRows(fcinfo);
 
 	FoldStacks(view, AddTextRow, &rows);
+	return (Datum) 0;
+}
+
+/*
+ * pg_tsc_activity: where each running statement is, and where most of its time has gone.
+ */
+
+/* A node's label may be a whole statement. */
+#define MAX_NODE_TEXT 200
+
+/* The upgrade script to 1.1.0 says why the names are so long. */
+SQL_FUNCTION(pg_tsc_activity_needs_1_1_reconnect_or_restart);
+
+static void
+AddNode(Rows *rows, const ViewLine *line)
+{
+	StringInfoData label;
+
+	initStringInfo(&label);
+	AppendLabel(&label, line->label, line->kind, MAX_NODE_TEXT, MAX_NODE_TEXT);
+	AddText(rows, label.data);
+}
+
+static void
+AddStatement(Rows *rows, const BackendProfile *found)
+{
+	const View *view = BuildView(found->record, true);
+	const ViewLine *top = &view->lines[0];
+	const ViewLine *costliest = top;
+
+	for (int32 i = 1; i < view->count; i++)
+		if (view->lines[i].share_us > costliest->share_us)
+			costliest = &view->lines[i];
+
+	AddNumeric(rows, Milliseconds(top->total_us), 1);
+	AddNode(rows, &view->lines[view->innermost]);
+	if (found->blocker != NO_BLOCKER)
+		AddText(rows,
+			psprintf("%s" NOTE_SEPARATOR "blocked by %s", WaitName(found->wait_event), BlockerName(found->blocker)));
+	else
+		AddText(rows, found->wait_event ? WaitName(found->wait_event) : NULL);
+	AddNode(rows, costliest);
+	AddNumeric(rows, PercentOfAll(view, costliest), 1);
+	AddText(rows, top->label);
+}
+
+/* Returns whether the backend still had something to show. */
+static bool
+AddBackend(Rows *rows, int pid)
+{
+	BackendProfile found;
+
+	BeginRow(rows);
+	found = ReadBackendProfile(pid);
+	if (found.result == FOUND_NO_BACKEND || found.result == FOUND_NO_STATEMENT)
+	{
+		ClearRow(rows);
+		return false;
+	}
+
+	AddValue(rows, Int32GetDatum(pid));
+	if (found.result == FOUND_STATEMENT)
+		AddStatement(rows, &found);
+	else
+	{
+		AddNulls(rows, 5);
+		AddText(rows, found.result == FOUND_NO_RIGHTS ? HIDDEN_LABEL : NULL);
+	}
+	EndRow(rows);
+	return true;
+}
+
+Datum
+pg_tsc_activity_needs_1_1_reconnect_or_restart(PG_FUNCTION_ARGS)
+{
+	bool found_any = false;
+	Rows rows;
+	List *pids;
+
+	NoteReader();
+	RequireProfileSlots();
+	rows = BeginRows(fcinfo);
+	pids = ListBusyBackends();
+	for (int i = 0; i < list_length(pids); i++)
+		found_any |= AddBackend(&rows, list_nth_int(pids, i));
+
+	if (!found_any)
+		ereport(NOTICE, errmsg("no other backend is running a profiled statement"),
+			errhint("To watch more than EXPLAIN ANALYZE, a session needs " PROFILE_SETTING " = 'all'."));
 	return (Datum) 0;
 }

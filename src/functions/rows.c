@@ -13,8 +13,8 @@
 #include "utils/memutils.h"
 #include "utils/tuplestore.h"
 
-#include "functions/rows.h"
-#include "report/json.h"
+#include "functions/functions.h"
+#include "output/output.h"
 
 /* With this, every function's output fits 120 columns. */
 #define BAR_WIDTH 36
@@ -135,7 +135,7 @@ AddCount(Rows *rows, int64 count)
 }
 
 void
-AddWaits(Rows *rows, const Line *line)
+AddWaits(Rows *rows, const ViewLine *line)
 {
 	StringInfoData json;
 

@@ -6,13 +6,9 @@
 
 #include "compat.h"
 
-#include "diagnose/sources.h"
-#include "functions/arguments.h"
-#include "functions/history.h"
-#include "functions/preload.h"
-#include "functions/rows.h"
+#include "clock/diagnose.h"
+#include "functions/functions.h"
 #include "hooks/hooks.h"
-#include "hooks/lines.h"
 #include "profile/slot.h"
 
 SQL_FUNCTION(pg_tsc_status);
@@ -124,7 +120,7 @@ pg_tsc_status(PG_FUNCTION_ARGS)
 	AddItem(&rows, "kernel_clocksource", kernel.clocksource);
 	AddItem(&rows, "available_clocksources", kernel.available);
 	AddItem(&rows, "loaded_by", HowLoaded());
-	AddItem(&rows, "can_be_watched", ServerCanBeWatched() ? "yes" : "no: it is not in shared_preload_libraries");
+	AddItem(&rows, "can_be_watched", HasProfileSlots() ? "yes" : "no: it is not in shared_preload_libraries");
 	AddItem(&rows, "sampler", DescribeSampler());
 	AddItem(&rows, "history", DescribeHistory());
 	AddItem(&rows, "plpgsql_lines", DescribeLines());

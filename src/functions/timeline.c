@@ -11,18 +11,16 @@
 #include "mb/pg_wchar.h"
 #include "utils/timestamp.h"
 
-#include "functions/history.h"
-#include "functions/rows.h"
-#include "history/timeline.h"
-#include "report/notes.h"
-#include "report/text.h"
+#include "functions/functions.h"
+#include "history/window.h"
+#include "output/output.h"
 
 #define MAX_PERIODS 100000
 #define SCREEN_ROWS 40
 #define LONGEST_STEP_DAYS 366
 
 /* With these, the output fits 120 columns. */
-#define CHIEF_COLUMNS 45
+#define CHIEFLY_COLUMNS 45
 #define BAR_COLUMNS 16
 
 SQL_FUNCTION(pg_tsc_timeline_needs_1_2_reconnect_or_restart);
@@ -35,16 +33,16 @@ GetStepArgument(FunctionCallInfo fcinfo)
 	double days = step ? (double) step->month * DAYS_PER_MONTH + step->day : 0;
 	double us = step ? days * USECS_PER_DAY + (double) step->time : 0;
 
-	if (step && (us < BEAT_US || us > LONGEST_STEP_DAYS * (double) USECS_PER_DAY || fmod(us, BEAT_US) != 0))
+	if (step && (us < BUCKET_US || us > LONGEST_STEP_DAYS * (double) USECS_PER_DAY || fmod(us, BUCKET_US) != 0))
 		ereport(ERROR, errcode(ERRCODE_INVALID_PARAMETER_VALUE), errmsg("the history has no such step"),
 			errhint("Give a multiple of 10 seconds up to a year, or NULL for a step that fits a screen."));
-	return (int64) us / BEAT_US;
+	return (int64) us / BUCKET_US;
 }
 
 static void
-CheckRowCount(TimestampTz since, TimestampTz until, int64 beats)
+CheckRowCount(TimestampTz since, TimestampTz until, int64 buckets)
 {
-	double rows = ((double) until - (double) since) / (double) (beats * BEAT_US);
+	double rows = ((double) until - (double) since) / (double) (buckets * BUCKET_US);
 
 	if (rows > MAX_PERIODS)
 		ereport(ERROR, errcode(ERRCODE_INVALID_PARAMETER_VALUE), errmsg("this step would give %.0f rows", rows),
@@ -60,10 +58,10 @@ DescribePeriod(const Window *window, const Period *period)
 	if (period->busy == 0)
 		return NULL;
 	initStringInfo(&text);
-	appendStringInfo(&text, "%s %.0f%%" NOTE_SEPARATOR, window->sums.waits[period->chief_wait].text,
-		100 * period->chief_waits_time / period->busy);
-	AppendLabel(&text, ImportLabel(window, period->chief_top), ROW_STATEMENT, Max(CHIEF_COLUMNS - text.len, 8),
-		MAX_MULTIBYTE_CHAR_LEN * CHIEF_COLUMNS);
+	appendStringInfo(&text, "%s %.0f%%" NOTE_SEPARATOR, window->store.waits[period->top_wait].text,
+		100 * period->top_wait_time / period->busy);
+	AppendLabel(&text, ImportNodeLabel(window, period->top_statement), ROW_STATEMENT,
+		Max(CHIEFLY_COLUMNS - text.len, 8), MAX_MULTIBYTE_CHAR_LEN * CHIEFLY_COLUMNS);
 	return text.data;
 }
 
@@ -71,7 +69,7 @@ DescribePeriod(const Window *window, const Period *period)
 static const char *
 DrawBar(const Period *period, double most_sessions)
 {
-	double scale = BAR_COLUMNS / most_sessions / period->watched;
+	double scale = BAR_COLUMNS / most_sessions / period->covered;
 	int length = (int) rint(period->busy * scale);
 	char *bar = memset(palloc0(length + 1), '-', length);
 
@@ -89,7 +87,7 @@ AddPeriods(Rows *rows, const Window *window, const Timeline *timeline)
 	{
 		BeginRow(rows);
 		AddValue(rows, TimestampTzGetDatum(period->start));
-		if (period->watched > 0)
+		if (period->covered > 0)
 		{
 			AddNumeric(rows, CountSessions(period, period->busy), 2);
 			AddNumeric(rows, CountSessions(period, period->by_type[TYPE_RUNNING]), 2);
@@ -106,7 +104,7 @@ AddPeriods(Rows *rows, const Window *window, const Timeline *timeline)
 Datum
 pg_tsc_timeline_needs_1_2_reconnect_or_restart(PG_FUNCTION_ARGS)
 {
-	int64 beats = GetStepArgument(fcinfo);
+	int64 buckets = GetStepArgument(fcinfo);
 	Rows rows = BeginRows(fcinfo);
 	TimestampTz since;
 	TimestampTz until;
@@ -114,20 +112,20 @@ pg_tsc_timeline_needs_1_2_reconnect_or_restart(PG_FUNCTION_ARGS)
 	Timeline timeline;
 
 	GetWindowArguments(fcinfo, 0, &since, &until);
-	if (beats > 0 && !TIMESTAMP_NOT_FINITE(since))
-		CheckRowCount(since, TIMESTAMP_NOT_FINITE(until) ? GetCurrentTimestamp() : until, beats);
+	if (buckets > 0 && !TIMESTAMP_NOT_FINITE(since))
+		CheckRowCount(since, TIMESTAMP_NOT_FINITE(until) ? GetCurrentTimestamp() : until, buckets);
 	BeginReadingHistory();
 	window = ReadWindow(since, until);
 	if (window->first >= window->last)
 		return (Datum) 0;
-	beats = beats > 0 ? beats : ChoosePeriod(window, since, until, SCREEN_ROWS);
-	CheckRowCount(Max(TimeOfBeat(window->first), since), Min(TimeOfBeat(window->last), until), beats);
+	buckets = buckets > 0 ? buckets : ChoosePeriod(window, since, until, SCREEN_ROWS);
+	CheckRowCount(Max(TimeOfBucket(window->first), since), Min(TimeOfBucket(window->last), until), buckets);
 
-	timeline = CutTimeline(window, beats, since, until);
-	if (timeline.longest_step > beats)
+	timeline = CutTimeline(window, buckets, since, until);
+	if (timeline.longest_step > buckets)
 		ereport(NOTICE,
 			errmsg("parts of this window have only steps of up to %d seconds, whose means are repeated",
-				(int) (timeline.longest_step * BEAT_US / USECS_PER_SEC)));
+				(int) (timeline.longest_step * BUCKET_US / USECS_PER_SEC)));
 	AddPeriods(&rows, window, &timeline);
 	return (Datum) 0;
 }

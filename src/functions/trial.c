@@ -18,9 +18,9 @@
 #include "utils/resowner.h"
 #include "utils/snapmgr.h"
 
-#include "clock/scheduler.h"
-#include "functions/trial.h"
-#include "profile/session.h"
+#include "clock/clock.h"
+#include "functions/functions.h"
+#include "profile/profile.h"
 
 #define NESTED_SETTING "auto_explain.log_nested_statements"
 
@@ -178,7 +178,7 @@ CountProcesses(const PlanState *node)
 
 /* A node is called once for each row and once more for each loop, unless it returns all at once. */
 static bool
-CountCalls(PlanState *node, void *arg)
+CountNodeCalls(PlanState *node, void *arg)
 {
 	CallCount *count = arg;
 	NodeInstrumentation *instr = node->instrument;
@@ -190,7 +190,7 @@ CountCalls(PlanState *node, void *arg)
 	if (!IsA(node, HashState) && !IsA(node, BitmapIndexScanState))
 		rows = InstrRows(instr);
 	count->calls += (rows + InstrLoops(instr)) / CountProcesses(node);
-	return planstate_tree_walker(node, CountCalls, count);
+	return planstate_tree_walker(node, CountNodeCalls, count);
 }
 
 /* Says how this caller can get runs that no other module instruments. */
@@ -236,7 +236,7 @@ ExecuteTrial(Trial *trial, void *arg)
 	{
 		CallCount count = {0};
 
-		CountCalls(desc->planstate, &count);
+		CountNodeCalls(desc->planstate, &count);
 		trial->node_calls = count.calls;
 		bms_free(count.seen);
 	}

@@ -12,7 +12,7 @@
 
 #include "utils/memutils.h"
 
-#include "history/compact.h"
+#include "history/store.h"
 
 /* A compaction leaves this much of the room in use at most, so that the next is far off. */
 #define FILL 0.7
@@ -25,12 +25,12 @@
 static const struct
 {
 	int32 until_age;
-	uint16 beats;
+	uint16 buckets;
 } tiers[] = {
-	{2 * BEATS_PER_HOUR, 1},
-	{24 * BEATS_PER_HOUR, BEATS_PER_HOUR / 60},
-	{7 * 24 * BEATS_PER_HOUR, BEATS_PER_HOUR / 6},
-	{31 * 24 * BEATS_PER_HOUR, BEATS_PER_HOUR},
+	{2 * BUCKETS_PER_HOUR, 1},
+	{24 * BUCKETS_PER_HOUR, BUCKETS_PER_HOUR / 60},
+	{7 * 24 * BUCKETS_PER_HOUR, BUCKETS_PER_HOUR / 6},
+	{31 * 24 * BUCKETS_PER_HOUR, BUCKETS_PER_HOUR},
 };
 
 /* What a name and those below it took in one step. */
@@ -43,144 +43,145 @@ typedef struct Subtotal
 /* What a pass does besides merging steps: either, or neither. */
 typedef struct Pass
 {
-	Sums *sums;
+	Store *store;
 	int64 threshold_us;
 	Subtotal *subtotals;
-	const uint32 *new_names; /* for one that goes, that of the nearest above it that stays */
+	const uint32 *new_nodes; /* for one that goes, that of the nearest above it that stays */
 	const bool *stays;
 } Pass;
 
 static void *
-AllocateForNames(const Sums *sums, Size size)
+AllocatePerNode(const Store *store, Size size)
 {
-	return palloc_extended(sums->census->used.names * size, MCXT_ALLOC_HUGE | MCXT_ALLOC_ZERO);
+	return palloc_extended(store->header->used.nodes * size, MCXT_ALLOC_HUGE | MCXT_ALLOC_ZERO);
 }
 
 static bool
 HaveSameTimes(const Step *a, const Step *b)
 {
-	return a->start == b->start && a->beats == b->beats;
+	return a->start == b->start && a->buckets == b->buckets;
 }
 
 /* Returns the first step that is young enough to keep. */
 static uint32
-WidenSteps(Sums *sums)
+WidenSteps(Store *store)
 {
-	uint32 count = sums->census->used.steps;
+	uint32 count = store->header->used.steps;
 	int32 age = 0;
 	int tier = 0;
 
 	for (uint32 i = count; i-- > 0;)
 	{
-		Step *step = &sums->steps[i];
+		Step *step = &store->steps[i];
 
 		while (age >= tiers[tier].until_age)
 			if (++tier == lengthof(tiers))
 				return i + 1;
-		step->beats = Max(step->beats, tiers[tier].beats);
-		step->start = (int32) FloorToMultiple(step->start, step->beats);
+		step->buckets = Max(step->buckets, tiers[tier].buckets);
+		step->start = (int32) FloorToMultiple(step->start, step->buckets);
 		if (i + 1 == count || !HaveSameTimes(step, step + 1))
-			age += tiers[tier].beats;
+			age += tiers[tier].buckets;
 	}
 	return 0;
 }
 
 static void
-SumSubtrees(const Pass *pass, uint32 step, const Cell *cell, const Cell *end)
+SumSubtrees(const Pass *pass, uint32 step, const Entry *entry, const Entry *end)
 {
-	for (; cell < end; cell++)
+	for (; entry < end; entry++)
 	{
-		for (uint32 name = cell->name; name != NO_NAME; name = pass->sums->names[name].parent)
+		for (uint32 node = entry->node; node != NO_STACK_NODE; node = pass->store->nodes[node].parent)
 		{
-			Subtotal *subtotal = &pass->subtotals[name];
+			Subtotal *subtotal = &pass->subtotals[node];
 
 			*subtotal = (Subtotal){
-				step, (subtotal->step == step ? subtotal->us : 0) + (cell->wait == CALL_COUNT ? 0 : cell->value)};
+				step, (subtotal->step == step ? subtotal->us : 0) + (entry->wait == CALL_COUNT ? 0 : entry->value)};
 		}
 	}
 }
 
 static void
-NoteUncounted(NameEntry *name, const Step *step)
+NoteUncounted(StackNode *node, const Step *step)
 {
-	bool is_first = name->uncounted_from >= name->uncounted_until;
+	bool is_first = node->uncounted_from >= node->uncounted_until;
 
-	name->uncounted_from = is_first ? step->start : Min(name->uncounted_from, step->start);
-	name->uncounted_until = Max(is_first ? PG_INT32_MIN : name->uncounted_until, step->start + step->beats);
+	node->uncounted_from = is_first ? step->start : Min(node->uncounted_from, step->start);
+	node->uncounted_until = Max(is_first ? PG_INT32_MIN : node->uncounted_until, step->start + step->buckets);
 }
 
 /* Returns false if the cell is a count that goes. */
 static bool
-FoldCell(const Pass *pass, const Step *step, Cell *cell)
+FoldEntry(const Pass *pass, const Step *step, Entry *entry)
 {
-	NameEntry *names = pass->sums->names;
-	int64 least_us = pass->threshold_us * step->beats;
-	uint32 name = cell->name;
+	StackNode *nodes = pass->store->nodes;
+	int64 least_us = pass->threshold_us * step->buckets;
+	uint32 node = entry->node;
 
-	while (name != NO_NAME && pass->subtotals[name].us < least_us)
-		name = names[name].parent;
-	if (cell->wait == CALL_COUNT)
+	while (node != NO_STACK_NODE && pass->subtotals[node].us < least_us)
+		node = nodes[node].parent;
+	if (entry->wait == CALL_COUNT)
 	{
-		if (name != cell->name)
-			NoteUncounted(&names[cell->name], step);
-		return name == cell->name;
+		if (node != entry->node)
+			NoteUncounted(&nodes[entry->node], step);
+		return node == entry->node;
 	}
-	if (cell->name == OTHER_NAME && cell->wait != RUNNING && cell->value < least_us)
-		cell->wait = OTHER_WAIT;
-	if (name != cell->name && name != NO_NAME)
-		names[name].has_folded = true;
-	cell->name = name == NO_NAME ? OTHER_NAME : name;
+	if (entry->node == OTHER_NODE && entry->wait != RUNNING && entry->value < least_us)
+		entry->wait = OTHER_WAIT;
+	if (node != entry->node && node != NO_STACK_NODE)
+		nodes[node].has_folded = true;
+	entry->node = node == NO_STACK_NODE ? OTHER_NODE : node;
 	return true;
 }
 
 static bool
-RenameCell(const Pass *pass, const Step *step, Cell *cell)
+RenumberEntry(const Pass *pass, const Step *step, Entry *entry)
 {
-	Census *census = pass->sums->census;
-	bool goes = cell->wait == CALL_COUNT && !pass->stays[cell->name];
+	StoreHeader *header = pass->store->header;
+	bool goes = entry->wait == CALL_COUNT && !pass->stays[entry->node];
 
 	if (goes)
-		census->forgotten_until = Max(census->forgotten_until, step->start + step->beats);
-	cell->name = pass->new_names[cell->name];
+		header->forgotten_until = Max(header->forgotten_until, step->start + step->buckets);
+	entry->node = pass->new_nodes[entry->node];
 	return !goes;
 }
 
 static void
-MergeStep(Sums *sums, const Step *step)
+MergeStep(Store *store, const Step *step)
 {
-	Step *last = sums->census->used.steps > 0 ? &sums->steps[sums->census->used.steps - 1] : NULL;
+	Step *last = store->header->used.steps > 0 ? &store->steps[store->header->used.steps - 1] : NULL;
 
 	if (last == NULL || !HaveSameTimes(last, step))
 	{
-		AppendStep(sums, *step);
+		AppendStep(store, *step);
 		return;
 	}
 	last->lost_counts |= step->lost_counts;
 	last->period_us = Max(last->period_us, step->period_us);
-	last->watched_us += step->watched_us;
+	last->covered_us += step->covered_us;
 }
 
 static void
 RunPass(const Pass *pass, uint32 first_step)
 {
-	Sums *sums = pass->sums;
-	Counts before = sums->census->used;
+	Store *store = pass->store;
+	StoreCounts before = store->header->used;
 
-	sums->census->used.steps = sums->census->used.cells = 0;
+	store->header->used.steps = store->header->used.entries = 0;
 	for (uint32 i = first_step; i < before.steps; i++)
 	{
-		Step step = sums->steps[i];
-		const Cell *end = sums->cells + (i + 1 < before.steps ? sums->steps[i + 1].first_cell : before.cells);
+		Step step = store->steps[i];
+		const Entry *end = store->entries + (i + 1 < before.steps ? store->steps[i + 1].first_entry : before.entries);
 
 		if (pass->subtotals)
-			SumSubtrees(pass, i + 1, sums->cells + step.first_cell, end);
-		MergeStep(sums, &step);
-		for (const Cell *old = sums->cells + step.first_cell; old < end; old++)
+			SumSubtrees(pass, i + 1, store->entries + step.first_entry, end);
+		MergeStep(store, &step);
+		for (const Entry *old = store->entries + step.first_entry; old < end; old++)
 		{
-			Cell cell = *old;
+			Entry entry = *old;
 
-			if (pass->subtotals ? FoldCell(pass, &step, &cell) : !pass->new_names || RenameCell(pass, &step, &cell))
-				AddCell(sums, cell);
+			if (pass->subtotals ? FoldEntry(pass, &step, &entry)
+								: !pass->new_nodes || RenumberEntry(pass, &step, &entry))
+				AddEntry(store, entry);
 		}
 	}
 }
@@ -193,19 +194,19 @@ ClassOfWeight(double weight)
 
 /* Returns the least time per beat that at most so many cells' names have. */
 static int64
-FindThreshold(Sums *sums, uint32 most)
+FindThreshold(Store *store, uint32 most)
 {
-	Pass pass = {sums, 0, AllocateForNames(sums, sizeof(Subtotal))};
+	Pass pass = {store, 0, AllocatePerNode(store, sizeof(Subtotal))};
 	uint32 counts[WEIGHT_CLASSES] = {0};
 	int lowest = WEIGHT_CLASSES - 1;
 
-	for (uint32 i = 0; i < sums->census->used.steps; i++)
+	for (uint32 i = 0; i < store->header->used.steps; i++)
 	{
-		const Cell *cell = sums->cells + sums->steps[i].first_cell;
-		const Cell *end = sums->cells + EndOfStep(sums, i);
+		const Entry *entry = store->entries + store->steps[i].first_entry;
+		const Entry *end = store->entries + EndOfStep(store, i);
 
-		for (SumSubtrees(&pass, i + 1, cell, end); cell < end; cell++)
-			counts[ClassOfWeight((double) pass.subtotals[cell->name].us / sums->steps[i].beats)]++;
+		for (SumSubtrees(&pass, i + 1, entry, end); entry < end; entry++)
+			counts[ClassOfWeight((double) pass.subtotals[entry->node].us / store->steps[i].buckets)]++;
 	}
 	pfree(pass.subtotals);
 	for (uint32 kept = 0; lowest > 0 && (kept += counts[lowest - 1]) <= most;)
@@ -215,13 +216,13 @@ FindThreshold(Sums *sums, uint32 most)
 
 /* Folding makes some cells too, so it may take another round. In the end a step has two cells, which always fit. */
 static bool
-FoldCells(Sums *sums, uint32 most)
+FoldEntries(Store *store, uint32 most)
 {
 	int64 threshold_us = 0;
 
-	while (sums->census->used.cells > most && threshold_us < PG_INT64_MAX / 4 / PG_UINT16_MAX)
+	while (store->header->used.entries > most && threshold_us < PG_INT64_MAX / 4 / PG_UINT16_MAX)
 	{
-		Pass pass = {sums, FindThreshold(sums, most - most / 8), AllocateForNames(sums, sizeof(Subtotal))};
+		Pass pass = {store, FindThreshold(store, most - most / 8), AllocatePerNode(store, sizeof(Subtotal))};
 
 		threshold_us = pass.threshold_us = Max(pass.threshold_us, 2 * threshold_us);
 		RunPass(&pass, 0);
@@ -231,39 +232,39 @@ FoldCells(Sums *sums, uint32 most)
 }
 
 static uint32
-SizeOfText(const Sums *sums, uint32 name)
+SizeOfText(const Store *store, uint32 node)
 {
-	return strlen(LabelOfName(sums, name)) + strlen(RemarkOfName(sums, name)) + 2;
+	return strlen(LabelOfNode(store, node)) + strlen(RemarkOfNode(store, node)) + 2;
 }
 
 /* Class 0 is for names without a cell below them, and 1 for those with only counts. A parent's is never lower. */
 static uint16 *
-ClassifyNames(const Sums *sums)
+ClassifyNodes(const Store *store)
 {
-	double *weights = AllocateForNames(sums, sizeof(double));
-	uint16 *classes = AllocateForNames(sums, sizeof(uint16));
+	double *weights = AllocatePerNode(store, sizeof(double));
+	uint16 *classes = AllocatePerNode(store, sizeof(uint16));
 
-	for (uint32 i = 0; i < sums->census->used.steps; i++)
+	for (uint32 i = 0; i < store->header->used.steps; i++)
 	{
-		for (const Cell *cell = sums->cells + sums->steps[i].first_cell; cell < sums->cells + EndOfStep(sums, i);
-			 cell++)
+		for (const Entry *entry = store->entries + store->steps[i].first_entry;
+			 entry < store->entries + EndOfStep(store, i); entry++)
 		{
-			weights[cell->name] += cell->wait == CALL_COUNT ? 0 : (double) cell->value / sums->steps[i].beats;
-			classes[cell->name] = 1;
+			weights[entry->node] += entry->wait == CALL_COUNT ? 0 : (double) entry->value / store->steps[i].buckets;
+			classes[entry->node] = 1;
 		}
 	}
-	for (uint32 name = sums->census->used.names; name-- > 0;)
+	for (uint32 node = store->header->used.nodes; node-- > 0;)
 	{
-		uint32 parent = sums->names[name].parent;
+		uint32 parent = store->nodes[node].parent;
 
-		if (weights[name] > 0)
-			classes[name] = Max(ClassOfWeight(weights[name]), 2);
-		if (name < FIXED_NAMES)
-			classes[name] = WEIGHT_CLASSES - 1;
-		if (parent == NO_NAME)
+		if (weights[node] > 0)
+			classes[node] = Max(ClassOfWeight(weights[node]), 2);
+		if (node < FIXED_NODES)
+			classes[node] = WEIGHT_CLASSES - 1;
+		if (parent == NO_STACK_NODE)
 			continue;
-		weights[parent] += weights[name];
-		classes[parent] = Max(classes[parent], Min(classes[name], 1));
+		weights[parent] += weights[node];
+		classes[parent] = Max(classes[parent], Min(classes[node], 1));
 	}
 	pfree(weights);
 	return classes;
@@ -271,21 +272,21 @@ ClassifyNames(const Sums *sums)
 
 /* Returns the lowest class that fits, with all above it. */
 static int
-FindLowestClass(const Sums *sums, const uint16 *classes, Counts room)
+FindLowestClass(const Store *store, const uint16 *classes, StoreCounts room)
 {
-	Counts sizes[WEIGHT_CLASSES] = {0};
-	Counts kept = {0};
+	StoreCounts sizes[WEIGHT_CLASSES] = {0};
+	StoreCounts kept = {0};
 
-	for (uint32 name = 0; name < sums->census->used.names; name++)
+	for (uint32 node = 0; node < store->header->used.nodes; node++)
 	{
-		sizes[classes[name]].names++;
-		sizes[classes[name]].text += SizeOfText(sums, name);
+		sizes[classes[node]].nodes++;
+		sizes[classes[node]].text += SizeOfText(store, node);
 	}
 	for (int class = WEIGHT_CLASSES - 1; class > 0; class --)
 	{
-		kept.names += sizes[class].names;
+		kept.nodes += sizes[class].nodes;
 		kept.text += sizes[class].text;
-		if (kept.names > FILL * room.names || kept.text > FILL * room.text)
+		if (kept.nodes > FILL * room.nodes || kept.text > FILL * room.text)
 			return Min(class + 1, WEIGHT_CLASSES - 1);
 	}
 	return 1;
@@ -293,49 +294,49 @@ FindLowestClass(const Sums *sums, const uint16 *classes, Counts room)
 
 /* Returns whether a name went that was in use. */
 static bool
-FoldNames(Sums *sums, Counts room)
+FoldNodes(Store *store, StoreCounts room)
 {
-	const uint16 *classes = ClassifyNames(sums);
-	int lowest = FindLowestClass(sums, classes, room);
-	uint32 *new_names = AllocateForNames(sums, sizeof(uint32));
-	bool *stays = AllocateForNames(sums, sizeof(bool));
-	Census *census = sums->census;
-	Counts kept = {0};
+	const uint16 *classes = ClassifyNodes(store);
+	int lowest = FindLowestClass(store, classes, room);
+	uint32 *new_nodes = AllocatePerNode(store, sizeof(uint32));
+	bool *stays = AllocatePerNode(store, sizeof(bool));
+	StoreHeader *header = store->header;
+	StoreCounts kept = {0};
 
-	for (uint32 old = 0; old < census->used.names; old++)
+	for (uint32 old = 0; old < header->used.nodes; old++)
 	{
-		NameEntry name = sums->names[old];
-		uint32 size = SizeOfText(sums, old);
+		StackNode node = store->nodes[old];
+		uint32 size = SizeOfText(store, old);
 
-		name.parent = name.parent == NO_NAME ? NO_NAME : new_names[name.parent];
+		node.parent = node.parent == NO_STACK_NODE ? NO_STACK_NODE : new_nodes[node.parent];
 		stays[old] = classes[old] >= lowest;
-		new_names[old] = stays[old] ? kept.names++ : name.parent == NO_NAME ? OTHER_NAME : name.parent;
+		new_nodes[old] = stays[old] ? kept.nodes++ : node.parent == NO_STACK_NODE ? OTHER_NODE : node.parent;
 		if (!stays[old])
 		{
-			sums->names[new_names[old]].has_folded |= classes[old] > 1;
-			if (name.uncounted_from < name.uncounted_until)
-				census->forgotten_until = Max(census->forgotten_until, name.uncounted_until);
+			store->nodes[new_nodes[old]].has_folded |= classes[old] > 1;
+			if (node.uncounted_from < node.uncounted_until)
+				header->forgotten_until = Max(header->forgotten_until, node.uncounted_until);
 			continue;
 		}
-		memmove(sums->text + kept.text, sums->text + name.label, size);
-		name.label = kept.text;
+		memmove(store->text + kept.text, store->text + node.label, size);
+		node.label = kept.text;
 		kept.text += size;
-		sums->names[new_names[old]] = name;
+		store->nodes[new_nodes[old]] = node;
 	}
-	census->used.names = kept.names;
-	census->used.text = kept.text;
-	RunPass(&(Pass){.sums = sums, .new_names = new_names, .stays = stays}, 0);
-	IndexNames(sums);
+	header->used.nodes = kept.nodes;
+	header->used.text = kept.text;
+	RunPass(&(Pass){.store = store, .new_nodes = new_nodes, .stays = stays}, 0);
+	IndexNodes(store);
 	return lowest > 1;
 }
 
 void
-CompactSums(Sums *sums, Counts room)
+CompactStore(Store *store, StoreCounts room)
 {
 	bool has_folded;
 
-	RunPass(&(Pass){sums}, WidenSteps(sums));
-	has_folded = FoldNames(sums, room);
-	has_folded |= FoldCells(sums, (uint32) (FILL * room.cells));
-	sums->census->folds += has_folded;
+	RunPass(&(Pass){store}, WidenSteps(store));
+	has_folded = FoldNodes(store, room);
+	has_folded |= FoldEntries(store, (uint32) (FILL * room.entries));
+	store->header->folds += has_folded;
 }

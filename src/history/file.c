@@ -15,10 +15,8 @@
 #include "utils/memutils.h"
 #include "utils/timestamp.h"
 
-#include "history/compact.h"
-#include "history/file.h"
 #include "history/store.h"
-#include "sampler/loop.h"
+#include "sampler/sampler.h"
 
 /* pg_basebackup and pg_rewind skip names that begin so. Core removes them only from its own directories for such. */
 #define DIRECTORY "pg_stat"
@@ -27,7 +25,7 @@
 #define DAMAGED_FILE HISTORY_FILE ".damaged"
 
 #define MAGIC "TSCHIST"
-#define FORMAT_VERSION 1
+#define FORMAT_VERSION 2
 
 /* No sum of all cells can overflow below this. */
 #define MAX_TOTAL (PG_INT64_MAX / 4096)
@@ -39,14 +37,14 @@ typedef struct FileHeader
 	pg_crc32c crc; /* of the block */
 } FileHeader;
 
-StaticAssertDecl(sizeof(FileHeader) == 16 && sizeof(Census) == 48 && sizeof(Cell) == 16 && sizeof(Step) == 24 &&
-		sizeof(NameEntry) == 48 && sizeof(WaitLabel) == 128 && ROW_PLAN == 8,
+StaticAssertDecl(sizeof(FileHeader) == 16 && sizeof(StoreHeader) == 48 && sizeof(Entry) == 16 && sizeof(Step) == 24 &&
+		sizeof(StackNode) == 48 && sizeof(WaitLabel) == 128 && ROW_PLAN == 8,
 	"a change of the format needs a new version, and a reader for this one");
 
 static struct
 {
 	MemoryContext context;
-	Census *block; /* NULL unless a save is under way */
+	StoreHeader *block; /* NULL unless a save is under way */
 	pthread_t thread;
 	bool has_thread;
 	bool is_done;
@@ -66,17 +64,17 @@ FindCrc(const void *block, Size size)
 
 /* Returns 0 or an errno. */
 static int
-WriteNewFile(const Census *block)
+WriteNewFile(const StoreHeader *block)
 {
 	Size size = SizeOfBlock(block->used);
-	FileHeader header = {MAGIC, FORMAT_VERSION, FindCrc(block, size)};
+	FileHeader file_header = {MAGIC, FORMAT_VERSION, FindCrc(block, size)};
 	FILE *file = fopen(NEW_FILE, "wb");
 	int error = 0;
 
 	if (file == NULL)
 		return errno;
-	if (fwrite(&header, sizeof(header), 1, file) != 1 || fwrite(block, size, 1, file) != 1 || fflush(file) != 0 ||
-		(enableFsync && fsync(fileno(file)) != 0))
+	if (fwrite(&file_header, sizeof(file_header), 1, file) != 1 || fwrite(block, size, 1, file) != 1 ||
+		fflush(file) != 0 || (enableFsync && fsync(fileno(file)) != 0))
 		error = errno;
 	return fclose(file) != 0 && error == 0 ? errno : error;
 }
@@ -97,7 +95,7 @@ RunSave(void *unused)
 		fsync(directory);
 		close(directory);
 	}
-	__atomic_store_n(&save.is_done, true, __ATOMIC_RELEASE);
+	STORE_RELEASE(save.is_done, true);
 	return NULL;
 }
 
@@ -109,7 +107,7 @@ BeginSaving(void)
 	if (save.context == NULL)
 		save.context = AllocSetContextCreate(TopMemoryContext, "pg_tsc_instr save", ALLOCSET_SMALL_SIZES);
 	caller = MemoryContextSwitchTo(save.context);
-	save.block = CopySums(DT_NOBEGIN, DT_NOEND).census;
+	save.block = CopyStore(DT_NOBEGIN, DT_NOEND).header;
 	MemoryContextSwitchTo(caller);
 
 	save.is_done = false;
@@ -123,7 +121,7 @@ EndSaving(bool waits)
 {
 	if (save.block == NULL)
 		return true;
-	if (!waits && !__atomic_load_n(&save.is_done, __ATOMIC_ACQUIRE))
+	if (!waits && !LOAD_ACQUIRE(save.is_done))
 		return false;
 	if (save.has_thread)
 		pthread_join(save.thread, NULL);
@@ -137,121 +135,150 @@ EndSaving(bool waits)
 }
 
 static bool
-IsBeat(int64 beat)
+IsValidBucket(int64 bucket)
 {
-	return beat >= -(1 << 30) && beat <= 1 << 30;
+	return bucket >= -(1 << 30) && bucket <= 1 << 30;
 }
 
 /* Texts follow each other without a gap. */
 static bool
-AreNamesSound(const Sums *sums)
+AreNodesValid(const Store *store)
 {
-	Counts used = sums->census->used;
-	const char *text = sums->text;
+	StoreCounts used = store->header->used;
+	const char *text = store->text;
 
-	for (uint32 i = 0; i < used.names; i++)
+	for (uint32 i = 0; i < used.nodes; i++)
 	{
-		const NameEntry *name = &sums->names[i];
+		const StackNode *node = &store->nodes[i];
 
-		if ((name->parent != NO_NAME && (name->parent >= i || i < FIXED_NAMES)) || name->kind > ROW_PLAN ||
-			name->label != text - sums->text)
+		if ((node->parent != NO_STACK_NODE && (node->parent >= i || i < FIXED_NODES)) || node->kind >= ROW_KINDS ||
+			(node->kind == ROW_BLOCKER && node->parent == NO_STACK_NODE) || node->label != text - store->text)
 			return false;
 		for (int part = 0; part < 2; part++)
 		{
-			text = memchr(text, '\0', sums->text + used.text - text);
+			text = memchr(text, '\0', store->text + used.text - text);
 			if (text++ == NULL)
 				return false;
 		}
 	}
 	for (uint32 i = 0; i < used.waits; i++)
-		if (sums->waits[i].text[sizeof(WaitLabel) - 1] != '\0')
+		if (store->waits[i].text[sizeof(WaitLabel) - 1] != '\0')
 			return false;
-	return text == sums->text + used.text;
+	return text == store->text + used.text;
 }
 
 static bool
-AreStepsSound(const Sums *sums)
+AreStepsValid(const Store *store)
 {
-	Counts used = sums->census->used;
+	StoreCounts used = store->header->used;
 	int64 total = 0;
 
 	for (uint32 i = 0; i < used.steps; i++)
 	{
-		const Step *step = &sums->steps[i];
+		const Step *step = &store->steps[i];
 
-		if (!IsBeat(step->start) || step->beats == 0 || step->beats > BEATS_PER_HOUR ||
-			step->first_cell > EndOfStep(sums, i) || step->watched_us < 0 || step->watched_us > MAX_TOTAL / MAX_STEPS)
+		if (!IsValidBucket(step->start) || step->buckets == 0 || step->buckets > BUCKETS_PER_HOUR ||
+			step->first_entry > EndOfStep(store, i) || step->covered_us < 0 || step->covered_us > MAX_TOTAL / MAX_STEPS)
 			return false;
 	}
-	for (const Cell *cell = sums->cells; cell < sums->cells + used.cells; cell++)
+	for (const Entry *entry = store->entries; entry < store->entries + used.entries; entry++)
 	{
-		if (cell->name >= used.names || (cell->wait >= used.waits && cell->wait != CALL_COUNT) || cell->value < 0 ||
-			cell->value > MAX_TOTAL - total)
+		if (entry->node >= used.nodes || (entry->wait >= used.waits && entry->wait != CALL_COUNT) || entry->value < 0 ||
+			entry->value > MAX_TOTAL - total)
 			return false;
-		total += cell->value;
+		total += entry->value;
 	}
-	return used.steps > 0 ? sums->steps[0].first_cell == 0 : used.cells == 0;
+	return used.steps > 0 ? store->steps[0].first_entry == 0 : used.entries == 0;
+}
+
+static bool
+StartsWith(const char *label, const char *start)
+{
+	return strncmp(label, start, strlen(start)) == 0;
+}
+
+/* Format 1 tells blockers and the classes of plan nodes by their labels only. Its has_folded is 16 bits wide. */
+static void
+UpgradeFormat1(Store *store)
+{
+	for (uint32 i = 0; i < store->header->used.nodes; i++)
+	{
+		StackNode *node = &store->nodes[i];
+		const char *label = LabelOfNode(store, i);
+
+		node->has_folded |= node->node_class;
+		node->node_class = NODE_PLAIN;
+		if (node->kind == ROW_OTHER && node->parent != NO_STACK_NODE && StartsWith(label, BLOCKED_BY))
+			node->kind = ROW_BLOCKER;
+		else if (node->kind == ROW_NODE && StartsWith(label, "Gather"))
+			node->node_class = NODE_GATHER;
+		else if (node->kind == ROW_NODE && StartsWith(label, "Bitmap Index Scan"))
+			node->node_class = NODE_BITMAP_INDEX_SCAN;
+	}
 }
 
 /* The file may have been written with more memory. */
 static void
-TakeOver(Sums *sums, Sums *saved)
+TakeOver(Store *store, Store *saved)
 {
-	const Counts *used = &saved->census->used;
+	const StoreCounts *used = &saved->header->used;
 
-	if (used->cells > sums->room.cells || used->names > sums->room.names || used->text > sums->room.text)
-		CompactSums(saved, sums->room);
-	*sums->census = *saved->census;
-	memcpy(sums->cells, saved->cells, used->cells * sizeof(Cell));
-	memcpy(sums->steps, saved->steps, used->steps * sizeof(Step));
-	memcpy(sums->names, saved->names, used->names * sizeof(NameEntry));
-	memcpy(sums->waits, saved->waits, used->waits * sizeof(WaitLabel));
-	memcpy(sums->text, saved->text, used->text);
-	IndexNames(sums);
+	if (used->entries > store->room.entries || used->nodes > store->room.nodes || used->text > store->room.text)
+		CompactStore(saved, store->room);
+	*store->header = *saved->header;
+	memcpy(store->entries, saved->entries, used->entries * sizeof(Entry));
+	memcpy(store->steps, saved->steps, used->steps * sizeof(Step));
+	memcpy(store->nodes, saved->nodes, used->nodes * sizeof(StackNode));
+	memcpy(store->waits, saved->waits, used->waits * sizeof(WaitLabel));
+	memcpy(store->text, saved->text, used->text);
+	IndexNodes(store);
 }
 
 /* Returns NULL, or what is wrong. Nothing is trusted for having the right checksum. */
 static const char *
-ReadSums(FILE *file, Sums *sums)
+ReadStore(FILE *file, Store *store)
 {
-	FileHeader header;
-	Census census;
+	FileHeader file_header;
+	StoreHeader header;
 	struct stat status;
 	Size size;
-	Sums saved;
+	Store saved;
 
-	if (fstat(fileno(file), &status) != 0 || fread(&header, sizeof(header), 1, file) != 1 ||
-		fread(&census, sizeof(census), 1, file) != 1 || memcmp(header.magic, MAGIC, sizeof(header.magic)) != 0)
+	if (fstat(fileno(file), &status) != 0 || fread(&file_header, sizeof(file_header), 1, file) != 1 ||
+		fread(&header, sizeof(header), 1, file) != 1 ||
+		memcmp(file_header.magic, MAGIC, sizeof(file_header.magic)) != 0)
 		return "It does not begin as a history does.";
-	if (header.version != FORMAT_VERSION)
-		return psprintf("It has format %u, and this release knows only %d.", header.version, FORMAT_VERSION);
-	size = SizeOfBlock(census.used);
-	if (status.st_size != sizeof(header) + size)
+	if (file_header.version < 1 || file_header.version > FORMAT_VERSION)
+		return psprintf("It has format %u, and this release knows only 1 to %d.", file_header.version, FORMAT_VERSION);
+	size = SizeOfBlock(header.used);
+	if (status.st_size != sizeof(file_header) + size)
 		return "It has the wrong length.";
 
 	saved = LayOutWithIndexes(
-		palloc_extended(SizeWithIndexes(census.used), MCXT_ALLOC_HUGE | MCXT_ALLOC_ZERO), census.used);
-	*saved.census = census;
-	if (fread(saved.cells, 1, size - sizeof(census), file) != size - sizeof(census) ||
-		!EQ_CRC32C(FindCrc(saved.census, size), header.crc))
+		palloc_extended(SizeWithIndexes(header.used), MCXT_ALLOC_HUGE | MCXT_ALLOC_ZERO), header.used);
+	*saved.header = header;
+	if (fread(saved.entries, 1, size - sizeof(header), file) != size - sizeof(header) ||
+		!EQ_CRC32C(FindCrc(saved.header, size), file_header.crc))
 		return "It has the wrong checksum.";
-	if (census.used.names < FIXED_NAMES || census.used.waits < FIXED_WAITS || census.used.waits > MAX_WAITS ||
-		census.used.steps > MAX_STEPS || !IS_VALID_TIMESTAMP(census.reset_at) || !AreNamesSound(&saved) ||
-		!AreStepsSound(&saved))
+	if (header.used.nodes < FIXED_NODES || header.used.waits < FIXED_WAITS || header.used.waits > MAX_WAITS ||
+		header.used.steps > MAX_STEPS || !IS_VALID_TIMESTAMP(header.reset_at) || !AreNodesValid(&saved) ||
+		!AreStepsValid(&saved))
 		return "Its parts do not fit together.";
-	TakeOver(sums, &saved);
+	if (file_header.version == 1)
+		UpgradeFormat1(&saved);
+	TakeOver(store, &saved);
 	return NULL;
 }
 
 void
-LoadHistory(Sums *sums)
+LoadHistory(Store *store)
 {
 	FILE *file = AllocateFile(HISTORY_FILE, PG_BINARY_R);
 	const char *problem;
 
 	if (file == NULL && errno == ENOENT)
 		return;
-	problem = file ? ReadSums(file, sums) : psprintf("It could not be opened: %m.");
+	problem = file ? ReadStore(file, store) : psprintf("It could not be opened: %m.");
 	if (file)
 		FreeFile(file);
 	if (problem == NULL)

@@ -7,112 +7,118 @@
 #include "miscadmin.h"
 #include "utils/timestamp.h"
 
-#include "clock/system.h"
-#include "history/live.h"
+#include "clock/clock.h"
 #include "history/store.h"
-#include "history/tree.h"
+#include "history/window.h"
+#include "history/worker.h"
 #include "shmem.h"
 
-#define MAX_TRIES 100
+void
+BeginSampledRecord(Record *record)
+{
+	record->summary.wants_waits = record->summary.was_sampled = record->summary.is_from_samples = true;
+}
+
+Row *
+AddStackNodeRow(
+	Record *record, const Row *parent, uint32 number, const StackNode *node, const char *label, const char *remark)
+{
+	Row *row = AddRow(record, parent, RowKeyOfNode(number), node->kind, MakeTemporaryLabel(label));
+
+	if (row != record->overflow)
+		row->facts.node_class = node->node_class;
+	if (remark[0] != '\0')
+		SetRemark(record, row, MakeTemporaryLabel(remark));
+	return row;
+}
+
+void
+AddSampledTime(Record *record, Row *row, uint32 event, int64 us, int64 period_us)
+{
+	AddTime(record, row, us * ONE_MICROSECOND);
+	AddSampledWait(record, row, event, us * ONE_MICROSECOND);
+	row->stats.variance += (double) us * (double) period_us * ONE_MICROSECOND * ONE_MICROSECOND;
+}
 
 static uint64
-FindTopKey(uint32 name)
+FindTopKey(uint32 node)
 {
-	return GetSharedSums()->names[FindTop(GetSharedSums(), name)].key;
+	return GetSharedStore()->nodes[FindRootNode(GetSharedStore(), node)].key;
 }
 
 /* Without room, the least sample makes way. */
 static void
-AddSample(Watched *watched, LiveSample seen)
+AddSample(SampledBackend *backend, LiveSample seen)
 {
-	LiveSample *least = watched->samples;
+	LiveSample *least = backend->samples;
 
-	for (LiveSample *sample = watched->samples; sample < watched->samples + watched->count; sample++)
+	for (LiveSample *sample = backend->samples; sample < backend->samples + backend->count; sample++)
 	{
-		if (sample->name == seen.name && sample->event == seen.event && sample->is_workers == seen.is_workers)
+		if (sample->node == seen.node && sample->event == seen.event && sample->is_workers == seen.is_workers)
 		{
 			sample->us += seen.us;
 			return;
 		}
 		least = sample->us < least->us ? sample : least;
 	}
-	if (watched->count < MAX_LIVE_SAMPLES)
-		least = &watched->samples[watched->count++];
+	if (backend->count < MAX_LIVE_SAMPLES)
+		least = &backend->samples[backend->count++];
 	else if (!least->is_workers)
-		watched->rest_us += least->us;
+		backend->rest_us += least->us;
 	*least = seen;
 }
 
 static void
-FollowStatement(Watched *watched, const PGPROC *process, uint64 top)
+FollowStatement(SampledBackend *backend, const PGPROC *process, uint64 top)
 {
-	Status status = ReadStatus(process);
-	bool is_same_message = watched->pid == status.pid && watched->message == status.message;
+	BackendStatus status = ReadStatus(process);
+	bool is_same_message = backend->pid == status.pid && backend->message == status.message;
 
-	if (is_same_message && watched->top == top)
+	if (is_same_message && backend->top == top)
 		return;
-	watched->pid = status.pid;
-	watched->message = status.message;
-	watched->began = is_same_message || status.message == 0 ? GetCurrentTimestamp() : status.message;
-	watched->top = top;
-	watched->count = 0;
-	watched->rest_us = 0;
+	backend->pid = status.pid;
+	backend->message = status.message;
+	backend->began = is_same_message || status.message == 0 ? GetCurrentTimestamp() : status.message;
+	backend->top = top;
+	backend->count = 0;
+	backend->rest_us = 0;
 }
 
 void
-AddLiveSample(int number, const Look *look, int64 us)
+AddLiveSample(int number, const BackendSample *sample, int64 us)
 {
-	bool is_workers = look->leader != number;
-	bool is_at_work = look->name != NO_NAME && look->name != OTHER_NAME;
-	Watched *watched = GetWatched(is_at_work ? look->leader : number);
-	uint64 key = is_at_work ? GetSharedSums()->names[look->name].key : 0;
+	bool is_workers = sample->leader != number;
+	bool is_at_work = sample->node != NO_STACK_NODE && sample->node != OTHER_NODE;
+	SampledBackend *backend = GetSampledBackend(is_at_work ? sample->leader : number);
+	uint64 key = is_at_work ? GetSharedStore()->nodes[sample->node].key : 0;
 
-	if (!is_at_work && watched->pid == 0)
+	if (!is_at_work && backend->pid == 0)
 		return;
-	STORE(watched->changes, watched->changes | 1);
-	__atomic_thread_fence(__ATOMIC_RELEASE);
+	BeginChange(&backend->changes);
 	if (!is_at_work)
-		watched->pid = 0;
+		backend->pid = 0;
 	else if (!is_workers)
 	{
-		FollowStatement(watched, &ProcGlobal->allProcs[number], FindTopKey(look->name));
-		watched->innermost = key;
+		FollowStatement(backend, &ProcGlobal->allProcs[number], FindTopKey(sample->node));
+		backend->innermost = key;
 	}
-	if (is_at_work && watched->top == FindTopKey(look->name))
-		AddSample(watched, (LiveSample){key, look->event, is_workers, us});
-	__atomic_store_n(&watched->changes, watched->changes + 1, __ATOMIC_RELEASE);
+	if (is_at_work && backend->top == FindTopKey(sample->node))
+		AddSample(backend, (LiveSample){key, sample->event, is_workers, us});
+	EndChange(&backend->changes);
 }
 
 bool
 MayHaveLiveSamples(int number)
 {
-	return GetStore() && LOAD(GetWatched(number)->pid) != 0;
-}
-
-static bool
-CopyWatched(int number, Watched *copy)
-{
-	const Watched *watched = GetWatched(number);
-
-	for (int tries = 0; tries < MAX_TRIES; tries++)
-	{
-		uint32 changes = __atomic_load_n(&watched->changes, __ATOMIC_ACQUIRE);
-
-		*copy = *watched;
-		__atomic_thread_fence(__ATOMIC_ACQUIRE);
-		if (changes % 2 == 0 && LOAD(watched->changes) == changes)
-			return true;
-		pg_usleep(100);
-	}
-	return false;
+	return GetHistoryState() && LOAD(GetSampledBackend(number)->pid) != 0;
 }
 
 /* Reads the shared names, which a compaction may be rewriting. So it takes nothing in them on trust. */
 static Row *
 EnsureLiveRow(Record *record, uint32 number)
 {
-	const Sums *sums = GetSharedSums();
-	NameEntry name = sums->names[number];
+	const Store *store = GetSharedStore();
+	StackNode node = store->nodes[number];
 	const Row *parent = NULL;
 	Row *row;
 	const char *label;
@@ -120,22 +126,22 @@ EnsureLiveRow(Record *record, uint32 number)
 	uint32 left;
 
 	check_stack_depth();
-	if (name.parent < number)
-		parent = EnsureLiveRow(record, name.parent);
-	if (name.kind == ROW_PLAN && parent)
+	if (node.parent < number)
+		parent = EnsureLiveRow(record, node.parent);
+	if (node.kind == ROW_PLAN && parent)
 		return (Row *) parent;
-	if (record->count > 0 && (row = parent ? FindRow(record, parent, KeyOfName(number)) : record->rows[TOP_ROW]))
+	if (record->count > 0 && (row = parent ? FindRow(record, parent, RowKeyOfNode(number)) : record->rows[TOP_ROW]))
 		return row;
 
-	left = sums->room.text - Min(name.label, sums->room.text);
-	label = pnstrdup(sums->text + sums->room.text - left, left);
+	left = store->room.text - Min(node.label, store->room.text);
+	label = pnstrdup(store->text + store->room.text - left, left);
 	left -= Min(strlen(label) + 1, left);
-	remark = pnstrdup(sums->text + sums->room.text - left, left);
-	name.kind = Min(name.kind, ROW_PLAN);
-	row =
-		AddNameRow(record, parent, number, &name, ImportFrom(label, name.database), ImportFrom(remark, name.database));
+	remark = pnstrdup(store->text + store->room.text - left, left);
+	node.kind = Min(node.kind, ROW_KINDS - 1);
+	row = AddStackNodeRow(
+		record, parent, number, &node, ImportFrom(label, node.database), ImportFrom(remark, node.database));
 	if (row != record->overflow)
-		row->facts.role = name.role;
+		row->facts.role = node.role;
 	return row;
 }
 
@@ -143,9 +149,9 @@ EnsureLiveRow(Record *record, uint32 number)
 static Row *
 FindLiveRow(Record *record, uint64 key)
 {
-	uint32 name = FindName(GetSharedSums(), key);
+	uint32 node = FindStackNode(GetSharedStore(), key);
 
-	return name == NO_NAME ? record->rows[TOP_ROW] : EnsureLiveRow(record, name);
+	return node == NO_STACK_NODE ? record->rows[TOP_ROW] : EnsureLiveRow(record, node);
 }
 
 /* As in a profile, workers count only below a Gather. The Gather's child has to show that it is parallel. */
@@ -156,62 +162,65 @@ AddWorkersTime(Record *record, Row *row, const LiveSample *sample)
 	{
 		const Row *above = record->rows[part->facts.parent];
 
-		if (above->facts.kind != ROW_NODE || strncmp(above->label->text, "Gather", strlen("Gather")) != 0)
+		if (above->facts.node_class != NODE_GATHER)
 			continue;
-		row->tally.workers_ns += sample->us * ONE_MICROSECOND;
-		part->tally.workers_ns = Max(part->tally.workers_ns, 1);
-		AddLook(record, row, sample->event, sample->us * ONE_MICROSECOND);
+		row->stats.workers_ns += sample->us * ONE_MICROSECOND;
+		part->stats.workers_ns = Max(part->stats.workers_ns, 1);
+		AddSampledWait(record, row, sample->event, sample->us * ONE_MICROSECOND);
 		return;
 	}
 }
 
 static Record *
-BuildLiveRecord(const Watched *watched)
+BuildLiveRecord(const SampledBackend *backend)
 {
-	uint32 top = FindName(GetSharedSums(), watched->top);
-	Record *record = top == NO_NAME ? NULL : CreateRecord(CurrentMemoryContext);
+	uint32 top = FindStackNode(GetSharedStore(), backend->top);
+	Record *record = top == NO_STACK_NODE ? NULL : CreateRecord(CurrentMemoryContext);
 
 	if (record == NULL)
 		return NULL;
 	BeginSampledRecord(record);
 	EnsureLiveRow(record, top);
-	if (watched->rest_us > 0)
+	if (backend->rest_us > 0)
 		AddTime(record, EnsureRow(record, record->rows[TOP_ROW], ROW_OTHER, &overflow_label),
-			watched->rest_us * ONE_MICROSECOND);
-	for (const LiveSample *sample = watched->samples; sample < watched->samples + watched->count; sample++)
+			backend->rest_us * ONE_MICROSECOND);
+	for (const LiveSample *sample = backend->samples; sample < backend->samples + backend->count; sample++)
 	{
-		Row *row = FindLiveRow(record, sample->name);
+		Row *row = FindLiveRow(record, sample->node);
 
 		if (sample->is_workers)
 			AddWorkersTime(record, row, sample);
 		else
-			AddSampledTime(record, row, sample->event, sample->us, GetStore()->period_us);
+			AddSampledTime(record, row, sample->event, sample->us, GetHistoryState()->period_us);
 	}
-	record->summary.began = watched->began;
+	record->summary.began = backend->began;
 	record->summary.outcome = OUTCOME_RUNNING;
-	record->summary.active = RowNumber(FindLiveRow(record, watched->innermost));
+	record->summary.active = RowNumber(FindLiveRow(record, backend->innermost));
 	return record;
 }
 
 Record *
 ReadLiveRecord(const PGPROC *process, bool *is_in_hook)
 {
-	Watched watched;
-	Status status;
-	uint32 generation;
+	const SampledBackend *shared;
+	SampledBackend backend;
+	BackendStatus status;
+	uint32 seen;
 	Record *record;
 
-	if (!MayHaveLiveSamples(NumberOfProcess(process)) || LOAD(GetStore()->latch) == NULL ||
-		!CopyWatched(NumberOfProcess(process), &watched))
+	if (!MayHaveLiveSamples(NumberOfProcess(process)) || LOAD(GetHistoryState()->latch) == NULL)
+		return NULL;
+	shared = GetSampledBackend(NumberOfProcess(process));
+	if (!CopyStable(&shared->changes, &backend, shared, sizeof(backend)))
 		return NULL;
 	status = ReadStatus(process);
-	if (watched.pid == 0 || status.pid != watched.pid || status.message != watched.message || !IsAtWork(&status))
+	if (backend.pid == 0 || status.pid != backend.pid || status.message != backend.message || !IsAtWork(&status))
 		return NULL;
 	do
 	{
-		generation = BeginReading();
-		record = BuildLiveRecord(&watched);
-	} while (!ReadingWasGood(generation));
-	*is_in_hook = LOAD(GetSharedTrail(NumberOfProcess(process))->is_in_hook);
+		seen = BeginStoreRead();
+		record = BuildLiveRecord(&backend);
+	} while (!ReadWasStable(&GetHistoryState()->changes, seen));
+	*is_in_hook = LOAD(GetHistorySlot(NumberOfProcess(process))->is_in_hook);
 	return record;
 }

@@ -9,9 +9,9 @@
 #include "catalog/pg_authid.h"
 #include "utils/memutils.h"
 
-#include "history/status.h"
+#include "history/backend.h"
+#include "history/worker.h"
 #include "shmem.h"
-#include "trail/outline.h"
 
 #define MAX_TRIES 20
 
@@ -19,7 +19,7 @@
 typedef struct KnownText
 {
 	uint64 hash;
-	char *scrubbed;
+	char *normalized;
 } KnownText;
 
 /* Our own entry shows where the array is. */
@@ -31,19 +31,19 @@ FindEntry(const PGPROC *process)
 	return index >= 0 && index < MaxBackends ? MyBEEntry - StatusIndex(MyProc) + index : NULL;
 }
 
-Status
+BackendStatus
 CopyStatus(const PGPROC *process, char *text)
 {
 	const volatile PgBackendStatus *entry = FindEntry(process);
 
 	for (int tries = 0; entry && tries < MAX_TRIES; tries++)
 	{
-		Status status;
+		BackendStatus status;
 		int before;
 		int after;
 
 		pgstat_begin_read_activity(entry, before);
-		status = (Status){entry->st_procpid, entry->st_state, entry->st_backendType, entry->st_databaseid,
+		status = (BackendStatus){entry->st_procpid, entry->st_state, entry->st_backendType, entry->st_databaseid,
 			entry->st_userid, (int64) entry->st_query_id, entry->st_activity_start_timestamp,
 			entry->st_xact_start_timestamp, entry->st_state_start_timestamp};
 		if (text)
@@ -52,25 +52,25 @@ CopyStatus(const PGPROC *process, char *text)
 		if (!pgstat_read_activity_complete(before, after))
 			continue;
 		status.role = OidIsValid(status.role) ? status.role : BOOTSTRAP_SUPERUSERID;
-		return status.pid == LOAD(process->pid) ? status : (Status){0};
+		return status.pid == LOAD(process->pid) ? status : (BackendStatus){0};
 	}
-	return (Status){0};
+	return (BackendStatus){0};
 }
 
-Status
+BackendStatus
 ReadStatus(const PGPROC *process)
 {
 	return CopyStatus(process, NULL);
 }
 
 const char *
-ReadStatusText(const PGPROC *process, const Status *status)
+ReadStatusText(const PGPROC *process, const BackendStatus *status)
 {
 	static KnownText *texts;
 	static char *raw;
 	KnownText *known;
-	Status again;
-	char *scrubbed;
+	BackendStatus again;
+	char *normalized;
 
 	if (status->state == STATE_DISABLED)
 		return untracked_label.text;
@@ -85,12 +85,12 @@ ReadStatusText(const PGPROC *process, const Status *status)
 
 	/* Autovacuum's has no constants, and is no SQL. */
 	known = &texts[NumberOfProcess(process)];
-	if (known->scrubbed && known->hash == HashText(raw))
-		return known->scrubbed;
-	scrubbed = MemoryContextStrdup(
-		TopMemoryContext, status->type == B_AUTOVAC_WORKER ? raw : KeepableText(CutStatement(raw, 0, 0)));
-	if (known->scrubbed)
-		pfree(known->scrubbed);
-	*known = (KnownText){HashText(raw), scrubbed};
-	return scrubbed;
+	if (known->normalized && known->hash == HashText(raw))
+		return known->normalized;
+	normalized = MemoryContextStrdup(
+		TopMemoryContext, status->type == B_AUTOVAC_WORKER ? raw : NormalizeForHistory(CutStatement(raw, 0, 0)));
+	if (known->normalized)
+		pfree(known->normalized);
+	*known = (KnownText){HashText(raw), normalized};
+	return normalized;
 }

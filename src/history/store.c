@@ -1,225 +1,200 @@
 /*
  * store.c
- *	  Asks for the history's shared memory, and copies from it.
+ *	  Lays out the sums, and adds to them. An entry is complete before it is counted, so readers need no lock.
  */
 #include "postgres.h"
 
-#include "compat.h"
-
-#include "utils/wait_event.h"
-
-#include "clock/system.h"
-#include "history/compact.h"
 #include "history/store.h"
-#include "shmem.h"
+#include "profile/record.h"
 
-#define MEGABYTE ((Size) 1024 * 1024)
+/* What a name takes of the text, on average. Most are short labels, and some are statements. */
+#define TEXT_PER_NODE 80
 
-/* How long a reader waits for an answer, and for the end of a change. */
-#define ANSWER_NS (2 * ONE_SECOND)
-#define REWRITE_NS (60 * ONE_SECOND)
+#define ENTRIES_PER_INDEX_SLOT 4
 
-/* Room is made while this much is left. */
-#define SPARE_NAMES 256
-#define SPARE_TEXT 32768
-#define SPARE_CELLS 2
+/* Past this, a cell is added a second time, which only takes room. */
+#define MAX_PROBES 16
 
-int history_memory_mb = 32;
-
-static SharedArray store = {"pg_tsc_instr history", 0, sizeof(Watched)};
-
-bool
-RequestStore(void)
+Size
+SizeOfBlock(StoreCounts counts)
 {
-	DefineCustomIntVariable(HISTORY_MEMORY_SETTING, "Sets the shared memory that the history's sums take.",
-		"0 turns the history off.", &history_memory_mb, history_memory_mb, 0, 4096, PGC_POSTMASTER, GUC_UNIT_MB, NULL,
-		NULL, NULL);
-	if (history_memory_mb == 0)
-		return false;
-	store.header_size = CACHELINEALIGN(sizeof(Store)) + history_memory_mb * MEGABYTE;
-	RequestSharedArray(&store);
-	return true;
+	return sizeof(StoreHeader) + (Size) counts.entries * sizeof(Entry) + (Size) counts.steps * sizeof(Step) +
+		(Size) counts.nodes * sizeof(StackNode) + (Size) counts.waits * sizeof(WaitLabel) + counts.text;
 }
 
-Store *
-GetStore(void)
+Store
+LayOutBlock(char *block, StoreCounts counts)
 {
-	return (Store *) store.header;
+	Store store = {.header = (StoreHeader *) block};
+
+	store.entries = (Entry *) (store.header + 1);
+	store.steps = (Step *) (store.entries + counts.entries);
+	store.nodes = (StackNode *) (store.steps + counts.steps);
+	store.waits = (WaitLabel *) (store.nodes + counts.nodes);
+	store.text = (char *) (store.waits + counts.waits);
+	return store;
 }
 
-Sums *
-GetSharedSums(void)
+static uint32
+SizeOfEntryIndex(StoreCounts room)
 {
-	static Sums sums;
-
-	if (sums.census == NULL)
-		sums = LayOutWithIndexes(store.header + CACHELINEALIGN(sizeof(Store)), FindRoom(history_memory_mb * MEGABYTE));
-	return &sums;
+	return room.entries / ENTRIES_PER_INDEX_SLOT + 1;
 }
 
-Watched *
-GetWatched(int number)
+Size
+SizeWithIndexes(StoreCounts room)
 {
-	return GetSharedElement(&store, number);
+	return MAXALIGN(SizeOfBlock(room)) + ((Size) 2 * room.nodes + SizeOfEntryIndex(room)) * sizeof(uint32);
 }
 
-void
-BeginRewriting(void)
+/* Cells get two thirds, and names the rest. */
+StoreCounts
+FindRoom(Size bytes)
 {
-	STORE(GetStore()->generation, GetStore()->generation | 1);
-	FullBarrier();
+	StoreCounts room = {.steps = MAX_STEPS, .waits = MAX_WAITS};
+	Size third = (bytes - SizeWithIndexes(room) - MAXIMUM_ALIGNOF) / 3;
+
+	room.entries = 2 * third / (sizeof(Entry) + sizeof(uint32) / ENTRIES_PER_INDEX_SLOT);
+	room.nodes = third / (sizeof(StackNode) + 2 * sizeof(uint32) + TEXT_PER_NODE);
+	room.text = room.nodes * TEXT_PER_NODE;
+	return room;
 }
 
-void
-EndRewriting(void)
+Store
+LayOutWithIndexes(char *block, StoreCounts room)
 {
-	__atomic_store_n(&GetStore()->generation, GetStore()->generation + 1, __ATOMIC_RELEASE);
+	Store store = LayOutBlock(block, room);
+
+	store.room = room;
+	store.node_index = (uint32 *) (block + MAXALIGN(SizeOfBlock(room)));
+	store.entry_index = store.node_index + (Size) 2 * room.nodes;
+	store.entry_index_size = SizeOfEntryIndex(room);
+	return store;
 }
 
-void
-MakeRoom(void)
+static inline uint32
+Reduce(uint64 hash, uint32 size)
 {
-	Sums *sums = GetSharedSums();
-	const Counts *used = &sums->census->used;
-
-	if (likely(used->names + SPARE_NAMES < sums->room.names && used->text + SPARE_TEXT < sums->room.text &&
-			used->cells + SPARE_CELLS < sums->room.cells && used->steps < sums->room.steps))
-		return;
-	BeginRewriting();
-	CompactSums(sums, sums->room);
-	EndRewriting();
+	return (uint32) (((hash >> 32) * size) >> 32);
 }
 
-static void
-Pause(void)
+/* Returns the entry that has the key, or the free one where it belongs. OTHER_NODE has none, and marks those. */
+static uint32 *
+ProbeNodes(const Store *store, uint64 key)
 {
-	WaitLatch(MyLatch, WL_LATCH_SET | WL_TIMEOUT | WL_EXIT_ON_PM_DEATH, 1, PG_WAIT_EXTENSION);
-	ResetLatch(MyLatch);
-	CHECK_FOR_INTERRUPTS();
+	uint32 size = 2 * store->room.nodes;
+	uint32 at = Reduce(MixKey(key, 0), size);
+
+	for (uint32 tries = 0; tries < size; tries++, at = at + 1 < size ? at + 1 : 0)
+	{
+		uint32 node = LOAD_ACQUIRE(store->node_index[at]);
+
+		if (node == OTHER_NODE || store->nodes[node].key == key)
+			break;
+	}
+	return &store->node_index[at];
 }
 
 uint32
-BeginReading(void)
+FindStackNode(const Store *store, uint64 key)
 {
-	int64 began = ReadSystemClock();
-	uint32 generation;
+	uint32 node = LOAD_ACQUIRE(*ProbeNodes(store, key));
 
-	while ((generation = ACQUIRE(GetStore()->generation)) == 0 || generation % 2 != 0)
-	{
-		if (ReadSystemClock() - began > (LOAD(GetStore()->latch) ? REWRITE_NS : ANSWER_NS))
-			ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE), errmsg("the history has not been loaded"),
-				errdetail("The sampler's background worker does that when it starts."),
-				errhint("Try again. If this goes on, see the server's log and max_worker_processes."));
-		Pause();
-	}
-	return generation;
-}
-
-bool
-ReadingWasGood(uint32 generation)
-{
-	__atomic_thread_fence(__ATOMIC_ACQUIRE);
-	return LOAD(GetStore()->generation) == generation;
+	return node != OTHER_NODE && store->nodes[node].key == key ? node : NO_STACK_NODE;
 }
 
 void
-AskWorker(void)
+IndexNodes(Store *store)
 {
-	uint32 request = __atomic_add_fetch(&GetStore()->requests, 1, __ATOMIC_SEQ_CST);
-	Latch *latch = LOAD(GetStore()->latch);
-	int64 began = ReadSystemClock();
-
-	if (latch == NULL)
-		return;
-	SetLatch(latch);
-	while ((int32) (request - ACQUIRE(GetStore()->answered)) > 0 && LOAD(GetStore()->latch) &&
-		ReadSystemClock() - began < ANSWER_NS)
-		Pause();
+	memset(store->node_index, 0, (Size) 2 * store->room.nodes * sizeof(uint32));
+	for (uint32 node = FIXED_NODES; node < store->header->used.nodes; node++)
+		*ProbeNodes(store, store->nodes[node].key) = node;
 }
 
-/* Whatever is counted refers only to what was counted before it. */
-static Counts
-ReadCounts(const Census *census)
+uint32
+AddStackNode(Store *store, StackNode node, const char *label, const char *remark)
 {
-	Counts used;
+	StoreCounts *used = &store->header->used;
+	uint32 label_size = strlen(label) + 1;
+	uint32 remark_size = strlen(remark) + 1;
+	uint32 number = used->nodes;
 
-	used.cells = ACQUIRE(census->used.cells);
-	used.steps = ACQUIRE(census->used.steps);
-	used.names = ACQUIRE(census->used.names);
-	used.waits = ACQUIRE(census->used.waits);
-	used.text = ACQUIRE(census->used.text);
-	return used;
+	if (number == store->room.nodes || used->text + label_size + remark_size > store->room.text)
+		return node.parent == NO_STACK_NODE ? OTHER_NODE : node.parent;
+	node.label = used->text;
+	node.uncounted_from = PG_INT32_MIN;
+	node.uncounted_until = store->header->forgotten_until;
+	memcpy(store->text + node.label, label, label_size);
+	memcpy(store->text + node.label + label_size, remark, remark_size);
+	store->nodes[number] = node;
+	STORE_RELEASE(used->text, used->text + label_size + remark_size);
+	STORE_RELEASE(used->nodes, number + 1);
+	if (number >= FIXED_NODES)
+		STORE_RELEASE(*ProbeNodes(store, node.key), number);
+	return number;
 }
 
-/* The shared ones of each step that is chosen. */
-typedef struct CellRange
+/* The numbers of wait events can change with a restart, so the history has their names. */
+uint32
+EnsureWait(Store *store, const char *label)
 {
-	uint32 first;
-	uint32 count;
-} CellRange;
+	uint32 count = store->header->used.waits;
+	WaitLabel wanted = {0};
 
-/* Returns the counts of the copy. Whatever a compaction makes it read, it stays within the arrays. */
-static Counts
-ChooseSteps(TimestampTz since, TimestampTz until, Step *steps, CellRange *ranges)
+	strlcpy(wanted.text, label, sizeof(wanted.text));
+	for (uint32 wait = 0; wait < count; wait++)
+		if (strcmp(store->waits[wait].text, wanted.text) == 0)
+			return wait;
+	if (count == store->room.waits)
+		return OTHER_WAIT;
+	store->waits[count] = wanted;
+	STORE_RELEASE(store->header->used.waits, count + 1);
+	return count;
+}
+
+void
+ClearStore(Store *store, TimestampTz now)
 {
-	const Sums *shared = GetSharedSums();
-	Counts used = ReadCounts(shared->census);
-	Counts chosen = {0, 0, used.names, used.waits, used.text};
-	uint32 end = 0;
+	*store->header = (StoreHeader){.reset_at = now, .forgotten_until = PG_INT32_MIN};
+	IndexNodes(store);
+	AddStackNode(store, (StackNode){.parent = NO_STACK_NODE, .kind = ROW_OTHER}, "other", "");
+	AddStackNode(store, (StackNode){.parent = NO_STACK_NODE, .kind = ROW_OTHER}, HIDDEN_LABEL, "");
+	EnsureWait(store, "running");
+	EnsureWait(store, "Other");
+}
 
-	for (uint32 i = 0; i < used.steps; i++)
+void
+AppendStep(Store *store, Step step)
+{
+	StoreCounts *used = &store->header->used;
+
+	Assert(used->steps < store->room.steps);
+	step.first_entry = used->entries;
+	store->steps[used->steps] = step;
+	STORE_RELEASE(used->steps, used->steps + 1);
+}
+
+void
+AddEntry(Store *store, Entry entry)
+{
+	StoreCounts *used = &store->header->used;
+	uint32 first = store->steps[used->steps - 1].first_entry;
+	uint32 at = Reduce(MixKey(entry.node, (uint64) entry.wait << 32), store->entry_index_size);
+
+	for (int tries = 0; tries < MAX_PROBES; tries++, at = at + 1 < store->entry_index_size ? at + 1 : 0)
 	{
-		Step step = shared->steps[i];
-		uint32 first = end;
-		uint32 next = i + 1 < used.steps ? LOAD(shared->steps[i + 1].first_cell) : used.cells;
+		uint32 known = store->entry_index[at];
 
-		end = Max(Min(next, used.cells), first);
-		if (TimeOfBeat(step.start) >= until || TimeOfBeat(step.start) + TimeOfBeat(step.beats) <= since)
-			continue;
-		step.first_cell = chosen.cells;
-		ranges[chosen.steps] = (CellRange){first, end - first};
-		steps[chosen.steps++] = step;
-		chosen.cells += end - first;
-	}
-	return chosen;
-}
-
-static Sums
-TryToCopy(TimestampTz since, TimestampTz until, Step *steps, CellRange *ranges)
-{
-	const Sums *shared = GetSharedSums();
-	Counts counts = ChooseSteps(since, until, steps, ranges);
-	Sums copy = LayOutBlock(palloc_extended(SizeOfBlock(counts), MCXT_ALLOC_HUGE), counts);
-
-	*copy.census = *shared->census;
-	copy.census->used = counts;
-	for (uint32 i = 0; i < counts.steps; i++)
-		memcpy(copy.cells + steps[i].first_cell, shared->cells + ranges[i].first, ranges[i].count * sizeof(Cell));
-	memcpy(copy.steps, steps, counts.steps * sizeof(Step));
-	memcpy(copy.names, shared->names, counts.names * sizeof(NameEntry));
-	memcpy(copy.waits, shared->waits, counts.waits * sizeof(WaitLabel));
-	memcpy(copy.text, shared->text, counts.text);
-	return copy;
-}
-
-Sums
-CopySums(TimestampTz since, TimestampTz until)
-{
-	Step *steps = palloc(MAX_STEPS * sizeof(Step));
-	CellRange *ranges = palloc(MAX_STEPS * sizeof(CellRange));
-
-	for (;;)
-	{
-		uint32 generation = BeginReading();
-		Sums copy = TryToCopy(since, until, steps, ranges);
-
-		if (ReadingWasGood(generation))
+		if (known < first || known >= used->entries)
+			break;
+		if (store->entries[known].node == entry.node && store->entries[known].wait == entry.wait)
 		{
-			pfree(steps);
-			pfree(ranges);
-			return copy;
+			STORE(store->entries[known].value, store->entries[known].value + entry.value);
+			return;
 		}
-		pfree(copy.census);
-		CHECK_FOR_INTERRUPTS();
 	}
+	Assert(used->entries < store->room.entries);
+	store->entry_index[at] = used->entries;
+	store->entries[used->entries] = entry;
+	STORE_RELEASE(used->entries, used->entries + 1);
 }

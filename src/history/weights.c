@@ -15,29 +15,28 @@
 #include "utils/memutils.h"
 #include "utils/timestamp.h"
 
-#include "history/status.h"
 #include "history/store.h"
-#include "history/weights.h"
-#include "sampler/fairness.h"
+#include "history/worker.h"
+#include "sampler/sampler.h"
 #include "shmem.h"
 
 /* Ledgers stay open for so many rounds after the worker was last crowded, or their backend last at work. */
 #define LINGER_ROUNDS 500
 
 /* Each takes a descriptor. With more backends at work, few of them can be on the worker's CPU. */
-#define MAX_LEDGERS 64
+#define MAX_BALANCES 64
 
 typedef struct Account
 {
-	Ledger ledger;
+	CpuBalance balance;
 	int idle_rounds;
 	uint64 last_running; /* a name's key, or 0 */
 } Account;
 
 static Account *accounts;
-static Crowding crowding;
-static int crowded_rounds;
-static int open_ledgers;
+static SchedulingDelay delay;
+static int delayed_rounds;
+static int open_balances;
 static int64 period;
 static TimestampTz due_at;
 
@@ -47,10 +46,10 @@ BeginWeighing(int64 period_ns, int64 late_ns)
 	if (accounts == NULL)
 	{
 		accounts = MemoryContextAllocZero(TopMemoryContext, SharedElementCount() * sizeof(Account));
-		crowding.descriptor = MayAskForShortSlice() && AskForShortSlice() ? -1 : OpenAccounts(0);
+		delay.descriptor = MayAskForShortSlice() && AskForShortSlice() ? -1 : OpenSchedStat(0);
 	}
-	NoteRound(&crowding);
-	crowded_rounds = IsCrowded(&crowding) ? LINGER_ROUNDS : Max(crowded_rounds - 1, 0);
+	NoteRound(&delay);
+	delayed_rounds = IsDelayed(&delay) ? LINGER_ROUNDS : Max(delayed_rounds - 1, 0);
 	period = period_ns;
 	due_at = GetCurrentTimestamp() - late_ns / ONE_MICROSECOND;
 }
@@ -58,7 +57,7 @@ BeginWeighing(int64 period_ns, int64 late_ns)
 static bool
 HasEndedSinceDue(int number)
 {
-	Status status = ReadStatus(&ProcGlobal->allProcs[number]);
+	BackendStatus status = ReadStatus(&ProcGlobal->allProcs[number]);
 
 	return !IsAtWork(&status) && status.message <= due_at && due_at < status.state_start;
 }
@@ -66,42 +65,42 @@ HasEndedSinceDue(int number)
 static Weight
 Owe(const Account *account, int64 ns, int64 owed_ns)
 {
-	uint32 name =
-		owed_ns > 0 && account->last_running != 0 ? FindName(GetSharedSums(), account->last_running) : NO_NAME;
+	uint32 node = owed_ns > 0 && account->last_running != 0 ? FindStackNode(GetSharedStore(), account->last_running)
+															: NO_STACK_NODE;
 
-	return (Weight){Max(ns, 0) / ONE_MICROSECOND, name == NO_NAME ? 0 : owed_ns / ONE_MICROSECOND, name};
+	return (Weight){Max(ns, 0) / ONE_MICROSECOND, node == NO_STACK_NODE ? 0 : owed_ns / ONE_MICROSECOND, node};
 }
 
 Weight
-WeighBackend(int number, pid_t pid, const Look *look, int64 elapsed_ns)
+WeighBackend(int number, pid_t pid, const BackendSample *sample, int64 elapsed_ns)
 {
 	Account *account = &accounts[number];
-	Ledger *ledger = &account->ledger;
-	bool is_at_work = look->name != NO_NAME;
-	bool is_running = is_at_work && look->event == 0;
+	CpuBalance *balance = &account->balance;
+	bool is_at_work = sample->node != NO_STACK_NODE;
+	bool is_running = is_at_work && sample->event == 0;
 	int64 ns;
 
-	if (ledger->pid == 0 && (!is_at_work || crowded_rounds == 0 || open_ledgers == MAX_LEDGERS))
+	if (balance->pid == 0 && (!is_at_work || delayed_rounds == 0 || open_balances == MAX_BALANCES))
 		return (Weight){elapsed_ns / ONE_MICROSECOND};
 	account->idle_rounds = is_at_work ? 0 : account->idle_rounds + 1;
-	if (ledger->pid != 0 && (ledger->pid != pid || crowded_rounds == 0 || account->idle_rounds > LINGER_ROUNDS))
+	if (balance->pid != 0 && (balance->pid != pid || delayed_rounds == 0 || account->idle_rounds > LINGER_ROUNDS))
 	{
-		Weight last = Owe(account, elapsed_ns, ledger->running_ns);
+		Weight last = Owe(account, elapsed_ns, balance->running_ns);
 
-		CloseLedger(ledger);
-		open_ledgers--;
+		CloseCpuBalance(balance);
+		open_balances--;
 		return last;
 	}
 
-	if (ledger->pid == 0)
+	if (balance->pid == 0)
 	{
-		open_ledgers++;
+		open_balances++;
 		account->last_running = 0;
 	}
 	if (!is_at_work && HasEndedSinceDue(number))
-		return Owe(account, 0, WeighLook(ledger, pid, elapsed_ns, period, false));
-	ns = WeighLook(ledger, pid, elapsed_ns, period, !is_running);
+		return Owe(account, 0, WeighSample(balance, pid, elapsed_ns, period, false));
+	ns = WeighSample(balance, pid, elapsed_ns, period, !is_running);
 	if (is_running)
-		account->last_running = GetSharedSums()->names[look->name].key;
-	return Owe(account, ns, ledger->missed_ns);
+		account->last_running = GetSharedStore()->nodes[sample->node].key;
+	return Owe(account, ns, balance->missed_ns);
 }

@@ -14,117 +14,97 @@
 
 #include "history/store.h"
 #include "history/window.h"
-#include "report/text.h"
-#include "report/view.h"
+#include "profile/record.h"
 
-/* Names come in runs of one role. */
-typedef struct LastRole
-{
-	Oid role;
-	bool is_visible;
-} LastRole;
-
-static bool
-IsVisible(Oid role, LastRole *last)
-{
-	if (OidIsValid(role) && role != last->role)
-		*last = (LastRole){role, MaySeeRole(role)};
-	return !OidIsValid(role) || last->is_visible;
-}
-
-/* Hidden siblings share a name, so that not even their number shows. Blockers share another, which keeps its waits. */
+/*
+ * Works out which node shows each node's time. A node that stands for hidden ones loses
+ * all that would identify it. Hidden blockers are kept apart from other hidden rows,
+ * because the wait for them is the reader's own.
+ */
 static void
-HideNames(Window *window)
+HideNodes(Window *window)
 {
-	NameEntry *names = window->sums.names;
-	uint32 count = window->sums.census->used.names;
-	uint32 *hidden_children = palloc_extended((Size) 2 * count * sizeof(uint32), MCXT_ALLOC_HUGE | MCXT_ALLOC_ZERO);
-	LastRole last = {InvalidOid};
+	StackNode *nodes = window->store.nodes;
+	uint32 count = window->store.header->used.nodes;
+	Visibility *visibility = BeginVisibility(count);
 
 	for (uint32 i = 0; i < count; i++)
 	{
-		uint32 parent = names[i].parent;
+		uint32 parent = nodes[i].parent;
+		bool is_blocker = IsBlocker(window, i);
+		uint32 shown_as = DecideVisibility(visibility, (int32) parent, nodes[i].role, is_blocker);
 		Total *total = &window->totals[i];
 
-		*total = (Total){.shown_as = i, .first = PG_INT32_MAX, .last = PG_INT32_MIN};
-		if (parent != NO_NAME && IsHiddenName(window, window->totals[parent].shown_as))
-			total->shown_as = window->totals[parent].shown_as;
-		else if (!IsVisible(names[i].role, &last))
-		{
-			uint32 *shared = parent == NO_NAME ? NULL : &hidden_children[2 * parent + (names[i].kind == ROW_OTHER)];
-
-			total->shown_as = shared == NULL ? HIDDEN_NAME : *shared != 0 ? *shared : i;
-			if (shared && *shared == 0)
-			{
-				*shared = i;
-				names[i] = (NameEntry){.parent = parent,
-					.label = names[HIDDEN_NAME].label,
-					.rank = names[i].rank,
-					.kind = names[i].kind == ROW_OTHER ? ROW_OTHER : ROW_STATEMENT};
-			}
-		}
-		total->top = parent == NO_NAME ? total->shown_as : window->totals[parent].top;
+		if (IsHiddenRow(visibility, (int32) i) && nodes[shown_as].parent == NO_STACK_NODE)
+			shown_as = HIDDEN_NODE;
+		else if (IsHiddenRow(visibility, (int32) i) && shown_as == i)
+			nodes[i] = (StackNode){.parent = parent,
+				.label = nodes[HIDDEN_NODE].label,
+				.rank = nodes[i].rank,
+				.kind = is_blocker ? ROW_BLOCKER : ROW_STATEMENT};
+		*total = (Total){.shown_as = shown_as, .first = PG_INT32_MAX, .last = PG_INT32_MIN};
+		total->top = parent == NO_STACK_NODE ? shown_as : window->totals[parent].top;
 	}
-	pfree(hidden_children);
+	pfree(visibility);
 }
 
 static void
-AddWait(Window *window, Total *total, const Cell *cell, uint32 *count)
+AddWait(Window *window, Total *total, const Entry *entry, uint32 *count)
 {
 	uint32 at = total->waits;
 
-	while (at != NO_WAITS && window->waits[at].wait != cell->wait)
+	while (at != NO_WAITS && window->waits[at].wait != entry->wait)
 		at = window->waits[at].next;
 	if (at == NO_WAITS)
 	{
 		at = ++*count;
-		window->waits[at] = (WaitTotal){cell->wait, total->waits};
+		window->waits[at] = (WaitTotal){entry->wait, total->waits};
 		total->waits = at;
 	}
-	window->waits[at].us += cell->value;
+	window->waits[at].us += entry->value;
 }
 
 /* Each look is a chance event that stands for about one period. */
 static void
 SumStep(Window *window, uint32 number, uint32 *wait_count)
 {
-	const Step *step = &window->sums.steps[number];
-	const Cell *end = window->sums.cells + EndOfStep(&window->sums, number);
+	const Step *step = &window->store.steps[number];
+	const Entry *end = window->store.entries + EndOfStep(&window->store, number);
 
-	for (const Cell *cell = window->sums.cells + step->first_cell; cell < end; cell++)
+	for (const Entry *entry = window->store.entries + step->first_entry; entry < end; entry++)
 	{
-		Total *total = &window->totals[cell->name];
+		Total *total = &window->totals[entry->node];
 
-		if (unlikely(total->shown_as != cell->name))
+		if (unlikely(total->shown_as != entry->node))
 			total = &window->totals[total->shown_as];
 		total->first = Min(total->first, step->start);
-		total->last = Max(total->last, step->start + step->beats);
-		if (cell->wait == CALL_COUNT)
+		total->last = Max(total->last, step->start + step->buckets);
+		if (entry->wait == CALL_COUNT)
 		{
-			total->calls += cell->value;
+			total->calls += entry->value;
 			continue;
 		}
-		total->self_us += cell->value;
-		total->variance += (float) cell->value * (float) step->period_us;
-		if (cell->wait != RUNNING)
-			AddWait(window, total, cell, wait_count);
+		total->self_us += entry->value;
+		total->variance += (float) entry->value * (float) step->period_us;
+		if (entry->wait != RUNNING)
+			AddWait(window, total, entry, wait_count);
 	}
 	window->first = Min(window->first, step->start);
-	window->last = Max(window->last, step->start + step->beats);
+	window->last = Max(window->last, step->start + step->buckets);
 	window->lost_counts |= step->lost_counts;
 }
 
 static void
 SumUpwards(Window *window)
 {
-	for (uint32 i = window->sums.census->used.names; i-- > 0;)
+	for (uint32 i = window->store.header->used.nodes; i-- > 0;)
 	{
 		Total *total = &window->totals[i];
-		uint32 parent = window->sums.names[i].parent;
+		uint32 parent = window->store.nodes[i].parent;
 
 		total->total_us += total->self_us;
 		window->total_us += total->self_us;
-		if (parent == NO_NAME)
+		if (parent == NO_STACK_NODE)
 			continue;
 		window->totals[parent].total_us += total->total_us;
 		window->totals[parent].first = Min(window->totals[parent].first, total->first);
@@ -139,12 +119,12 @@ MentionWidening(const Window *window, TimestampTz since, TimestampTz until)
 	char *first;
 
 	if (window->first >= window->last ||
-		(TimeOfBeat(window->first + 1) > since && TimeOfBeat(window->last - 1) < until))
+		(TimeOfBucket(window->first + 1) > since && TimeOfBucket(window->last - 1) < until))
 		return;
-	first = pstrdup(timestamptz_to_str(TimeOfBeat(window->first)));
+	first = pstrdup(timestamptz_to_str(TimeOfBucket(window->first)));
 	ereport(NOTICE,
 		errmsg("the history has only coarser steps for this window, and shows %s to %s", first,
-			timestamptz_to_str(TimeOfBeat(window->last))));
+			timestamptz_to_str(TimeOfBucket(window->last))));
 }
 
 Window *
@@ -152,14 +132,14 @@ ReadWindow(TimestampTz since, TimestampTz until)
 {
 	Window *window = palloc(sizeof(Window));
 	uint32 wait_count = 0;
-	Counts used;
+	StoreCounts used;
 
 	*window =
-		(Window){CopySums(since, until), .now = GetCurrentTimestamp(), .first = PG_INT32_MAX, .last = PG_INT32_MIN};
-	used = window->sums.census->used;
-	window->totals = palloc_extended((Size) used.names * sizeof(Total), MCXT_ALLOC_HUGE);
-	window->waits = palloc_extended(((Size) used.cells + 1) * sizeof(WaitTotal), MCXT_ALLOC_HUGE);
-	HideNames(window);
+		(Window){CopyStore(since, until), .now = GetCurrentTimestamp(), .first = PG_INT32_MAX, .last = PG_INT32_MIN};
+	used = window->store.header->used;
+	window->totals = palloc_extended((Size) used.nodes * sizeof(Total), MCXT_ALLOC_HUGE);
+	window->waits = palloc_extended(((Size) used.entries + 1) * sizeof(WaitTotal), MCXT_ALLOC_HUGE);
+	HideNodes(window);
 	for (uint32 step = 0; step < used.steps; step++)
 	{
 		CHECK_FOR_INTERRUPTS();
@@ -173,13 +153,13 @@ ReadWindow(TimestampTz since, TimestampTz until)
 int64
 CountCalls(const Window *window, uint32 number)
 {
-	const NameEntry *name = &window->sums.names[number];
-	uint32 statement = name->kind == ROW_PLAN && name->parent != NO_NAME ? name->parent : number;
+	const StackNode *node = &window->store.nodes[number];
+	uint32 statement = node->kind == ROW_PLAN && node->parent != NO_STACK_NODE ? node->parent : number;
 	int count_class =
-		ClassOfCount(window->sums.names[statement].parent != NO_NAME, window->sums.names[statement].id != 0);
+		ClassOfCount(window->store.nodes[statement].parent != NO_STACK_NODE, window->store.nodes[statement].id != 0);
 
-	if (window->totals[number].calls == 0 || IsHiddenName(window, number) || (window->lost_counts & 1 << count_class) ||
-		Max(name->uncounted_from, window->first) < Min(name->uncounted_until, window->last))
+	if (window->totals[number].calls == 0 || IsHiddenNode(window, number) || (window->lost_counts & 1 << count_class) ||
+		Max(node->uncounted_from, window->first) < Min(node->uncounted_until, window->last))
 		return NO_COUNT;
 	return window->totals[number].calls;
 }
@@ -205,15 +185,74 @@ ImportFrom(const char *text, Oid database)
 }
 
 const char *
-ImportLabel(const Window *window, uint32 name)
+ImportNodeLabel(const Window *window, uint32 node)
 {
-	if (IsHiddenName(window, name) && name != HIDDEN_NAME && window->sums.names[name].kind == ROW_OTHER)
+	if (IsHiddenNode(window, node) && IsBlocker(window, node))
 		return BLOCKED_BY HIDDEN_LABEL;
-	return ImportFrom(LabelOfName(&window->sums, name), window->sums.names[name].database);
+	return ImportFrom(LabelOfNode(&window->store, node), window->store.nodes[node].database);
 }
 
 const char *
-ImportRemark(const Window *window, uint32 name)
+ImportNodeRemark(const Window *window, uint32 node)
 {
-	return ImportFrom(RemarkOfName(&window->sums, name), window->sums.names[name].database);
+	return ImportFrom(RemarkOfNode(&window->store, node), window->store.nodes[node].database);
+}
+
+static int
+CompareTotals(const void *a, const void *b, void *totals)
+{
+	uint32 first = *(const uint32 *) a;
+	uint32 second = *(const uint32 *) b;
+	int64 difference = ((const Total *) totals)[second].total_us - ((const Total *) totals)[first].total_us;
+
+	return difference != 0 ? (difference > 0 ? 1 : -1) : first < second ? -1 : 1;
+}
+
+uint32
+ListRootNodes(const Window *window, uint32 *tops)
+{
+	uint32 count = 0;
+
+	for (uint32 node = 0; node < window->store.header->used.nodes; node++)
+		if (window->store.nodes[node].parent == NO_STACK_NODE && IsInWindow(window, node))
+			tops[count++] = node;
+	qsort_arg(tops, count, sizeof(uint32), CompareTotals, window->totals);
+	return count;
+}
+
+static int
+CompareRanks(const void *a, const void *b, void *nodes)
+{
+	uint32 first = *(const uint32 *) a;
+	uint32 second = *(const uint32 *) b;
+	int64 difference = (int64) ((const StackNode *) nodes)[first].rank - ((const StackNode *) nodes)[second].rank;
+
+	return difference != 0 ? (difference > 0 ? 1 : -1) : first < second ? -1 : 1;
+}
+
+WindowTree *
+BuildWindowTree(const Window *window)
+{
+	const StackNode *nodes = window->store.nodes;
+	uint32 count = window->store.header->used.nodes;
+	Size size = (Size) count * sizeof(uint32);
+	uint32 *children = palloc(size);
+	uint32 child_count = 0;
+	WindowTree *tree = palloc(sizeof(WindowTree));
+
+	*tree = (WindowTree){window, memset(palloc(size), 0xFF, size), palloc(size), palloc(size)};
+	tree->top_count = ListRootNodes(window, tree->tops);
+	for (uint32 node = 0; node < count; node++)
+		if (nodes[node].parent != NO_STACK_NODE && IsInWindow(window, node))
+			children[child_count++] = node;
+	qsort_arg(children, child_count, sizeof(uint32), CompareRanks, (void *) nodes);
+	while (child_count-- > 0)
+	{
+		uint32 child = children[child_count];
+
+		tree->next_siblings[child] = tree->first_children[nodes[child].parent];
+		tree->first_children[nodes[child].parent] = child;
+	}
+	pfree(children);
+	return tree;
 }

@@ -11,15 +11,16 @@
  */
 #include "postgres.h"
 
+#include "access/parallel.h"
+#include "access/xact.h"
 #include "postmaster/bgworker.h"
 #include "storage/ipc.h"
 #include "tcop/pquery.h"
 #include "utils/memutils.h"
 
-#include "hooks/commit.h"
-#include "hooks/errors.h"
-#include "hooks/guard.h"
-#include "profile/parsing.h"
+#include "hooks/hooks.h"
+#include "output/output.h"
+#include "profile/profile.h"
 
 /* Less time than this outside any frame stays the statement's own, unless its row exists already. */
 #define ROW_WORTHY_NS ONE_MILLISECOND
@@ -127,7 +128,7 @@ static bool
 HoldOwnRecord(void)
 {
 	Record *last = GetLastRecord();
-	bool may_join = sequel == SEQUEL_NONE && last->serial == joinable_serial;
+	bool may_join = later_statements == LATER_NONE && last->serial == joinable_serial;
 
 	if (!may_join && profile_scope != PROFILE_ALL)
 		return false;
@@ -139,7 +140,7 @@ HoldOwnRecord(void)
 pg_noinline void
 BeginCommit(void)
 {
-	Place place = {NULL, NULL, NULL};
+	RowPlace place = {NULL, NULL, NULL};
 	Row *row;
 
 	if (running.frame || !ProfilingIsOn() || (held_record == NULL && !HoldOwnRecord()))
@@ -298,4 +299,164 @@ NoteAborted(bool is_top_level)
 		AbandonFrames(0);
 	}
 	EndTransaction();
+}
+
+/*
+ * Notes an error as it goes to the log, since the abort callback is told nothing of it.
+ *
+ * With log_min_messages above "error", none comes here.
+ */
+
+static emit_log_hook_type next_emit_log;
+static int reported_error;
+static TimestampTz reported_in;	  /* the start of its message */
+static const char *failed_source; /* lasts as long as its message */
+
+/* Of the messages that can fail after a statement's end, only a Sync keeps that statement's start. */
+static bool
+IsInCommit(void)
+{
+	return commit_phase != COMMIT_AFTER_SYNC ||
+		(held_record && held_record->message == GetCurrentStatementStartTimestamp());
+}
+
+static void
+NoteError(const ErrorData *error)
+{
+	const Record *last = GetLastRecord();
+
+	reported_error = error->sqlerrcode;
+	reported_in = GetCurrentStatementStartTimestamp();
+	if (error->sqlerrcode != ERRCODE_OUT_OF_MEMORY && IsTransactionState())
+	{
+		if (error->elevel == ERROR && IsInCommit())
+			BeginCommitIfDue();
+		if (profile_scope == PROFILE_ALL && ProfilingIsOn() && open_record == NULL && HasUncountedLockWait() &&
+			!IsParallelWorker())
+		{
+			InstallTransactionCallbacks();
+			failed_source = debug_query_string;
+		}
+	}
+	if (last && last->message != GetCurrentStatementStartTimestamp() &&
+		error->sqlerrcode != ERRCODE_IN_FAILED_SQL_TRANSACTION)
+		later_statements = LATER_UNPROFILED;
+}
+
+static void
+tsc_emit_log(ErrorData *error)
+{
+	if (error->elevel == ERROR || error->elevel == FATAL)
+		NoteError(error);
+	if (next_emit_log)
+		next_emit_log(error);
+}
+
+void
+InstallErrorHook(void)
+{
+	next_emit_log = emit_log_hook;
+	emit_log_hook = tsc_emit_log;
+}
+
+int
+GetReportedError(void)
+{
+	return reported_in == GetCurrentStatementStartTimestamp() ? reported_error : 0;
+}
+
+/* The text may hold other statements too, of any kind, so it keeps no constant. */
+void
+ProfileFailedParse(void)
+{
+	const char *source = failed_source;
+	Record *record;
+
+	failed_source = NULL;
+	if (source == NULL || !HasUncountedLockWait())
+		return;
+	record = PlaceTopStatement(LabelNormalized(CutStatement(source, 0, 0)), GetUserId(), source, 0).record;
+	record->summary.outcome = proc_exit_inprogress ? OUTCOME_TERMINATED : OUTCOME_FAILED;
+	record->summary.sqlstate = reported_error;
+	record->summary.active = RowNumber(FindRow(record, record->rows[TOP_ROW], parsing_label.key));
+	record->message = GetCurrentStatementStartTimestamp();
+	SetLastRecord(record);
+	EndRecord(record);
+	StopExpecting(record);
+}
+
+/*
+ * Follows transactions. A failed statement is logged from the abort, where no error is on its way out any more.
+ */
+
+void
+LogEndedRecords(void)
+{
+	const Record *record;
+
+	while (unlikely((record = TakeRecordToLog()) != NULL))
+	{
+		HOLD_INTERRUPTS();
+		LogProfile(record);
+		RESUME_INTERRUPTS();
+	}
+}
+
+/* A FATAL error unwinds nothing, so its frames are still open. So are those around a procedure's ROLLBACK, rightly. */
+static void
+OnAbort(void)
+{
+	if (proc_exit_inprogress)
+		AbandonFrames(0);
+	if (running.frame == NULL)
+	{
+		SettleStatement();
+		ProfileFailedParse();
+	}
+	LogEndedRecords();
+}
+
+static void
+OnTransactionEvent(XactEvent event, void *arg)
+{
+	if (event == XACT_EVENT_PRE_COMMIT || event == XACT_EVENT_PRE_PREPARE)
+		NotePreCommit();
+	else if (event == XACT_EVENT_COMMIT || event == XACT_EVENT_PREPARE)
+		NoteCommitted();
+	else if (event == XACT_EVENT_ABORT || event == XACT_EVENT_PARALLEL_ABORT)
+	{
+		NoteAborted(true);
+		OnAbort();
+	}
+}
+
+static void
+OnSubtransactionEvent(SubXactEvent event, SubTransactionId id, SubTransactionId parent, void *arg)
+{
+	if (event != SUBXACT_EVENT_ABORT_SUB)
+		return;
+	while (running.frame && running.frame->nest_level >= GetCurrentTransactionNestLevel())
+		AbandonFrames(running.frame->depth);
+	NoteAborted(false);
+	OnAbort();
+}
+
+void
+InstallTransactionCallbacks(void)
+{
+	static bool is_registered;
+
+	if (likely(is_registered))
+		return;
+	RegisterXactCallback(OnTransactionEvent, NULL);
+	RegisterSubXactCallback(OnSubtransactionEvent, NULL);
+	is_registered = true;
+}
+
+void
+InstallLateHooks(void)
+{
+	InstallTransactionCallbacks();
+	FollowLines();
+	FollowOtherLanguages();
 }

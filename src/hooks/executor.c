@@ -12,13 +12,10 @@
 #include "access/parallel.h"
 #include "utils/memutils.h"
 
-#include "hooks/guard.h"
 #include "hooks/hooks.h"
-#include "profile/publish.h"
-#include "profile/triggers.h"
-#include "timing/attach.h"
-#include "timing/messages.h"
-#include "timing/parallel.h"
+#include "profile/profile.h"
+#include "profile/slot.h"
+#include "timing/timing.h"
 
 QueryStats query_stats;
 int followed_queries;
@@ -85,7 +82,7 @@ FollowQuery(QueryDesc *desc, bool is_profiled, bool is_explained)
 static inline bool
 IsExplained(const QueryDesc *desc)
 {
-	return carrier.explains_times && IsCarried(desc->sourceText);
+	return enclosing.explains_times && IsEnclosedPlan(desc->sourceText);
 }
 
 /* Where core's clock is quick, its four reads for a lookup cost less than our taking over. */
@@ -127,7 +124,7 @@ StartInPlace(const StartUp *start_up, QueryDesc *desc, int eflags, ExecutorStart
 static pg_noinline void
 StartTopStatement(const StartUp *start_up, QueryDesc *desc, int eflags, ExecutorStart_hook_type next)
 {
-	GUARDED(StartInPlace(start_up, desc, eflags, next));
+	CLOSING_FRAMES_ON_ERROR(StartInPlace(start_up, desc, eflags, next));
 }
 
 pg_noinline void
@@ -136,7 +133,7 @@ StartQuery(QueryDesc *desc, int eflags, ExecutorStart_hook_type next)
 	StartUp start_up;
 
 	BeginCommitIfDue();
-	if (running.frame == NULL && carrier.source == NULL && IsClientText(desc->sourceText))
+	if (running.frame == NULL && enclosing.source == NULL && IsClientText(desc->sourceText))
 		BeginClientStatement(true);
 	if ((eflags & EXEC_FLAG_EXPLAIN_ONLY) || !PlaceStartUp(desc, &start_up))
 	{
@@ -154,8 +151,8 @@ static pg_noinline Frame *
 BeginRun(ProfiledQuery *query, bool at_finish)
 {
 	TimedQuery *timed = &query->timed;
-	Tally *root;
-	Place place;
+	CallStats *root;
+	RowPlace place;
 	Row *row;
 	Frame *frame;
 
@@ -165,13 +162,13 @@ BeginRun(ProfiledQuery *query, bool at_finish)
 	{
 		frame = EnterRow(&place, row, timed, timed->mode);
 		if (unlikely(timed->desc->estate->es_opened_result_relations != NIL))
-			WatchTriggers(query);
+			HookTriggers(query);
 		return frame;
 	}
 	if (timed->options == 0)
 		return NULL;
-	root = timed->is_timed ? UsePrivateTallies(query) : GetInnermostTally();
-	return EnterFrame(root, GetInnermostTally(), timed, timed->mode);
+	root = timed->is_timed ? UsePrivateQueryStats(query) : GetInnermostStats();
+	return EnterFrame(root, GetInnermostStats(), timed, timed->mode);
 }
 
 /* Takes the most rows that the run was to return, or 0. */
@@ -206,8 +203,8 @@ RunLeadersPlan(ProfiledQuery *query, EXECUTOR_RUN_PARAMS, ExecutorRun_hook_type 
 	next(EXECUTOR_RUN_ARGS);
 	if (open_record)
 	{
-		LookAround();
-		RefreshWatchers();
+		RunSlowPath();
+		RepublishRecord();
 	}
 	EndRun(query, frame, count);
 	ReportToLeader(&query->timed);
@@ -218,10 +215,10 @@ static pg_noinline void
 RunWithWorkers(ProfiledQuery *query, EXECUTOR_RUN_PARAMS, ExecutorRun_hook_type next)
 {
 	Frame *frame = query->timed.mode == MODE_OFF ? NULL : BeginRun(query, false);
-	Briefing briefing = BriefWorkers(&query->timed);
+	WorkerSetup setup = PassModeToWorkers(&query->timed);
 	bool is_profiled =
 		open_record && query->placed_in == open_record->serial && query->statement != open_record->overflow;
-	Announcement earlier = AnnounceParallelRun(is_profiled ? RowNumber(query->statement) : NO_ROW);
+	PublishedRun earlier = PublishParallelRun(is_profiled ? RowNumber(query->statement) : NO_ROW);
 
 	PG_TRY();
 	{
@@ -229,11 +226,11 @@ RunWithWorkers(ProfiledQuery *query, EXECUTOR_RUN_PARAMS, ExecutorRun_hook_type 
 	}
 	PG_FINALLY();
 	{
-		RestoreAnnouncement(earlier);
+		RestoreParallelRun(earlier);
 	}
 	PG_END_TRY();
 	EndRun(query, frame, count);
-	DebriefWorkers(&query->timed, briefing);
+	CollectWorkerReports(&query->timed, setup);
 }
 
 static void
@@ -268,15 +265,15 @@ RunAnyPlan(ProfiledQuery *query, EXECUTOR_RUN_PARAMS, ExecutorRun_hook_type next
 }
 
 static pg_noinline void
-RunGuarded(ProfiledQuery *query, EXECUTOR_RUN_PARAMS, ExecutorRun_hook_type next)
+RunWithCatch(ProfiledQuery *query, EXECUTOR_RUN_PARAMS, ExecutorRun_hook_type next)
 {
-	GUARDED(RunAnyPlan(query, EXECUTOR_RUN_ARGS, next));
+	CLOSING_FRAMES_ON_ERROR(RunAnyPlan(query, EXECUTOR_RUN_ARGS, next));
 	if (query->own_record && HasNothingLeft(queryDesc, direction, count))
 		EndOwnStatement(query);
 }
 
 static inline bool
-NeedsGuard(const ProfiledQuery *query)
+NeedsCatch(const ProfiledQuery *query)
 {
 	return running.frame == NULL || (query->text && open_record == NULL) || query->own_record ||
 		query->timed.is_parallel;
@@ -290,8 +287,8 @@ RunQuery(EXECUTOR_RUN_PARAMS, ExecutorRun_hook_type next)
 	BeginCommitIfDue();
 	if (query == NULL || (query->timed.mode == MODE_OFF && !query->timed.is_parallel))
 		next(EXECUTOR_RUN_ARGS);
-	else if (NeedsGuard(query))
-		RunGuarded(query, EXECUTOR_RUN_ARGS, next);
+	else if (NeedsCatch(query))
+		RunWithCatch(query, EXECUTOR_RUN_ARGS, next);
 	else
 		RunInFrame(query, EXECUTOR_RUN_ARGS, next);
 }
@@ -306,9 +303,9 @@ FinishInFrame(ProfiledQuery *query, ExecutorFinish_hook_type next)
 }
 
 static pg_noinline void
-FinishGuarded(ProfiledQuery *query, ExecutorFinish_hook_type next)
+FinishWithCatch(ProfiledQuery *query, ExecutorFinish_hook_type next)
 {
-	GUARDED(FinishInFrame(query, next));
+	CLOSING_FRAMES_ON_ERROR(FinishInFrame(query, next));
 }
 
 static inline void
@@ -326,8 +323,8 @@ ReportOnQuery(const ProfiledQuery *query)
 {
 	const TimedQuery *timed = &query->timed;
 
-	if (timed->is_spoiled)
-		ReportSpoiledQuery(timed);
+	if (timed->is_unreliable)
+		ReportUnreliableQuery(timed);
 	if (timed->is_explained && timed->is_estimated && !IsParallelWorker())
 		ReportEstimates(timed);
 	if (query->own_record)
@@ -345,8 +342,8 @@ FinishQuery(QueryDesc *desc, ExecutorFinish_hook_type next)
 		(desc->estate->es_auxmodifytables == NIL &&
 			(!HasTriggers(query) || (desc->estate->es_top_eflags & EXEC_FLAG_SKIP_TRIGGERS))))
 		next(desc);
-	else if (NeedsGuard(query))
-		FinishGuarded(query, next);
+	else if (NeedsCatch(query))
+		FinishWithCatch(query, next);
 	else
 		FinishInFrame(query, next);
 	if (timed == NULL || !timed->is_timed || !timed->has_run)
@@ -354,7 +351,7 @@ FinishQuery(QueryDesc *desc, ExecutorFinish_hook_type next)
 
 	if (!timed->is_reader)
 		CountQuery(timed);
-	if (timed->is_spoiled || timed->is_explained || query->own_record)
+	if (timed->is_unreliable || timed->is_explained || query->own_record)
 		ReportOnQuery(query);
 }
 

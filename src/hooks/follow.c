@@ -10,10 +10,9 @@
 #include "tcop/pquery.h"
 #include "utils/backend_status.h"
 
-#include "hooks/follow.h"
+#include "history/backend.h"
 #include "hooks/hooks.h"
-#include "profile/query.h"
-#include "trail/nodes.h"
+#include "profile/profile.h"
 
 #define RECENT_QUERIES 32
 
@@ -47,8 +46,8 @@ AssignHistory(bool is_on, void *extra)
 {
 	if (is_on != history_is_on)
 		memset(recent_queries, 0, sizeof(recent_queries));
-	ShareTrail();
-	STORE(my_trail->is_followed, is_on);
+	TakeHistorySlot();
+	STORE(my_history_slot->is_followed, is_on);
 }
 
 /* A held cursor runs in the commit. */
@@ -70,21 +69,21 @@ HasSequel(const char *source, int location, int length)
 static bool
 IsAfterTopCall(void)
 {
-	return call_stack.open[0].call && my_trail->message == GetCurrentStatementStartTimestamp();
+	return call_stack.open[0].call && my_history_slot->message == GetCurrentStatementStartTimestamp();
 }
 
 /* Between hooks, a client's backend runs functions and their statements only to parse or to commit. */
 static pg_noinline void
 EnterUnseenCaller(void)
 {
-	Callee callee = {OUTLINE_STATEMENT, 0, debug_query_string};
+	Callee callee = {CALLEE_STATEMENT, 0, debug_query_string};
 
 	if (IsParallelWorker())
-		callee = (Callee){OUTLINE_LEADERS, 0, ""};
-	else if (MyBackendType == B_BACKEND && IsAfterTopCall() && call_stack.after_top != PHASE_PARSING)
+		callee = (Callee){CALLEE_LEADERS_PLAN, 0, ""};
+	else if (MyBackendType == B_BACKEND && IsAfterTopCall() && call_stack.after_top != SITE_PARSING)
 	{
-		call_stack.after_top = PHASE_COMMIT;
-		ReenterTopCall(PHASE_COMMIT);
+		call_stack.after_top = SITE_COMMIT;
+		ReenterTopCall(SITE_COMMIT);
 		return;
 	}
 	else if (MyBackendType != B_BACKEND && MyBEEntry)
@@ -92,8 +91,8 @@ EnterUnseenCaller(void)
 
 	/* The current user may be a function's or a table's owner, who must not read the session's text. */
 	callee.role = GetSessionUserId();
-	call_stack.after_top = PHASE_PARSING;
-	EnterCall(&callee, HashCallee(&callee), MyBackendType == B_BACKEND ? PHASE_PARSING : PHASE_OWN, NO_OWNER);
+	call_stack.after_top = SITE_PARSING;
+	EnterCall(&callee, HashCallee(&callee), MyBackendType == B_BACKEND ? SITE_PARSING : SITE_OWN, NO_OWNER);
 }
 
 /* Returns false if the callee is not to be entered. In mode "off", only a top statement is. */
@@ -102,10 +101,10 @@ PrepareEntry(const Callee *callee)
 {
 	if (call_stack.depth > 0)
 		return timing_mode != MODE_OFF;
-	ShareTrail();
-	if (callee->kind == OUTLINE_LEADERS || (callee->kind == OUTLINE_STATEMENT && IsTopStatement(callee->source)))
+	TakeHistorySlot();
+	if (callee->kind == CALLEE_LEADERS_PLAN || (callee->kind == CALLEE_STATEMENT && IsTopStatement(callee->source)))
 	{
-		call_stack.after_top = MyBackendType == B_BACKEND ? PHASE_OWN : PHASE_PARSING;
+		call_stack.after_top = MyBackendType == B_BACKEND ? SITE_OWN : SITE_PARSING;
 		return true;
 	}
 	EnterUnseenCaller();
@@ -121,24 +120,24 @@ NoteStatementEnd(const Callee *callee)
 	if (!is_executing)
 		has_sequel = HasSequel(callee->source, callee->location, callee->length);
 	if (has_sequel)
-		call_stack.after_top = PHASE_PARSING;
+		call_stack.after_top = SITE_PARSING;
 }
 
 static inline void
 CountCall(Call *call)
 {
-	if (call && call->outline != NO_OUTLINE)
+	if (call && call->descriptor != NO_DESCRIPTOR)
 		STORE(call->count, call->count + 1);
 }
 
 static pg_noinline void
 EnterPlanning(const Query *query, const char *source)
 {
-	Callee callee = {OUTLINE_STATEMENT, (int64) query->queryId, source, query->stmt_location, query->stmt_len};
+	Callee callee = {CALLEE_STATEMENT, (int64) query->queryId, source, query->stmt_location, query->stmt_len};
 
 	/* PL/pgSQL plans each of its expressions, which are no statements. */
 	if ((call_stack.depth == 0 || query->rtable != NIL || query->hasSubLinks) && PrepareEntry(&callee))
-		EnterCall(&callee, HashCallee(&callee), PHASE_PLANNING, NO_OWNER);
+		EnterCall(&callee, HashCallee(&callee), SITE_PLANNING, NO_OWNER);
 }
 
 static PlannedStmt *
@@ -161,9 +160,9 @@ DescribeQuery(const QueryDesc *desc, const PlannedStmt *plan)
 	const PlannedStmt *stmt = desc->plannedstmt;
 
 	if (unlikely(IsParallelWorker()) && desc->dest->mydest == DestTupleQueue)
-		return (Callee){OUTLINE_LEADERS, 0, desc->sourceText};
+		return (Callee){CALLEE_LEADERS_PLAN, 0, desc->sourceText};
 	return (Callee){
-		OUTLINE_STATEMENT, (int64) stmt->queryId, desc->sourceText, stmt->stmt_location, stmt->stmt_len, plan};
+		CALLEE_STATEMENT, (int64) stmt->queryId, desc->sourceText, stmt->stmt_location, stmt->stmt_len, plan};
 }
 
 static inline RecentQuery *
@@ -187,9 +186,9 @@ EnterStartUp(const QueryDesc *desc)
 {
 	RecentQuery *recent = PlaceOfQuery(desc);
 	Callee callee = RememberQuery(recent, desc);
-	Call *call = PrepareEntry(&callee) ? EnterCall(&callee, recent->key, PHASE_START_UP, NO_OWNER) : NULL;
+	Call *call = PrepareEntry(&callee) ? EnterCall(&callee, recent->key, SITE_START_UP, NO_OWNER) : NULL;
 
-	if (callee.kind == OUTLINE_STATEMENT)
+	if (callee.kind == CALLEE_STATEMENT)
 		CountCall(call);
 }
 
@@ -204,12 +203,12 @@ follow_ExecutorStart(QueryDesc *queryDesc, int eflags)
 	LeaveCalls(depth);
 }
 
-static inline Phase
+static inline Site
 FindPhaseOutsideNodes(const QueryDesc *desc)
 {
 	const Label *label = DeliveryLabel(desc);
 
-	return label == NULL ? PHASE_RUN : label == &sending_label ? PHASE_SENDING : PHASE_STORING;
+	return label == NULL ? SITE_RUN : label == &sending_label ? SITE_SENDING : SITE_STORING;
 }
 
 static pg_noinline void
@@ -218,13 +217,13 @@ EnterRun(const QueryDesc *desc, bool at_finish)
 	RecentQuery *recent = PlaceOfQuery(desc);
 	bool is_known = recent->desc == desc && (recent->plan == desc->plannedstmt || recent->plan == NULL);
 	Callee callee = likely(is_known) ? DescribeQuery(desc, recent->plan) : RememberQuery(recent, desc);
-	Call *call = PrepareEntry(&callee) ? EnterCall(&callee, recent->key, PHASE_RUN, (uintptr_t) desc) : NULL;
+	Call *call = PrepareEntry(&callee) ? EnterCall(&callee, recent->key, SITE_RUN, (uintptr_t) desc) : NULL;
 
 	if (call == NULL)
 		return;
 	NoteStatementEnd(&callee);
 	if (recent->plan && (IsTimedByUs(desc) || FollowNodes(desc)))
-		STORE(call->outside_nodes, at_finish ? PHASE_TRIGGERS : FindPhaseOutsideNodes(desc));
+		STORE(call->outside_nodes, at_finish ? SITE_TRIGGERS : FindPhaseOutsideNodes(desc));
 }
 
 static void
@@ -277,10 +276,10 @@ EnterUtility(const PlannedStmt *pstmt, const char *source, ProcessUtilityContext
 {
 	bool is_top = call_stack.depth == 0 && context == PROCESS_UTILITY_TOPLEVEL;
 	Callee callee = {
-		OUTLINE_STATEMENT, FindUtilityId(pstmt, source, is_top), source, pstmt->stmt_location, pstmt->stmt_len};
+		CALLEE_STATEMENT, FindUtilityId(pstmt, source, is_top), source, pstmt->stmt_location, pstmt->stmt_len};
 	Call *call;
 
-	if (!PrepareEntry(&callee) || (call = EnterCall(&callee, HashCallee(&callee), PHASE_OWN, NO_OWNER)) == NULL)
+	if (!PrepareEntry(&callee) || (call = EnterCall(&callee, HashCallee(&callee), SITE_OWN, NO_OWNER)) == NULL)
 		return;
 	call_stack.open[call_stack.depth - 1].spans_transactions = true;
 	CountCall(call);
@@ -321,28 +320,28 @@ LeaveEarlierCallAt(const PLpgSQL_execstate *estate)
 }
 
 void
-BeginFunctionInTrail(const PLpgSQL_execstate *estate, const PLpgSQL_function *function)
+HistoryEnterFunction(const PLpgSQL_execstate *estate, const PLpgSQL_function *function)
 {
-	Callee callee = {OUTLINE_FUNCTION, function->fn_oid, function->fn_signature};
+	Callee callee = {CALLEE_FUNCTION, function->fn_oid, function->fn_signature};
 	OpenCall *open;
 	int depth;
 
 	LeaveEarlierCallAt(estate);
 	depth = call_stack.depth;
 	if (!history_has_hooks || !history_is_on || timing_mode == MODE_OFF || !PrepareEntry(&callee) ||
-		EnterCall(&callee, HashCallee(&callee), PHASE_OWN, NO_OWNER) == NULL)
+		EnterCall(&callee, HashCallee(&callee), SITE_OWN, NO_OWNER) == NULL)
 		return;
 	MakeRoomForLines(function);
 	open = &call_stack.open[call_stack.depth - 1];
 	open->depth_before = depth;
 	open->spans_transactions = !estate->atomic;
-	STORE(my_trail->owner, open->owner = (uintptr_t) estate);
+	STORE(my_history_slot->at.owner, open->owner = (uintptr_t) estate);
 }
 
 void
-EndFunctionInTrail(const PLpgSQL_execstate *estate)
+HistoryLeaveFunction(const PLpgSQL_execstate *estate)
 {
-	if (my_trail->owner == (uintptr_t) estate)
+	if (my_history_slot->at.owner == (uintptr_t) estate)
 		LeaveCalls(call_stack.open[call_stack.depth - 1].depth_before);
 }
 
@@ -362,9 +361,9 @@ OnTransactionEvent(XactEvent event, void *arg)
 	else if (call_stack.depth > 0 || MyBackendType != B_BACKEND)
 		return;
 	else if (event == XACT_EVENT_PRE_COMMIT || event == XACT_EVENT_PRE_PREPARE)
-		SetPhaseBetweenHooks(PHASE_COMMIT);
+		SetPhaseBetweenHooks(SITE_COMMIT);
 	else if (has_sequel)
-		SetPhaseBetweenHooks(PHASE_PARSING);
+		SetPhaseBetweenHooks(SITE_PARSING);
 }
 
 static void

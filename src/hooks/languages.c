@@ -14,8 +14,7 @@
 #include "utils/lsyscache.h"
 #include "utils/syscache.h"
 
-#include "hooks/commit.h"
-#include "hooks/languages.h"
+#include "hooks/hooks.h"
 
 static needs_fmgr_hook_type next_needs_fmgr;
 static fmgr_hook_type next_fmgr;
@@ -44,7 +43,7 @@ tsc_needs_fmgr(Oid function)
 static pg_noinline void
 BeginCall(const FmgrInfo *info)
 {
-	Place place = {open_record, FindCallerRow(), NULL};
+	RowPlace place = {open_record, FindCallerRow(), NULL};
 	uint64 key = MixKey(T_FuncExpr, info->fn_oid);
 	Row *row = place.caller ? EnsureRowOfRole(open_record, place.caller, key, ROW_FUNCTION, GetUserId(), NULL) : NULL;
 	Frame *frame;
@@ -54,8 +53,8 @@ BeginCall(const FmgrInfo *info)
 	if (row == NULL || row == open_record->overflow)
 		return;
 	frame = EnterRow(&place, row, NULL, running.frame->mode);
-	row->tally.loops++;
-	frame->function = &row->tally;
+	row->stats.loops++;
+	frame->function = &row->stats;
 	frame->activation = info;
 }
 

@@ -6,14 +6,12 @@
 
 #include "access/parallel.h"
 
-#include "hooks/guard.h"
 #include "hooks/hooks.h"
-#include "profile/query.h"
-#include "profile/sql_functions.h"
+#include "profile/profile.h"
 
 /* Only the finished plan tells which of an inner statement's rows the planning was for. */
 static Row *
-MoveToShape(const Place *place, Row *planning, int64 ns, const PlannedStmt *stmt)
+MoveToShape(const RowPlace *place, Row *planning, int64 ns, const PlannedStmt *stmt)
 {
 	Row *statement = place->statement;
 	Row *moved;
@@ -25,27 +23,27 @@ MoveToShape(const Place *place, Row *planning, int64 ns, const PlannedStmt *stmt
 	if (statement == place->statement)
 		return statement;
 	moved = EnsureRow(place->record, statement, ROW_PLANNING, &planning_label);
-	planning->tally.loops--;
-	moved->tally.loops++;
-	MoveSelfTime(&planning->tally, &moved->tally, ns);
+	planning->stats.loops--;
+	moved->stats.loops++;
+	MoveSelfTime(&planning->stats, &moved->stats, ns);
 	return statement;
 }
 
 static PlannedStmt *
-PlanInPlace(const Place *place, PLANNER_PARAMS, planner_hook_type next)
+PlanInPlace(const RowPlace *place, PLANNER_PARAMS, planner_hook_type next)
 {
 	Row *planning = EnsureRow(place->record, place->statement, ROW_PLANNING, &planning_label);
 	Frame *frame = EnterRow(place, planning, NULL, timing_mode);
-	int64 before_ns = planning->tally.self_ns;
+	int64 before_ns = planning->stats.self_ns;
 	Row *statement = place->statement;
 	PlannedStmt *stmt;
 
-	planning->tally.loops++;
+	planning->stats.loops++;
 	stmt = next(PLANNER_ARGS);
 	LeaveFrame(frame);
 	if (place->caller)
-		statement = MoveToShape(place, planning, planning->tally.self_ns - before_ns, stmt);
-	statement->tally.causes.generic_runs -= HasValuesToPlanBy(stmt, params);
+		statement = MoveToShape(place, planning, planning->stats.self_ns - before_ns, stmt);
+	statement->stats.diagnostics.generic_runs -= HasValuesToPlanBy(stmt, params);
 	return stmt;
 }
 
@@ -53,39 +51,39 @@ static pg_noinline PlannedStmt *
 PlanTopStatement(PLANNER_PARAMS, planner_hook_type next)
 {
 	Label *text = LabelStatement(CutStatement(source, query->stmt_location, query->stmt_len));
-	Place place = PlaceTopStatement(text, GetUserId(), source, query->stmt_location);
+	RowPlace place = PlaceTopStatement(text, GetUserId(), source, query->stmt_location);
 	PlannedStmt *volatile stmt;
 
 	place.record->summary.query_id = (int64) query->queryId;
-	GUARDED(stmt = PlanInPlace(&place, PLANNER_ARGS, next));
+	CLOSING_FRAMES_ON_ERROR(stmt = PlanInPlace(&place, PLANNER_ARGS, next));
 	return stmt;
 }
 
 pg_noinline PlannedStmt *
 PlanStatement(PLANNER_PARAMS, planner_hook_type next)
 {
-	Place place;
-	bool is_carried;
+	RowPlace place;
+	bool is_enclosed;
 
 	BeginCommitIfDue();
-	place = (Place){open_record, FindCallerRow(), carrier.statement};
-	is_carried = carrier.text && IsCarried(source);
+	place = (RowPlace){open_record, FindCallerRow(), enclosing.statement};
+	is_enclosed = enclosing.text && IsEnclosedPlan(source);
 	if (open_record == NULL && profile_scope == PROFILE_ALL && ProfilingIsOn() && !IsParallelWorker() &&
 		IsClientText(source))
 		return PlanTopStatement(PLANNER_ARGS, next);
 
 	/* PL/pgSQL plans each of its expressions and then evaluates it without the executor. They are no statements. */
-	if (place.caller == NULL || (!is_carried && query->rtable == NIL && !query->hasSubLinks))
+	if (place.caller == NULL || (!is_enclosed && query->rtable == NIL && !query->hasSubLinks))
 		return next(PLANNER_ARGS);
 
-	if (!is_carried)
+	if (!is_enclosed)
 	{
 		const Row *parent = FindInnerParent(place.record, place.caller);
 		Label *text = LabelInnerStatement(parent, CutStatement(source, query->stmt_location, query->stmt_len));
 
 		place.statement = PlaceInnerStatement(place.record, parent, text, GetUserId(), 0);
 	}
-	else if (carrier.statement->facts.role != GetUserId())
-		place.statement = PlaceInnerStatement(place.record, place.caller, carrier.text, GetUserId(), 0);
+	else if (enclosing.statement->facts.role != GetUserId())
+		place.statement = PlaceInnerStatement(place.record, place.caller, enclosing.text, GetUserId(), 0);
 	return PlanInPlace(&place, PLANNER_ARGS, next);
 }

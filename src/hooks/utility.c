@@ -9,13 +9,12 @@
 #include "parser/scansup.h"
 #include "utils/backend_status.h"
 
-#include "hooks/guard.h"
 #include "hooks/hooks.h"
-#include "profile/sql_functions.h"
+#include "profile/profile.h"
 
-#define CARRIES 1	  /* a plan with its text is its own, and no inner statement */
-#define ALWAYS_RUNS 2 /* it is a profile even if it fails before any plan */
-#define BYSTANDER 4	  /* it begins no profile: it only steers the session, or its cursor has a record already */
+#define ENCLOSES_PLAN 1	 /* a plan with its text is its own, and no inner statement */
+#define ALWAYS_RUNS 2	 /* it is a profile even if it fails before any plan */
+#define STEERS_SESSION 4 /* it begins no profile: it only steers the session, or its cursor has a record already */
 
 static int
 TraitsOf(const Node *statement)
@@ -27,21 +26,21 @@ TraitsOf(const Node *statement)
 			return ALWAYS_RUNS;
 		case T_ExecuteStmt:
 		case T_CopyStmt:
-			return CARRIES | ALWAYS_RUNS;
+			return ENCLOSES_PLAN | ALWAYS_RUNS;
 		case T_ExplainStmt:
 		case T_DeclareCursorStmt:
 		case T_CreateTableAsStmt:
 		case T_RefreshMatViewStmt:
-			return CARRIES;
+			return ENCLOSES_PLAN;
 		case T_TransactionStmt:
-			return ((const TransactionStmt *) statement)->kind >= TRANS_STMT_COMMIT_PREPARED ? 0 : BYSTANDER;
+			return ((const TransactionStmt *) statement)->kind >= TRANS_STMT_COMMIT_PREPARED ? 0 : STEERS_SESSION;
 		case T_FetchStmt:
 		case T_ClosePortalStmt:
 		case T_VariableSetStmt:
 		case T_VariableShowStmt:
 		case T_DiscardStmt:
 		case T_DeallocateStmt:
-			return BYSTANDER;
+			return STEERS_SESSION;
 		default:
 			return 0;
 	}
@@ -148,7 +147,7 @@ LabelPrepared(const CachedPlanSource *prepared)
 	if (text)
 		return text->label;
 	text = MemoryContextAlloc(prepared->context, sizeof(PreparedText));
-	text->label = RetainLabel(LabelScrubbed(CutStatement(prepared->query_string, raw->stmt_location, raw->stmt_len)));
+	text->label = RetainLabel(LabelNormalized(CutStatement(prepared->query_string, raw->stmt_location, raw->stmt_len)));
 	text->on_free = (MemoryContextCallback){ForgetPreparedText, text};
 	MemoryContextRegisterResetCallback(prepared->context, &text->on_free);
 	return text->label;
@@ -165,7 +164,7 @@ LabelUtility(const PlannedStmt *pstmt, const char *source, bool from_client)
 		SkipExplain(&text);
 	if (from_client && explain && IsA(explain->query, Query) && ((const Query *) explain->query)->utilityStmt == NULL)
 		return LabelStatement(text);
-	return LabelScrubbed(text);
+	return LabelNormalized(text);
 }
 
 static inline bool
@@ -175,14 +174,15 @@ IsFromClient(const char *source, ProcessUtilityContext context)
 }
 
 /* Returns a place without a statement if it is not profiled. */
-static Place
+static RowPlace
 PlaceUtility(
 	const PlannedStmt *pstmt, const char *source, ProcessUtilityContext context, const CachedPlanSource *prepared)
 {
 	int traits = TraitsOf(pstmt->utilityStmt);
 	bool from_client = IsFromClient(source, context);
-	bool may_begin = carrier.explains_times || (from_client && profile_scope == PROFILE_ALL && !(traits & BYSTANDER));
-	Place place = {open_record, FindCallerRow(), NULL};
+	bool may_begin =
+		enclosing.explains_times || (from_client && profile_scope == PROFILE_ALL && !(traits & STEERS_SESSION));
+	RowPlace place = {open_record, FindCallerRow(), NULL};
 	Label *text;
 
 	if (context == PROCESS_UTILITY_SUBCOMMAND || (open_record ? place.caller == NULL : !may_begin || !ProfilingIsOn()))
@@ -192,32 +192,32 @@ PlaceUtility(
 	{
 		place = PlaceTopStatement(text, GetUserId(), from_client ? source : NULL, pstmt->stmt_location);
 		place.record->summary.query_id = from_client ? (int64) pgstat_get_my_query_id() : 0;
-		place.record->ran_plan |= carrier.explains_times || (traits & ALWAYS_RUNS);
+		place.record->ran_plan |= enclosing.explains_times || (traits & ALWAYS_RUNS);
 		place.record->is_copy_from = IsA(pstmt->utilityStmt, CopyStmt) && ((CopyStmt *) pstmt->utilityStmt)->is_from;
 	}
 	else
 	{
 		place.statement =
 			PlaceInnerStatement(place.record, FindInnerParent(place.record, place.caller), text, GetUserId(), 0);
-		place.statement->tally.loops++;
+		place.statement->stats.loops++;
 	}
 	return place;
 }
 
 static void
-RunInPlace(const Place *place, PROCESS_UTILITY_PARAMS, ProcessUtility_hook_type next)
+RunInPlace(const RowPlace *place, PROCESS_UTILITY_PARAMS, ProcessUtility_hook_type next)
 {
 	bool opens_cursor = IsA(pstmt->utilityStmt, DeclareCursorStmt);
 	bool copies = IsA(pstmt->utilityStmt, CopyStmt);
-	int64 rows_before = place->statement->tally.rows;
+	int64 rows_before = place->statement->stats.rows;
 	Frame *frame = EnterRow(place, place->statement, NULL, timing_mode);
 
-	carrier.depth = NextFrameDepth();
-	carrier.statement = place->statement;
-	carrier.text = place->statement->label;
+	enclosing.depth = NextFrameDepth();
+	enclosing.statement = place->statement;
+	enclosing.text = place->statement->label;
 	next(PROCESS_UTILITY_ARGS);
 	if (copies && qc)
-		place->statement->tally.rows = rows_before + (int64) qc->nprocessed;
+		place->statement->stats.rows = rows_before + (int64) qc->nprocessed;
 	if (place->caller == NULL && !opens_cursor)
 		place->record->summary.outcome = OUTCOME_FINISHED;
 	if (place->caller == NULL)
@@ -227,24 +227,25 @@ RunInPlace(const Place *place, PROCESS_UTILITY_PARAMS, ProcessUtility_hook_type 
 
 /* A prepared statement may be deallocated while it runs, so the beginning of its text is copied. */
 static void
-RunAsCarrier(char *source_copy, PROCESS_UTILITY_PARAMS, ProcessUtility_hook_type next)
+RunAsEnclosing(char *source_copy, PROCESS_UTILITY_PARAMS, ProcessUtility_hook_type next)
 {
 	const Node *statement = pstmt->utilityStmt;
-	bool carries = (TraitsOf(statement) & CARRIES) != 0;
-	const CachedPlanSource *prepared = carries ? FindPrepared(statement) : NULL;
-	Place place;
+	bool encloses = (TraitsOf(statement) & ENCLOSES_PLAN) != 0;
+	const CachedPlanSource *prepared = encloses ? FindPrepared(statement) : NULL;
+	RowPlace place;
 
-	carrier = (Carrier){carries ? queryString : NULL, NextFrameDepth(), NULL, NULL, ExplainsTimes(statement)};
+	enclosing =
+		(EnclosingStatement){encloses ? queryString : NULL, NextFrameDepth(), NULL, NULL, ExplainsTimes(statement)};
 	if (prepared)
 	{
 		size_t length = strnlen(prepared->query_string, COMPARED_BYTES);
 
-		carrier.source = memcpy(source_copy, prepared->query_string, length);
+		enclosing.source = memcpy(source_copy, prepared->query_string, length);
 		source_copy[length] = '\0';
 	}
 
 	/* Calibrate now if need be, where it is not part of the Execution Time. */
-	if (carrier.explains_times)
+	if (enclosing.explains_times)
 		ChooseClock(timing_mode);
 	place = PlaceUtility(pstmt, queryString, context, prepared);
 	if (place.statement)
@@ -259,15 +260,15 @@ RunUtility(PROCESS_UTILITY_PARAMS, ProcessUtility_hook_type next)
 	const Node *statement = pstmt->utilityStmt;
 	volatile bool discards_all =
 		IsA(statement, DiscardStmt) && ((const DiscardStmt *) statement)->target == DISCARD_ALL;
-	Carrier outer = carrier;
+	EnclosingStatement outer = enclosing;
 	char source_copy[COMPARED_BYTES + 1];
 	volatile bool from_client;
 
 	BeginCommitIfDue();
 	from_client = IsFromClient(queryString, context);
 	if (from_client)
-		BeginClientStatement(!(TraitsOf(statement) & BYSTANDER));
-	GUARDED_WITH(RunAsCarrier(source_copy, PROCESS_UTILITY_ARGS, next), carrier = outer);
+		BeginClientStatement(!(TraitsOf(statement) & STEERS_SESSION));
+	CLOSING_FRAMES_ON_ERROR_WITH(RunAsEnclosing(source_copy, PROCESS_UTILITY_ARGS, next), enclosing = outer);
 	LogEndedRecords();
 	if (discards_all)
 	{

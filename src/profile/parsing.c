@@ -15,10 +15,9 @@
 #include "utils/timeout.h"
 #include "utils/timestamp.h"
 
-#include "profile/parsing.h"
-#include "profile/session.h"
-#include "profile/source.h"
-#include "sampler/blockers.h"
+#include "profile/profile.h"
+#include "sampler/sampler.h"
+#include "statement/statement.h"
 
 /* A Parse message that takes less is not worth remembering. */
 #define SLOW_PARSE_US 200
@@ -95,11 +94,11 @@ AddSpanAs(Record *record, Label *label, Span span)
 	if (row == NULL)
 		return 0;
 	AddTime(record, row, span.us * ONE_MICROSECOND);
-	row->seen_ns = row->tally.self_ns - span.locked_us * ONE_MICROSECOND;
+	row->seen_ns = row->stats.self_ns - span.locked_us * ONE_MICROSECOND;
 	if (unlikely(span.locked_us > 0))
 	{
-		AddLook(record, row, SOME_LOCK_WAIT, span.locked_us * ONE_MICROSECOND);
-		NoteBlocker(&row->tally.causes, FindMyBlocker(span.lock_wait));
+		AddSampledWait(record, row, SOME_LOCK_WAIT, span.locked_us * ONE_MICROSECOND);
+		NoteBlocker(&row->stats.diagnostics, FindMyBlocker(span.lock_wait));
 		record->summary.locked_ns += span.locked_us * ONE_MICROSECOND;
 		ForgetLockWait();
 	}

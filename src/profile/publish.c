@@ -1,6 +1,6 @@
 /*
  * publish.c
- *	  Copies this backend's record to its slot. See slot.h for the protocol.
+ *	  Asks for the slots.
  */
 #include "postgres.h"
 
@@ -10,8 +10,45 @@
 #include "storage/ipc.h"
 #include "utils/backend_status.h"
 
-#include "profile/publish.h"
-#include "timing/estimates.h"
+#include "profile/slot.h"
+#include "timing/timing.h"
+
+#define KILOBYTE 1024
+
+static int watch_memory_kb = 60;
+static SharedArray slots = {"pg_tsc_instr slots"};
+
+void
+RequestProfileSlots(void)
+{
+	DefineCustomIntVariable(WATCH_MEMORY_SETTING, "Sets the shared memory in which each backend shows its statement.",
+		"Of a profile that does not fit, a watcher sees the costliest rows.", &watch_memory_kb, watch_memory_kb, 8,
+		16 * KILOBYTE, PGC_POSTMASTER, GUC_UNIT_KB, NULL, NULL, NULL);
+	slots.element_size = SlotSize();
+	RequestSharedArray(&slots);
+}
+
+uint32
+SlotSize(void)
+{
+	return watch_memory_kb * KILOBYTE;
+}
+
+ProfileSlot *
+GetProfileSlot(int number)
+{
+	return GetSharedElement(&slots, number);
+}
+
+ProfileSlot *
+GetMyProfileSlot(void)
+{
+	return GetMySharedElement(&slots);
+}
+
+/*
+ * Copies this backend's record to its slot. See slot.h for the protocol.
+ */
 
 /* A record that comes back to the slot is copied again if it has run this much longer. */
 #define MAX_REOPENED_LAG ONE_MILLISECOND
@@ -26,25 +63,23 @@
 
 int32 complete_count;
 
-static Slot *my_slot;
+static ProfileSlot *my_slot;
 static uint32 sorted_free_end; /* without the guests */
 static uint64 shown_serial;	   /* of the record that the slot holds */
 static int64 shown_elapsed_ns; /* that record's time when it was last copied whole */
 
 /* Nothing may fail between these two, or the slot would stay unreadable. */
 static inline void
-BeginChange(void)
+BeginSlotChange(void)
 {
 	START_CRIT_SECTION();
-	my_slot->changes++;
-	pg_write_barrier();
+	BeginChange(&my_slot->changes);
 }
 
 static inline void
-EndChange(void)
+EndSlotChange(void)
 {
-	pg_write_barrier();
-	my_slot->changes++;
+	EndChange(&my_slot->changes);
 	END_CRIT_SECTION();
 }
 
@@ -61,17 +96,17 @@ static ParallelRun
 FindLeadersRun(void)
 {
 	int number;
-	const Slot *leader;
+	const ProfileSlot *leader;
 
-	if (!ServerCanBeWatched() || !IsParallelWorker() || MyProc->lockGroupLeader == NULL)
+	if (!HasProfileSlots() || !IsParallelWorker() || MyProc->lockGroupLeader == NULL)
 		return (ParallelRun){0};
 
 	/* The leader wrote this before it launched us. */
 	number = NumberOfProcess(MyProc->lockGroupLeader);
-	leader = GetSlot(number);
-	if (!leader->is_open || leader->announced.statement == NO_ROW)
+	leader = GetProfileSlot(number);
+	if (!leader->is_open || leader->parallel_run.statement == NO_ROW)
 		return (ParallelRun){0};
-	return (ParallelRun){number, leader->announced.run};
+	return (ParallelRun){number, leader->parallel_run.run};
 }
 
 static void
@@ -93,7 +128,7 @@ KeepItems(int32 row_count)
 }
 
 static void
-DropGuests(void)
+DropTemporaryItems(void)
 {
 	my_slot->item_count = my_slot->sorted_count;
 	my_slot->free_end = sorted_free_end;
@@ -104,28 +139,28 @@ TakeSlot(void)
 {
 	ParallelRun run = FindLeadersRun();
 
-	if (GetMySlot() == NULL)
+	if (GetMyProfileSlot() == NULL)
 		return false;
 	on_shmem_exit(LeaveSlot, 0);
-	my_slot = GetMySlot();
+	my_slot = GetMyProfileSlot();
 
-	BeginChange();
+	BeginSlotChange();
 	my_slot->pid = MyProcPid;
 	my_slot->session_role = MyProc->roleId;
 	my_slot->database = MyDatabaseId;
 	my_slot->encoding = GetDatabaseEncoding();
 	my_slot->works_for = run;
 	EmptySlot();
-	EndChange();
+	EndSlotChange();
 	if (run.number != 0)
-		__atomic_fetch_add(&GetSlot(run.leader)->announced.workers, 1, __ATOMIC_SEQ_CST);
+		FETCH_ADD(GetProfileSlot(run.leader)->parallel_run.workers, 1);
 	return true;
 }
 
 static inline uint32
-FreeBytes(const Slot *slot)
+FreeBytes(const ProfileSlot *slot)
 {
-	return slot->free_end - offsetof(Slot, items) - slot->item_count * sizeof(SlotItem);
+	return slot->free_end - offsetof(ProfileSlot, items) - slot->item_count * sizeof(SlotItem);
 }
 
 /* A row's shown_at may be left from earlier contents, so the item has to agree. */
@@ -134,7 +169,7 @@ FindItem(const Row *row)
 {
 	int32 at = row->shown_at;
 
-	return at < my_slot->item_count && my_slot->items[at].number == row->tally.row ? &my_slot->items[at] : NULL;
+	return at < my_slot->item_count && my_slot->items[at].number == row->stats.row ? &my_slot->items[at] : NULL;
 }
 
 static inline bool
@@ -163,8 +198,8 @@ MeasureItem(const Row *row)
 {
 	uint32 bytes = sizeof(SlotItem) + Min(GetShownLabel(row)->length, MAX_SHOWN_TEXT) + 1;
 
-	if (HasCauses(&row->tally.causes))
-		bytes += sizeof(Causes);
+	if (HasDiagnostics(&row->stats.diagnostics))
+		bytes += sizeof(Diagnostics);
 	if (row->remark)
 		bytes += Min(row->remark->length, MAX_SHOWN_TEXT) + 1;
 	for (const Wait *wait = row->waits; wait; wait = wait->next)
@@ -189,25 +224,26 @@ PushLabel(char *end, const Label *label)
 }
 
 static pg_attribute_always_inline SlotItem *
-AddItem(Slot *slot, Row *row)
+AddItem(ProfileSlot *slot, Row *row)
 {
 	SlotItem *item = &slot->items[row->shown_at = slot->item_count++];
 	char *end = PushLabel((char *) slot + slot->free_end, GetShownLabel(row));
 
 	item->facts = row->facts;
-	item->self_ns = row->tally.self_ns;
-	item->workers_ns = row->tally.workers_ns;
-	item->loops = row->tally.loops;
-	item->rows = row->tally.rows;
+	item->self_ns = row->stats.self_ns;
+	item->workers_ns = row->stats.workers_ns;
+	item->loops = row->stats.loops;
+	item->rows = row->stats.rows;
 	item->seen_ns = row->seen_ns;
-	item->variance = unlikely(row->tally.is_estimated) ? VarianceSoFar(&row->tally) : row->tally.variance;
+	item->variance = unlikely(row->stats.is_estimated) ? VarianceSoFar(&row->stats) : row->stats.variance;
 	item->planned_rows = PlannedRows(row);
-	item->processes = row->tally.processes;
-	item->number = row->tally.row;
+	item->processes = row->stats.processes;
+	item->number = row->stats.row;
 	item->label = end - (char *) slot;
 	item->remark = unlikely(row->remark) ? (end = PushLabel(end, row->remark)) - (char *) slot : 0;
-	item->causes =
-		HasCauses(&row->tally.causes) ? (end = PushBytes(end, &row->tally.causes, sizeof(Causes))) - (char *) slot : 0;
+	item->diagnostics = HasDiagnostics(&row->stats.diagnostics)
+		? (end = PushBytes(end, &row->stats.diagnostics, sizeof(Diagnostics))) - (char *) slot
+		: 0;
 	item->wait_count = 0;
 	for (const Wait *wait = row->waits; unlikely(wait); wait = wait->next, item->wait_count++)
 		end = PushBytes(end, &(SlotWait){wait->event, wait->ns}, sizeof(SlotWait));
@@ -218,11 +254,11 @@ AddItem(Slot *slot, Row *row)
 static void
 AddNewItems(Record *record)
 {
-	Slot *slot = my_slot;
+	ProfileSlot *slot = my_slot;
 	uint32 reserve = SlotSize() / SLOT_PARTS;
 	int32 count = record->count;
 
-	DropGuests();
+	DropTemporaryItems();
 	for (int32 number = slot->row_count; number < count; number++)
 	{
 		Row *row = record->rows[number];
@@ -248,10 +284,10 @@ OpenSlot(Record *record, CpuReading cpu)
 	int64 elapsed_ns = record->summary.elapsed_ns;
 	bool is_stale = record->serial != shown_serial || elapsed_ns - shown_elapsed_ns > MAX_REOPENED_LAG;
 
-	if (unlikely(my_slot == NULL) && !(ServerCanBeWatched() && TakeSlot()))
+	if (unlikely(my_slot == NULL) && !(HasProfileSlots() && TakeSlot()))
 		return true;
 
-	BeginChange();
+	BeginSlotChange();
 	if (record->serial != shown_serial || (is_stale && HoldsAllRows()))
 	{
 		EmptySlot();
@@ -262,9 +298,9 @@ OpenSlot(Record *record, CpuReading cpu)
 	ShowSummary(record);
 	my_slot->shown_ns = ReadSystemClock();
 	my_slot->cpu = cpu;
-	my_slot->announced.statement = NO_ROW;
+	my_slot->parallel_run.statement = NO_ROW;
 	my_slot->is_open = true;
-	EndChange();
+	EndSlotChange();
 	return HoldsAllRows() || !is_stale;
 }
 
@@ -275,7 +311,7 @@ CloseSlot(void)
 		my_slot->is_open = false;
 
 	/* A reader that still finds it open must not see the wait or the position that follows the statement. */
-	pg_write_barrier();
+	WriteBarrier();
 }
 
 bool
@@ -286,13 +322,13 @@ SlotIsOpen(void)
 
 /* A guest's earlier time is among what was left out. Returns whether it fitted. */
 static bool
-AddGuest(Record *record, Row *row)
+AddTemporaryItem(Record *record, Row *row)
 {
 	SlotItem *item;
 
 	if (FindItem(row))
 		return true;
-	if (row->facts.parent == NO_ROW || !AddGuest(record, record->rows[row->facts.parent]) ||
+	if (row->facts.parent == NO_ROW || !AddTemporaryItem(record, record->rows[row->facts.parent]) ||
 		MeasureItem(row) > FreeBytes(my_slot))
 		return false;
 	item = AddItem(my_slot, row);
@@ -309,11 +345,11 @@ ShowRowSlowly(Record *record, Row *row)
 	else if (my_slot->row_count != record->count || !FindItem(row))
 	{
 		Assert(record->serial == shown_serial);
-		BeginChange();
+		BeginSlotChange();
 		AddNewItems(record);
 		if (!HoldsAllRows())
-			AddGuest(record, row);
-		EndChange();
+			AddTemporaryItem(record, row);
+		EndSlotChange();
 	}
 }
 
@@ -345,7 +381,7 @@ RankRows(const Record *record, int32 active)
 	{
 		const Row *row = record->rows[i];
 
-		totals[i] += Max(row->tally.self_ns + row->tally.workers_ns, 0);
+		totals[i] += Max(row->stats.self_ns + row->stats.workers_ns, 0);
 		ranks[i] = Min(RankOfTime(totals[i]), ACTIVE_RANK - 1);
 		if (i != TOP_ROW)
 			totals[row->facts.parent] += totals[i];
@@ -379,11 +415,11 @@ void
 RefreshSlot(Record *record, int32 active)
 {
 	uint8 *ranks = RankRows(record, active);
-	uint32 room = (SlotSize() - sizeof(Slot)) / SLOT_PARTS * (SLOT_PARTS - 2);
+	uint32 room = (SlotSize() - sizeof(ProfileSlot)) / SLOT_PARTS * (SLOT_PARTS - 2);
 	int lowest = FindLowestRank(record, ranks, &room);
 
 	Assert(record->serial == shown_serial);
-	BeginChange();
+	BeginSlotChange();
 	EmptySlot();
 	ShowSummary(record);
 	my_slot->summary.elapsed_ns = 0;
@@ -393,47 +429,47 @@ RefreshSlot(Record *record, int32 active)
 		Row *row = record->rows[i];
 		uint32 bytes = ranks[i] == lowest ? MeasureItem(row) : 0;
 
-		my_slot->summary.elapsed_ns += Max(row->tally.self_ns, 0);
+		my_slot->summary.elapsed_ns += Max(row->stats.self_ns, 0);
 		if (ranks[i] >= lowest && bytes <= room && HasPlaceFor(record, row))
 		{
 			AddItem(my_slot, row);
 			room -= bytes;
 		}
 		else
-			my_slot->left_out_ns += Max(row->tally.self_ns, 0);
+			my_slot->left_out_ns += Max(row->stats.self_ns, 0);
 	}
 	KeepItems(record->count);
-	EndChange();
+	EndSlotChange();
 
 	shown_elapsed_ns = my_slot->summary.elapsed_ns;
 	pfree(ranks);
 }
 
 void
-RestoreAnnouncement(Announcement earlier)
+RestoreParallelRun(PublishedRun earlier)
 {
 	if (my_slot == NULL)
 		return;
-	BeginChange();
-	my_slot->announced = earlier;
-	EndChange();
+	BeginSlotChange();
+	my_slot->parallel_run = earlier;
+	EndSlotChange();
 }
 
-Announcement
-AnnounceParallelRun(int32 statement)
+PublishedRun
+PublishParallelRun(int32 statement)
 {
-	Announcement earlier = my_slot ? my_slot->announced : (Announcement){NO_ROW};
+	PublishedRun earlier = my_slot ? my_slot->parallel_run : (PublishedRun){NO_ROW};
 
 	if (my_slot)
 	{
 		my_slot->last_run = my_slot->last_run % PG_UINT32_MAX + 1;
-		RestoreAnnouncement((Announcement){statement, my_slot->last_run, 0});
+		RestoreParallelRun((PublishedRun){statement, my_slot->last_run, 0});
 	}
 	return earlier;
 }
 
 bool
-LeaderIsWatched(void)
+LeaderIsPublished(void)
 {
 	return FindLeadersRun().number != 0;
 }

@@ -11,12 +11,9 @@
 #include "nodes/makefuncs.h"
 #include "tcop/pquery.h"
 
-#include "profile/describe.h"
-#include "profile/open.h"
-#include "profile/publish.h"
-#include "profile/query.h"
-#include "profile/sql_functions.h"
-#include "timing/attach.h"
+#include "profile/profile.h"
+#include "profile/slot.h"
+#include "timing/timing.h"
 
 /* Rules can turn a client's statement into several plans, which share its record. */
 static bool
@@ -52,7 +49,7 @@ GetPlanText(PlanInfo *plan, const QueryDesc *desc, const Row *parent)
 		if (parent)
 			plan->text = RetainLabel(LabelInnerStatement(parent, text));
 		else
-			plan->text = RetainLabel(IsParallelWorker() ? LabelScrubbed(text) : LabelStatement(text));
+			plan->text = RetainLabel(IsParallelWorker() ? LabelNormalized(text) : LabelStatement(text));
 		plan->location = located->stmt_location;
 	}
 	return plan->text;
@@ -63,28 +60,28 @@ static bool
 MayBeginProfile(const QueryDesc *desc)
 {
 	if (IsParallelWorker())
-		return running.frame == NULL && desc->dest->mydest == DestTupleQueue && LeaderIsWatched();
+		return running.frame == NULL && desc->dest->mydest == DestTupleQueue && LeaderIsPublished();
 	return profile_scope == PROFILE_ALL && IsClientText(desc->sourceText);
 }
 
 static pg_noinline void
-PlacePlan(PlanInfo *plan, const QueryDesc *desc, Place *place, Oid role)
+PlacePlan(PlanInfo *plan, const QueryDesc *desc, RowPlace *place, Oid role)
 {
-	bool is_carried = place->caller && carrier.text && IsCarried(desc->sourceText);
-	Row *parent = place->caller && !is_carried ? FindInnerParent(place->record, place->caller) : place->caller;
-	Label *text = is_carried ? carrier.text : GetPlanText(plan, desc, parent);
+	bool is_enclosed = place->caller && enclosing.text && IsEnclosedPlan(desc->sourceText);
+	Row *parent = place->caller && !is_enclosed ? FindInnerParent(place->record, place->caller) : place->caller;
+	Label *text = is_enclosed ? enclosing.text : GetPlanText(plan, desc, parent);
 
 	if (place->caller == NULL)
 		*place = PlaceTopStatement(text, role, desc->sourceText, plan->location);
-	else if (is_carried && carrier.statement->facts.role == role)
-		place->statement = carrier.statement;
+	else if (is_enclosed && enclosing.statement->facts.role == role)
+		place->statement = enclosing.statement;
 	else
-		place->statement = PlaceInnerStatement(place->record, parent, text, role, plan->shape);
+		place->statement = PlaceInnerStatement(place->record, parent, text, role, plan->survey.shape);
 	if (RowNumber(place->statement) == TOP_ROW)
 		place->record->summary.query_id = (int64) desc->plannedstmt->queryId;
 
 	plan->placed_in = 0;
-	plan->start_up = EnsureStartUp(place->record, place->statement, plan->shape);
+	plan->start_up = EnsureStartUp(place->record, place->statement, plan->survey.shape);
 	plan->placed_in = place->record->serial;
 	plan->caller = place->caller;
 	plan->statement = place->statement;
@@ -93,7 +90,7 @@ PlacePlan(PlanInfo *plan, const QueryDesc *desc, Place *place, Oid role)
 
 /* A portal's custom plan may have been made for a Bind whose record has gone. Nothing else refers to such a plan. */
 static inline bool
-MayBeGeneric(const QueryDesc *desc, const Place *place)
+MayBeGeneric(const QueryDesc *desc, const RowPlace *place)
 {
 	return HasValuesToPlanBy(desc->plannedstmt, desc->params) &&
 		(place->caller || !ActivePortal || !ActivePortal->cplan || ActivePortal->cplan->refcount > 1);
@@ -102,7 +99,7 @@ MayBeGeneric(const QueryDesc *desc, const Place *place)
 bool
 PlaceStartUp(const QueryDesc *desc, StartUp *start_up)
 {
-	Place *place = &start_up->place;
+	RowPlace *place = &start_up->place;
 	Oid role = GetUserId();
 	PlanInfo *plan;
 
@@ -120,14 +117,14 @@ PlaceStartUp(const QueryDesc *desc, StartUp *start_up)
 
 	/* A top statement, and a utility statement whose plan this is, have counted their one execution. */
 	if (place->caller && place->statement != place->caller)
-		place->statement->tally.loops++;
-	place->statement->tally.causes.generic_runs += MayBeGeneric(desc, place);
+		place->statement->stats.loops++;
+	place->statement->stats.diagnostics.generic_runs += MayBeGeneric(desc, place);
 	return true;
 }
 
 /* Takes what JIT has done since the last call out of a row, and gives it to JIT's own. */
 void
-SetJitApart(ProfiledQuery *query, Tally *from)
+SetJitApart(ProfiledQuery *query, CallStats *from)
 {
 	int64 ns;
 
@@ -136,16 +133,16 @@ SetJitApart(ProfiledQuery *query, Tally *from)
 	ns = JitTimeNs(query->timed.desc->estate) - query->jit_seen_ns;
 	if (ns <= 0)
 		return;
-	MoveSelfTime(from, &EnsureRow(open_record, query->statement, ROW_JIT, &jit_label)->tally, ns);
+	MoveSelfTime(from, &EnsureRow(open_record, query->statement, ROW_JIT, &jit_label)->stats, ns);
 	query->jit_seen_ns += ns;
 }
 
 /* Loading the compiler comes with a process's first expression, but is in none of JIT's figures. So we make one. */
 void
-LoadJit(const QueryDesc *desc, const Place *place)
+LoadJit(const QueryDesc *desc, const RowPlace *place)
 {
 	static bool is_loaded;
-	Place within = {place->record, (Row *) running.frame->root, place->statement};
+	RowPlace within = {place->record, (Row *) running.frame->root, place->statement};
 	PlanState parent = {0};
 	MemoryContext caller;
 	Frame *frame;
@@ -166,7 +163,7 @@ LoadJit(const QueryDesc *desc, const Place *place)
 void
 KeepPlace(ProfiledQuery *query, const StartUp *start_up)
 {
-	const Place *place = &start_up->place;
+	const RowPlace *place = &start_up->place;
 	bool has_own_row = place->statement != place->record->overflow;
 
 	query->text = RetainLabel(has_own_row ? place->statement->label : &no_text_label);
@@ -179,8 +176,8 @@ KeepPlace(ProfiledQuery *query, const StartUp *start_up)
 	/* Code generation is JIT's share of the start-up. */
 	if (unlikely(query->timed.desc->estate->es_jit))
 	{
-		LookAround();
-		SetJitApart(query, &start_up->row->tally);
+		RunSlowPath();
+		SetJitApart(query, &start_up->row->stats);
 	}
 	if (RowNumber(place->statement) != TOP_ROW)
 		return;
@@ -191,13 +188,13 @@ KeepPlace(ProfiledQuery *query, const StartUp *start_up)
 
 /* A cursor may be fetched by another statement or function than opened it, and then stands under that one. */
 static pg_noinline bool
-PlaceAgain(ProfiledQuery *query, Place *place)
+PlaceAgain(ProfiledQuery *query, RowPlace *place)
 {
 	if (place->caller)
 		place->statement =
-			PlaceInnerStatement(place->record, place->caller, query->text, query->role, query->plan->shape);
+			PlaceInnerStatement(place->record, place->caller, query->text, query->role, query->plan->survey.shape);
 	else if (query->own_record)
-		*place = (Place){query->own_record, NULL, query->own_record->rows[TOP_ROW]};
+		*place = (RowPlace){query->own_record, NULL, query->own_record->rows[TOP_ROW]};
 	else if (profile_scope == PROFILE_ALL)
 	{
 		*place = PlaceTopStatement(query->text, query->role, NULL, 0);
@@ -210,60 +207,60 @@ PlaceAgain(ProfiledQuery *query, Place *place)
 	query->caller = place->caller;
 	if (query->placed_in == place->record->serial && query->statement == place->statement)
 		return true;
-	EnsureStartUp(place->record, place->statement, query->plan->shape);
-	place->statement->tally.loops = Max(place->statement->tally.loops, 1);
+	EnsureStartUp(place->record, place->statement, query->plan->survey.shape);
+	place->statement->stats.loops = Max(place->statement->stats.loops, 1);
 	query->placed_in = place->record->serial;
 	query->statement = place->statement;
-	query->has_tallies = false;
+	query->has_stats = false;
 	return true;
 }
 
-static pg_noinline Tally *
-FindNodeTally(ProfiledQuery *query, Record *record, TimedNode *timed)
+static pg_noinline CallStats *
+FindNodeStats(ProfiledQuery *query, Record *record, TimedNode *timed)
 {
-	const Tally *above = timed->parent ? timed->parent->tally : &query->statement->tally;
+	const CallStats *above = timed->parent ? timed->parent->stats : &query->statement->stats;
 	NodeInfo *info = GetNodeInfo(query->plan, timed->node->plan);
 	Row *row;
 
-	if (above->stand_in || info == NULL)
-		return UsePrivateTally(
-			&query->timed, &timed->private_tally, above->stand_in ? above->stand_in : (Tally *) above);
+	if (above->charged_to || info == NULL)
+		return UsePrivateStats(
+			&query->timed, &timed->private_stats, above->charged_to ? above->charged_to : (CallStats *) above);
 	row = FindRow(record, (const Row *) above, info->key);
 	if (row == NULL)
 		row = AddNodeRow(record, (const Row *) above, info, query->plan, timed);
 	if (row == record->overflow)
-		return UsePrivateTally(&query->timed, &timed->private_tally, &row->tally);
+		return UsePrivateStats(&query->timed, &timed->private_stats, &row->stats);
 
 	info->placed_in = record->serial;
 	info->statement = query->statement;
 	info->row = row;
-	return &row->tally;
+	return &row->stats;
 }
 
 /* Every node gets its row at once, so that those which never run are shown too, and all in EXPLAIN's order. */
 static inline void
-GiveTallies(ProfiledQuery *query, Record *record)
+AssignNodeStats(ProfiledQuery *query, Record *record)
 {
 	for (TimedNode *timed = query->timed.first; timed; timed = timed->next)
 	{
 		const NodeInfo *info = FindNodeInfo(query->plan, timed->node->plan);
 
 		if (info && info->placed_in == record->serial && info->statement == query->statement)
-			timed->tally = &info->row->tally;
+			timed->stats = &info->row->stats;
 		else
-			timed->tally = FindNodeTally(query, record, timed);
+			timed->stats = FindNodeStats(query, record, timed);
 	}
-	query->has_tallies = true;
+	query->has_stats = true;
 }
 
 /* Returns the row of the run itself. The nodes must have been attached. */
 Row *
-PlaceRun(ProfiledQuery *query, bool at_finish, Place *place)
+PlaceRun(ProfiledQuery *query, bool at_finish, RowPlace *place)
 {
 	Label *delivery;
 	Row *root;
 
-	*place = (Place){open_record, FindCallerRow(), query->statement};
+	*place = (RowPlace){open_record, FindCallerRow(), query->statement};
 	if (open_record ? place->caller == NULL : !ProfilingIsOn())
 		return NULL;
 	if (!(open_record && open_record->serial == query->placed_in && place->caller == query->caller) &&
@@ -271,10 +268,10 @@ PlaceRun(ProfiledQuery *query, bool at_finish, Place *place)
 		return NULL;
 
 	place->record->ran_plan |= place->caller == NULL || query->own_record == place->record ||
-		RowNumber(carrier.source ? carrier.statement : NULL) == TOP_ROW;
-	if (!query->has_tallies)
-		GiveTallies(query, place->record);
-	query->timed.statement = at_finish ? NULL : &place->statement->tally;
+		RowNumber(enclosing.source ? enclosing.statement : NULL) == TOP_ROW;
+	if (!query->has_stats)
+		AssignNodeStats(query, place->record);
+	query->timed.statement = at_finish ? NULL : &place->statement->stats;
 	delivery = at_finish ? NULL : DeliveryLabel(query->timed.desc);
 	root = delivery ? EnsureRow(place->record, place->statement, ROW_OTHER, delivery) : place->statement;
 
@@ -284,21 +281,21 @@ PlaceRun(ProfiledQuery *query, bool at_finish, Place *place)
 
 /* For a timed run that is not profiled. Returns its root. If a record is open, all its time stays with its caller
  * there. */
-Tally *
-UsePrivateTallies(ProfiledQuery *query)
+CallStats *
+UsePrivateQueryStats(ProfiledQuery *query)
 {
-	Tally *caller = GetInnermostTally();
-	Tally *stand_in = caller->row == NO_ROW ? NULL : caller->stand_in ? caller->stand_in : caller;
+	CallStats *caller = GetInnermostStats();
+	CallStats *charged_to = caller->row == NO_ROW ? NULL : caller->charged_to ? caller->charged_to : caller;
 
 	query->timed.statement = NULL;
-	if (query->placed_in == 0 && query->has_tallies && stand_in == NULL && query->private_root->stand_in == NULL)
+	if (query->placed_in == 0 && query->has_stats && charged_to == NULL && query->private_root->charged_to == NULL)
 		return query->private_root;
 
-	query->has_tallies = false;
+	query->has_stats = false;
 	query->placed_in = 0;
-	UsePrivateTally(&query->timed, &query->private_root, stand_in);
+	UsePrivateStats(&query->timed, &query->private_root, charged_to);
 	for (TimedNode *timed = query->timed.first; timed; timed = timed->next)
-		timed->tally = UsePrivateTally(&query->timed, &timed->private_tally, stand_in);
-	query->has_tallies = true;
+		timed->stats = UsePrivateStats(&query->timed, &timed->private_stats, charged_to);
+	query->has_stats = true;
 	return query->private_root;
 }

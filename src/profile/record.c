@@ -102,7 +102,7 @@ AppendRow(Record *record, const Row *parent, uint64 key, RowKind kind, Label *la
 	Row *row = likely(record->count < FIRST_ROWS) ? &record->first_rows[record->count] : AllocateRow(record);
 
 	ZeroWords(row, sizeof(Row));
-	row->tally.row = record->count;
+	row->stats.row = record->count;
 	row->facts.key = key;
 	row->facts.parent = row->facts.caller = RowNumber(parent);
 	row->facts.node = NO_NODE;
@@ -202,7 +202,7 @@ SetRemark(Record *record, Row *row, Label *remark)
 
 /* Without memory, the time names no wait. */
 void
-AddLook(Record *record, Row *row, uint32 event, int64 ns)
+AddSampledWait(Record *record, Row *row, uint32 event, int64 ns)
 {
 	Wait **link = &row->waits;
 
@@ -228,20 +228,20 @@ CopyRow(Record *record, const Row *parent, const Row *source)
 
 	if (row == record->overflow)
 	{
-		row->tally.self_ns += source->tally.self_ns;
+		row->stats.self_ns += source->stats.self_ns;
 		return row;
 	}
 	facts.parent = facts.caller = row->facts.parent;
 	facts.depth = row->facts.depth;
 	row->facts = facts;
-	row->tally = source->tally;
-	row->tally.row = number;
-	row->tally.caller = NULL;
+	row->stats = source->stats;
+	row->stats.row = number;
+	row->stats.caller = NULL;
 	row->plan_rows = source->plan_rows;
 	if (source->remark)
 		SetRemark(record, row, MakeLabel(record->context, source->remark->text, source->remark->length));
 	for (const Wait *wait = source->waits; wait; wait = wait->next)
-		AddLook(record, row, wait->event, wait->ns);
+		AddSampledWait(record, row, wait->event, wait->ns);
 	row->seen_ns = source->seen_ns;
 	return row;
 }
@@ -257,7 +257,7 @@ AppendRecord(Record *record, const Record *other)
 	for (int32 i = TOP_ROW + 1; i < other->count; i++)
 		copies[i] = CopyRow(record, copies[other->rows[i]->facts.parent], other->rows[i]);
 
-	summary->elapsed_ns += more->elapsed_ns - other->rows[TOP_ROW]->tally.self_ns;
+	summary->elapsed_ns += more->elapsed_ns - other->rows[TOP_ROW]->stats.self_ns;
 	summary->cpu_ns += more->cpu_ns;
 	summary->cpu_span_ns += more->cpu_span_ns;
 	summary->locked_ns += more->locked_ns;
@@ -269,6 +269,6 @@ AppendRecord(Record *record, const Record *other)
 	summary->has_missed |= more->has_missed;
 	summary->has_several_roles |=
 		more->has_several_roles || other->rows[TOP_ROW]->facts.role != copies[TOP_ROW]->facts.role;
-	summary->is_spoiled |= more->is_spoiled;
+	summary->is_unreliable |= more->is_unreliable;
 	pfree(copies);
 }

@@ -6,14 +6,15 @@
  * reader follows. So it outlives a failure. Totals, shares and notes are for
  * readers to compute.
  */
-#ifndef TSC_RECORD_H
-#define TSC_RECORD_H
+#ifndef TSC_PROFILE_RECORD_H
+#define TSC_PROFILE_RECORD_H
 
 #include "datatype/timestamp.h"
 #include "utils/wait_event.h"
 
-#include "profile/label.h"
-#include "timing/tally.h"
+#include "statement/plan.h"
+#include "timing/state.h"
+#include "sampler/sampler.h"
 
 /* Past any of these limits, time goes to the one overflow row. */
 #define MAX_ROWS 50000
@@ -34,7 +35,9 @@ typedef enum RowKind
 	ROW_FUNCTION,
 	ROW_LINE,
 	ROW_OTHER,
-	ROW_PLAN, /* only in the history */
+	ROW_PLAN,	 /* only in the history, as is the next */
+	ROW_BLOCKER, /* the holder of a lock that the row above waited for */
+	ROW_KINDS
 } RowKind;
 
 /* What a row is. It means the same in another process. */
@@ -46,7 +49,8 @@ typedef struct RowFacts
 	int32 node;	  /* a plan_node_id, or NO_NODE */
 	Oid role;	  /* whom a statement or a function ran as */
 	Oid relation;
-	uint8 kind;
+	uint8 kind : 4;		   /* a RowKind */
+	uint8 node_class : 4;  /* a NodeClass */
 	bool is_optional : 1;  /* shown only if it ran */
 	bool may_be_cut : 1;   /* its caller may stop before its last row */
 	bool reads_all : 1;	   /* it reads its children to their ends, however few rows are asked of it */
@@ -59,9 +63,6 @@ typedef struct RowFacts
 /* A line's key has its number in the upper half. */
 #define LINE_NUMBER_SHIFT 32
 
-/* A wait that no sample saw, so that its kind of lock is unknown. */
-#define SOME_LOCK_WAIT (PG_WAIT_LOCK | 0xFFFF)
-
 /* Of the looks that found a row, those that found it in this wait. */
 typedef struct Wait
 {
@@ -72,7 +73,7 @@ typedef struct Wait
 
 typedef struct Row
 {
-	Tally tally; /* first, so that a tally without a stand-in leads to its row */
+	CallStats stats; /* first, so that a tally without a stand-in leads to its row */
 	RowFacts facts;
 	Label *label;
 	Label *remark;	  /* "CTE c", "SubPlan 1" or NULL */
@@ -118,7 +119,7 @@ typedef struct Summary
 	bool is_from_samples; /* alone, so it has no rows or loops. The history puts its calls in their place */
 	bool has_missed;	  /* some time in which it ran, so the looks are right only about the length of waits */
 	bool has_several_roles;
-	bool is_spoiled; /* the cycle counter misbehaved, so its times are unreliable */
+	bool is_unreliable; /* the cycle counter misbehaved, so its times are unreliable */
 } Summary;
 
 typedef struct Record
@@ -166,34 +167,134 @@ extern void SetRemark(Record *record, Row *row, Label *remark);
 extern void AppendRecord(Record *record, const Record *other);
 
 /* Takes 0 for a look that found no wait. Cannot fail. */
-extern void AddLook(Record *record, Row *row, uint32 event, int64 ns);
+extern void AddSampledWait(Record *record, Row *row, uint32 event, int64 ns);
 
 /* For time outside any frame. */
 static inline void
 AddTime(Record *record, Row *row, int64 ns)
 {
-	row->tally.self_ns += ns;
+	row->stats.self_ns += ns;
 	record->summary.elapsed_ns += ns;
 }
 
 static inline int32
 RowNumber(const Row *row)
 {
-	return row ? row->tally.row : NO_ROW;
+	return row ? row->stats.row : NO_ROW;
 }
 
 /* Before a loop has ended, the plan's figure is that of one. */
 static inline double
 PlannedRows(const Row *row)
 {
-	return row->tally.planned_rows > 0 ? row->tally.planned_rows : row->plan_rows;
+	return row->stats.planned_rows > 0 ? row->stats.planned_rows : row->plan_rows;
 }
 
-static inline uint64
-MixKey(uint64 key, uint64 value)
+/*
+ * A record as lines in tree order, with totals that add up. Every way of showing a profile starts here.
+ */
+
+#define NO_LINE (-1)
+
+/* A count that means nothing for its kind of line. */
+#define NO_COUNT (-1)
+
+#define HIDDEN_LABEL "<insufficient privilege>"
+
+typedef struct LineWait
 {
-	key = (key ^ value) * UINT64CONST(0x9E3779B97F4A7C15);
-	return key ^ (key >> 29);
+	uint32 event;
+	int64 us;
+} LineWait;
+
+typedef struct ViewLine
+{
+	int32 parent; /* an earlier line; NO_LINE for the top */
+	uint64 key;	  /* its row's */
+	int depth;
+	RowKind kind;
+	NodeClass node_class;
+	const char *label;
+	const char *remark;
+	Oid relation;
+	Oid hidden_role; /* if valid, the line stands for all that ran here as this role */
+
+	int64 self_us;
+	int64 total_us;
+	double share_us; /* of the elapsed time; the self time, but in a parallel plan */
+	int64 error_us;
+	int64 loops;
+	int64 rows;
+	int64 planned_rows;
+	int32 processes;
+	Diagnostics diagnostics;
+	const char *table; /* of which it reads a partition, or NULL */
+	bool was_cut;	   /* its caller may have stopped before its last row */
+	bool cuts;		   /* and so may it, with its children */
+	bool is_parallel;  /* its times include those of workers */
+	bool is_active;
+	bool is_pinned;
+
+	bool has_waits;
+	int wait_count;
+	LineWait *waits; /* longest first; together at most self_us */
+} ViewLine;
+
+typedef struct View
+{
+	Summary summary;
+	ViewLine *lines;
+	int32 count;
+	int32 innermost; /* of the active lines, or NO_LINE */
+} View;
+
+/*
+ * The reader's rights, in rights.c. MaySeeRole is the one test of them, for profiles and
+ * the history alike: may the current user see what ran as this role?
+ */
+extern bool MaySeeRole(Oid role);
+extern bool MaySeeAllRoles(void);
+
+/* Applies that test to a tree of "count" rows. The result is one allocation. */
+typedef struct Visibility Visibility;
+extern Visibility *BeginVisibility(uint32 count);
+
+/*
+ * Call this for rows 0, 1, 2 and so on, where each comes after its parent. "role" is
+ * InvalidOid for a row that has the rights of its parent. Returns the row that shows this
+ * row's time: itself, or a hidden row that stands for it. Hidden siblings with the same
+ * "group" are shown as the first of them, so that not even their number is given away.
+ */
+extern int32 DecideVisibility(Visibility *visibility, int32 parent, Oid role, uint32 group);
+extern bool IsHiddenRow(const Visibility *visibility, int32 row);
+
+/* Changes nothing, and points into the record's labels. Without "checks_rights", nothing is hidden. */
+extern View *BuildView(const Record *record, bool checks_rights);
+
+/* Returns each line's share of the elapsed time, with the lines below it. */
+extern double *SumShares(const View *view);
+
+/* Keeps the line's waits in order. */
+extern void AddLineWait(ViewLine *line, uint32 event, int64 us);
+
+extern const char *KindName(RowKind kind);
+
+static inline int64
+ElapsedUs(const View *view)
+{
+	return view->lines[0].total_us;
+}
+
+static inline double
+PercentOfAll(const View *view, const ViewLine *line)
+{
+	return ElapsedUs(view) > 0 ? 100.0 * line->share_us / (double) ElapsedUs(view) : 0;
+}
+
+static inline double
+Milliseconds(int64 us)
+{
+	return (double) us / 1000;
 }
 
 #endif

@@ -8,11 +8,11 @@
 
 #include "utils/memutils.h"
 
-#include "profile/session.h"
+#include "profile/profile.h"
 
 int profile_scope = PROFILE_EXPLAIN;
 int log_min_duration_ms = -1;
-Sequel sequel = SEQUEL_PASSED_OVER;
+LaterStatements later_statements = LATER_UNPROFILED;
 Record *held_record;
 
 static Record *spare; /* so that a short statement allocates nothing */
@@ -62,7 +62,7 @@ void
 SetLastRecord(Record *record)
 {
 	HoldRecord(&last, record);
-	sequel = record ? SEQUEL_NONE : SEQUEL_PASSED_OVER;
+	later_statements = record ? LATER_NONE : LATER_UNPROFILED;
 }
 
 static void

@@ -12,11 +12,41 @@
 #include "catalog/pg_trigger.h"
 #include "commands/trigger.h"
 #include "pgstat.h"
+#include "utils/builtins.h"
+#include "utils/lsyscache.h"
 #include "utils/rel.h"
 
-#include "profile/describe.h"
-#include "profile/open.h"
-#include "profile/triggers.h"
+#include "profile/profile.h"
+
+static pg_noinline Row *
+AddTriggerRow(Record *record, const Row *parent, uint64 key, const Trigger *trigger, Relation relation)
+{
+	const char *constraint = OidIsValid(trigger->tgconstraint) ? get_constraint_name(trigger->tgconstraint) : NULL;
+	NodeLabel draft = {.length = 0};
+	Row *row;
+
+	AppendToLabel(&draft, constraint ? "Trigger for constraint " : "Trigger ");
+	AppendToLabel(&draft, constraint ? constraint : trigger->tgname);
+	draft.text[draft.length] = '\0';
+	row = EnsureRowOfRole(record, parent, key, ROW_TRIGGER, InvalidOid, draft.text);
+	if (row == record->overflow)
+		return row;
+
+	draft.length = 0;
+	AppendIdentifier(&draft, "on ", RelationGetRelationName(relation));
+	row->facts.relation = RelationGetRelid(relation);
+	SetRemark(record, row, MakeLabel(record->context, draft.text, draft.length));
+	return row;
+}
+
+static Row *
+EnsureTriggerRow(Record *record, const Row *parent, const Trigger *trigger, Relation relation)
+{
+	uint64 key = MixKey(T_TriggerData, trigger->tgoid);
+	Row *row = FindRow(record, parent, key);
+
+	return row ? row : AddTriggerRow(record, parent, key, trigger, relation);
+}
 
 /* A trigger without a shim, and what we have taken of its Instrumentation. */
 typedef struct BareTrigger
@@ -24,17 +54,17 @@ typedef struct BareTrigger
 	ResultRelInfo *relation;
 	int index;
 	Row *row;
-	Tally *payer;
+	CallStats *payer;
 	int64 seen_ns;
 	int64 seen_calls;
 } BareTrigger;
 
-typedef struct TriggerWatch
+typedef struct HookedTriggers
 {
 	int relations_seen[3];
 	bool has_triggers;
 	BareTrigger running; /* its FmgrInfo is in use, and cannot be replaced yet; no relation if there is none */
-} TriggerWatch;
+} HookedTriggers;
 
 /* Does what core does for the real function, which is looked up only if it fires. */
 static Datum
@@ -43,7 +73,7 @@ CallTrigger(PG_FUNCTION_ARGS)
 	FmgrInfo *shim = fcinfo->flinfo;
 	FmgrInfo *real = shim->fn_extra;
 	const TriggerData *event = (const TriggerData *) fcinfo->context;
-	Place place = {open_record, FindCallerRow(), NULL};
+	RowPlace place = {open_record, FindCallerRow(), NULL};
 	PgStat_FunctionCallUsage usage;
 	Frame *frame = NULL;
 	Datum result;
@@ -52,7 +82,7 @@ CallTrigger(PG_FUNCTION_ARGS)
 	{
 		Row *row = EnsureTriggerRow(place.record, place.caller, event->tg_trigger, event->tg_relation);
 
-		row->tally.loops++;
+		row->stats.loops++;
 		frame = EnterRow(&place, row, NULL, running.frame->mode);
 	}
 	if (!OidIsValid(real->fn_oid))
@@ -102,7 +132,7 @@ FindFiringRow(const ProfiledQuery *query, const ResultRelInfo *relation, const T
 		if (Writes(lfirst(lc), relation))
 			node = lfirst(lc);
 	timed = TRIGGER_FOR_AFTER(trigger->tgtype) ? NULL : FindRunningNode(node);
-	return timed && !timed->tally->stand_in ? (Row *) timed->tally : query->statement;
+	return timed && !timed->stats->charged_to ? (Row *) timed->stats : query->statement;
 }
 
 /* Its total holds the inner statements, whose time is not its own. Returns whether it has its shim now. */
@@ -110,15 +140,15 @@ static bool
 CatchUp(const ProfiledQuery *query, BareTrigger *bare)
 {
 	const Instrumentation *instr = TriggerInstr(bare->relation, bare->index);
-	Tally *tally = &bare->row->tally;
+	CallStats *stats = &bare->row->stats;
 	int64 calls = TriggerCalls(bare->relation, bare->index) + InstrBaseIsOpen(instr);
-	int64 own_ns = InstrBaseTotalNs(instr) - bare->seen_ns - tally->total_ns;
+	int64 own_ns = InstrBaseTotalNs(instr) - bare->seen_ns - stats->total_ns;
 
 	ChargeOwner(ReadNow(running.clock));
 	bare->seen_ns = InstrBaseTotalNs(instr);
-	tally->total_ns = Max(-own_ns, 0);
-	MoveSelfTime(bare->payer, tally, own_ns);
-	tally->loops += calls - bare->seen_calls;
+	stats->total_ns = Max(-own_ns, 0);
+	MoveSelfTime(bare->payer, stats, own_ns);
+	stats->loops += calls - bare->seen_calls;
 	bare->seen_calls = calls;
 	if (!InstrBaseIsOpen(instr))
 		InstallShim(query, bare->relation, bare->index);
@@ -143,10 +173,10 @@ NoticeRelation(ProfiledQuery *query, ResultRelInfo *relation)
 		{
 			firing = FindFiringRow(query, relation, trigger);
 			bare = (BareTrigger){
-				relation, i, EnsureTriggerRow(open_record, firing, trigger, relation->ri_RelationDesc), &firing->tally};
+				relation, i, EnsureTriggerRow(open_record, firing, trigger, relation->ri_RelationDesc), &firing->stats};
 			if (bare.row == open_record->overflow)
 				continue;
-			bare.row->tally.total_ns = 0;
+			bare.row->stats.total_ns = 0;
 			if (!CatchUp(query, &bare))
 				query->triggers->running = bare;
 		}
@@ -160,20 +190,20 @@ NoticeTriggers(ProfiledQuery *query)
 	const EState *estate = query->timed.desc->estate;
 	const List *lists[] = {estate->es_opened_result_relations, estate->es_tuple_routing_result_relations,
 		estate->es_trig_target_relations};
-	TriggerWatch *watch = query->triggers;
+	HookedTriggers *hooked = query->triggers;
 
-	if (watch == NULL || open_record == NULL || query->placed_in != open_record->serial)
+	if (hooked == NULL || open_record == NULL || query->placed_in != open_record->serial)
 		return;
-	if (watch->running.relation && CatchUp(query, &watch->running))
-		watch->running.relation = NULL;
+	if (hooked->running.relation && CatchUp(query, &hooked->running))
+		hooked->running.relation = NULL;
 	for (int i = 0; i < (int) lengthof(lists); i++)
-		while (watch->relations_seen[i] < list_length(lists[i]))
-			NoticeRelation(query, list_nth(lists[i], watch->relations_seen[i]++));
+		while (hooked->relations_seen[i] < list_length(lists[i]))
+			NoticeRelation(query, list_nth(lists[i], hooked->relations_seen[i]++));
 }
 
 /* A custom scan may take es_instrument to mean EXPLAIN ANALYZE. Beside one, a trigger without a shim has no row. */
 void
-WatchTriggers(ProfiledQuery *query)
+HookTriggers(ProfiledQuery *query)
 {
 	EState *estate = query->timed.desc->estate;
 	bool is_needed = query->triggers != NULL;
@@ -188,8 +218,8 @@ WatchTriggers(ProfiledQuery *query)
 	if (!is_needed)
 		return;
 	if (query->triggers == NULL)
-		query->triggers = MemoryContextAllocZero(estate->es_query_cxt, sizeof(TriggerWatch));
-	if (estate->es_instrument || !query->plan->has_custom_scan)
+		query->triggers = MemoryContextAllocZero(estate->es_query_cxt, sizeof(HookedTriggers));
+	if (estate->es_instrument || !query->plan->survey.has_custom_scan)
 		estate->es_instrument |= INSTRUMENT_TIMER;
 	query->triggers->running.relation = NULL;
 	NoticeTriggers(query);
@@ -203,7 +233,7 @@ FindTriggerCaller(ProfiledQuery *query, Row *innermost)
 	NoticeTriggers(query);
 	if (bare->relation == NULL || query->placed_in != open_record->serial)
 		return innermost;
-	bare->row->tally.caller = &innermost->tally;
+	bare->row->stats.caller = &innermost->stats;
 	return bare->row;
 }
 

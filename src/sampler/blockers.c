@@ -10,8 +10,7 @@
 #include "utils/memutils.h"
 #include "utils/timestamp.h"
 
-#include "sampler/blockers.h"
-#include "sampler/worker.h"
+#include "sampler/sampler.h"
 #include "shmem.h"
 
 #define LASTING_WAIT_MS 50
@@ -39,7 +38,7 @@ AskForBlocker(PGPROC *process, Mailbox *mailbox, TimestampTz wait_start)
 		blocker = *(int32 *) ARR_DATA_PTR(pids) != 0 ? *(int32 *) ARR_DATA_PTR(pids) : PREPARED_BLOCKER;
 	if (blocker != NO_BLOCKER || mailbox->blocked_since != wait_start)
 		STORE(mailbox->blocker, blocker);
-	__atomic_store_n(&mailbox->blocked_since, wait_start, __ATOMIC_RELEASE);
+	STORE_RELEASE(mailbox->blocked_since, wait_start);
 	return blocker != NO_BLOCKER;
 }
 
@@ -67,7 +66,7 @@ AskForNextBlocker(void)
 }
 
 long
-NameBlockers(void)
+UpdateBlockers(void)
 {
 	static int64 due_ms;
 	int64 now_ms = ReadSystemClock() / ONE_MILLISECOND;
@@ -95,7 +94,7 @@ FindPresentBlocker(int number, TimestampTz wait_start)
 static int32
 ReadBlocker(const Mailbox *mailbox, TimestampTz since)
 {
-	if (mailbox == NULL || __atomic_load_n(&mailbox->blocked_since, __ATOMIC_ACQUIRE) < since)
+	if (mailbox == NULL || LOAD_ACQUIRE(mailbox->blocked_since) < since)
 		return NO_BLOCKER;
 	return LOAD(mailbox->blocker);
 }

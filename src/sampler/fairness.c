@@ -10,43 +10,45 @@
  * This takes a system call a look, and shows a read from the kernel's cache as
  * running. So it is done only while the sampler does have to wait.
  */
-#include "sampler/fairness.h"
+#include "postgres.h"
+
+#include "sampler/sampler.h"
 
 #define ROUNDS_PER_READING 4
 #define READINGS_REMEMBERED 16
 
 /* The mean wait for a CPU from which looks are biased by more than the correction is. */
-#define CROWDED_DELAY_NS (20 * ONE_MICROSECOND)
+#define BIASING_DELAY_NS (20 * ONE_MICROSECOND)
 
 /* Time is held for this many periods, each with a margin for the scheduler. */
 #define MAX_HELD_PERIODS 16
 #define PERIOD_MARGIN_NS ONE_MILLISECOND
 
 void
-NoteRound(Crowding *crowding)
+NoteRound(SchedulingDelay *delay)
 {
-	CpuAccounts accounts;
+	SchedStat accounts;
 
-	if (++crowding->rounds < ROUNDS_PER_READING || !ReadAccounts(crowding->descriptor, &accounts))
+	if (++delay->rounds < ROUNDS_PER_READING || !ReadSchedStat(delay->descriptor, &accounts))
 		return;
-	crowding->mean_delay_ns +=
-		((accounts.queued_ns - crowding->queued_ns) / crowding->rounds - crowding->mean_delay_ns) / READINGS_REMEMBERED;
-	crowding->queued_ns = accounts.queued_ns;
-	crowding->rounds = 0;
+	delay->mean_delay_ns +=
+		((accounts.queued_ns - delay->queued_ns) / delay->rounds - delay->mean_delay_ns) / READINGS_REMEMBERED;
+	delay->queued_ns = accounts.queued_ns;
+	delay->rounds = 0;
 }
 
 bool
-IsCrowded(const Crowding *crowding)
+IsDelayed(const SchedulingDelay *delay)
 {
-	return crowding->mean_delay_ns >= CROWDED_DELAY_NS;
+	return delay->mean_delay_ns >= BIASING_DELAY_NS;
 }
 
 static int64_t
-Withdraw(int64_t *balance, int64_t keep)
+Withdraw(int64_t *credit, int64_t keep)
 {
-	int64_t amount = *balance > keep ? *balance - keep : 0;
+	int64_t amount = *credit > keep ? *credit - keep : 0;
 
-	*balance -= amount;
+	*credit -= amount;
 	return amount;
 }
 
@@ -56,47 +58,47 @@ Withdraw(int64_t *balance, int64_t keep)
  * has come for is given up, and counted as a miss.
  */
 int64_t
-WeighLook(Ledger *ledger, pid_t pid, int64_t elapsed_ns, int64_t period_ns, bool is_waiting)
+WeighSample(CpuBalance *balance, pid_t pid, int64_t elapsed_ns, int64_t period_ns, bool is_waiting)
 {
-	CpuAccounts before = ledger->accounts;
+	SchedStat before = balance->accounts;
 	int64_t most = MAX_HELD_PERIODS * (period_ns + PERIOD_MARGIN_NS);
 	int64_t ran;
 	int64_t queued;
 
-	ledger->missed_ns = 0;
-	if (ledger->pid != pid)
+	balance->missed_ns = 0;
+	if (balance->pid != pid)
 	{
-		CloseLedger(ledger);
-		*ledger = (Ledger){.pid = pid, .descriptor = OpenAccounts(pid)};
-		ReadAccounts(ledger->descriptor, &ledger->accounts);
+		CloseCpuBalance(balance);
+		*balance = (CpuBalance){.pid = pid, .descriptor = OpenSchedStat(pid)};
+		ReadSchedStat(balance->descriptor, &balance->accounts);
 		return elapsed_ns;
 	}
-	if (!ReadAccounts(ledger->descriptor, &ledger->accounts))
+	if (!ReadSchedStat(balance->descriptor, &balance->accounts))
 		return elapsed_ns;
 
 	/* The accounts lag, so a balance can be negative for a while. */
-	ran = ledger->accounts.running_ns - before.running_ns;
-	queued = ledger->accounts.queued_ns - before.queued_ns;
-	ledger->running_ns += ran;
-	ledger->asleep_ns += elapsed_ns - ran - queued;
+	ran = balance->accounts.running_ns - before.running_ns;
+	queued = balance->accounts.queued_ns - before.queued_ns;
+	balance->running_ns += ran;
+	balance->asleep_ns += elapsed_ns - ran - queued;
 
 	if (!is_waiting)
-		return queued + Withdraw(&ledger->running_ns, 0) + Withdraw(&ledger->asleep_ns, most);
-	if (ledger->running_ns > most)
-		ledger->missed_ns = Withdraw(&ledger->running_ns, 0);
-	return queued + Withdraw(&ledger->asleep_ns, 0);
+		return queued + Withdraw(&balance->running_ns, 0) + Withdraw(&balance->asleep_ns, most);
+	if (balance->running_ns > most)
+		balance->missed_ns = Withdraw(&balance->running_ns, 0);
+	return queued + Withdraw(&balance->asleep_ns, 0);
 }
 
 int64_t
-HeldTime(const Ledger *ledger)
+HeldTime(const CpuBalance *balance)
 {
-	return ledger->running_ns + ledger->asleep_ns;
+	return balance->running_ns + balance->asleep_ns;
 }
 
 void
-CloseLedger(Ledger *ledger)
+CloseCpuBalance(CpuBalance *balance)
 {
-	if (ledger->pid != 0 && ledger->descriptor >= 0)
-		close(ledger->descriptor);
-	*ledger = (Ledger){0};
+	if (balance->pid != 0 && balance->descriptor >= 0)
+		close(balance->descriptor);
+	*balance = (CpuBalance){0};
 }

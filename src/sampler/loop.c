@@ -8,7 +8,7 @@
 
 #include <signal.h>
 
-#include "sampler/loop.h"
+#include "sampler/sampler.h"
 
 #define STACK_BYTES (256 * 1024)
 
@@ -16,8 +16,8 @@
 #define MAX_STRETCH 10
 
 /* For EXPLAIN: this many looks however young the statement, within a limit on the rate. */
-#define EXPLAIN_LOOKS 400
-#define EXPLAIN_LOOKS_PER_INTERVAL 8
+#define EXPLAIN_SAMPLES 400
+#define EXPLAIN_SAMPLES_PER_INTERVAL 8
 #define EXPLAIN_STRETCH_DIVISOR 3
 
 /* The loop keeps its pace for this long after a request, so that the next short statement need not wake it. */
@@ -35,8 +35,8 @@ typedef struct Round
 {
 	int64 now;
 	int64 period_ns; /* of the rounds before it */
-	int looks;
-	bool is_crowded;
+	int sample_count;
+	bool is_delayed;
 	bool was_rung; /* so its time is a statement's choice, and not fit for a look */
 } Round;
 
@@ -47,8 +47,8 @@ SamplePeriod(Purpose purpose, int64 interval_ns, int64 age_ns)
 
 	if (purpose == PURPOSE_LOG)
 		return period;
-	return Max(interval_ns / EXPLAIN_LOOKS_PER_INTERVAL,
-		Min(age_ns / EXPLAIN_LOOKS, Max(interval_ns, period / EXPLAIN_STRETCH_DIVISOR)));
+	return Max(interval_ns / EXPLAIN_SAMPLES_PER_INTERVAL,
+		Min(age_ns / EXPLAIN_SAMPLES, Max(interval_ns, period / EXPLAIN_STRETCH_DIVISOR)));
 }
 
 /* With no room, the look is counted but not described. */
@@ -57,14 +57,14 @@ AddSample(Mailbox *mailbox, const Sample *seen)
 {
 	Sample *vacant = NULL;
 
-	for (Sample *sample = mailbox->samples; sample < mailbox->samples + MAX_SAMPLES; sample++)
+	for (Sample *sample = mailbox->samples; sample < mailbox->samples + MAILBOX_SAMPLES; sample++)
 	{
 		if (sample->row == seen->row && sample->node == seen->node && sample->wait_event == seen->wait_event)
 		{
-			__atomic_fetch_add(&sample->ns, seen->ns, __ATOMIC_RELEASE);
+			FETCH_ADD(sample->ns, seen->ns);
 			return;
 		}
-		if (vacant == NULL && __atomic_load_n(&sample->ns, __ATOMIC_ACQUIRE) == 0)
+		if (vacant == NULL && LOAD_ACQUIRE(sample->ns) == 0)
 			vacant = sample;
 	}
 	if (vacant == NULL)
@@ -72,18 +72,18 @@ AddSample(Mailbox *mailbox, const Sample *seen)
 	STORE(vacant->row, seen->row);
 	STORE(vacant->node, seen->node);
 	STORE(vacant->wait_event, seen->wait_event);
-	__atomic_store_n(&vacant->ns, seen->ns, __ATOMIC_RELEASE);
+	STORE_RELEASE(vacant->ns, seen->ns);
 }
 
 /* A wait belongs to a position only if it is the same before and after that was read. */
 static Sample
 ReadBackend(const Target *target)
 {
-	Sample seen = {.wait_event = __atomic_load_n(target->wait_event, __ATOMIC_ACQUIRE)};
+	Sample seen = {.wait_event = LOAD_ACQUIRE(*target->wait_event)};
 
 	seen.row = LOAD(target->position->row);
 	seen.node = ReadNode(target->position, seen.row);
-	__atomic_thread_fence(__ATOMIC_ACQUIRE);
+	ReadBarrier();
 	if (seen.wait_event != LOAD(*target->wait_event))
 		seen.wait_event = 0;
 	return seen;
@@ -97,38 +97,38 @@ NoteCpuTime(const Target *target, int64 now)
 
 	STORE(mailbox->cpu_ns, ReadCpuClock(LOAD(mailbox->cpu_clock)));
 	STORE(mailbox->cpu_read_ns, now);
-	__atomic_store_n(&mailbox->cpu_request, target->request, __ATOMIC_RELEASE);
+	STORE_RELEASE(mailbox->cpu_request, target->request);
 }
 
 static void
-Look(Target *target, Round *round, int64 period_ns)
+TakeSample(Target *target, Round *round, int64 period_ns)
 {
 	Mailbox *mailbox = target->mailbox;
-	bool is_first = target->request_seen_at > target->looked_at;
+	bool is_first = target->request_seen_at > target->sampled_at;
 	Sample seen = ReadBackend(target);
 
-	seen.ns = is_first ? period_ns : round->now - target->looked_at;
+	seen.ns = is_first ? period_ns : round->now - target->sampled_at;
 	if (seen.ns > LATE_PERIODS * period_ns + LATE_MARGIN_NS)
 	{
 		STORE(mailbox->late_ns, mailbox->late_ns + seen.ns);
-		STORE(mailbox->late_looks, mailbox->late_looks + 1);
+		STORE(mailbox->late_samples, mailbox->late_samples + 1);
 	}
 
-	if (is_first || !round->is_crowded)
-		CloseLedger(&target->ledger);
+	if (is_first || !round->is_delayed)
+		CloseCpuBalance(&target->balance);
 	else
-		seen.ns = WeighLook(&target->ledger, LOAD(mailbox->pid), seen.ns, period_ns, seen.wait_event != 0);
+		seen.ns = WeighSample(&target->balance, LOAD(mailbox->pid), seen.ns, period_ns, seen.wait_event != 0);
 
 	AddSample(mailbox, &seen);
-	STORE(mailbox->covered_ns, round->now - Max(HeldTime(&target->ledger), 0));
-	STORE(mailbox->misses, mailbox->misses + (target->ledger.missed_ns > 0));
-	__atomic_store_n(&mailbox->looks, mailbox->looks + 1, __ATOMIC_RELEASE);
-	__atomic_thread_fence(__ATOMIC_RELEASE);
+	STORE(mailbox->covered_ns, round->now - Max(HeldTime(&target->balance), 0));
+	STORE(mailbox->misses, mailbox->misses + (target->balance.missed_ns > 0));
+	STORE_RELEASE(mailbox->sample_count, mailbox->sample_count + 1);
+	WriteBarrier();
 	TripGuards(target->position);
 
 	if (!is_first && mailbox->cpu_request != target->request)
 		NoteCpuTime(target, round->now);
-	round->looks++;
+	round->sample_count++;
 }
 
 /* Returns the period that a backend wants now, or NO_PERIOD. */
@@ -136,14 +136,14 @@ static int64
 FindPeriod(const Sampler *sampler, Target *target, int64 now)
 {
 	const Mailbox *mailbox = target->mailbox;
-	uint32 request = __atomic_load_n(&mailbox->request, __ATOMIC_ACQUIRE);
+	uint32 request = LOAD_ACQUIRE(mailbox->request);
 
 	if (request != target->request)
 	{
 		target->request = request;
 		target->request_seen_at = now;
 	}
-	if (request == 0 || LOAD(mailbox->has_thread) != sampler->is_guest)
+	if (request == 0 || LOAD(mailbox->has_thread) != sampler->is_in_backend)
 		return NO_PERIOD;
 	if (request % 2 == 0)
 		return now - target->request_seen_at < LINGER_NS ? LOAD(mailbox->interval_ns) : NO_PERIOD;
@@ -162,12 +162,12 @@ VisitTargets(const Sampler *sampler, Round *round)
 
 		shortest = Min(shortest, period);
 		if (period == NO_PERIOD)
-			CloseLedger(&target->ledger);
-		else if (!round->was_rung && round->now - target->looked_at >= period - Min(round->period_ns, period) / 2)
+			CloseCpuBalance(&target->balance);
+		else if (!round->was_rung && round->now - target->sampled_at >= period - Min(round->period_ns, period) / 2)
 		{
 			if (target->request % 2 != 0)
-				Look(target, round, period);
-			target->looked_at = round->now;
+				TakeSample(target, round, period);
+			target->sampled_at = round->now;
 		}
 	}
 	return shortest;
@@ -210,7 +210,7 @@ SleepUntil(Alarm *alarm, uint32 rings, int64 due)
 }
 
 static void
-RunRounds(const Sampler *sampler, Crowding *crowding)
+RunRounds(const Sampler *sampler, SchedulingDelay *delay)
 {
 	Alarm *alarm = sampler->alarm;
 	Round round = {.period_ns = NO_PERIOD};
@@ -220,25 +220,25 @@ RunRounds(const Sampler *sampler, Crowding *crowding)
 	bool was_rung = true;
 	uint32 rings;
 
-	while ((rings = __atomic_load_n(&alarm->rings, __ATOMIC_ACQUIRE)) & ALARM_OPEN)
+	while ((rings = LOAD_ACQUIRE(alarm->rings)) & ALARM_OPEN)
 	{
 		int64 pause;
 
-		round = (Round){ReadSystemClock(), round.period_ns, 0, IsCrowded(crowding), was_rung};
+		round = (Round){ReadSystemClock(), round.period_ns, 0, IsDelayed(delay), was_rung};
 		round.period_ns = AnnouncePeriod(sampler, &round, VisitTargets(sampler, &round));
 		if (round.period_ns == NO_PERIOD)
 		{
 			/* Whoever asks from now on rings, and so finds out if we have gone. */
 			was_rung = SleepUntil(alarm, rings, round.now + IDLE_NS);
-			if (!was_rung && sampler->is_guest)
-				__atomic_compare_exchange_n(&alarm->rings, &rings, 0, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST);
+			if (!was_rung && sampler->is_in_backend)
+				COMPARE_EXCHANGE(alarm->rings, rings, 0);
 			continue;
 		}
 
 		/* Time off the CPU must not pass for work, so one round cannot count for much. */
 		mean_work_ns += (Min(ReadSystemClock() - round.now, 2 * mean_work_ns + ONE_MICROSECOND) - mean_work_ns) / 8;
-		NoteRound(crowding);
-		pause = Max(round.period_ns, round.looks > 1 ? CORE_PARTS * mean_work_ns : 0);
+		NoteRound(delay);
+		pause = Max(round.period_ns, round.sample_count > 1 ? CORE_PARTS * mean_work_ns : 0);
 		pause = was_rung ? RandomUpTo(pause, &random_state) : pause * 3 / 4 + RandomUpTo(pause / 2, &random_state);
 		due = (due <= round.now && round.now - due < pause / 2 ? due : round.now) + pause;
 		was_rung = SleepUntil(alarm, rings, due);
@@ -249,23 +249,23 @@ static void *
 RunSampler(void *argument)
 {
 	const Sampler *sampler = argument;
-	Crowding crowding = {.descriptor = OpenAccounts(0)};
+	SchedulingDelay delay = {.descriptor = OpenSchedStat(0)};
 
 	if (sampler->has_short_slice)
 		AskForShortSlice();
-	RunRounds(sampler, &crowding);
+	RunRounds(sampler, &delay);
 
 	/* A backend with hot nodes has to find out. */
 	STORE(sampler->alarm->period_ns, NO_PERIOD);
 	FullBarrier();
 	for (Target *target = sampler->targets; target < sampler->targets + sampler->target_count; target++)
 	{
-		CloseLedger(&target->ledger);
+		CloseCpuBalance(&target->balance);
 		if (LOAD(target->mailbox->request) % 2 != 0)
 			TripGuards(target->position);
 	}
-	if (crowding.descriptor >= 0)
-		close(crowding.descriptor);
+	if (delay.descriptor >= 0)
+		close(delay.descriptor);
 	return NULL;
 }
 
@@ -293,7 +293,7 @@ StartSampler(Sampler *sampler)
 	int error;
 
 	STORE(sampler->alarm->period_ns, NO_PERIOD);
-	__atomic_store_n(&sampler->alarm->rings, ALARM_OPEN, __ATOMIC_SEQ_CST);
+	(void) EXCHANGE(sampler->alarm->rings, ALARM_OPEN);
 	error = StartQuietThread(&sampler->thread, RunSampler, sampler);
 	if (error != 0)
 		STORE(sampler->alarm->rings, 0);
@@ -303,7 +303,7 @@ StartSampler(Sampler *sampler)
 void
 StopSampler(Sampler *sampler)
 {
-	__atomic_store_n(&sampler->alarm->rings, 0, __ATOMIC_SEQ_CST);
+	(void) EXCHANGE(sampler->alarm->rings, 0);
 	WakeSleeperOnWord(&sampler->alarm->rings);
 	pthread_join(sampler->thread, NULL);
 }
@@ -311,7 +311,7 @@ StopSampler(Sampler *sampler)
 bool
 RingAlarm(Alarm *alarm)
 {
-	if (!(__atomic_fetch_add(&alarm->rings, ALARM_RING, __ATOMIC_SEQ_CST) & ALARM_OPEN))
+	if (!(FETCH_ADD(alarm->rings, ALARM_RING) & ALARM_OPEN))
 		return false;
 	WakeSleeperOnWord(&alarm->rings);
 	return true;

@@ -1,20 +1,60 @@
 /*
  * request.c
- *	  Asks the worker if there is one, and else a thread.
+ *	  Gives this backend its position: in shared memory if there is any, and else its own.
  */
 #include "postgres.h"
 
 #include "storage/ipc.h"
 
-#include "sampler/loop.h"
-#include "sampler/request.h"
-#include "sampler/thread.h"
-#include "sampler/worker.h"
+#include "sampler/position.h"
+#include "sampler/sampler.h"
+#include "shmem.h"
+
+static SharedArray positions = {"pg_tsc_instr positions", 0, sizeof(Position)};
+static Position private_position pg_attribute_aligned(64) = {.row = NO_ROW, .node = NO_NODE};
+
+Position *my_position = &private_position;
+
+void
+RequestPositions(void)
+{
+	RequestSharedArray(&positions);
+}
+
+/* Runs before the PGPROC, and with it the position, can go to another process. */
+static void
+LeaveSharedPosition(int code, Datum argument)
+{
+	my_position = &private_position;
+}
+
+/* Call it once, outside any frame. */
+void
+SharePosition(void)
+{
+	Position *shared = GetMySharedElement(&positions);
+
+	if (shared == NULL)
+		return;
+	on_shmem_exit(LeaveSharedPosition, 0);
+	memcpy(shared, &private_position, offsetof(Position, published_instrs));
+	my_position = shared;
+}
+
+Position *
+GetSharedPosition(int number)
+{
+	return GetSharedElement(&positions, number);
+}
+
+/*
+ * Asks the worker if there is one, and else a thread.
+ */
 
 #define WORKER_IS_ABSENT "the sampler's background worker is not running"
 
 /* One late look may be a pause of the whole machine, during which nothing moved. */
-#define MIN_LATE_LOOKS 3
+#define MIN_LATE_SAMPLES 3
 
 static Mailbox private_mailbox;
 static Mailbox *mailbox = &private_mailbox;
@@ -25,8 +65,8 @@ static const char *problem;
 /* What the mailbox held at the start of the open request, or at the last collection. */
 static struct
 {
-	uint32 looks;
-	uint32 late_looks;
+	uint32 sample_count;
+	uint32 late_samples;
 	uint32 misses;
 	int64 late_ns;
 	int64 sampled_ns; /* since the start */
@@ -96,19 +136,19 @@ WakeSampler(void)
 }
 
 static void
-TakeSamples(Collection *collection)
+TakeSamples(SampleBatch *batch)
 {
-	collection->count = 0;
-	for (Sample *sample = mailbox->samples; sample < mailbox->samples + MAX_SAMPLES; sample++)
+	batch->count = 0;
+	for (Sample *sample = mailbox->samples; sample < mailbox->samples + MAILBOX_SAMPLES; sample++)
 	{
-		Sample *taken = &collection->samples[collection->count];
+		Sample *taken = &batch->samples[batch->count];
 
-		if (__atomic_load_n(&sample->ns, __ATOMIC_ACQUIRE) == 0)
+		if (LOAD_ACQUIRE(sample->ns) == 0)
 			continue;
 		*taken = (Sample){0, sample->row, sample->node, sample->wait_event};
-		taken->ns = __atomic_exchange_n(&sample->ns, 0, __ATOMIC_RELEASE);
+		taken->ns = EXCHANGE(sample->ns, 0);
 		seen.sampled_ns += taken->ns;
-		collection->count++;
+		batch->count++;
 	}
 }
 
@@ -116,9 +156,9 @@ TakeSamples(Collection *collection)
 static pg_noinline void
 DiscardSamples(void)
 {
-	Collection stale;
+	SampleBatch stale;
 
-	seen.looks = __atomic_load_n(&mailbox->looks, __ATOMIC_ACQUIRE);
+	seen.sample_count = LOAD_ACQUIRE(mailbox->sample_count);
 	TakeSamples(&stale);
 }
 
@@ -127,15 +167,15 @@ AskForSamples(Purpose purpose, int64 interval_ns)
 {
 	if (mailbox->request % 2 == 0)
 	{
-		if (unlikely(LOAD(mailbox->looks) != seen.looks))
+		if (unlikely(LOAD(mailbox->sample_count) != seen.sample_count))
 			DiscardSamples();
-		seen.late_looks = LOAD(mailbox->late_looks);
+		seen.late_samples = LOAD(mailbox->late_samples);
 		seen.misses = LOAD(mailbox->misses);
 		seen.late_ns = LOAD(mailbox->late_ns);
 		seen.sampled_ns = 0;
 		STORE(mailbox->purpose, purpose);
 		STORE(mailbox->interval_ns, interval_ns);
-		__atomic_store_n(&mailbox->request, mailbox->request + 1, __ATOMIC_RELEASE);
+		STORE_RELEASE(mailbox->request, mailbox->request + 1);
 	}
 	else if (purpose > mailbox->purpose)
 		STORE(mailbox->purpose, purpose);
@@ -159,28 +199,28 @@ StopAskingForSamples(void)
 bool
 SamplesAreWaiting(void)
 {
-	return LOAD(mailbox->looks) != seen.looks || !IsOpen(alarm_in_use);
+	return LOAD(mailbox->sample_count) != seen.sample_count || !IsOpen(alarm_in_use);
 }
 
 void
-CollectSamples(Collection *collection)
+CollectSamples(SampleBatch *batch)
 {
-	uint32 looks = __atomic_load_n(&mailbox->looks, __ATOMIC_ACQUIRE);
+	uint32 sample_count = LOAD_ACQUIRE(mailbox->sample_count);
 
-	collection->looks = looks - seen.looks;
-	collection->uncovered_ns = Max(ReadSystemClock() - LOAD(mailbox->covered_ns), 0);
-	collection->has_missed = LOAD(mailbox->misses) != seen.misses;
-	collection->has_ended = !IsOpen(alarm_in_use);
-	collection->problem = NULL;
-	seen.looks = looks;
-	TakeSamples(collection);
+	batch->sample_count = sample_count - seen.sample_count;
+	batch->uncovered_ns = Max(ReadSystemClock() - LOAD(mailbox->covered_ns), 0);
+	batch->has_missed = LOAD(mailbox->misses) != seen.misses;
+	batch->has_ended = !IsOpen(alarm_in_use);
+	batch->problem = NULL;
+	seen.sample_count = sample_count;
+	TakeSamples(batch);
 
-	if (collection->has_ended)
-		collection->problem = WORKER_IS_ABSENT;
-	else if (collection->has_missed ||
-		(LOAD(mailbox->late_looks) - seen.late_looks >= MIN_LATE_LOOKS &&
+	if (batch->has_ended)
+		batch->problem = WORKER_IS_ABSENT;
+	else if (batch->has_missed ||
+		(LOAD(mailbox->late_samples) - seen.late_samples >= MIN_LATE_SAMPLES &&
 			LOAD(mailbox->late_ns) - seen.late_ns > seen.sampled_ns / 2))
-		collection->problem = "the samples came too late to be trusted";
+		batch->problem = "the samples came too late to be trusted";
 }
 
 const Mailbox *
@@ -192,7 +232,7 @@ GetMyMailbox(void)
 CpuReading
 GetSamplersCpuReading(const Mailbox *from)
 {
-	if (__atomic_load_n(&from->cpu_request, __ATOMIC_ACQUIRE) != LOAD(from->request))
+	if (LOAD_ACQUIRE(from->cpu_request) != LOAD(from->request))
 		return (CpuReading){0, 0};
 	return (CpuReading){LOAD(from->cpu_ns), LOAD(from->cpu_read_ns)};
 }

@@ -9,15 +9,14 @@
 #include "storage/fd.h"
 #include "utils/wait_event.h"
 
-#include "clock/filter.h"
-#include "sampler/loop.h"
-#include "sampler/thread.h"
+#include "clock/clock.h"
+#include "sampler/sampler.h"
 
 /* After a refusal, the system is not asked again for this long. */
 #define RETRY_NS (3 * ONE_SECOND)
 
 static Target target;
-static Sampler sampler = {.targets = &target, .target_count = 1, .is_guest = true};
+static Sampler sampler = {.targets = &target, .target_count = 1, .is_in_backend = true};
 static bool is_started;
 
 static void *

@@ -11,9 +11,7 @@
 #include "utils/memutils.h"
 #include "utils/wait_event.h"
 
-#include "sampler/blockers.h"
-#include "sampler/loop.h"
-#include "sampler/worker.h"
+#include "sampler/sampler.h"
 #include "shmem.h"
 
 #define WORKER_NAME "pg_tsc_instr sampler"
@@ -27,10 +25,10 @@ PGDLLEXPORT void pg_tsc_worker_main(Datum argument);
 static SharedArray mailboxes = {"pg_tsc_instr mailboxes", sizeof(WorkerState), sizeof(Mailbox)};
 static int64 registered_ns;
 static Sampler sampler;
-static Chore chore;
+static WorkerTask task;
 
 void
-RegisterSamplerWorker(Chore other_work)
+RegisterSamplerWorker(WorkerTask other_work)
 {
 	BackgroundWorker worker = {
 		.bgw_name = WORKER_NAME,
@@ -42,7 +40,7 @@ RegisterSamplerWorker(Chore other_work)
 		.bgw_function_name = "pg_tsc_worker_main",
 	};
 
-	chore = other_work;
+	task = other_work;
 	RequestSharedArray(&mailboxes);
 	if (IsUnderPostmaster || IsBinaryUpgrade || !IsPostmasterEnvironment)
 		return;
@@ -121,11 +119,11 @@ pg_tsc_worker_main(Datum argument)
 	MemoryContextSwitchTo(AllocSetContextCreate(TopMemoryContext, WORKER_NAME, ALLOCSET_DEFAULT_SIZES));
 	for (;;)
 	{
-		long blockers_ms = NameBlockers();
-		long chore_ms = chore ? chore() : blockers_ms;
+		long blockers_ms = UpdateBlockers();
+		long task_ms = task ? task() : blockers_ms;
 
 		WaitLatch(
-			MyLatch, WL_LATCH_SET | WL_TIMEOUT | WL_EXIT_ON_PM_DEATH, Min(blockers_ms, chore_ms), PG_WAIT_EXTENSION);
+			MyLatch, WL_LATCH_SET | WL_TIMEOUT | WL_EXIT_ON_PM_DEATH, Min(blockers_ms, task_ms), PG_WAIT_EXTENSION);
 		ResetLatch(MyLatch);
 		MemoryContextReset(CurrentMemoryContext);
 		CHECK_FOR_INTERRUPTS();

@@ -10,8 +10,7 @@
 #include "nodes/nodeFuncs.h"
 #include "port/pg_bitutils.h"
 
-#include "timing/attach.h"
-#include "timing/wrappers.h"
+#include "timing/timing.h"
 
 /* Planners number nodes densely. A larger id is some module's invention. */
 #define MAX_NODE_ID (1 << 24)
@@ -46,14 +45,14 @@ Allocate(const TimedQuery *query, Size size)
 }
 
 /* Returns an empty tally for what is not part of a profile. No estimate of it may outlast a run. */
-Tally *
-UsePrivateTally(TimedQuery *query, Tally **kept, Tally *stand_in)
+CallStats *
+UsePrivateStats(TimedQuery *query, CallStats **kept, CallStats *charged_to)
 {
 	if (*kept == NULL)
-		*kept = Allocate(query, sizeof(Tally));
-	ZeroWords(*kept, sizeof(Tally));
-	(*kept)->row = stand_in ? stand_in->row : NO_ROW;
-	(*kept)->stand_in = stand_in;
+		*kept = Allocate(query, sizeof(CallStats));
+	ZeroWords(*kept, sizeof(CallStats));
+	(*kept)->row = charged_to ? charged_to->row : NO_ROW;
+	(*kept)->charged_to = charged_to;
 	query->needs_anchor = true;
 	return *kept;
 }
@@ -134,7 +133,7 @@ LeaveToCore(TimedQuery *query, TimedNode *timed)
 	if (parent == NULL)
 		return;
 	parent->is_never_hot |= !is_expected;
-	parent->lends |= TimesItself(timed->node) || (is_expected && IsA(parent->node, GatherState));
+	parent->publishes_children |= TimesItself(timed->node) || (is_expected && IsA(parent->node, GatherState));
 }
 
 static int32

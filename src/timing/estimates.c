@@ -9,7 +9,7 @@
  */
 #include "postgres.h"
 
-#include "timing/estimates.h"
+#include "timing/timing.h"
 
 /* A call may turn hot after this many. If sampling is not on by then, it asks again after some more. */
 #define HOT_CALLS 1000
@@ -114,23 +114,23 @@ FindPurpose(void)
 }
 
 static void
-NoteEstimated(Tally *tally)
+NoteEstimated(CallStats *stats)
 {
-	if (tally->is_estimated)
+	if (stats->is_estimated)
 		return;
-	tally->is_estimated = true;
-	tally->settled_ns = tally->self_ns;
-	tally->next_estimated = sampling.estimated;
-	sampling.estimated = tally;
+	stats->is_estimated = true;
+	stats->settled_ns = stats->self_ns;
+	stats->next_estimated = sampling.estimated;
+	sampling.estimated = stats;
 }
 
 /* The slow part of DecideHotCall. If the call stays exact, the tally has room for it. */
 bool
-WeighBusyCall(Tally *tally)
+WeighBusyCall(CallStats *stats)
 {
 	is_slow_clock[running.clock] = IsSlowClock(running.clock);
 	running.hot_calls = CallsBeforeHot(running.frame->mode, running.clock);
-	if (tally->calls < running.hot_calls)
+	if (stats->calls < running.hot_calls)
 		return false;
 
 	if (sampling.is_on)
@@ -138,17 +138,17 @@ WeighBusyCall(Tally *tally)
 		if (!running.owner->is_estimated)
 			ChargeOwner(ReadNow(running.clock));
 		NoteEstimated(running.owner);
-		NoteEstimated(tally);
-		return tally->is_hot = true;
+		NoteEstimated(stats);
+		return stats->is_hot = true;
 	}
 	if (!sampling.is_wanted && sampling.problem == NULL && SamplingPays())
 		sampling.is_wanted = RequestSamples(FindPurpose());
-	tally->calls = running.hot_calls - CALLS_BETWEEN_TRIES;
+	stats->calls = running.hot_calls - CALLS_BETWEEN_TRIES;
 	return false;
 }
 
 static void
-Hand(Tally *owner, Tally *to, int64 ns)
+Hand(CallStats *owner, CallStats *to, int64 ns)
 {
 	owner->self_ns -= ns;
 	to->self_ns += ns;
@@ -157,27 +157,27 @@ Hand(Tally *owner, Tally *to, int64 ns)
 }
 
 static void
-CountPiece(int64 ns, uint32 looks)
+CountPiece(int64 ns, uint32 sample_count)
 {
 	handed_ns += (double) ns;
-	handed_squares += (double) ns * (double) ns / looks;
+	handed_squares += (double) ns * (double) ns / sample_count;
 }
 
 /* A node that core times gets its time from core's figures, out of the nearest caller that we time. */
-static Tally *
-GetInnermostWrappedTally(void)
+static CallStats *
+GetInnermostWrappedStats(void)
 {
 	const TimedNode *timed = GetRunningNode(LOAD(my_position->node));
 
-	return timed && timed->tally ? timed->tally : running.frame->root;
+	return timed && timed->stats ? timed->stats : running.frame->root;
 }
 
 /* The owner must have been charged up to now. */
 static int64
 HandToInnermostCall(int64 kept_ns)
 {
-	Tally *owner = running.owner;
-	Tally *innermost = GetInnermostWrappedTally();
+	CallStats *owner = running.owner;
+	CallStats *innermost = GetInnermostWrappedStats();
 	int64 ns = Max(owner->self_ns - owner->settled_ns - kept_ns, 0);
 
 	Hand(owner, innermost, ns);
@@ -187,23 +187,23 @@ HandToInnermostCall(int64 kept_ns)
 
 /* The owner must have been charged up to now. */
 void
-ApplySamples(const Collection *collection)
+ApplySamples(const SampleBatch *batch)
 {
-	if (collection->looks > 0 && sampling.is_on)
+	if (batch->sample_count > 0 && sampling.is_on)
 	{
-		sampling.samples += collection->looks;
+		sampling.samples += batch->sample_count;
 		if (running.owner->is_estimated)
-			CountPiece(HandToInnermostCall(collection->uncovered_ns), collection->looks);
+			CountPiece(HandToInnermostCall(batch->uncovered_ns), batch->sample_count);
 	}
-	else if (collection->looks > 0 && sampling.is_wanted && sampling.problem == NULL)
+	else if (batch->sample_count > 0 && sampling.is_wanted && sampling.problem == NULL)
 	{
 		sampling.is_on = true;
 		handed_ns = handed_squares = 0;
 	}
 
-	if (collection->problem)
-		GiveUpEstimates(collection->problem);
-	if (collection->has_ended)
+	if (batch->problem)
+		GiveUpEstimates(batch->problem);
+	if (batch->has_ended)
 		EndSampling();
 }
 
@@ -211,7 +211,7 @@ ApplySamples(const Collection *collection)
 void
 CloseHotCall(void)
 {
-	Tally *innermost = GetInnermostWrappedTally();
+	CallStats *innermost = GetInnermostWrappedStats();
 
 	ChargeOwner(ReadNow(running.clock));
 	innermost->sampled_ns -= HandToInnermostCall(0);
@@ -219,21 +219,21 @@ CloseHotCall(void)
 
 /* That of a binomial share. Even a call that no sample found may have had one piece's worth. */
 double
-VarianceSoFar(const Tally *tally)
+VarianceSoFar(const CallStats *stats)
 {
 	double piece = handed_ns > 0 ? handed_squares / handed_ns : 0;
-	double own = (double) tally->sampled_ns;
+	double own = (double) stats->sampled_ns;
 
-	if (!tally->is_estimated || piece == 0)
-		return tally->variance;
-	return tally->variance + piece * (own * Max(1 - own / handed_ns, 0) + piece);
+	if (!stats->is_estimated || piece == 0)
+		return stats->variance;
+	return stats->variance + piece * (own * Max(1 - own / handed_ns, 0) + piece);
 }
 
 /* Returns NULL for a tally that is not hot, or whose owner is not being settled. */
-static Tally *
-FindOwner(const Tally *tally)
+static CallStats *
+FindOwner(const CallStats *stats)
 {
-	Tally *owner = tally->is_hot ? tally->caller : NULL;
+	CallStats *owner = stats->is_hot ? stats->caller : NULL;
 
 	for (int steps = 0; owner && (owner->is_hot || !owner->is_estimated); steps++)
 		owner = steps < MAX_CALLERS ? owner->caller : NULL;
@@ -242,52 +242,52 @@ FindOwner(const Tally *tally)
 
 /* No sample tells of the time since the last, so that is shared in proportion to the self times so far. */
 static void
-ShareRest(Tally *tally, Tally *owner)
+ShareRest(CallStats *stats, CallStats *owner)
 {
-	int64 weight = Max(tally->self_ns, 0);
+	int64 weight = Max(stats->self_ns, 0);
 	int64 ns = (int64) ((double) Max(owner->self_ns - owner->settled_ns, 0) * (double) weight / (double) owner->weight);
 
 	owner->weight -= weight;
-	Hand(owner, tally, ns);
-	for (; tally != owner; tally = tally->caller)
+	Hand(owner, stats, ns);
+	for (; stats != owner; stats = stats->caller)
 	{
-		if (tally->total_ns > 0)
-			tally->startup_ns += (int64) ((double) ns * (double) tally->startup_ns / (double) tally->total_ns);
-		tally->total_ns += ns;
+		if (stats->total_ns > 0)
+			stats->startup_ns += (int64) ((double) ns * (double) stats->startup_ns / (double) stats->total_ns);
+		stats->total_ns += ns;
 	}
 }
 
-#define FOR_EACH_ESTIMATED(tally, until) \
-	for (Tally *tally = sampling.estimated; tally && tally != (until); tally = tally->next_estimated)
+#define FOR_EACH_ESTIMATED(stats, until) \
+	for (CallStats *stats = sampling.estimated; stats && stats != (until); stats = stats->next_estimated)
 
 /* Makes the estimates final that began after "until" was the newest, and lets their tallies start cold again. */
 void
-SettleEstimates(const Tally *until)
+SettleEstimates(const CallStats *until)
 {
-	Tally *rest = NULL;
-	Tally *owner;
+	CallStats *rest = NULL;
+	CallStats *owner;
 
-	FOR_EACH_ESTIMATED (tally, until)
-		tally->weight = 1 + Max(tally->settled_ns, 0);
-	FOR_EACH_ESTIMATED (tally, until)
+	FOR_EACH_ESTIMATED (stats, until)
+		stats->weight = 1 + Max(stats->settled_ns, 0);
+	FOR_EACH_ESTIMATED (stats, until)
 	{
-		if (!tally->is_hot)
-			CountPiece(Max(tally->self_ns - tally->settled_ns, 0), 1);
-		else if ((owner = FindOwner(tally)) != NULL)
-			owner->weight += Max(tally->self_ns, 0);
+		if (!stats->is_hot)
+			CountPiece(Max(stats->self_ns - stats->settled_ns, 0), 1);
+		else if ((owner = FindOwner(stats)) != NULL)
+			owner->weight += Max(stats->self_ns, 0);
 	}
-	FOR_EACH_ESTIMATED (tally, until)
-		if ((owner = FindOwner(tally)) != NULL)
-			ShareRest(tally, owner);
+	FOR_EACH_ESTIMATED (stats, until)
+		if ((owner = FindOwner(stats)) != NULL)
+			ShareRest(stats, owner);
 
-	FOR_EACH_ESTIMATED (tally, until)
+	FOR_EACH_ESTIMATED (stats, until)
 	{
-		tally->sampled_ns += Max(tally->self_ns - tally->settled_ns, 0);
-		tally->variance = Max(VarianceSoFar(tally), 1);
-		tally->settled_ns = tally->self_ns;
-		tally->sampled_ns = tally->weight = tally->calls = 0;
-		tally->is_estimated = tally->is_hot = false;
-		rest = tally->next_estimated;
+		stats->sampled_ns += Max(stats->self_ns - stats->settled_ns, 0);
+		stats->variance = Max(VarianceSoFar(stats), 1);
+		stats->settled_ns = stats->self_ns;
+		stats->sampled_ns = stats->weight = stats->calls = 0;
+		stats->is_estimated = stats->is_hot = false;
+		rest = stats->next_estimated;
 	}
 	if (sampling.estimated != until)
 		sampling.estimated = rest;

@@ -7,25 +7,19 @@
 #include "access/xact.h"
 #include "utils/memutils.h"
 
-#include "position/trail.h"
-#include "timing/calls.h"
-#include "timing/frames.h"
-#include "timing/messages.h"
-#include "timing/nodes.h"
-#include "timing/spills.h"
-#include "timing/wrappers.h"
+#include "timing/timing.h"
 
 /* More than this is no slew, but a fault or a change of core's clock. */
 #define MAX_SLEW 0.11
 
-static Tally nobody = {.row = NO_ROW};
+static CallStats nobody = {.row = NO_ROW};
 
 Running running = {.owner = &nobody, .clock = MODE_OFF};
 const Observer *observer;
 
 static Frame *outermost;
 static const Frame *observed;
-static int64 next_look = PG_INT64_MAX;
+static int64 next_refresh = PG_INT64_MAX;
 
 static pg_attribute_always_inline uintptr_t
 FindHotKey(const TimedQuery *query)
@@ -36,12 +30,12 @@ FindHotKey(const TimedQuery *query)
 static pg_noinline void
 TakeInSamples(void)
 {
-	Collection collection;
+	SampleBatch batch;
 
-	CollectSamples(&collection);
-	ApplySamples(&collection);
+	CollectSamples(&batch);
+	ApplySamples(&batch);
 	if (observer)
-		observer->collect(&collection);
+		observer->collect(&batch);
 }
 
 /* The sampler leaves a sample, and then trips the guards. We reset them, and then look for samples. */
@@ -49,7 +43,7 @@ static void
 ResetGuards(void)
 {
 	STORE(my_position->hot_key, FindHotKey(running.frame ? running.frame->query : NULL));
-	STORE(my_position->look_at, next_look);
+	STORE(my_position->slow_path_at, next_refresh);
 	if (!sampling.is_requested)
 		return;
 	FullBarrier();
@@ -58,7 +52,7 @@ ResetGuards(void)
 }
 
 pg_noinline int64
-LookAround(void)
+RunSlowPath(void)
 {
 	int64 now = ReadNow(running.clock);
 
@@ -66,8 +60,8 @@ LookAround(void)
 	NoticeSpills();
 	if (sampling.is_requested && SamplesAreWaiting())
 		TakeInSamples();
-	if (now >= next_look)
-		next_look = now + observer->look();
+	if (now >= next_refresh)
+		next_refresh = now + observer->refresh();
 	ResetGuards();
 	return now;
 }
@@ -107,15 +101,15 @@ SwitchTo(Frame *frame, const TimedQuery *query, int32 row, int32 node)
 	running.by_id = by_id;
 	running.id_limit = id_limit;
 	STORE(position->run, 0);
-	__atomic_store_n(&position->node, node, __ATOMIC_RELEASE);
-	__atomic_store_n(&position->run, query ? (uintptr_t) query->desc : 0, __ATOMIC_RELEASE);
+	STORE_RELEASE(position->node, node);
+	STORE_RELEASE(position->run, query ? (uintptr_t) query->desc : 0);
 	STORE(position->row, row);
 	STORE(position->hot_key, hot_key);
 }
 
 /* A plan inside a utility statement may have the same root as that. */
 static pg_attribute_always_inline void
-Push(Frame *frame, Tally *root, Tally *caller, TimedQuery *query, TimingMode mode)
+Push(Frame *frame, CallStats *root, CallStats *caller, TimedQuery *query, TimingMode mode)
 {
 	NoticeSpills();
 	KeepTimedNode();
@@ -143,14 +137,14 @@ PassExactBoundary(void)
 {
 	int64 now = ReadNow(running.clock);
 
-	if (unlikely(now >= LOAD(my_position->look_at)))
-		return LookAround();
+	if (unlikely(now >= LOAD(my_position->slow_path_at)))
+		return RunSlowPath();
 	ChargeOwner(now);
 	return now;
 }
 
 Frame *
-EnterFrame(Tally *root, Tally *caller, TimedQuery *query, TimingMode mode)
+EnterFrame(CallStats *root, CallStats *caller, TimedQuery *query, TimingMode mode)
 {
 	TimingMode outer_mode = running.frame ? running.frame->mode : MODE_OFF;
 	bool is_timed = query == NULL || query->is_timed;
@@ -160,7 +154,7 @@ EnterFrame(Tally *root, Tally *caller, TimedQuery *query, TimingMode mode)
 		return AnchorFrame(root, caller, query, mode);
 	frame = GetNextFrame();
 	if (unlikely(GuardsAreTripped()))
-		LookAround();
+		RunSlowPath();
 
 	frame->is_anchored = false;
 	frame->is_hot = root == caller || DecideHotCall(root);
@@ -177,7 +171,7 @@ EnterFrame(Tally *root, Tally *caller, TimedQuery *query, TimingMode mode)
 
 /* A line is a call from its function. So it is exact or hot like any other, but needs no frame of its own. */
 void
-SwitchLine(Frame *frame, Tally *line)
+SwitchLine(Frame *frame, CallStats *line)
 {
 	bool was_exact = running.owner != frame->owner_of_hot_lines;
 
@@ -192,7 +186,7 @@ SwitchLine(Frame *frame, Tally *line)
 	else
 	{
 		if (GuardsAreTripped())
-			LookAround();
+			RunSlowPath();
 		if (!sampling.is_on && sampling.is_wanted && running.owner != frame->root)
 			CloseHotCall();
 	}
@@ -223,7 +217,7 @@ StartClock(TickSpan *span, const TimedQuery *query, TimingMode mode)
 }
 
 pg_noinline Frame *
-AnchorFrame(Tally *root, Tally *caller, TimedQuery *query, TimingMode mode)
+AnchorFrame(CallStats *root, CallStats *caller, TimedQuery *query, TimingMode mode)
 {
 	Frame *frame = GetNextFrame();
 	TimingMode clock = StartClock(&frame->span, query, mode);
@@ -237,7 +231,7 @@ AnchorFrame(Tally *root, Tally *caller, TimedQuery *query, TimingMode mode)
 	frame->outer_clock = running.clock;
 	frame->outer_scale = running.scale;
 	frame->outer_hot_calls = running.hot_calls;
-	frame->outer_next_look = next_look;
+	frame->outer_next_refresh = next_refresh;
 	frame->estimated_before = sampling.estimated;
 	frame->samples_before = sampling.samples;
 	frame->duration_before = query && QueryInstr(query->desc) ? InstrBaseTotalNs(QueryInstr(query->desc)) : 0;
@@ -255,19 +249,19 @@ AnchorFrame(Tally *root, Tally *caller, TimedQuery *query, TimingMode mode)
 
 	/* A look that is due stays so on the new clock. */
 	if (observer)
-		next_look += TicksBetween(frame->outer_since, frame->began);
+		next_refresh += TicksBetween(frame->outer_since, frame->began);
 	ResetGuards();
 	return frame;
 }
 
 void
-ObserveFrame(const Observer *new_observer, int64 first_look_ns)
+ObserveFrame(const Observer *new_observer, int64 first_refresh_ns)
 {
 	observer = new_observer;
 	observed = running.frame;
-	next_look = observed->began + first_look_ns;
+	next_refresh = observed->began + first_refresh_ns;
 	if (!GuardsAreTripped())
-		STORE(my_position->look_at, next_look);
+		STORE(my_position->slow_path_at, next_refresh);
 }
 
 /* auto_explain logs a duration that core measures inside all hooks. No estimate may take what that leaves out. */
@@ -326,14 +320,14 @@ CloseAnchoredFrame(const Frame *frame)
 	}
 	if (query)
 	{
-		query->is_spoiled |= !is_sound;
+		query->is_unreliable |= !is_sound;
 		query->samples += query->is_estimated ? sampling.samples - frame->samples_before : 0;
 		query->why_exact = sampling.problem ? sampling.problem : query->why_exact;
 		CloseNodes(frame, &for_core);
-		is_sound = !query->is_spoiled;
+		is_sound = !query->is_unreliable;
 	}
 	if (observer && !is_sound)
-		observer->spoil();
+		observer->unreliable();
 	if (observer && frame == observed)
 	{
 		observer->end(length.ns);
@@ -345,7 +339,7 @@ CloseAnchoredFrame(const Frame *frame)
 	running.scale = frame->outer_scale;
 	running.hot_calls = frame->outer_hot_calls;
 	running.since = frame->outer_since + length.ns;
-	next_look = frame->outer_next_look;
+	next_refresh = frame->outer_next_refresh;
 	if (running.clock == MODE_OFF)
 		EndSampling();
 	return length.ns;
@@ -385,7 +379,7 @@ LeaveFrame(Frame *frame)
 	if (!frame->is_hot)
 		PassExactBoundary();
 	else if (unlikely(GuardsAreTripped()))
-		LookAround();
+		RunSlowPath();
 	if (unlikely(frame->is_hot && !sampling.is_on) && sampling.is_wanted)
 		CloseHotCall();
 	Pop(frame);

@@ -11,8 +11,7 @@
 
 #include "access/parallel.h"
 
-#include "timing/estimates.h"
-#include "timing/messages.h"
+#include "timing/timing.h"
 
 #define ESTIMATES_MESSAGE \
 	"times of busy nodes are estimates from %lld samples; a node's share can be off by %.0f points"
@@ -50,7 +49,7 @@ ReportEarlierFault(const TimedQuery *query)
 
 /* Reports a plan whose times are wrong. Only queries already under way can follow it. */
 void
-ReportSpoiledQuery(const TimedQuery *query)
+ReportUnreliableQuery(const TimedQuery *query)
 {
 	have_warned = true;
 	ereport(LevelFor(query), errcode(ERRCODE_WARNING),

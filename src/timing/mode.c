@@ -4,8 +4,8 @@
  */
 #include "postgres.h"
 
-#include "clock/watch.h"
-#include "timing/mode.h"
+#include "clock/clock.h"
+#include "timing/state.h"
 
 #define COST_BURSTS 4
 #define COST_READS 32

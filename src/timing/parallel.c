@@ -11,8 +11,7 @@
 
 #include "storage/spin.h"
 
-#include "timing/nodes.h"
-#include "timing/parallel.h"
+#include "timing/timing.h"
 
 /* The value is these flags, and the mode above them. */
 #define STATE_SETTING "pg_tsc_instr.leader_state"
@@ -78,30 +77,30 @@ CreateReport(uint32 id_limit)
 }
 
 /* Workers that could not own up to their estimates make none. */
-Briefing
-BriefWorkers(const TimedQuery *query)
+WorkerSetup
+PassModeToWorkers(const TimedQuery *query)
 {
 	bool is_timed = query->is_timed && query->mode != MODE_OFF;
 	bool samples = is_timed && ModeSamples(query->mode);
-	Briefing briefing = {NewGUCNestLevel(), is_timed ? CreateReport(query->id_limit) : NULL};
+	WorkerSetup setup = {NewGUCNestLevel(), is_timed ? CreateReport(query->id_limit) : NULL};
 	ClockChoice choice = ChooseClock(query->is_timed ? query->mode : MODE_SYSTEM);
-	TimingMode mode = samples && briefing.segment == NULL ? choice.clock : query->mode;
+	TimingMode mode = samples && setup.segment == NULL ? choice.clock : query->mode;
 
 	SetForRun(STATE_SETTING,
 		(int) mode << LEADER_MODE_SHIFT | LEADER_HAS_SPOKEN | (query->is_explained ? LEADER_EXPLAINS : 0) |
 			(choice.no_counter ? LEADER_AVOIDS_COUNTER : 0));
-	if (briefing.segment)
-		SetForRun(SEGMENT_SETTING, (int) dsm_segment_handle(briefing.segment));
-	return briefing;
+	if (setup.segment)
+		SetForRun(SEGMENT_SETTING, (int) dsm_segment_handle(setup.segment));
+	return setup;
 }
 
 /* The workers have ended by the end of the run. */
 void
-DebriefWorkers(TimedQuery *query, Briefing briefing)
+CollectWorkerReports(TimedQuery *query, WorkerSetup setup)
 {
-	const WorkersReport *report = briefing.segment ? dsm_segment_address(briefing.segment) : NULL;
+	const WorkersReport *report = setup.segment ? dsm_segment_address(setup.segment) : NULL;
 
-	AtEOXact_GUC(true, briefing.guc_level);
+	AtEOXact_GUC(true, setup.guc_level);
 	if (query->is_timed && query->mode != MODE_OFF)
 		TakeWorkersFigures(query);
 	if (report == NULL)
@@ -110,12 +109,12 @@ DebriefWorkers(TimedQuery *query, Briefing briefing)
 	query->samples += report->samples;
 	for (TimedNode *timed = query->first; timed; timed = timed->next)
 	{
-		timed->tally->causes.spilled += report->nodes[timed->id].spilled;
-		timed->tally->variance += report->nodes[timed->id].variance;
+		timed->stats->diagnostics.spilled += report->nodes[timed->id].spilled;
+		timed->stats->variance += report->nodes[timed->id].variance;
 		timed->variance += report->nodes[timed->id].variance;
 		query->variance = Max(query->variance, timed->variance);
 	}
-	dsm_detach(briefing.segment);
+	dsm_detach(setup.segment);
 }
 
 /* Replaces the worker's own choices by its leader's. */
@@ -148,7 +147,7 @@ ReportToLeader(const TimedQuery *query)
 		if ((uint32) timed->id >= report->id_limit)
 			continue;
 		report->nodes[timed->id].variance += timed->variance;
-		report->nodes[timed->id].spilled += timed->tally->causes.spilled;
+		report->nodes[timed->id].spilled += timed->stats->diagnostics.spilled;
 	}
 	SpinLockRelease(&report->lock);
 	dsm_detach(segment);

@@ -12,8 +12,7 @@
 #include "executor/hashjoin.h"
 #include "utils/tuplestore.h"
 
-#include "timing/spills.h"
-#include "timing/wrappers.h"
+#include "timing/timing.h"
 
 int64 charged_spills;
 
@@ -90,7 +89,7 @@ GuessFirstWriter(const TimedQuery *query, TimedNode *innermost)
 }
 
 static void
-WatchSpillers(TimedQuery *query)
+WrapSpillers(TimedQuery *query)
 {
 	query->has_spilled = true;
 	for (TimedNode *timed = query->first; timed; timed = timed->next)
@@ -113,7 +112,7 @@ ChargeSpills(TimedNode *innermost)
 	if (query && !query->has_spilled)
 	{
 		writer = GuessFirstWriter(query, innermost);
-		WatchSpillers(query);
+		WrapSpillers(query);
 	}
-	(writer ? writer->tally : frame->activation ? frame->function : frame->root)->causes.spilled += blocks;
+	(writer ? writer->stats : frame->activation ? frame->function : frame->root)->diagnostics.spilled += blocks;
 }

@@ -1,339 +1,223 @@
 /*
  * wrappers.c
- *	  The life of a node's ExecProcNode pointer.
+ *	  An exact and a hot wrapper for each combination of options, so that none tests an option.
  *
- *	                     first call of a run             1000 calls, and sampling is on
- *	  core's -> Dispatch -------------------> CallExact -------------------------------> CallHot
- *	               ^                            |   ^                                     |  |
- *	               |                            |   +---------- sampling stops -----------+  |
- *	               +------ the run ends --------+--------------------------------------------+
- *
- * Dispatch takes every arrow. Without timing, a node is hot from the start. A node
- * that needs more has CallSpecial, and these states behind that.
+ * A wrapper turns to Dispatch when its guard fails. The guards also fail on a node
+ * of another query, where other modules may have put a wrapper. After changing
+ * CallExact or CallHot, read the disassembly.
  */
 #include "postgres.h"
 
-#include "timing/frames.h"
-#include "timing/nodes.h"
-#include "timing/spills.h"
-#include "timing/wrappers.h"
+#include "timing/timing.h"
+#include "timing/vector.h"
 
-/* ExecProcNodeFirst and ExecProcNodeInstr, which core keeps static. */
-static ExecProcNodeMtd core_first_call;
-static ExecProcNodeMtd core_wrapper;
+#define USE_BUFFERS 1
+#define USE_WAL 2
+#define USAGES 4
 
-static TupleTableSlot *
-ReturnNothing(PlanState *node)
+/* A hot wrapper's clock is MODE_SAMPLED. */
+#define WRAPPER_ID(clock, usage) (USAGES * (clock) + (usage))
+
+StaticAssertDecl(sizeof(BufferUsage) % 8 == 0 && sizeof(WalUsage) % 8 == 0, "usage must consist of 64-bit words");
+
+typedef void (*CopyFunction)(void *to, const void *from, size_t size);
+typedef bool (*DiffersFunction)(const void *a, const void *b, size_t size);
+
+typedef struct Usage
 {
-	return NULL;
-}
+	BufferUsage buffers;
+	WalUsage wal;
+} pg_attribute_aligned(64) Usage; /* so that no vector straddles a cache line */
 
-/* Watches core set up and call a dummy node, to tell its wrappers from other modules'. */
-void
-LearnCoreWrappers(void)
+/* Rare work passes the slot through, so that the wrapper need not save a register for it. */
+static pg_noinline TupleTableSlot *
+ChargeBuffers(const PlanState *node, const Usage *start, TupleTableSlot *slot)
 {
-	NodeInstrumentation instr = {0};
-	PlanState node = {.instrument = &instr};
-
-	ExecSetExecProcNode(&node, ReturnNothing);
-	core_first_call = node.ExecProcNode;
-	ExecProcNode(&node);
-	core_wrapper = node.ExecProcNode;
-}
-
-bool
-HasCoreWrapper(const PlanState *node)
-{
-	return node->ExecProcNode == core_first_call || node->ExecProcNode == core_wrapper;
-}
-
-/* Is the node instrumented in the ordinary way, and wrapped by no one else? */
-bool
-MayWrap(const TimedQuery *query, const PlanState *node)
-{
-	ExecProcNodeMtd present = node->ExecProcNode;
-
-	return (HasCoreWrapper(node) || present == Dispatch || present == CallSpecial) && !node->async_capable &&
-		InstrHasUsageOptions(node->instrument, query->options);
-}
-
-void
-WrapNode(const TimedQuery *query, TimedNode *timed)
-{
-	timed->is_wrapped = true;
-	timed->is_special =
-		query->is_timed && (timed->is_on_demand || timed->feeds_hash || timed->lends || timed->is_spiller);
-	timed->wrapper = Dispatch;
-	timed->node->ExecProcNode = timed->installed = timed->is_special ? CallSpecial : Dispatch;
-}
-
-void
-MakeSpiller(TimedNode *timed)
-{
-	timed->is_spiller = true;
-	if (!timed->is_wrapped)
-		return;
-	timed->is_special = true;
-	timed->wrapper = Dispatch;
-	if (timed->node->ExecProcNode == timed->installed)
-		timed->node->ExecProcNode = timed->installed = CallSpecial;
-}
-
-/* Some modules call our wrapper from one of their own, which must then stay. */
-static inline void
-Install(const TimedQuery *query, TimedNode *timed, ExecProcNodeMtd wrapper)
-{
-	if (unlikely(timed->is_special))
-	{
-		bool only_lends = !timed->is_on_demand && !timed->feeds_hash && !timed->is_spiller;
-
-		timed->wrapper = wrapper;
-		wrapper = only_lends && wrapper == query->hot_wrapper ? query->hot_lending_wrapper : CallSpecial;
-	}
-	if (timed->node->ExecProcNode == timed->installed)
-		timed->node->ExecProcNode = timed->installed = wrapper;
-}
-
-/* Does what core's wrappers do, for any node. */
-pg_noinline TupleTableSlot *
-CallAsCore(PlanState *node)
-{
-	TupleTableSlot *slot;
-
-	check_stack_depth();
-	if (node->instrument == NULL)
-		return node->ExecProcNodeReal(node);
-	InstrStartNode(node->instrument);
-	slot = node->ExecProcNodeReal(node);
-	InstrStopNode(node->instrument, TupIsNull(slot) ? 0 : 1);
+	InstrAddBuffers(node->instrument, &start->buffers);
 	return slot;
 }
 
-/* Wraps the Parallel Hash Joins among some unwrapped children, whose Gather has started. */
-static pg_noinline void
-WrapParallelJoins(const TimedQuery *query, TimedNode **link)
-{
-	while (*link)
-	{
-		TimedNode *timed = *link;
-
-		if (!AwaitsWrapper(timed) || !MayWrap(query, timed->node))
-		{
-			WrapParallelJoins(query, &timed->first_unwrapped);
-			link = &timed->next_unwrapped;
-			continue;
-		}
-		*link = timed->next_unwrapped;
-		WrapNode(query, timed);
-
-		/* If core has run it already, no first call is left to do these, and core has that time. */
-		if (timed->key != 0 && timed->tally)
-		{
-			timed->tally->instr = timed->node->instrument;
-			timed->tally->total_ns -= timed->core_ns;
-			WrapParallelJoins(query, &timed->first_unwrapped);
-		}
-	}
-}
-
-void
-BeginNodes(TimedQuery *query, Tally *root)
-{
-	query->is_running = query->has_run = true;
-	query->seen_processed = 0;
-	if (likely(query->first_unwrapped == NULL))
-		return;
-	WrapParallelJoins(query, &query->first_unwrapped);
-	for (TimedNode *timed = query->first_unwrapped; timed; timed = timed->next_unwrapped)
-		NoteCalled(query, timed, root);
-}
-
-static inline void
-BeginFirstCall(TimedNode *timed)
-{
-	const Frame *frame = running.frame;
-
-	check_stack_depth();
-	if (unlikely(timed->first_unwrapped) && !IsA(timed->node, GatherState))
-		WrapParallelJoins(frame->query, &timed->first_unwrapped);
-	NoteCalled(frame->query, timed, frame->root);
-	if (observer && timed->tally)
-		observer->call(timed->tally);
-}
-
-/* Outside its query's run, as in ExecutorRewind, a node is not found. */
-pg_noinline TupleTableSlot *
-Dispatch(PlanState *node)
-{
-	TimedNode *timed = FindRunningNode(node);
-	TimedQuery *query;
-	ExecProcNodeMtd wrapper;
-
-	if (unlikely(timed == NULL || !timed->is_wrapped))
-		return CallAsCore(node);
-	query = running.frame->query;
-	if (unlikely(GuardsAreTripped() || (LOAD(my_position->hot_key) == 0 && (sampling.is_on || !query->is_timed))))
-		LookAround();
-	if (timed->key == 0)
-		BeginFirstCall(timed);
-
-	if (timed->tally && !DecideHotCall(timed->tally))
-		wrapper = query->exact_wrapper;
-	else
-	{
-		wrapper = query->hot_wrapper;
-		query->is_estimated |= query->is_timed;
-	}
-	Install(query, timed, wrapper);
-	return wrapper(node);
-}
-
-static void
-TakeCoreTimesBelow(const TimedNode *timed)
-{
-	for (TimedNode *child = timed->first_unwrapped; child; child = child->next_unwrapped)
-	{
-		TakeCoreTimesBelow(child);
-		TakeCoreTime(child);
-	}
-}
-
-/* The call is exact, so that the children's time is surely part of this node's, to be taken from there. */
 static pg_noinline TupleTableSlot *
-CallLending(TimedNode *timed)
+ChargeWal(const PlanState *node, const Usage *start, TupleTableSlot *slot)
 {
-	TimedQuery *query = running.frame->query;
-	int32 earlier_loans = my_position->loan_count;
-	int64 calls = timed->tally->calls;
-	TupleTableSlot *slot;
-
-	LendChildren(timed);
-	timed->tally->calls = PG_INT64_MIN;
-	slot = query->exact_wrapper(timed->node);
-	timed->tally->calls = calls + 1;
-	TakeBackLoans(earlier_loans);
-
-	TakeCoreTimesBelow(timed);
-	if (IsA(timed->node, GatherState))
-		WrapParallelJoins(query, &timed->first_unwrapped);
+	InstrAddWal(node->instrument, &start->wal);
 	return slot;
 }
 
-static inline TupleTableSlot *
-CallOrLend(TimedNode *timed, PlanState *node)
+/* Calls the node itself. Here and below, all arguments from "usage" on are constants. */
+static pg_attribute_always_inline TupleTableSlot *
+CallNode(PlanState *node, Usage *start, int usage, CopyFunction copy)
 {
-	return unlikely(timed->lends && !InstrLoopHasBegun(node->instrument)) ? CallLending(timed) : timed->wrapper(node);
+	if (usage & USE_BUFFERS)
+		copy(&start->buffers, &pgBufferUsage, sizeof(BufferUsage));
+	if (usage & USE_WAL)
+		copy(&start->wal, &pgWalUsage, sizeof(WalUsage));
+
+	/* Not to be cached: a Parallel Hash Join changes it after start-up. */
+	return node->ExecProcNodeReal(node);
+}
+
+static pg_attribute_always_inline TupleTableSlot *
+CountCall(PlanState *node, const Usage *start, TupleTableSlot *slot, int usage, DiffersFunction differs)
+{
+	if (likely(!TupIsNull(slot)))
+		InstrCountRow(node->instrument);
+
+	/* Most calls touch no buffer, and no one counter says so for all the others. */
+	if ((usage & USE_BUFFERS) && unlikely(differs(&start->buffers, &pgBufferUsage, sizeof(BufferUsage))))
+		slot = ChargeBuffers(node, start, slot);
+	if ((usage & USE_WAL) && unlikely(differs(&start->wal, &pgWalUsage, sizeof(WalUsage))))
+		slot = ChargeWal(node, start, slot);
+	return slot;
 }
 
 static pg_noinline TupleTableSlot *
-CallSpiller(TimedNode *timed, PlanState *node)
+CloseFirstOrNestedCall(const PlanState *node, CallStats *stats, int64 ns, TupleTableSlot *slot)
 {
-	TupleTableSlot *slot;
-
-	NoticeSpills();
-	slot = CallOrLend(timed, node);
 	if (HasNewSpills())
-		ChargeSpills(timed);
+		ChargeSpills(FindRunningNode(node));
+
+	/* A loop begins only now: an index scan may rescan itself, and so end one, during the call. */
+	if (!InstrLoopHasBegun(stats->instr))
+		stats->startup_ns += ns;
+	InstrBeginLoop((NodeInstrumentation *) stats->instr);
+	AddToCallers(stats->caller, running.owner, ns);
 	return slot;
 }
 
-static inline TupleTableSlot *
-CallBehindSpecial(TimedNode *timed, PlanState *node)
+/*
+ * Samples are collected before the position changes, so that they find it as the
+ * sampler did. On some CPUs a read of the counter waits for the loads before it. So
+ * both come ahead of our own work, which can then overlap with the node's.
+ */
+static pg_attribute_always_inline TupleTableSlot *
+CallExact(PlanState *node, TimingMode clock, int usage, CopyFunction copy, DiffersFunction differs)
 {
-	return unlikely(timed->is_spiller) ? CallSpiller(timed, node) : CallOrLend(timed, node);
-}
+	int64 began = ReadNow(clock);
+	int32 id = node->plan->plan_node_id;
+	const TimedNode *timed = GetRunningNode(id);
+	CallStats *owner = running.owner;
+	int32 caller = LOAD(my_position->node);
+	CallStats *stats;
+	Usage start;
+	TupleTableSlot *slot;
+	int64 now;
 
-static pg_noinline void
-OpenHash(TimedNode *hash)
-{
-	hash->opened_at = LookAround();
-	hash->outer_owner = running.owner;
-	hash->outer_node = LOAD(my_position->node);
-	hash->is_open = true;
-	running.owner = hash->tally;
-	STORE(my_position->node, hash->id);
-}
+	if (unlikely(!timed || timed->key != WrapperKey(node, WRAPPER_ID(clock, usage)) ||
+			timed->stats->calls >= running.hot_calls))
+		return Dispatch(node);
+	stats = timed->stats;
+	stats->calls++;
+	if (unlikely(began >= LOAD(my_position->slow_path_at)))
+		began = RunSlowPath();
+	ChargeOwner(began);
+	running.owner = stats;
+	STORE(my_position->node, id);
 
-static pg_noinline TupleTableSlot *
-CloseHash(TimedNode *hash, TupleTableSlot *slot)
-{
-	int64 ns = TicksBetween(hash->opened_at, LookAround());
+	slot = CallNode(node, &start, usage, copy);
 
-	hash->is_open = false;
-	running.owner = hash->outer_owner;
-	STORE(my_position->node, hash->outer_node);
-	AddToCallers(hash->tally, running.owner, ns);
+	now = ReadNow(clock);
+	slot = CountCall(node, &start, slot, usage, differs);
+	if (unlikely(now >= LOAD(my_position->slow_path_at)))
+		now = RunSlowPath();
+	stats->self_ns += TicksBetween(running.since, now);
+	stats->total_ns += TicksBetween(began, now);
+	running.since = now;
+	running.owner = owner;
+	STORE(my_position->node, caller);
+	if (unlikely(!InstrLoopHasBegun(node->instrument) || stats->caller != owner))
+		return CloseFirstOrNestedCall(node, stats, TicksBetween(began, now), slot);
 	return slot;
 }
 
-/* A Hash reads its child to the end. From the first call to the last, it counts as an exact call of ours. */
+/* Ends a hot call during which a sample came, or the sampling stopped. */
 static pg_noinline TupleTableSlot *
-CallForHash(TimedNode *timed, PlanState *node)
+CollectAndCloseHotCall(const PlanState *node, int32 caller, TupleTableSlot *slot)
 {
+	RunSlowPath();
+	if (!sampling.is_on && sampling.is_wanted)
+		CloseHotCall();
+	STORE(my_position->node, caller);
+	InstrBeginLoop(node->instrument);
+	return slot;
+}
+
+/* Reads no clock and looks nothing up: it only says which node is running. */
+static pg_attribute_always_inline TupleTableSlot *
+CallHot(PlanState *node, TimingMode clock, int usage, CopyFunction copy, DiffersFunction differs)
+{
+	Position *position = my_position;
+	int32 caller = LOAD(position->node);
+	Usage start;
 	TupleTableSlot *slot;
 
-	if (unlikely(!timed->parent->is_open))
-		OpenHash(timed->parent);
-	slot = CallBehindSpecial(timed, node);
-	return unlikely(TupIsNull(slot)) ? CloseHash(timed->parent, slot) : slot;
-}
-
-/* A hot subplan may have another owner now, which Dispatch has to see. */
-static pg_noinline void
-ChangeCaller(TimedNode *timed, Tally *caller)
-{
-	timed->tally->caller = caller;
-	timed->wrapper = Dispatch;
-	if (observer)
-		observer->call(timed->tally);
-}
-
-static pg_noinline TupleTableSlot *
-CallOnDemand(TimedNode *timed, PlanState *node)
-{
-	Tally *caller = GetInnermostTally();
-
-	NoticeSpills();
-	if (unlikely(caller != timed->tally->caller))
-		ChangeCaller(timed, caller);
-	return CallBehindSpecial(timed, node);
-}
-
-static pg_noinline TupleTableSlot *
-BeginSpecialCall(TimedNode *timed, PlanState *node)
-{
-	if (timed == NULL || !timed->is_wrapped)
-		return CallAsCore(node);
-	if (!timed->is_special)
+	if (unlikely(LOAD(position->hot_key) != WrapperKey(node->state, WRAPPER_ID(clock, usage))))
 		return Dispatch(node);
-	BeginFirstCall(timed);
-	return CallSpecial(node);
+
+	STORE(position->node, node->plan->plan_node_id);
+	slot = CountCall(node, &start, CallNode(node, &start, usage, copy), usage, differs);
+
+	position = my_position;
+	if (unlikely(LOAD(position->hot_key) == 0))
+		return CollectAndCloseHotCall(node, caller, slot);
+	STORE(position->node, caller);
+	InstrBeginLoop(node->instrument);
+	return slot;
 }
 
-TupleTableSlot *
-CallSpecial(PlanState *node)
+/* For a node that lends, which is worth sparing the way through CallSpecial: many a hash join does little per row. */
+static pg_attribute_always_inline TupleTableSlot *
+CallHotPublishing(PlanState *node, TimingMode clock, int usage, CopyFunction copy, DiffersFunction differs)
 {
-	TimedNode *timed = FindRunningNode(node);
-
-	if (unlikely(timed == NULL || timed->key == 0 || !timed->is_special))
-		return BeginSpecialCall(timed, node);
-	if (timed->is_on_demand)
-		return CallOnDemand(timed, node);
-	return timed->feeds_hash ? CallForHash(timed, node) : CallBehindSpecial(timed, node);
+	if (unlikely(node->instrument == NULL || !InstrLoopHasBegun(node->instrument)))
+		return CallSpecial(node);
+	return CallHot(node, clock, usage, copy, differs);
 }
 
-/* The next run learns anew which nodes it calls. A subplan's caller may not outlive this one. */
-void
-ResetWrappers(TimedQuery *query)
-{
-	for (TimedNode *timed = query->called; timed; timed = timed->next_called)
-	{
-		timed->key = 0;
-		if (unlikely(timed->is_on_demand) && timed->tally && timed->tally->caller->stand_in)
-			timed->tally->caller = timed->tally->caller->stand_in;
-		if (timed->is_wrapped)
-			Install(query, timed, Dispatch);
+#define DEFINE_WRAPPER(name, call, clock, usage, width, target) \
+	static target NO_STACK_PROTECTOR pg_attribute_aligned(64) TupleTableSlot *name(PlanState *node) \
+	{ \
+		return call(node, clock, usage, Copy##width, Differs##width); \
 	}
-	query->called = NULL;
-	query->is_running = false;
+
+#define DEFINE_WRAPPERS(name, call, clock) \
+	DEFINE_WRAPPER(name, call, clock, 0, Narrow, ) \
+	DEFINE_WRAPPER(name##Buffers, call, clock, USE_BUFFERS, Narrow, ) \
+	DEFINE_WRAPPER(name##Wal, call, clock, USE_WAL, Narrow, ) \
+	DEFINE_WRAPPER(name##Both, call, clock, USE_BUFFERS | USE_WAL, Narrow, ) \
+	DEFINE_WRAPPER(name##BuffersWide, call, clock, USE_BUFFERS, Wide, WIDE_TARGET) \
+	DEFINE_WRAPPER(name##BothWide, call, clock, USE_BUFFERS | USE_WAL, Wide, WIDE_TARGET)
+
+#define LIST_WRAPPERS(name) \
+	{ \
+		{name, name##Buffers, name##Wal, name##Both}, {name, name##BuffersWide, name##Wal, name##BothWide}, \
+	}
+
+DEFINE_WRAPPERS(CallTsc, CallExact, MODE_TSC)
+DEFINE_WRAPPERS(CallOrdered, CallExact, MODE_TSC_ORDERED)
+DEFINE_WRAPPERS(CallSystem, CallExact, MODE_SYSTEM)
+DEFINE_WRAPPERS(CallSampled, CallHot, MODE_SAMPLED)
+DEFINE_WRAPPERS(CallSampledPublishing, CallHotPublishing, MODE_SAMPLED)
+
+void
+ChooseWrappers(TimedQuery *query)
+{
+	static const ExecProcNodeMtd wrappers[MODE_OFF + 1][2][USAGES] = {
+		[MODE_TSC] = LIST_WRAPPERS(CallTsc),
+		[MODE_TSC_ORDERED] = LIST_WRAPPERS(CallOrdered),
+		[MODE_SYSTEM] = LIST_WRAPPERS(CallSystem),
+		[MODE_SAMPLED] = LIST_WRAPPERS(CallSampled),
+	};
+	static const ExecProcNodeMtd publishing_wrappers[2][USAGES] = LIST_WRAPPERS(CallSampledPublishing);
+	int usage =
+		((query->options & INSTRUMENT_BUFFERS) ? USE_BUFFERS : 0) | ((query->options & INSTRUMENT_WAL) ? USE_WAL : 0);
+	int width = usage && HasWideVectors() ? 1 : 0;
+
+	/* A query that only counts rows has no tallies, so no exact wrapper must take its key for its own. */
+	query->clock = query->is_timed ? running.clock : MODE_OFF;
+	query->exact_wrapper = wrappers[query->clock][width][usage];
+	query->exact_wrapper_id = WRAPPER_ID(query->clock, usage);
+	query->hot_wrapper = wrappers[MODE_SAMPLED][width][usage];
+	query->hot_publishing_wrapper = publishing_wrappers[width][usage];
+	query->hot_wrapper_id = WRAPPER_ID(MODE_SAMPLED, usage);
 }

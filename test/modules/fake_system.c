@@ -31,7 +31,7 @@
 #include <sys/time.h>
 #include <unistd.h>
 
-#include "clock/system.h"
+#include "clock/clock.h"
 
 #define EXPORTED __attribute__((visibility("default")))
 

@@ -29,7 +29,7 @@
 #include "utils/fmgrprotos.h"
 #include "utils/wait_event.h"
 
-#include "clock/system.h"
+#include "clock/clock.h"
 #include "pause.h"
 
 PG_MODULE_MAGIC;

@@ -13,8 +13,7 @@
 
 #include "access/parallel.h"
 
-#include "clock/facts.h"
-#include "clock/system.h"
+#include "clock/clock.h"
 
 SQL_FUNCTION(scripted_step);
 SQL_FUNCTION(scripted_rate);

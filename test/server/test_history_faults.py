@@ -111,7 +111,7 @@ def test_a_reset_is_saved_at_once(stopped):
         (lambda data: b"", "does not begin"),
         (lambda data: data[:-1], "wrong length"),
         (lambda data: data.replace(b"pg_sleep", b"pg_slurp"), "wrong checksum"),
-        (lambda data: seal(data[16:], version=2), "has format 2"),
+        (lambda data: seal(data[16:], version=3), "has format 3"),
     ],
 )
 def test_a_damaged_file_is_set_aside(stopped, damage, detail):

@@ -37,7 +37,7 @@ def our_shared_memory(session):
     with open(f"/proc/{session.pid}/maps") as maps:
         ranges = [[int(end, 16) for end in line.split()[0].split("-")] for line in maps if " rw-s " in line]
     base = max(ranges, key=lambda ends: ends[1] - ends[0])[0]
-    arrays = session.run("SELECT off, size FROM pg_shmem_allocations WHERE name ~ '^pg_tsc_instr (history|trails)'")
+    arrays = session.run("SELECT off, size FROM pg_shmem_allocations WHERE name ~ '^pg_tsc_instr history'")
     assert len(arrays) == 2
     with open(f"/proc/{session.pid}/mem", "rb", buffering=0) as memory:
         return b"".join(memory.read(size) for offset, size in arrays if memory.seek(base + offset))

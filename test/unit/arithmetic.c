@@ -2,8 +2,8 @@
  * arithmetic.c
  *	  Tick conversion, the histogram, and vector comparison.
  */
-#include "diagnose/histogram.h"
-#include "clock/system.h"
+#include "clock/diagnose.h"
+#include "clock/clock.h"
 #include "timing/vector.h"
 #include "tap.h"
 

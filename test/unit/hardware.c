@@ -7,8 +7,8 @@
 #include <unistd.h>
 
 #include "clock/counter.h"
-#include "diagnose/sources.h"
-#include "clock/watch.h"
+#include "clock/diagnose.h"
+#include "clock/clock.h"
 #include "tap.h"
 
 /* Returns how often a signal cut the sleep short. */

@@ -4,8 +4,8 @@
  *
  * The build renames clock_gettime to the one here.
  */
-#include "clock/system.h"
-#include "diagnose/sources.h"
+#include "clock/clock.h"
+#include "clock/diagnose.h"
 #include "tap.h"
 
 #define COARSE_READ_NS 5

@@ -2,7 +2,7 @@
  * rounds.c
  *	  What pg_tsc_compare makes of its runs, on a table of them.
  */
-#include "diagnose/rounds.h"
+#include "clock/diagnose.h"
 #include "tap.h"
 
 #define ROUNDS 5

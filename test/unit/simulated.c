@@ -11,7 +11,7 @@
 #include <unistd.h>
 
 #include "clock/counter.h"
-#include "clock/watch.h"
+#include "clock/clock.h"
 #include "tap.h"
 
 static int64_t now = 1000 * ONE_SECOND;

@@ -4,7 +4,7 @@
  */
 #include <string.h>
 
-#include "clock/trust.h"
+#include "clock/clock.h"
 #include "tap.h"
 
 #define GOOD_CPU .has_counter = true, .has_ordered = true, .invariant = true

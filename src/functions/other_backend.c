@@ -1,0 +1,184 @@
+/*
+ * other_backend.c
+ *	  Puts together another backend's profile: from its slot and its workers', the history or pg_stat_activity.
+ */
+#include "postgres.h"
+
+#include "compat.h"
+
+#include "mb/pg_wchar.h"
+#include "storage/procarray.h"
+#include "utils/array.h"
+#include "utils/fmgrprotos.h"
+#include "utils/timestamp.h"
+
+#include "clock/clock.h"
+#include "functions/functions.h"
+#include "history/worker.h"
+#include "output/output.h"
+#include "profile/slot.h"
+#include "statement/statement.h"
+
+#define MAX_LISTED_BLOCKERS 10
+
+void
+RequireProfileSlots(void)
+{
+	if (!HasProfileSlots())
+		ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+			errmsg("running statements cannot be watched on this server"),
+			errdetail("Watching needs shared memory, which a library gets only when the server starts."),
+			errhint("Add pg_tsc_instr to shared_preload_libraries, and restart the server."));
+}
+
+/* These are the locks that a statement takes before any hook of ours has seen it. */
+static bool
+WaitsToBegin(uint32 event)
+{
+	return event == (PG_WAIT_LOCK | LOCKTAG_RELATION) || event == (PG_WAIT_LOCK | LOCKTAG_OBJECT);
+}
+
+List *
+ListBusyBackends(void)
+{
+	List *pids = NIL;
+
+	for (int number = 0; number < SharedElementCount(); number++)
+	{
+		const volatile PGPROC *process = &ProcGlobal->allProcs[number];
+		const PGPROC *leader = process->lockGroupLeader;
+		int pid = process->pid;
+
+		if (pid == 0 || pid == MyProcPid || (leader != NULL && leader != process))
+			continue;
+		if (GetProfileSlot(number)->is_open ||
+			((WaitsToBegin(process->wait_event_info) || MayHaveLiveSamples(number)) && MaySeeRole(process->roleId)))
+			pids = lappend_int(pids, pid);
+	}
+	list_sort(pids, list_int_cmp);
+	return pids;
+}
+
+bool
+IsIdle(int pid)
+{
+	const PGPROC *process = BackendPidGetProc(pid);
+	BackendStatus status = process ? ReadStatus(process) : (BackendStatus){0};
+
+	return status.pid == pid &&
+		(status.state == STATE_IDLE || status.state == STATE_IDLEINTRANSACTION ||
+			status.state == STATE_IDLEINTRANSACTION_ABORTED);
+}
+
+/* It may just as well be a statement that is not profiled, and has run for long. So only the wait gets the row. */
+static BackendProfile
+ReadQueuedStatement(int pid, PGPROC *process)
+{
+	uint32 wait_event = *(const volatile uint32 *) &process->wait_event_info;
+	TimestampTz wait_start = (TimestampTz) pg_atomic_read_u64(&process->waitStart);
+	char *raw = WaitsToBegin(wait_event) ? palloc(pgstat_track_activity_query_size) : NULL;
+	BackendStatus status = raw ? CopyStatus(process, raw) : (BackendStatus){0};
+	Record *record;
+	const char *query;
+	Row *top;
+	Row *waiting;
+
+	if (status.pid != pid || status.state != STATE_RUNNING)
+		return (BackendProfile){FOUND_NO_STATEMENT};
+	if (!MaySeeRole(status.role))
+		return (BackendProfile){FOUND_NO_RIGHTS};
+
+	/* Core does not say what encoding the text has, and may have cut it within a character. */
+	query = ImportText(raw, PG_SQL_ASCII);
+	record = CreateRecord(CurrentMemoryContext);
+	top = AddRow(record, NULL, 0, ROW_STATEMENT, MakeTemporaryLabel(NormalizeText(query, (int) strlen(query))));
+	SetRemark(record, top, MakeTemporaryLabel("from pg_stat_activity"));
+	waiting = AddRow(record, top, parsing_label.key, ROW_OTHER, MakeTemporaryLabel(parsing_label.text));
+	record->summary.active = RowNumber(waiting);
+	record->summary.outcome = OUTCOME_RUNNING;
+	record->summary.began = status.message;
+	record->summary.elapsed_ns = (GetCurrentTimestamp() - record->summary.began) * ONE_MICROSECOND;
+	top->stats.self_ns =
+		wait_start != 0 ? Max(wait_start - record->summary.began, 0) * ONE_MICROSECOND : record->summary.elapsed_ns;
+	waiting->stats.self_ns = record->summary.elapsed_ns - top->stats.self_ns;
+	return (BackendProfile){FOUND_STATEMENT, record, wait_event, true};
+}
+
+/* A wait for a lock before any hook has an exact start, which is better than samples. */
+static BackendProfile
+ReadUnprofiledStatement(int pid, PGPROC *process)
+{
+	uint32 wait_event = LOAD(process->wait_event_info);
+	bool is_in_hook;
+	const Record *record = pid == MyProcPid ? NULL : ReadLiveRecord(process, &is_in_hook);
+
+	if (record == NULL || (!is_in_hook && WaitsToBegin(wait_event)))
+		return ReadQueuedStatement(pid, process);
+	if (!MaySeeRole(record->rows[TOP_ROW]->facts.role))
+		return (BackendProfile){FOUND_NO_RIGHTS};
+	return (BackendProfile){FOUND_STATEMENT, record, wait_event, IsLockWait(wait_event)};
+}
+
+static BackendProfile
+ReadPublishedStatement(int number, SlotSnapshot *snapshot)
+{
+	const ProfileSlot *slot = snapshot->slot;
+	Record *record;
+	bool is_blocked = IsLockWait(snapshot->wait_event);
+
+	if (slot->pid != MyProcPid && !(MaySeeRole(slot->session_role) && MaySeeRole(slot->items[0].facts.role)))
+		return (BackendProfile){FOUND_NO_RIGHTS};
+
+	record = RebuildRecord(snapshot);
+	if (snapshot->parallel_statement != NO_ROW)
+		is_blocked |= MergeWorkers(record, snapshot->parallel_statement, (ParallelRun){number, slot->parallel_run.run},
+			slot->parallel_run.workers);
+	return (BackendProfile){FOUND_STATEMENT, record, snapshot->wait_event, is_blocked};
+}
+
+/* The process may exit at any point, and its PGPROC go to another. So whatever is shown carries the pid itself. */
+BackendProfile
+ReadBackendProfile(int pid)
+{
+	PGPROC *process = BackendPidGetProc(pid);
+	SlotSnapshot snapshot;
+	BackendProfile found;
+	TimestampTz wait_start;
+
+	if (process == NULL || NumberOfProcess(process) >= SharedElementCount())
+		return (BackendProfile){FOUND_NO_BACKEND};
+	if (pid != MyProcPid && !MaySeeRole(process->roleId))
+		return (BackendProfile){FOUND_NO_RIGHTS};
+	if (!TakeSlotSnapshot(NumberOfProcess(process), &snapshot))
+		return (BackendProfile){FOUND_NO_PAUSE};
+
+	if (snapshot.slot->is_open && snapshot.slot->pid == pid && snapshot.slot->item_count > 0)
+		found = ReadPublishedStatement(NumberOfProcess(process), &snapshot);
+	else
+		found = ReadUnprofiledStatement(pid, process);
+
+	wait_start = IsLockWait(found.wait_event) ? FindWaitStart(process) : 0;
+	found.blocker = wait_start != 0 ? FindBlocker(NumberOfProcess(process), wait_start) : NO_BLOCKER;
+	return found;
+}
+
+char *
+ListBlockers(int pid)
+{
+	ArrayType *array = DatumGetArrayTypeP(DirectFunctionCall1(pg_blocking_pids, Int32GetDatum(pid)));
+	const int32 *blockers = (const int32 *) ARR_DATA_PTR(array);
+	List *pids = NIL;
+	StringInfoData text;
+
+	for (int i = 0; i < ArrayGetNItems(ARR_NDIM(array), ARR_DIMS(array)); i++)
+		pids = list_append_unique_int(pids, blockers[i] != 0 ? blockers[i] : PREPARED_BLOCKER);
+	if (pids == NIL)
+		return NULL;
+
+	initStringInfo(&text);
+	for (int i = 0; i < Min(list_length(pids), MAX_LISTED_BLOCKERS); i++)
+		appendStringInfo(&text, "%s%s", i > 0 ? ", " : "", BlockerName(list_nth_int(pids, i)));
+	if (list_length(pids) > MAX_LISTED_BLOCKERS)
+		appendStringInfo(&text, " and %d more", list_length(pids) - MAX_LISTED_BLOCKERS);
+	return text.data;
+}

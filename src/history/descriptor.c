@@ -1,0 +1,159 @@
+/*
+ * descriptor.c
+ *	  Writes outlines. Constants are replaced here, so that none ever reaches the history's shared memory.
+ */
+#include "postgres.h"
+
+#include "compat.h"
+
+#include "access/parallel.h"
+#include "mb/pg_wchar.h"
+#include "utils/backend_status.h"
+#include "utils/lsyscache.h"
+#include "utils/memutils.h"
+
+#include "history/backend.h"
+#include "profile/profile.h"
+#include "shmem.h"
+#include "statement/plan.h"
+#include "statement/statement.h"
+
+StaticAssertDecl(sizeof(Descriptor) + PLAN_ROW * sizeof(ShapeRow) + MAX_SHAPE_LABEL_BYTES + MAX_SHAPE_NODES +
+			MAX_KEPT_TEXT + 2 * MAXIMUM_ALIGNOF <=
+		MAX_DESCRIPTOR_BYTES,
+	"the largest outline must fit");
+
+static StatementText
+CutCallee(const Callee *callee)
+{
+	StatementText text = CutStatement(callee->source, callee->location, callee->length);
+
+	text.length = Min(text.length, MAX_READ_TEXT);
+	return text;
+}
+
+uint64
+HashText(const char *text)
+{
+	return HashStatement((StatementText){text, (int) strlen(text)});
+}
+
+static pg_noinline uint64
+HashCalleesText(const Callee *callee)
+{
+	return callee->kind == CALLEE_LEADERS_PLAN ? HashText(callee->source) : HashStatement(CutCallee(callee));
+}
+
+/* A worker gets its leader's source text, and nothing else that tells which of the leader's plans it runs. */
+static pg_noinline uint32
+TagCallee(const Callee *callee)
+{
+	bool is_parallel = callee->kind == CALLEE_LEADERS_PLAN || (callee->plan && callee->plan->parallelModeNeeded);
+
+	return is_parallel && callee->source && callee->source[0] != '\0' ? (uint32) HashText(callee->source) | 1 : 0;
+}
+
+uint64
+HashCallee(const Callee *callee)
+{
+	uint64 key = likely(callee->id != 0) ? (uint64) callee->id : HashCalleesText(callee);
+
+	key = MixKey(key, callee->kind << 1 | pgstat_track_activities);
+	if (callee->plan == NULL)
+		return key;
+	return MixKey(
+		unlikely(callee->plan->parallelModeNeeded) ? MixKey(key, TagCallee(callee)) : key, HashPlanShape(callee->plan));
+}
+
+char *
+NormalizeForHistory(StatementText text)
+{
+	char *kept =
+		text.length > 0 ? NormalizeText(text.start, Min(text.length, MAX_READ_TEXT)) : pstrdup(no_text_label.text);
+	int length = (int) strlen(kept);
+
+	if (length >= MAX_KEPT_TEXT)
+		strlcpy(kept + pg_mbcliplen(kept, length, MAX_KEPT_TEXT - ELLIPSIS_LENGTH - 1), ELLIPSIS, sizeof(ELLIPSIS));
+	return kept;
+}
+
+static const char *
+EnsureCalleeNode(const Callee *callee)
+{
+	const char *name;
+
+	if (callee->kind == CALLEE_LEADERS_PLAN)
+		return "";
+	if (callee->kind == CALLEE_STATEMENT)
+		return pgstat_track_activities ? NormalizeForHistory(CutCallee(callee)) : untracked_label.text;
+	name = get_func_name((Oid) callee->id);
+	return name ? name : pnstrdup(callee->source, NAMEDATALEN);
+}
+
+static uint16
+AppendBytes(Descriptor *descriptor, const void *data, size_t size)
+{
+	uint16 offset = descriptor->size;
+
+	memcpy((char *) descriptor + offset, data, size);
+	descriptor->size += size;
+	return offset;
+}
+
+static void
+AppendShape(Descriptor *descriptor, const Shape *shape)
+{
+	uint16 labels;
+
+	descriptor->plan_id = shape->id;
+	AppendBytes(descriptor, shape->rows, shape->row_count * sizeof(ShapeRow));
+	labels = AppendBytes(descriptor, shape->labels.data, shape->labels.len);
+	for (int i = 0; i < shape->row_count; i++)
+		descriptor->rows[i].label += labels;
+	descriptor->node_rows = AppendBytes(descriptor, shape->node_rows, shape->node_count);
+	descriptor->node_count = shape->node_count;
+}
+
+static Descriptor *
+WriteDescriptor(const Callee *callee)
+{
+	const Shape *shape = callee->plan ? FindShape(callee->plan) : NULL;
+	const char *text = EnsureCalleeNode(callee);
+	size_t shape_bytes = shape ? shape->row_count * sizeof(ShapeRow) + shape->labels.len + shape->node_count : 0;
+	Descriptor *descriptor = palloc(sizeof(Descriptor) + shape_bytes + strlen(text) + 2);
+
+	*descriptor = (Descriptor){
+		.size = offsetof(Descriptor, rows),
+		.kind = callee->kind,
+		.query_id = callee->kind == CALLEE_STATEMENT ? callee->id : 0,
+		.database = MyDatabaseId,
+		.role = OidIsValid(callee->role) ? callee->role : GetUserId(),
+		.leader = MyProc->lockGroupLeader ? NumberOfProcess(MyProc->lockGroupLeader) : -1,
+		.tag = TagCallee(callee),
+	};
+
+	/* A session whose text is kept out must neither get nor replace another's. */
+	descriptor->key = callee->id != 0 ? (uint64) callee->id + !pgstat_track_activities : HashText(text);
+	if (shape)
+		AppendShape(descriptor, shape);
+	descriptor->text = AppendBytes(descriptor, text, strlen(text) + 1);
+	AppendBytes(descriptor, "", 1);
+	return descriptor;
+}
+
+/* The context keeps its first block, so that the usual outline takes no call of malloc. */
+const Descriptor *
+MakeDescriptor(const Callee *callee)
+{
+	static MemoryContext scratch;
+	MemoryContext caller;
+	const Descriptor *descriptor;
+
+	if (scratch == NULL)
+		scratch = AllocSetContextCreate(TopMemoryContext, "pg_tsc_instr outline", 0, 32 * 1024, 1024 * 1024);
+	MemoryContextReset(scratch);
+	caller = MemoryContextSwitchTo(scratch);
+	descriptor = WriteDescriptor(callee);
+	MemoryContextSwitchTo(caller);
+	return descriptor;
+}

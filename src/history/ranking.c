@@ -1,0 +1,139 @@
+/*
+ * ranking.c
+ *	  Gives each name of a kind its time, and ranks them.
+ */
+#include "postgres.h"
+
+#include "history/window.h"
+#include "sampler/sampler.h"
+
+static int64 *
+AllocateTimes(const Window *window)
+{
+	return palloc0(window->store.header->used.nodes * sizeof(int64));
+}
+
+/* Takes the times by name, and frees them. */
+static Ranking
+Rank(const Window *window, int64 *times)
+{
+	Ranking ranking = {0};
+
+	for (uint32 node = 0; node < window->store.header->used.nodes; node++)
+	{
+		int at = MAX_RANKED - 1;
+
+		if (times[node] <= ranking.us[at])
+			continue;
+		for (; at > 0 && ranking.us[at - 1] < times[node]; at--)
+		{
+			ranking.nodes[at] = ranking.nodes[at - 1];
+			ranking.us[at] = ranking.us[at - 1];
+		}
+		ranking.nodes[at] = node;
+		ranking.us[at] = times[node];
+		ranking.count = Min(ranking.count + 1, MAX_RANKED);
+	}
+	pfree(times);
+	return ranking;
+}
+
+static int
+CompareLabels(const void *a, const void *b, void *window)
+{
+	const Window *of = window;
+	uint32 first = *(const uint32 *) a;
+	uint32 second = *(const uint32 *) b;
+	int order = strcmp(LabelOfNode(&of->store, first), LabelOfNode(&of->store, second));
+	int64 difference = of->totals[second].self_us - of->totals[first].self_us;
+
+	return order != 0 ? order : (difference > 0) - (difference < 0);
+}
+
+/* The one that was waited for longest stands for its equals. */
+Ranking
+FindBlockers(const Window *window)
+{
+	int64 *times = AllocateTimes(window);
+	uint32 *blockers = palloc(window->store.header->used.nodes * sizeof(uint32));
+	uint32 count = 0;
+	uint32 first = NO_STACK_NODE;
+
+	for (uint32 node = 0; node < window->store.header->used.nodes; node++)
+		if (window->totals[node].self_us > 0 && IsBlocker(window, node))
+			blockers[count++] = node;
+	qsort_arg(blockers, count, sizeof(uint32), CompareLabels, (void *) window);
+	for (uint32 i = 0; i < count; i++)
+	{
+		if (i == 0 || strcmp(LabelOfNode(&window->store, first), LabelOfNode(&window->store, blockers[i])) != 0)
+			first = blockers[i];
+		times[first] += window->totals[blockers[i]].self_us;
+	}
+	return Rank(window, times);
+}
+
+List *
+ListPlans(const WindowTree *tree, uint32 statement)
+{
+	const Total *totals = tree->window->totals;
+	List *plans = NIL;
+
+	for (uint32 child = tree->first_children[statement]; child != NO_STACK_NODE; child = tree->next_siblings[child])
+	{
+		int at = list_length(plans);
+
+		if (tree->window->store.nodes[child].kind != ROW_PLAN)
+			continue;
+		while (at > 0 && totals[list_nth_int(plans, at - 1)].first > totals[child].first)
+			at--;
+		plans = list_insert_nth_int(plans, at, (int) child);
+	}
+	return plans;
+}
+
+Ranking
+FindChangedPlans(const WindowTree *tree)
+{
+	const Window *window = tree->window;
+	int64 *times = AllocateTimes(window);
+
+	for (uint32 node = 0; node < window->store.header->used.nodes; node++)
+	{
+		List *plans = ListPlans(tree, node);
+
+		times[node] = list_length(plans) > 1 ? window->totals[node].total_us : 0;
+		list_free(plans);
+	}
+	return Rank(window, times);
+}
+
+static int64
+TimeWithoutLocks(const Window *window, uint32 node)
+{
+	int64 us = window->totals[node].self_us;
+
+	for (uint32 at = window->totals[node].waits; at != NO_WAITS && !HidesWaits(window, node);
+		 at = window->waits[at].next)
+		if (FindWaitType(window->store.waits[window->waits[at].wait].text) == TYPE_LOCK)
+			us -= window->waits[at].us;
+	return us;
+}
+
+Ranking
+FindSlowLines(const Window *window)
+{
+	const StackNode *nodes = window->store.nodes;
+	int64 *times = AllocateTimes(window);
+
+	/* What is no line hands its time up. */
+	for (uint32 node = window->store.header->used.nodes; node-- > 0;)
+	{
+		times[node] += TimeWithoutLocks(window, node);
+		if (nodes[node].kind == ROW_LINE && nodes[node].parent != NO_STACK_NODE)
+			continue;
+		if (nodes[node].parent != NO_STACK_NODE)
+			times[nodes[node].parent] += times[node];
+		times[node] = 0;
+	}
+	return Rank(window, times);
+}

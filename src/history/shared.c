@@ -1,0 +1,239 @@
+/*
+ * shared.c
+ *	  Asks for the history's shared memory, and copies from it.
+ */
+#include "postgres.h"
+
+#include "compat.h"
+
+#include "utils/wait_event.h"
+
+#include "clock/clock.h"
+#include "history/store.h"
+#include "sampler/position.h"
+#include "shmem.h"
+
+#define MEGABYTE ((Size) 1024 * 1024)
+
+/* How long a reader waits for an answer, and for the end of a change. */
+#define ANSWER_NS (2 * ONE_SECOND)
+#define REWRITE_NS (60 * ONE_SECOND)
+
+/* Room is made while this much is left. */
+#define SPARE_NODES 256
+#define SPARE_TEXT 32768
+#define SPARE_ENTRIES 2
+
+int history_memory_mb = 32;
+
+static SharedArray shared_history = {"pg_tsc_instr history", 0, sizeof(SampledBackend)};
+
+bool
+RequestHistoryState(void)
+{
+	DefineCustomIntVariable(HISTORY_MEMORY_SETTING, "Sets the shared memory that the history's sums take.",
+		"0 turns the history off.", &history_memory_mb, history_memory_mb, 0, 4096, PGC_POSTMASTER, GUC_UNIT_MB, NULL,
+		NULL, NULL);
+	if (history_memory_mb == 0)
+		return false;
+	shared_history.header_size = CACHELINEALIGN(sizeof(HistoryState)) + history_memory_mb * MEGABYTE;
+	RequestSharedArray(&shared_history);
+	return true;
+}
+
+HistoryState *
+GetHistoryState(void)
+{
+	return (HistoryState *) shared_history.header;
+}
+
+Store *
+GetSharedStore(void)
+{
+	static Store store;
+
+	if (store.header == NULL)
+		store = LayOutWithIndexes(
+			shared_history.header + CACHELINEALIGN(sizeof(HistoryState)), FindRoom(history_memory_mb * MEGABYTE));
+	return &store;
+}
+
+SampledBackend *
+GetSampledBackend(int number)
+{
+	return GetSharedElement(&shared_history, number);
+}
+
+void
+MakeRoom(void)
+{
+	Store *store = GetSharedStore();
+	const StoreCounts *used = &store->header->used;
+
+	if (likely(used->nodes + SPARE_NODES < store->room.nodes && used->text + SPARE_TEXT < store->room.text &&
+			used->entries + SPARE_ENTRIES < store->room.entries && used->steps < store->room.steps))
+		return;
+	BeginChange(&GetHistoryState()->changes);
+	CompactStore(store, store->room);
+	EndChange(&GetHistoryState()->changes);
+}
+
+static void
+Pause(void)
+{
+	WaitLatch(MyLatch, WL_LATCH_SET | WL_TIMEOUT | WL_EXIT_ON_PM_DEATH, 1, PG_WAIT_EXTENSION);
+	ResetLatch(MyLatch);
+	CHECK_FOR_INTERRUPTS();
+}
+
+uint32
+BeginStoreRead(void)
+{
+	int64 began = ReadSystemClock();
+	uint32 seen;
+
+	while ((seen = BeginRead(&GetHistoryState()->changes)) == 0 || IsMidChange(seen))
+	{
+		if (ReadSystemClock() - began > (LOAD(GetHistoryState()->latch) ? REWRITE_NS : ANSWER_NS))
+			ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE), errmsg("the history has not been loaded"),
+				errdetail("The sampler's background worker does that when it starts."),
+				errhint("Try again. If this goes on, see the server's log and max_worker_processes."));
+		Pause();
+	}
+	return seen;
+}
+
+void
+AskWorker(void)
+{
+	uint32 request = FETCH_ADD(GetHistoryState()->requests, 1) + 1;
+	Latch *latch = LOAD(GetHistoryState()->latch);
+	int64 began = ReadSystemClock();
+
+	if (latch == NULL)
+		return;
+	SetLatch(latch);
+	while ((int32) (request - LOAD_ACQUIRE(GetHistoryState()->answered)) > 0 && LOAD(GetHistoryState()->latch) &&
+		ReadSystemClock() - began < ANSWER_NS)
+		Pause();
+}
+
+/* Whatever is counted refers only to what was counted before it. */
+static StoreCounts
+ReadCounts(const StoreHeader *header)
+{
+	StoreCounts used;
+
+	used.entries = LOAD_ACQUIRE(header->used.entries);
+	used.steps = LOAD_ACQUIRE(header->used.steps);
+	used.nodes = LOAD_ACQUIRE(header->used.nodes);
+	used.waits = LOAD_ACQUIRE(header->used.waits);
+	used.text = LOAD_ACQUIRE(header->used.text);
+	return used;
+}
+
+/* The shared ones of each step that is chosen. */
+typedef struct EntryRange
+{
+	uint32 first;
+	uint32 count;
+} EntryRange;
+
+/* Returns the counts of the copy. Whatever a compaction makes it read, it stays within the arrays. */
+static StoreCounts
+ChooseSteps(TimestampTz since, TimestampTz until, Step *steps, EntryRange *ranges)
+{
+	const Store *shared = GetSharedStore();
+	StoreCounts used = ReadCounts(shared->header);
+	StoreCounts chosen = {0, 0, used.nodes, used.waits, used.text};
+	uint32 end = 0;
+
+	for (uint32 i = 0; i < used.steps; i++)
+	{
+		Step step = shared->steps[i];
+		uint32 first = end;
+		uint32 next = i + 1 < used.steps ? LOAD(shared->steps[i + 1].first_entry) : used.entries;
+
+		end = Max(Min(next, used.entries), first);
+		if (TimeOfBucket(step.start) >= until || TimeOfBucket(step.start) + TimeOfBucket(step.buckets) <= since)
+			continue;
+		step.first_entry = chosen.entries;
+		ranges[chosen.steps] = (EntryRange){first, end - first};
+		steps[chosen.steps++] = step;
+		chosen.entries += end - first;
+	}
+	return chosen;
+}
+
+static Store
+TryToCopy(TimestampTz since, TimestampTz until, Step *steps, EntryRange *ranges)
+{
+	const Store *shared = GetSharedStore();
+	StoreCounts counts = ChooseSteps(since, until, steps, ranges);
+	Store copy = LayOutBlock(palloc_extended(SizeOfBlock(counts), MCXT_ALLOC_HUGE), counts);
+
+	*copy.header = *shared->header;
+	copy.header->used = counts;
+	for (uint32 i = 0; i < counts.steps; i++)
+		memcpy(copy.entries + steps[i].first_entry, shared->entries + ranges[i].first, ranges[i].count * sizeof(Entry));
+	memcpy(copy.steps, steps, counts.steps * sizeof(Step));
+	memcpy(copy.nodes, shared->nodes, counts.nodes * sizeof(StackNode));
+	memcpy(copy.waits, shared->waits, counts.waits * sizeof(WaitLabel));
+	memcpy(copy.text, shared->text, counts.text);
+	return copy;
+}
+
+Store
+CopyStore(TimestampTz since, TimestampTz until)
+{
+	Step *steps = palloc(MAX_STEPS * sizeof(Step));
+	EntryRange *ranges = palloc(MAX_STEPS * sizeof(EntryRange));
+
+	for (;;)
+	{
+		uint32 seen = BeginStoreRead();
+		Store copy = TryToCopy(since, until, steps, ranges);
+
+		if (ReadWasStable(&GetHistoryState()->changes, seen))
+		{
+			pfree(steps);
+			pfree(ranges);
+			return copy;
+		}
+		pfree(copy.header);
+		CHECK_FOR_INTERRUPTS();
+	}
+}
+
+/*
+ * Adds to the meters, and reads them without a lock.
+ */
+
+static StatementCounter *
+EnsureCounter(CounterSet *set, int64 query_id)
+{
+	StatementCounter *lowest = set->counters;
+
+	for (StatementCounter *counter = set->counters; counter < set->counters + COUNTERS_PER_SET; counter++)
+	{
+		if (counter->query_id == query_id)
+			return counter;
+		lowest = counter->us < lowest->us ? counter : lowest;
+	}
+	BeginChange(&set->changes);
+	lowest->query_id = query_id;
+	lowest->inherited_us = lowest->us;
+	EndChange(&set->changes);
+	return lowest;
+}
+
+void
+AddToCounters(Counters *counters, WaitType type, int64 query_id, int64 us)
+{
+	StatementCounter *counter =
+		query_id != 0 ? EnsureCounter(&counters->by_statement[(uint64) query_id % COUNTER_SETS], query_id) : NULL;
+
+	STORE(counters->by_type[type], counters->by_type[type] + us);
+	if (counter)
+		STORE_RELEASE(counter->us, counter->us + us);
+}

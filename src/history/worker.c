@@ -1,0 +1,354 @@
+/*
+ * worker.c
+ *	  Looks at all backends on a jittered clock, begins steps, makes room, answers readers and saves.
+ *
+ * Only the names of steps come from the time of day. All lengths come from the monotonic clock.
+ */
+#include "postgres.h"
+
+#include "compat.h"
+
+#include "storage/ipc.h"
+#include "utils/timestamp.h"
+
+#include "clock/clock.h"
+#include "history/store.h"
+#include "history/worker.h"
+#include "shmem.h"
+
+/* With the time that a save takes, a crash loses less than five minutes. */
+#define SAVE_NS (240 * ONE_SECOND)
+
+/* Rounds come more rarely rather than take more than one such part of a core: with something to see, and without. */
+#define BUSY_CORE_PARTS 30
+#define IDLE_CORE_PARTS 800
+
+/* A look that is later than this stands for no more. The rest of the time was not watched. */
+#define LONGEST_SAMPLE_NS (2 * ONE_SECOND)
+
+#define KNOWN_EVENTS 256
+
+int history_interval_ms = 10;
+
+static int64 sampled_ns; /* 0 before the start */
+static int64 due_ns;
+static int64 alarm_ns; /* near that, because a latch's timeout is in whole milliseconds */
+static int64 save_due_ns;
+static int64 mean_work_ns;
+
+/* Spares the search by name. Any event's wait is above RUNNING. */
+static struct
+{
+	uint32 event;
+	uint32 wait;
+} known_events[KNOWN_EVENTS];
+
+static uint32
+FindWait(uint32 event)
+{
+	uint32 at = MixKey(event, 0) % KNOWN_EVENTS;
+
+	if (event != 0 && known_events[at].event != event)
+	{
+		known_events[at].wait = EnsureWait(GetSharedStore(), WaitName(event));
+		known_events[at].event = event;
+	}
+	return event == 0 ? RUNNING : known_events[at].wait;
+}
+
+static Step *
+GetLastStep(void)
+{
+	const Store *store = GetSharedStore();
+
+	return store->header->used.steps > 0 ? &store->steps[store->header->used.steps - 1] : NULL;
+}
+
+static void
+TakeEveryCount(void)
+{
+	for (int number = 0; number < SharedElementCount(); number++)
+		TakeAllCounts(number);
+}
+
+static void
+BeginStepIfDue(bool takes_counts)
+{
+	int32 bucket = (int32) (FloorToMultiple(GetCurrentTimestamp(), BUCKET_US) / BUCKET_US);
+	const Step *last = GetLastStep();
+
+	if (last && last->start == bucket && last->buckets == 1)
+		return;
+	if (last && takes_counts)
+		TakeEveryCount();
+	MakeRoom();
+	AppendStep(GetSharedStore(), (Step){.start = bucket, .buckets = 1});
+}
+
+static void
+AddWeight(uint32 node, uint32 wait, int64 us)
+{
+	Store *store = GetSharedStore();
+
+	AddEntry(store, (Entry){node, wait, us});
+	AddToCounters(&GetHistoryState()->counters, FindWaitType(store->waits[wait].text),
+		store->nodes[FindRootNode(store, node)].id, us);
+}
+
+/* Returns whether it was at work. */
+static bool
+VisitBackend(int number, bool is_on, int64 elapsed_ns)
+{
+	Store *store = GetSharedStore();
+	pid_t pid = LOAD(ProcGlobal->allProcs[number].pid);
+	BackendSample sample = {NO_STACK_NODE, .leader = number};
+	Weight weight;
+
+	MakeRoom();
+	if (pid != 0 && pid != MyProcPid)
+		sample = SampleBackend(number, is_on);
+	weight = WeighBackend(number, pid, &sample, elapsed_ns);
+	if (weight.owed_us > 0)
+		AddWeight(weight.owed_to, RUNNING, weight.owed_us);
+	if (sample.node != NO_STACK_NODE)
+	{
+		AddWeight(sample.node, FindWait(sample.event), weight.us);
+		STORE(store->header->samples, store->header->samples + 1);
+	}
+	AddLiveSample(number, &sample, weight.us);
+	if (HasNewCalls(number))
+		TakeUrgentCounts(number);
+	return sample.node != NO_STACK_NODE;
+}
+
+static void
+NoteLateness(int64 late_us)
+{
+	HistoryState *state = GetHistoryState();
+
+	if (late_us < state->period_us)
+		return;
+	STORE(state->late_us, state->late_us + late_us);
+	STORE(state->most_late_us, Max(state->most_late_us, late_us));
+}
+
+/* A round that lost its CPU or made room must not pass for the usual work, so one cannot count for much. */
+static void
+PlanNextRound(int64 began, bool was_busy)
+{
+	int64 now = ReadSystemClock();
+	int64 period_ns;
+
+	mean_work_ns += (Min(now - began, 2 * mean_work_ns + ONE_MICROSECOND) - mean_work_ns) / 8;
+	period_ns =
+		Max(history_interval_ms * ONE_MILLISECOND, mean_work_ns * (was_busy ? BUSY_CORE_PARTS : IDLE_CORE_PARTS));
+	period_ns = Min(period_ns, LONGEST_SAMPLE_NS / 2);
+	if (!was_busy)
+		period_ns = Min(period_ns, 10 * history_interval_ms * ONE_MILLISECOND);
+	STORE(GetHistoryState()->period_us, period_ns / ONE_MICROSECOND);
+	due_ns = now + period_ns / 2 + RandomBelow((int) (period_ns / ONE_MICROSECOND) + 1) * ONE_MICROSECOND;
+}
+
+/* Mostly idle rounds are slowed by what they cost themselves, and not by what the last busy one did. */
+static void
+RunRound(bool is_on, int64 now)
+{
+	static int64 busy_ns;
+	int64 elapsed_ns = Min(now - sampled_ns, LONGEST_SAMPLE_NS);
+	Step *step;
+
+	NoteLateness((now - due_ns) / ONE_MICROSECOND);
+	BeginWeighing(GetHistoryState()->period_us * ONE_MICROSECOND, now - alarm_ns);
+	for (int number = 0; number < SharedElementCount(); number++)
+		if (VisitBackend(number, is_on, elapsed_ns))
+			busy_ns = now;
+	sampled_ns = now;
+
+	step = GetLastStep();
+	STORE(step->covered_us, step->covered_us + elapsed_ns / ONE_MICROSECOND);
+	STORE(step->period_us, Max(step->period_us, (uint32) GetHistoryState()->period_us));
+	BeginStepIfDue(true);
+	PlanNextRound(now, now - busy_ns < 10 * ONE_SECOND);
+}
+
+/* The counts so far are taken first, and so go with the rest. */
+static void
+AnswerRequests(void)
+{
+	HistoryState *state = GetHistoryState();
+	uint32 requests = LOAD_ACQUIRE(state->requests);
+	TimestampTz reset_at;
+
+	if (requests == state->answered)
+		return;
+	TakeEveryCount();
+	if ((reset_at = LOAD(state->reset_wanted)) != 0)
+	{
+		BeginChange(&GetHistoryState()->changes);
+		ClearStore(GetSharedStore(), reset_at);
+		memset(&state->counters, 0, sizeof(Counters));
+		EndChange(&GetHistoryState()->changes);
+		BeginStepIfDue(false);
+		memset(known_events, 0, sizeof(known_events));
+		state->late_us = state->most_late_us = 0;
+		sampled_ns = ReadSystemClock();
+		save_due_ns = 0;
+		COMPARE_EXCHANGE(state->reset_wanted, reset_at, 0);
+	}
+	STORE_RELEASE(state->answered, requests);
+}
+
+/* After an error in the middle of a compaction, the file is better than the sums. */
+static void
+StopHistoryWorker(int code, Datum argument)
+{
+	STORE(GetHistoryState()->latch, NULL);
+	EndSaving(true);
+	if (IsMidChange(GetHistoryState()->changes.count))
+		return;
+	TakeEveryCount();
+	BeginSaving();
+	EndSaving(true);
+}
+
+/* Sums that an earlier worker has left are newer than the file. */
+static void
+StartHistoryWorker(void)
+{
+	HistoryState *state = GetHistoryState();
+
+	STORE(state->latch, MyLatch);
+	before_shmem_exit(StopHistoryWorker, 0);
+	if (state->changes.count == 0 || IsMidChange(state->changes.count))
+	{
+		BeginChange(&GetHistoryState()->changes);
+		ClearStore(GetSharedStore(), GetCurrentTimestamp());
+		LoadHistory(GetSharedStore());
+		EndChange(&GetHistoryState()->changes);
+	}
+	BeginStepIfDue(false);
+	sampled_ns = ReadSystemClock();
+	save_due_ns = sampled_ns + SAVE_NS;
+	PlanNextRound(sampled_ns, true);
+}
+
+/* A reader's wake-up takes no look, because its time is not a random one. */
+long
+RunHistoryWorker(bool is_on)
+{
+	int64 now;
+	long ms;
+
+	if (sampled_ns == 0)
+		StartHistoryWorker();
+	now = ReadSystemClock();
+	if (now >= due_ns - ONE_MILLISECOND / 2)
+		RunRound(is_on, now);
+	AnswerRequests();
+	if (EndSaving(false) && now >= save_due_ns)
+	{
+		BeginSaving();
+		save_due_ns = now + SAVE_NS;
+	}
+	now = ReadSystemClock();
+	ms = (long) Max((due_ns - now + ONE_MILLISECOND / 2) / ONE_MILLISECOND, 1);
+	alarm_ns = now + ms * ONE_MILLISECOND;
+	return ms;
+}
+
+/*
+ * A backend only adds to a count. The worker notes beside it how much it has taken.
+ */
+
+/* All calls are read whenever the ring has moved on by this many. */
+#define URGENT_CALLS (MAX_CALLS / 4)
+
+static void
+NoteLostCounts(int count_class)
+{
+	Store *store = GetSharedStore();
+	Step *step = &store->steps[store->header->used.steps - 1];
+
+	STORE(step->lost_counts, step->lost_counts | 1 << count_class);
+}
+
+static void
+TakeCount(int number, Call *call)
+{
+	Store *store = GetSharedStore();
+	uint32 serial = LOAD_ACQUIRE(call->serial);
+	uint32 count = LOAD(call->count);
+	uint32 fresh = count - (call->seen_serial == serial ? call->seen_count : 0);
+	int count_class = LOAD(call->count_class);
+	uint32 node;
+
+	/* Whoever has overwritten it has owned up to the loss. */
+	ReadBarrier();
+	if (fresh == 0 || serial == NO_CALL || LOAD(call->serial) != serial)
+		return;
+	MakeRoom();
+	node = ResolveCall(number, serial);
+	if (node == NO_STACK_NODE)
+	{
+		NoteLostCounts(count_class);
+		call->node_key = 0;
+	}
+	else
+	{
+		AddEntry(store, (Entry){node, CALL_COUNT, fresh});
+		if (store->nodes[node].kind == ROW_PLAN)
+			AddEntry(store, (Entry){store->nodes[node].parent, CALL_COUNT, fresh});
+	}
+	STORE(call->seen_count, count);
+	STORE(call->seen_serial, serial);
+}
+
+static void
+TakeCounts(int number, uint32 last, uint32 count)
+{
+	HistorySlot *slot = GetHistorySlot(number);
+	SampledBackend *backend = GetSampledBackend(number);
+
+	for (uint32 serial = last - count + 1; count-- > 0; serial++)
+		TakeCount(number, &slot->calls[serial % MAX_CALLS]);
+	backend->seen_serial = last;
+	for (int count_class = 0; count_class < COUNT_CLASSES; count_class++)
+	{
+		uint32 losses = LOAD(slot->losses[count_class]);
+
+		if (losses != backend->seen_losses[count_class])
+			NoteLostCounts(count_class);
+		backend->seen_losses[count_class] = losses;
+	}
+}
+
+static uint32
+ReadLastSerial(int number)
+{
+	return LOAD_ACQUIRE(GetHistorySlot(number)->last_serial);
+}
+
+/* Leaves alone what has never been used, and so takes no memory. */
+void
+TakeAllCounts(int number)
+{
+	uint32 last = ReadLastSerial(number);
+	bool is_first_round = last < MAX_CALLS && LOAD(GetHistorySlot(number)->descriptors_end) < 2 * DESCRIPTOR_RING_BYTES;
+
+	TakeCounts(number, last, is_first_round ? last : MAX_CALLS);
+}
+
+void
+TakeUrgentCounts(int number)
+{
+	uint32 seen = GetSampledBackend(number)->seen_serial;
+	uint32 last = ReadLastSerial(number);
+
+	TakeCounts(number, last, last / URGENT_CALLS != seen / URGENT_CALLS ? MAX_CALLS : last - seen);
+}
+
+bool
+HasNewCalls(int number)
+{
+	return ReadLastSerial(number) != GetSampledBackend(number)->seen_serial;
+}

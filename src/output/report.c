@@ -1,0 +1,211 @@
+/*
+ * report.c
+ *	  Escapes text, and words durations.
+ */
+#include "postgres.h"
+
+#include "mb/pg_wchar.h"
+#include "utils/timestamp.h"
+
+#include "history/worker.h"
+#include "output/output.h"
+#include "output/report.h"
+
+#define REPLACEMENT_CHARACTER 0xFFFD
+
+/* XML does not allow every character. */
+char *
+Escape(const char *text, int max_columns)
+{
+	StringInfoData out;
+	const unsigned char *at;
+
+	initStringInfo(&out);
+	AppendOneLine(&out, text, max_columns, 2 * max_columns);
+	at = (const unsigned char *) ConvertText(out.data, GetDatabaseEncoding(), PG_UTF8);
+	for (resetStringInfo(&out); *at != '\0'; at += pg_utf_mblen(at))
+	{
+		pg_wchar code = utf8_to_unicode(at);
+
+		if (code < 0x80 && !strchr("<>&\"'", (int) code))
+			appendStringInfoChar(&out, (char) code);
+		else
+			appendStringInfo(&out, "&#%u;", code == 0xFFFE || code == 0xFFFF ? REPLACEMENT_CHARACTER : code);
+	}
+	return out.data;
+}
+
+char *
+FormatDuration(double us)
+{
+	static const struct
+	{
+		double us;
+		double below;
+		const char *name;
+	} units[] = {{1e3, 1000, "ms"}, {1e6, 120, "s"}, {60e6, 120, "min"}, {3600e6, 0, "h"}};
+	int unit = 0;
+	double value;
+
+	while (unit < (int) lengthof(units) - 1 && us / units[unit].us >= units[unit].below)
+		unit++;
+	value = us / units[unit].us;
+	return psprintf("%.*f&#160;%s",
+		value == 0 || value >= 100 ? 0
+			: value >= 10		   ? 1
+			: value >= 1		   ? 2
+								   : 3,
+		value, units[unit].name);
+}
+
+/*
+ * The report's frame, its style and its flame graph.
+ */
+
+#define NAME_COLUMNS 160
+
+/* From fewer samples, a time per call can be off several times over. */
+#define LEAST_SAMPLES 4
+
+static const char head[] =
+	"<!doctype html>\n<html lang=\"en\"><meta charset=\"utf-8\">"
+	"<meta name=\"viewport\" content=\"width=device-width,initial-scale=1\">"
+	"<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">"
+	"<title>Where the server's time went</title>\n<style>" TYPE_STYLE
+	":root{color-scheme:light dark;--paper:#fff;--ink:#14181c;--faint:#59626c;--rule:#d9dde2;--card:#f4f6f8}"
+	"@media(prefers-color-scheme:dark){:root{--paper:#15181c;--ink:#e4e7ea;--faint:#9aa4ae;--rule:#39414a;--card:#"
+	"20252b}}"
+	"body{font:15px/1.45 system-ui,sans-serif;background:var(--paper);color:var(--ink);max-width:1100px;margin:auto;"
+	"padding:8px 16px 32px}h1{font-size:22px;margin:12px 0 0}h2{font-size:17px;margin:26px 0 6px}p{margin:4px 0}"
+	"code{font:13px ui-monospace,monospace;overflow-wrap:anywhere}small,th,.faint{color:var(--faint)}"
+	".findings{display:grid;gap:10px;grid-template-columns:repeat(auto-fit,minmax(min(300px,100%),1fr));margin-top:"
+	"14px}"
+	".finding{background:var(--card);border-left:6px solid var(--type);border-radius:4px;padding:8px 12px}"
+	".finding h3{font-size:16px;margin:0}"
+	".legend span{white-space:nowrap;margin-right:12px}"
+	".legend "
+	"span:before{content:'';display:inline-block;width:11px;height:11px;margin-right:5px;background:var(--type)}"
+	".chart{margin:14px 0 30px 36px}.chart svg{overflow:visible;display:block;font-size:12px}.chart "
+	"line{stroke:var(--rule)}"
+	".chart text{fill:var(--faint)}.chart rect{fill:var(--type)}.chart .gap{fill:var(--rule);opacity:.4}"
+	".scroll{overflow-x:auto}table{border-collapse:collapse;width:100%;min-width:620px;font-size:13px}"
+	"th{font-weight:400;text-align:left}td,th{padding:3px 8px;border-bottom:1px solid var(--rule);vertical-align:top}"
+	".n{text-align:right;white-space:nowrap;font-variant-numeric:tabular-nums}"
+	".bar{background:linear-gradient(90deg,color-mix(in srgb,var(--type) 55%,transparent) var(--share),transparent 0);"
+	"min-width:56px}.hot{font-weight:700}.hot code{font-weight:700}"
+	"details{border-bottom:1px solid var(--rule);padding:6px 0}summary{cursor:pointer}"
+	"summary .bar{display:inline-block;width:64px;padding-right:4px;margin-right:6px}"
+	"</style>\n<h1>Where the server's time went</h1>\n";
+
+/* A blocker goes without the words before it. */
+char *
+QuoteNode(const ReportPage *page, uint32 node)
+{
+	const char *label = ImportNodeLabel(page->window, node);
+
+	if (IsBlocker(page->window, node))
+		label += strnlen(label, strlen(BLOCKED_BY));
+	return psprintf("<code>%s</code>", Escape(label, NAME_COLUMNS));
+}
+
+char *
+QuoteTopRow(const ReportPage *page, uint32 node)
+{
+	const char *top_row = DescribeTopRow(page->window, node, page->top_rows[node], NAME_COLUMNS / 2);
+
+	return top_row ? psprintf("<code>%s</code>", Escape(top_row, NAME_COLUMNS)) : pstrdup("");
+}
+
+char *
+FormatTimePerCall(const ReportPage *page, uint32 node)
+{
+	int64 calls = CountCalls(page->window, node);
+	int64 us = page->window->totals[node].total_us;
+
+	if (calls == NO_COUNT)
+		return pstrdup("unknown");
+	if (us < (int64) LEAST_SAMPLES * history_interval_ms * 1000)
+		return pstrdup("too little to see");
+	return FormatDuration((double) us / (double) calls);
+}
+
+static FlameFrame *
+AddFrame(List **frames, FlameFrame *parent, const char *label, int64 total_us, int64 self_us)
+{
+	FlameFrame *frame = palloc(sizeof(FlameFrame));
+
+	*frame = (FlameFrame){label, parent, (double) total_us, (double) self_us};
+	*frames = lappend(*frames, frame);
+	return frame;
+}
+
+/* Gives what pg_tsc_history_stacks() would, without writing a month's stacks only to drop most. */
+static List *
+ListFrames(const Window *window)
+{
+	FlameFrame **by_node = palloc(window->store.header->used.nodes * sizeof(FlameFrame *));
+	List *frames = NIL;
+	FlameFrame *root = AddFrame(&frames, NULL, "all", window->total_us, 0);
+
+	for (uint32 node = 0; node < window->store.header->used.nodes; node++)
+	{
+		const Total *total = &window->totals[node];
+		uint32 parent = window->store.nodes[node].parent;
+
+		if ((double) total->total_us < LEAST_FLAME_SHARE * root->total_us)
+			continue;
+		by_node[node] = AddFrame(&frames, parent == NO_STACK_NODE ? root : by_node[parent],
+			ImportNodeLabel(window, node), total->total_us, total->self_us);
+		for (uint32 at = total->waits; at != NO_WAITS && !HidesWaits(window, node); at = window->waits[at].next)
+		{
+			const WaitTotal *wait = &window->waits[at];
+
+			AddFrame(&frames, by_node[node], ImportFrom(window->store.waits[wait->wait].text, InvalidOid), wait->us,
+				wait->us);
+			by_node[node]->self_us -= (double) wait->us;
+		}
+	}
+	return frames;
+}
+
+static void
+WriteSummary(StringInfo out, const Window *window)
+{
+	TimestampTz first =
+		Max(TimeOfBucket(window->first), Min(window->store.header->reset_at, TimeOfBucket(window->first + 1)));
+	TimestampTz last = Min(TimeOfBucket(window->last), Max(window->now, first));
+
+	appendStringInfo(out,
+		"<p class=\"faint\">%s to %s. Sessions were active for %s in all. Times are estimates from samples; calls are "
+		"counted.</p>\n",
+		FormatTime(first, "YYYY-MM-DD HH24:MI:SS"), Escape(FormatTime(last, "YYYY-MM-DD HH24:MI:SS TZ"), NAME_COLUMNS),
+		FormatDuration((double) window->total_us));
+}
+
+void
+WriteReport(StringInfo out, const Window *window, TimestampTz since, TimestampTz until)
+{
+	ReportPage page = {out, window, BuildWindowTree(window), FindTopRows(window), FindBlockers(window)};
+
+	appendStringInfoString(out, head);
+	if (window->total_us == 0)
+	{
+		appendStringInfoString(out,
+			"<p>No time was recorded in this window. <code>pg_tsc_history_info()</code> says how far back the history "
+			"goes.</p></html>");
+		return;
+	}
+	page.changed = FindChangedPlans(page.tree);
+	WriteSummary(out, window);
+	WriteFindings(&page);
+	appendStringInfoString(out, "<h2>Active sessions</h2>\n");
+	DrawChart(out, window, since, until);
+	WriteBlockers(&page);
+	WriteChangedPlans(&page);
+	appendStringInfoString(out,
+		"<h2>Flame graph</h2>\n<p class=\"faint\">Width is time. Each box is part of the one above it, and colour "
+		"marks where the time was spent.</p>\n");
+	DrawFlames(out, ListFrames(window));
+	WriteStatements(&page);
+	appendStringInfoString(out, "</html>");
+}

@@ -1,0 +1,181 @@
+/*
+ * report_tables.c
+ *	  The report's sections of figures.
+ */
+#include "postgres.h"
+
+#include "output/output.h"
+#include "output/report.h"
+
+#define MAX_PLANS 8
+#define MAX_STATEMENTS 20
+#define OPEN_STATEMENTS 3
+#define MAX_TREE_LINES 40
+#define TEXT_COLUMNS 2048
+#define CELL_COLUMNS 200
+#define MAX_INDENT 16
+
+/* Statements are left out to stay within this, however their text is escaped. */
+#define MAX_STATEMENTS_BYTES 600000
+
+#define DAY "Mon DD"
+#define TIME "HH24:MI:SS"
+
+static char *
+DrawShare(const char *element, WaitType type, double percent)
+{
+	return psprintf(
+		"<%s class=\"n bar t%d\" style=\"--share:%.0f%%\">%.1f%%</%s>", element, type, percent, percent, element);
+}
+
+static char *
+FormatCount(int64 count)
+{
+	return count == NO_COUNT ? pstrdup("") : psprintf(INT64_FORMAT, count);
+}
+
+static char *
+FormatSeen(const Window *window, uint32 node)
+{
+	TimestampTz first = FirstSeen(window, node);
+	TimestampTz last = LastSeen(window, node);
+	bool is_one_day = strcmp(FormatTime(first, DAY), FormatTime(last, DAY)) == 0;
+
+	return psprintf("%s to %s", FormatTime(first, DAY " " TIME), FormatTime(last, is_one_day ? TIME : DAY " " TIME));
+}
+
+/* Goes from a holder up through those that waited for it, to the top statement. */
+static void
+WriteQueue(const ReportPage *page, uint32 node)
+{
+	while (IsBlocker(page->window, node = page->window->store.nodes[node].parent))
+		appendStringInfo(page->out, "%s, and behind it ", QuoteNode(page, node));
+	appendStringInfoString(page->out, QuoteNode(page, page->window->totals[node].top));
+}
+
+void
+WriteBlockers(const ReportPage *page)
+{
+	if (page->blockers.count == 0)
+		return;
+	appendStringInfoString(page->out,
+		"<h2>Blockers</h2>\n<div class=\"scroll\"><table id=\"blockers\"><tr><th>the lock's holder, by its last "
+		"statement<th class=\"n\">of all time<th class=\"n\">waited<th>who waited longest<th>when\n");
+	for (int i = 0; i < page->blockers.count; i++)
+	{
+		uint32 node = page->blockers.nodes[i];
+
+		appendStringInfo(page->out, "<tr><td>%s%s<td class=\"n\">%s<td>", QuoteNode(page, node),
+			DrawShare("td", TYPE_LOCK, PercentOfWindow(page, page->blockers.us[i])),
+			FormatDuration((double) page->blockers.us[i]));
+		WriteQueue(page, node);
+		appendStringInfo(page->out, "<td>%s\n", FormatSeen(page->window, node));
+	}
+	appendStringInfoString(page->out, "</table></div>\n");
+}
+
+static void
+WritePlans(const ReportPage *page, uint32 statement)
+{
+	const Window *window = page->window;
+	const List *plans = ListPlans(page->tree, statement);
+	int skipped = Max(list_length(plans) - MAX_PLANS, 0);
+	const ListCell *lc;
+
+	appendStringInfo(page->out, "<tr><td colspan=\"5\"><b>%s</b>", QuoteNode(page, statement));
+	if (window->totals[statement].top != statement)
+		appendStringInfo(page->out, " <small>within %s</small>", QuoteNode(page, window->totals[statement].top));
+	if (skipped > 0)
+		appendStringInfo(page->out, " <small>had %d earlier plans too</small>", skipped);
+	for_each_from(lc, plans, skipped)
+	{
+		uint32 plan = lfirst_int(lc);
+
+		appendStringInfo(page->out, "\n<tr><td>%s%s<td class=\"n\">%s<td class=\"n\">%s<td>%s",
+			FormatSeen(window, plan),
+			DrawShare("td", TYPE_LWLOCK, PercentOfWindow(page, window->totals[plan].total_us)),
+			FormatCount(CountCalls(window, plan)), FormatTimePerCall(page, plan), QuoteTopRow(page, plan));
+	}
+}
+
+void
+WriteChangedPlans(const ReportPage *page)
+{
+	if (page->changed.count == 0)
+		return;
+	appendStringInfoString(page->out,
+		"<h2>Plans that changed</h2>\n<div class=\"scroll\"><table id=\"plans\"><tr><th>each plan's time of use<th "
+		"class=\"n\">of all time<th class=\"n\">calls<th class=\"n\">per call<th>chiefly\n");
+	for (int i = 0; i < page->changed.count; i++)
+		WritePlans(page, page->changed.nodes[i]);
+	appendStringInfoString(page->out, "</table></div>\n");
+}
+
+static WaitType
+FindMainWaitType(const ViewLine *line)
+{
+	return line->wait_count > 0 && line->waits[0].us > line->self_us / 2 ? FindWaitType(WaitName(line->waits[0].event))
+																		 : TYPE_RUNNING;
+}
+
+static void
+WriteTree(const ReportPage *page, const View *view)
+{
+	appendStringInfoString(page->out,
+		"<div class=\"scroll\"><table><tr><th style=\"width:42%\">where<th class=\"n\">its own share<th "
+		"class=\"n\">its own<th "
+		"class=\"n\">with those below<th class=\"n\">calls<th>note\n");
+	for (int32 i = 0; i < view->count; i++)
+	{
+		const ViewLine *line = &view->lines[i];
+		double percent = PercentOfAll(view, line);
+
+		appendStringInfo(page->out, "<tr%s><td style=\"padding-left:%dpx\"><code>%s</code>%s",
+			percent >= 20 ? " class=\"hot\"" : "", 8 + 12 * Min(line->depth, MAX_INDENT),
+			Escape(line->label, i == 0 ? TEXT_COLUMNS : CELL_COLUMNS),
+			DrawShare("td", FindMainWaitType(line), percent));
+		appendStringInfo(page->out, "<td class=\"n\">%s<td class=\"n\">%s<td class=\"n\">%s<td class=\"faint\">%s\n",
+			FormatDuration((double) line->self_us), FormatDuration((double) line->total_us), FormatCount(line->loops),
+			Escape(WriteNote(view, i, &(NoteContext){session_timezone}), CELL_COLUMNS));
+	}
+	appendStringInfoString(page->out, "</table></div>");
+}
+
+static void
+WriteStatement(const ReportPage *page, uint32 top, bool is_open)
+{
+	const Window *window = page->window;
+	const View *view = ShortenView(ViewTree(page->tree, top), MAX_TREE_LINES);
+	const ViewLine *top_row = view->lines;
+
+	for (const ViewLine *line = view->lines; line < view->lines + view->count; line++)
+		top_row = line->self_us > top_row->self_us ? line : top_row;
+	appendStringInfo(page->out, "<details%s><summary>%s%s <small>%s", is_open ? " open" : "",
+		DrawShare("b", FindMainWaitType(top_row), PercentOfWindow(page, window->totals[top].total_us)),
+		QuoteNode(page, top), FormatDuration((double) window->totals[top].total_us));
+	if (CountCalls(window, top) != NO_COUNT)
+		appendStringInfo(page->out, ", %s a call", FormatTimePerCall(page, top));
+	if (window->store.nodes[top].id != 0)
+		appendStringInfo(page->out, ", queryid " INT64_FORMAT, window->store.nodes[top].id);
+	appendStringInfoString(page->out, "</small></summary>\n");
+	WriteTree(page, view);
+	appendStringInfoString(page->out, "</details>\n");
+}
+
+void
+WriteStatements(const ReportPage *page)
+{
+	const WindowTree *tree = page->tree;
+	int limit = page->out->len + MAX_STATEMENTS_BYTES;
+	int64 rest_us = page->window->total_us;
+
+	appendStringInfoString(page->out, "<h2>Statements</h2>\n");
+	for (uint32 i = 0; i < MAX_STATEMENTS && rest_us > 0 && page->out->len < limit; i++)
+	{
+		WriteStatement(page, tree->tops[i], i < OPEN_STATEMENTS);
+		rest_us -= page->window->totals[tree->tops[i]].total_us;
+	}
+	if (rest_us > 0)
+		appendStringInfo(
+			page->out, "<p class=\"faint\">Cheaper statements took %.1f%%.</p>\n", PercentOfWindow(page, rest_us));
+}

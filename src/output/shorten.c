@@ -1,0 +1,256 @@
+/*
+ * shorten.c
+ *	  Sums a table's partitions into one line, and folds cheap lines into another.
+ */
+#include "postgres.h"
+
+#include "output/output.h"
+
+#define CHEAP_SHARE 0.005
+#define SHOWN_PARTITIONS 3
+
+/* A wrong row estimate in a cheap node is often the cause of a dear one. So the first few stay. */
+#define SHOWN_ESTIMATES 5
+
+/* Builds a new view from an old one, subtree by subtree. */
+typedef struct Copier
+{
+	const View *from;
+	View *to;
+	double *shares; /* of each old line's subtree */
+	int32 *ends;	/* the line after that */
+	bool *is_needed;
+	double cheap_us;
+	ViewLine rest; /* what has been folded under parents that have too little of it for a line */
+	int32 rest_count;
+} Copier;
+
+static void CopySubtree(Copier *copier, int32 index, int32 parent);
+
+static ViewLine
+MakeSum(void)
+{
+	return (ViewLine){.kind = ROW_OTHER, .remark = "", .loops = NO_COUNT, .rows = NO_COUNT, .planned_rows = NO_COUNT};
+}
+
+static int32
+AddLine(View *view, ViewLine line, int32 parent)
+{
+	line.parent = parent;
+	line.depth = parent == NO_LINE ? 0 : view->lines[parent].depth + 1;
+	view->lines[view->count] = line;
+	return view->count++;
+}
+
+/* Makes a subtree's time a sum's own. */
+static void
+AddToSum(const Copier *copier, ViewLine *sum, int32 index)
+{
+	for (const ViewLine *line = &copier->from->lines[index]; line < &copier->from->lines[copier->ends[index]]; line++)
+	{
+		sum->self_us += line->self_us;
+		sum->total_us += line->self_us;
+		sum->share_us += line->share_us;
+		sum->has_waits |= line->has_waits;
+		for (int i = 0; i < line->wait_count; i++)
+			AddLineWait(sum, line->waits[i].event, line->waits[i].us);
+	}
+}
+
+static bool
+IsWorthShowing(const Copier *copier, int32 index)
+{
+	return copier->is_needed[index] || copier->shares[index] >= copier->cheap_us;
+}
+
+static int32
+NextSibling(const Copier *copier, int32 index)
+{
+	const View *view = copier->from;
+	int32 next = copier->ends[index];
+
+	return next < view->count && view->lines[next].parent == view->lines[index].parent ? next : NO_LINE;
+}
+
+/* Returns the siblings from this one on that read its table's partitions. The planner keeps them together. */
+static List *
+ListPartitions(const Copier *copier, int32 first)
+{
+	const ViewLine *lines = copier->from->lines;
+	List *partitions = NIL;
+
+	for (int32 i = first; i != NO_LINE && lines[i].table && strcmp(lines[i].table, lines[first].table) == 0;
+		 i = NextSibling(copier, i))
+		partitions = lappend_int(partitions, i);
+	return partitions;
+}
+
+static int
+CompareShares(const void *a, const void *b, void *argument)
+{
+	const double *shares = argument;
+	int first = lfirst_int((const ListCell *) a);
+	int second = lfirst_int((const ListCell *) b);
+
+	return shares[first] != shares[second] ? (shares[first] < shares[second] ? 1 : -1) : first - second;
+}
+
+/* The sum's self time is that of the partitions which are not shown beneath it. */
+static void
+CopyPartitions(Copier *copier, List *partitions, int32 parent)
+{
+	const ViewLine *lines = copier->from->lines;
+	ViewLine *sum = &copier->to->lines[AddLine(copier->to, MakeSum(), parent)];
+	const ListCell *lc;
+
+	sum->label = psprintf("%d partitions of %s", list_length(partitions), lines[linitial_int(partitions)].table);
+	sum->loops = sum->rows = 0;
+	qsort_arg(list_head(partitions), list_length(partitions), sizeof(ListCell), CompareShares, copier->shares);
+	foreach (lc, partitions)
+	{
+		int32 index = lfirst_int(lc);
+		const ViewLine *line = &lines[index];
+
+		sum->loops += line->loops;
+		sum->rows += line->rows;
+		sum->is_parallel |= line->is_parallel;
+		sum->is_active |= line->is_active;
+		AddDiagnostics(&sum->diagnostics, &line->diagnostics);
+		if (line->is_active || (foreach_current_index(lc) < SHOWN_PARTITIONS && IsWorthShowing(copier, index)))
+		{
+			sum->total_us += line->total_us;
+			CopySubtree(copier, index, (int32) (sum - copier->to->lines));
+		}
+		else
+			AddToSum(copier, sum, index);
+	}
+}
+
+static bool
+ArePartitionsWorthShowing(const Copier *copier, const List *partitions)
+{
+	double share_us = 0;
+	bool is_active = false;
+	const ListCell *lc;
+
+	foreach (lc, partitions)
+	{
+		share_us += copier->shares[lfirst_int(lc)];
+		is_active |= copier->from->lines[lfirst_int(lc)].is_active;
+	}
+	return is_active || share_us >= copier->cheap_us;
+}
+
+static void
+AddFolded(View *view, ViewLine sum, int32 count, int32 parent)
+{
+	sum.label = psprintf("%d cheaper row%s", count, count > 1 ? "s" : "");
+	AddLine(view, sum, parent);
+}
+
+/* Many cheap children can be dear together, and then keep a line under their own parent. */
+static void
+FoldChildren(Copier *copier, const List *children, int32 parent)
+{
+	double share_us = 0;
+	int32 count = 0;
+	ViewLine sum = MakeSum();
+	const ListCell *lc;
+
+	foreach (lc, children)
+	{
+		share_us += copier->shares[lfirst_int(lc)];
+		count += copier->ends[lfirst_int(lc)] - lfirst_int(lc);
+	}
+	foreach (lc, children)
+		AddToSum(copier, share_us >= copier->cheap_us && parent > 0 ? &sum : &copier->rest, lfirst_int(lc));
+	if (count > 0 && share_us >= copier->cheap_us && parent > 0)
+		AddFolded(copier->to, sum, count, parent);
+	else
+		copier->rest_count += count;
+}
+
+/* A view is at most MAX_DEPTH deep, which bounds the recursion. */
+static void
+CopySubtree(Copier *copier, int32 index, int32 parent)
+{
+	int32 copy = AddLine(copier->to, copier->from->lines[index], parent);
+	List *cheap = NIL;
+
+	if (index == copier->from->innermost)
+		copier->to->innermost = copy;
+	for (int32 child = index + 1; child < copier->ends[index]; child = copier->ends[child])
+	{
+		List *partitions = ListPartitions(copier, child);
+
+		if (list_length(partitions) > SHOWN_PARTITIONS)
+		{
+			child = llast_int(partitions);
+			if (ArePartitionsWorthShowing(copier, partitions))
+				CopyPartitions(copier, partitions, copy);
+			else
+				cheap = list_concat(cheap, partitions);
+		}
+		else if (IsWorthShowing(copier, child))
+			CopySubtree(copier, child, copy);
+		else
+			cheap = lappend_int(cheap, child);
+	}
+	FoldChildren(copier, cheap, copy);
+}
+
+static Copier
+BeginCopying(const View *view)
+{
+	Copier copier = {view, palloc(sizeof(View)), SumShares(view), palloc0(view->count * sizeof(int32)),
+		palloc0(view->count * sizeof(bool))};
+	int estimates = 0;
+
+	for (int32 i = 0; i < view->count; i++)
+	{
+		const ViewLine *line = &view->lines[i];
+		bool warns = (line->kind == ROW_OTHER || line->kind == ROW_BLOCKER) && line->remark[0] != '\0';
+
+		copier.is_needed[i] = line->is_active || line->is_pinned || warns ||
+			(!line->table && IsFarFromPlan(view, line) && estimates++ < SHOWN_ESTIMATES);
+	}
+	for (int32 i = view->count - 1; i >= 0; i--)
+	{
+		int32 parent = Max(view->lines[i].parent, 0);
+
+		copier.ends[i] = Max(copier.ends[i], i + 1);
+		copier.ends[parent] = Max(copier.ends[parent], copier.ends[i]);
+		copier.is_needed[parent] |= copier.is_needed[i];
+	}
+	return copier;
+}
+
+const View *
+ShortenView(const View *view, int32 max_lines)
+{
+	Copier copier;
+	ViewLine *lines;
+
+	if (view->count == 0)
+		return view;
+	copier = BeginCopying(view);
+
+	/* A sum stands for at least one line that is not shown, but a sum of partitions perhaps for none. */
+	lines = palloc((view->count + view->count / SHOWN_PARTITIONS + 1) * sizeof(ViewLine));
+	copier.cheap_us = CHEAP_SHARE * (double) ElapsedUs(view) / 2;
+	do
+	{
+		copier.cheap_us = Max(2 * copier.cheap_us, 0.5);
+		copier.rest = MakeSum();
+		copier.rest_count = 0;
+		*copier.to = (View){view->summary, lines, 0, NO_LINE};
+		CopySubtree(&copier, 0, NO_LINE);
+	} while (copier.to->count >= max_lines && copier.cheap_us < (double) ElapsedUs(view));
+
+	/* A line that says that one is missing is no shorter than that one. */
+	if (copier.rest_count == 1 && copier.to->count == view->count - 1)
+		return view;
+	if (copier.rest_count > 0)
+		AddFolded(copier.to, copier.rest, copier.rest_count, 0);
+	return copier.to;
+}

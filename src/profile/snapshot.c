@@ -1,0 +1,272 @@
+/*
+ * snapshot.c
+ *	  Copies a slot without disturbing its owner, and makes a record of the copy.
+ */
+#include "postgres.h"
+
+#include "miscadmin.h"
+
+#include "profile/slot.h"
+#include "sampler/sampler.h"
+
+/* Nobody looks that row up. */
+#define LEFT_OUT_KEY 0
+
+/* The sizes may be torn, in which case the caller throws the copy away. */
+static void
+CopySlot(ProfileSlot *copy, const ProfileSlot *slot)
+{
+	uint32 size = SlotSize();
+	uint32 max_items = (size - offsetof(ProfileSlot, items)) / sizeof(SlotItem);
+	uint32 free_end;
+
+	memcpy(copy, slot, offsetof(ProfileSlot, items));
+	free_end = Max(Min(copy->free_end, size), offsetof(ProfileSlot, items));
+	if (copy->item_count > 0)
+	{
+		memcpy(copy->items, slot->items, Min((uint32) copy->item_count, max_items) * sizeof(SlotItem));
+		memcpy((char *) copy + free_end, (const char *) slot + free_end, size - free_end);
+	}
+}
+
+/* Copies what the process and its sampler have stored outside the slot since they last wrote that. */
+static void
+ReadProgress(int number, SlotSnapshot *snapshot)
+{
+	const Position *position = GetSharedPosition(number);
+	const Mailbox *mailbox = GetSharedMailbox(number);
+	Position *copy = &snapshot->position;
+
+	copy->row = LOAD(position->row);
+	copy->node = LOAD(position->node);
+	copy->published_count = Min(Max(LOAD_ACQUIRE(position->published_count), 0), MAX_PUBLISHED_INSTRS);
+	memcpy(copy->published_instrs, position->published_instrs, copy->published_count * sizeof(PublishedInstr));
+
+	for (int i = 0; i < MAILBOX_SAMPLES; i++)
+	{
+		const Sample *sample = &mailbox->samples[i];
+		int64 ns = LOAD_ACQUIRE(sample->ns);
+
+		snapshot->samples[i] = (Sample){ns, LOAD(sample->row), LOAD(sample->node), LOAD(sample->wait_event)};
+	}
+	snapshot->cpu = snapshot->slot->cpu.cpu_ns > 0 ? snapshot->slot->cpu : GetSamplersCpuReading(mailbox);
+	snapshot->wait_event = LOAD(ProcGlobal->allProcs[number].wait_event_info);
+	snapshot->taken_ns = ReadSystemClock();
+}
+
+static bool
+TrySnapshot(int number, SlotSnapshot *snapshot)
+{
+	const ProfileSlot *slot = GetProfileSlot(number);
+	uint32 seen = BeginRead(&slot->changes);
+
+	CopySlot(snapshot->slot, slot);
+	ReadProgress(number, snapshot);
+
+	/* If it is still open, then all of that was this statement's. */
+	ReadBarrier();
+	snapshot->slot->is_open = slot->is_open;
+	if (!snapshot->slot->is_open)
+		snapshot->wait_event = 0;
+	return ReadWasStable(&slot->changes, seen);
+}
+
+bool
+TakeSlotSnapshot(int number, SlotSnapshot *snapshot)
+{
+	int attempts = 0;
+
+	*snapshot = (SlotSnapshot){.slot = palloc(SlotSize()), .number = number, .parallel_statement = NO_ROW};
+	while (!TrySnapshot(number, snapshot))
+		if (!WaitBeforeRetry(&attempts))
+			return false;
+	return true;
+}
+
+static int
+CompareIds(const void *id, const void *item)
+{
+	int32 first = *(const int32 *) id;
+	int32 second = ((const SlotItem *) item)->number;
+
+	return (first > second) - (first < second);
+}
+
+/* The rebuilt record has its rows in the items' order. */
+static int32
+IndexOfId(const ProfileSlot *slot, int32 id, int32 otherwise)
+{
+	int32 sorted = Min(slot->sorted_count, slot->item_count);
+	const SlotItem *item = bsearch(&id, slot->items, sorted, sizeof(SlotItem), CompareIds);
+
+	for (int32 i = sorted; i < slot->item_count && item == NULL; i++)
+		item = slot->items[i].number == id ? &slot->items[i] : NULL;
+	return item ? (int32) (item - slot->items) : otherwise;
+}
+
+static bool
+HoldsAllItems(const ProfileSlot *slot)
+{
+	return Min(slot->sorted_count, slot->item_count) == slot->row_count;
+}
+
+static Label *
+ImportLabel(const ProfileSlot *slot, uint32 offset)
+{
+	return MakeTemporaryLabel(ImportText((const char *) slot + offset, slot->encoding));
+}
+
+static void
+RebuildRow(Record *record, const ProfileSlot *slot, const SlotItem *item)
+{
+	int32 parent = IndexOfId(slot, item->facts.parent, NO_ROW);
+	Row *row = AddRow(record, parent == NO_ROW ? NULL : record->rows[parent], item->facts.key, item->facts.kind,
+		ImportLabel(slot, item->label));
+
+	row->stats.self_ns += Max(item->self_ns, 0);
+	if (row == record->overflow)
+		return;
+
+	row->facts = item->facts;
+	row->facts.parent = parent;
+	row->facts.caller = IndexOfId(slot, item->facts.caller, parent);
+	row->facts.relation = slot->database == MyDatabaseId ? item->facts.relation : InvalidOid;
+	row->stats.workers_ns = item->workers_ns;
+	row->stats.loops = item->loops;
+	row->stats.rows = item->rows;
+	row->stats.variance = item->variance;
+	row->stats.planned_rows = item->planned_rows;
+	row->stats.processes = item->processes;
+	SetRemark(record, row, item->remark ? ImportLabel(slot, item->remark) : NULL);
+	if (item->diagnostics)
+		memcpy(&row->stats.diagnostics, (const char *) slot + item->diagnostics, sizeof(Diagnostics));
+	for (int32 i = 0; i < item->wait_count; i++)
+	{
+		SlotWait wait;
+
+		memcpy(&wait, (const char *) slot + item->waits + i * sizeof(SlotWait), sizeof(SlotWait));
+		AddSampledWait(record, row, wait.event, wait.ns);
+	}
+	row->seen_ns = item->seen_ns;
+}
+
+/* Their number would tell of statements that the reader may not see. */
+static Row *
+AddLeftOutRow(Record *record, const ProfileSlot *slot)
+{
+	int32 count = slot->row_count - slot->item_count;
+	bool may_count = !slot->summary.has_several_roles || MaySeeAllRoles();
+	const char *label = may_count && count > 1 ? psprintf("%d rows left out", count) : "Some rows left out";
+	Row *row = AddRow(record, record->rows[TOP_ROW], LEFT_OUT_KEY, ROW_OTHER, MakeTemporaryLabel(label));
+
+	row->stats.self_ns += slot->left_out_ns;
+	SetRemark(record, row, MakeTemporaryLabel("raise " WATCH_MEMORY_SETTING));
+	return row;
+}
+
+static int32
+StatementOf(const Record *record, int32 number)
+{
+	while (number != TOP_ROW && record->rows[number]->facts.kind != ROW_STATEMENT)
+		number = record->rows[number]->facts.parent;
+	return number;
+}
+
+/* Returns the row of a position, or NULL. Of several plans of one statement, the last is the one that runs. */
+static Row *
+FindRowAt(const Record *record, const ProfileSlot *slot, int32 frame_row, int32 node)
+{
+	int32 root = IndexOfId(slot, frame_row, NO_ROW);
+
+	if (root == NO_ROW || node == NO_NODE)
+		return root == NO_ROW ? NULL : record->rows[root];
+	for (int32 i = record->count - 1; i > TOP_ROW; i--)
+		if (record->rows[i]->facts.node == node && StatementOf(record, i) == StatementOf(record, root))
+			return record->rows[i];
+	return HoldsAllItems(slot) ? record->rows[root] : NULL;
+}
+
+/* Gives the bitmap index scans on loan what core has measured since the slot was written. Returns what is left. */
+static int64
+AddPublishedTimes(Record *record, const SlotSnapshot *snapshot, int64 unclaimed_ns)
+{
+	const Position *position = &snapshot->position;
+
+	for (int32 i = 0; i < position->published_count; i++)
+	{
+		const PublishedInstr *published = &position->published_instrs[i];
+		Row *row = published->is_leaf ? FindRowAt(record, snapshot->slot, published->row, published->node) : NULL;
+		int64 ns =
+			Min((int64) ((double) InstrTotalTicks(&published->instr) * published->ns_per_tick) - published->counted_ns,
+				unclaimed_ns);
+
+		if (row == NULL || row->facts.node != published->node || ns <= 0)
+			continue;
+		row->stats.self_ns += ns;
+		row->stats.loops = Max(row->stats.loops, (int64) InstrLoops(&published->instr));
+		row->stats.rows = Max(row->stats.rows, (int64) InstrRows(&published->instr));
+		unclaimed_ns -= ns;
+	}
+	return unclaimed_ns;
+}
+
+/* The slot is written at the first boundary after a millisecond or so. So nearly all the time since is the active
+ * row's. */
+static void
+BringUpToDate(Record *record, const SlotSnapshot *snapshot, Row *elsewhere)
+{
+	const ProfileSlot *slot = snapshot->slot;
+	const Position *position = &snapshot->position;
+	Summary *summary = &record->summary;
+	Row *active = FindRowAt(record, slot, position->row, ReadNode(position, position->row));
+	int64 unclaimed_ns;
+
+	active = active ? active : elsewhere;
+	summary->outcome = OUTCOME_RUNNING;
+	summary->active = RowNumber(active);
+	summary->elapsed_ns += Max(snapshot->taken_ns - slot->shown_ns, 0);
+	AddCpuTimeSince(summary, snapshot->cpu, GetSharedMailbox(snapshot->number));
+
+	unclaimed_ns = summary->elapsed_ns;
+	for (int32 i = 0; i < record->count; i++)
+		unclaimed_ns -= record->rows[i]->stats.self_ns;
+	active->stats.self_ns += AddPublishedTimes(record, snapshot, Max(unclaimed_ns, 0));
+
+	for (const Sample *sample = snapshot->samples; sample < snapshot->samples + MAILBOX_SAMPLES; sample++)
+	{
+		Row *row = sample->ns > 0 ? FindRowAt(record, slot, sample->row, sample->node) : NULL;
+
+		if (row)
+			AddSampledWait(record, row, sample->wait_event, sample->ns);
+		summary->was_sampled |= row != NULL;
+	}
+}
+
+Record *
+RebuildRecord(SlotSnapshot *snapshot)
+{
+	ProfileSlot *slot = snapshot->slot;
+	Record *record = CreateRecord(CurrentMemoryContext);
+	Row *elsewhere;
+
+	Assert(slot->item_count > 0);
+	for (int32 i = 0; i < slot->item_count; i++)
+	{
+		RebuildRow(record, slot, &slot->items[i]);
+
+		/* Only a huge slot can reach a record's limits. From there on, numbers would not be the items'. */
+		if (record->overflow)
+			slot->item_count = i;
+	}
+	for (int32 i = 0; i < record->count; i++)
+		if (record->rows[i]->facts.caller >= slot->item_count)
+			record->rows[i]->facts.caller = record->rows[i]->facts.parent;
+	elsewhere = HoldsAllItems(slot) ? record->rows[TOP_ROW] : AddLeftOutRow(record, slot);
+
+	record->summary = slot->summary;
+	record->summary.active = NO_ROW;
+	if (slot->is_open)
+		BringUpToDate(record, snapshot, elsewhere);
+	snapshot->parallel_statement = IndexOfId(slot, slot->parallel_run.statement, NO_ROW);
+	return record;
+}

@@ -1,0 +1,68 @@
+/*
+ * waits.c
+ *	  Goes by names, which are all that folded stacks and the history have.
+ */
+#include "postgres.h"
+
+#include "utils/memutils.h"
+
+#include "sampler/sampler.h"
+
+/* A class of wait that core does not have. */
+#define INTERNED_WAIT 0xFF000000
+static List *interned_waits;
+
+uint32
+InternWaitName(const char *name)
+{
+	MemoryContext caller;
+
+	for (int i = 0; i < list_length(interned_waits); i++)
+		if (strcmp(list_nth(interned_waits, i), name) == 0)
+			return INTERNED_WAIT | i;
+	caller = MemoryContextSwitchTo(TopMemoryContext);
+	interned_waits = lappend(interned_waits, pstrdup(name));
+	MemoryContextSwitchTo(caller);
+	return INTERNED_WAIT | (list_length(interned_waits) - 1);
+}
+
+char *
+WaitName(uint32 event)
+{
+	if ((event & WAIT_CLASS_MASK) == INTERNED_WAIT)
+		return pstrdup(list_nth(interned_waits, (int) (event & ~WAIT_CLASS_MASK)));
+	if (event == SOME_LOCK_WAIT)
+		return pstrdup("Lock");
+	return psprintf("%s:%s", pgstat_get_wait_event_type(event), pgstat_get_wait_event(event));
+}
+
+const char *
+BlockerName(int32 blocker)
+{
+	return blocker == PREPARED_BLOCKER ? "a prepared transaction" : psprintf("%d", blocker);
+}
+
+const char *const wait_type_names[] = {"running", "IO", "Lock", "LWLock", "Client", "IPC", "Timeout", "Other"};
+
+static bool
+HasType(const char *name, const char *type)
+{
+	size_t length = strlen(type);
+
+	return strncmp(name, type, length) == 0 &&
+		(name[length] == '\0' || (name[length] == ':' && name[length + 1] != ':'));
+}
+
+WaitType
+FindWaitType(const char *name)
+{
+	static const char *const rarer[] = {"Activity", "Buffer", "BufferPin", "Extension", "InjectionPoint", "???"};
+
+	for (WaitType type = TYPE_IO; type < WAIT_TYPES; type++)
+		if (HasType(name, wait_type_names[type]))
+			return type;
+	for (int i = 0; i < (int) lengthof(rarer); i++)
+		if (HasType(name, rarer[i]))
+			return TYPE_OTHER;
+	return TYPE_RUNNING;
+}

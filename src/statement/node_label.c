@@ -1,0 +1,246 @@
+/*
+ * node_label.c
+ *	  Labels nodes and triggers as EXPLAIN does, without the suffixes that make aliases unique.
+ *
+ * EXPLAIN's own code cannot be run on an unfinished plan: it ends loops, and
+ * calls into other modules.
+ */
+#include "postgres.h"
+
+#include "compat.h"
+
+#include "catalog/namespace.h"
+#include "nodes/extensible.h"
+#include "parser/parsetree.h"
+#include "utils/builtins.h"
+#include "utils/lsyscache.h"
+#include "utils/rel.h"
+
+#include "statement/plan.h"
+
+#define NAME(type, name) \
+	{ \
+		T_##type, name \
+	}
+
+static const struct
+{
+	NodeTag tag;
+	const char *name;
+} node_names[] = {NAME(IndexScan, "Index Scan"), NAME(SeqScan, "Seq Scan"), NAME(Result, "Result"),
+	NAME(IndexOnlyScan, "Index Only Scan"), NAME(Limit, "Limit"), NAME(Sort, "Sort"), NAME(Hash, "Hash"),
+	NAME(NestLoop, "Nested Loop"), NAME(MergeJoin, "Merge"), NAME(HashJoin, "Hash"), NAME(Append, "Append"),
+	NAME(BitmapIndexScan, "Bitmap Index Scan"), NAME(BitmapHeapScan, "Bitmap Heap Scan"), NAME(BitmapAnd, "BitmapAnd"),
+	NAME(BitmapOr, "BitmapOr"), NAME(ProjectSet, "ProjectSet"), NAME(MergeAppend, "Merge Append"),
+	NAME(RecursiveUnion, "Recursive Union"), NAME(SampleScan, "Sample Scan"), NAME(Gather, "Gather"),
+	NAME(GatherMerge, "Gather Merge"), NAME(TidScan, "Tid Scan"), NAME(TidRangeScan, "Tid Range Scan"),
+	NAME(SubqueryScan, "Subquery Scan"), NAME(FunctionScan, "Function Scan"),
+	NAME(TableFuncScan, "Table Function Scan"), NAME(ValuesScan, "Values Scan"), NAME(CteScan, "CTE Scan"),
+	NAME(NamedTuplestoreScan, "Named Tuplestore Scan"), NAME(WorkTableScan, "WorkTable Scan"),
+	NAME(Material, "Materialize"), NAME(Memoize, "Memoize"), NAME(IncrementalSort, "Incremental Sort"),
+	NAME(Group, "Group"), NAME(WindowAgg, "WindowAgg"), NAME(Unique, "Unique"), NAME(LockRows, "LockRows")};
+
+/* Takes a text whole or not at all, so that no character is split. */
+void
+AppendToLabel(NodeLabel *label, const char *text)
+{
+	size_t length = text ? strlen(text) : 0;
+
+	if (length > 0 && label->length + length < sizeof(label->text))
+	{
+		memcpy(label->text + label->length, text, length);
+		label->length += (int) length;
+	}
+}
+
+void
+AppendIdentifier(NodeLabel *label, const char *before, const char *name)
+{
+	AppendToLabel(label, before);
+	AppendToLabel(label, quote_identifier(name ? name : "?"));
+}
+
+static const char *
+CommandName(CmdType command)
+{
+	if (command == CMD_SELECT)
+		return "Scan";
+	return command == CMD_INSERT ? "Insert"
+		: command == CMD_UPDATE	 ? "Update"
+		: command == CMD_DELETE	 ? "Delete"
+								 : "Merge";
+}
+
+static void
+AddAggregate(NodeLabel *label, const Agg *agg)
+{
+	static const char *const strategies[] = {
+		[AGG_PLAIN] = "", [AGG_SORTED] = "Group", [AGG_HASHED] = "Hash", [AGG_MIXED] = "Mixed"};
+
+	AppendToLabel(label,
+		DO_AGGSPLIT_SKIPFINAL(agg->aggsplit)	 ? "Partial "
+			: DO_AGGSPLIT_COMBINE(agg->aggsplit) ? "Finalize "
+												 : "");
+	AppendToLabel(label, strategies[agg->aggstrategy]);
+	AppendToLabel(label, "Aggregate");
+}
+
+static void
+AddSetOperation(NodeLabel *label, const SetOp *operation)
+{
+	static const char *const commands[] = {[SETOPCMD_INTERSECT] = "Intersect",
+		[SETOPCMD_INTERSECT_ALL] = "Intersect All",
+		[SETOPCMD_EXCEPT] = "Except",
+		[SETOPCMD_EXCEPT_ALL] = "Except All"};
+
+	AppendToLabel(label, operation->strategy == SETOP_HASHED ? "HashSetOp " : "SetOp ");
+	AppendToLabel(label, commands[operation->cmd]);
+}
+
+static void
+AddJoinType(NodeLabel *label, const Join *join)
+{
+	static const char *const types[JOIN_UNIQUE_INNER + 1] = {[JOIN_LEFT] = "Left ",
+		[JOIN_FULL] = "Full ",
+		[JOIN_RIGHT] = "Right ",
+		[JOIN_SEMI] = "Semi ",
+		[JOIN_ANTI] = "Anti ",
+		NEWER_JOIN_NAMES};
+
+	if (IsA(join, NestLoop) && join->jointype == JOIN_INNER)
+		return;
+	AppendToLabel(label, " ");
+	AppendToLabel(label, types[join->jointype]);
+	AppendToLabel(label, "Join");
+}
+
+static void
+AddNodeType(NodeLabel *label, const Plan *plan)
+{
+	for (int i = 0; i < (int) lengthof(node_names); i++)
+		if (node_names[i].tag == nodeTag(plan))
+			AppendToLabel(label, node_names[i].name);
+
+	if (IsA(plan, NestLoop) || IsA(plan, MergeJoin) || IsA(plan, HashJoin))
+		AddJoinType(label, (const Join *) plan);
+	else if (IsA(plan, Agg))
+		AddAggregate(label, (const Agg *) plan);
+	else if (IsA(plan, SetOp))
+		AddSetOperation(label, (const SetOp *) plan);
+	else if (IsA(plan, ModifyTable))
+		AppendToLabel(label, CommandName(((const ModifyTable *) plan)->operation));
+	else if (IsA(plan, ForeignScan))
+	{
+		AppendToLabel(label, "Foreign ");
+		AppendToLabel(label, CommandName(((const ForeignScan *) plan)->operation));
+	}
+	else if (IsA(plan, CustomScan))
+	{
+		AppendToLabel(label, "Custom Scan (");
+		AppendToLabel(label, ((const CustomScan *) plan)->methods->CustomName);
+		AppendToLabel(label, ")");
+	}
+}
+
+/* Finding a partition's index's parent would take a scan of the catalog. The planner has had this one open. */
+static void
+AddIndexColumns(NodeLabel *label, const char *before, Oid oid)
+{
+	Relation index = RelationIdGetRelation(oid);
+
+	AppendToLabel(label, before);
+	for (int i = 0; index && i < RelationGetNumberOfAttributes(index); i++)
+		AppendIdentifier(label, i == 0 ? "(" : ", ", NameStr(TupleDescAttr(RelationGetDescr(index), i)->attname));
+	AppendToLabel(label, index ? ")" : "?");
+	if (index)
+		RelationClose(index);
+}
+
+static void
+AddIndex(NodeLabel *label, const Plan *plan, bool is_of_partition)
+{
+	const char *before = IsA(plan, BitmapIndexScan) ? " on " : " using ";
+
+	if ((IsA(plan, IndexScan) && ScanDirectionIsBackward(((const IndexScan *) plan)->indexorderdir)) ||
+		(IsA(plan, IndexOnlyScan) && ScanDirectionIsBackward(((const IndexOnlyScan *) plan)->indexorderdir)))
+		AppendToLabel(label, " Backward");
+	if (is_of_partition)
+		AddIndexColumns(label, before, ScannedIndex(plan));
+	else
+		AppendIdentifier(label, before, get_rel_name(ScannedIndex(plan)));
+}
+
+/* Returns the name of what a node reads or writes, or NULL if that has only an alias. */
+static const char *
+ObjectName(const Plan *plan, const RangeTblEntry *target)
+{
+	const List *functions = IsA(plan, FunctionScan) ? ((const FunctionScan *) plan)->functions : NIL;
+	const Node *call = list_length(functions) == 1 ? ((RangeTblFunction *) linitial(functions))->funcexpr : NULL;
+
+	if (IsA(plan, SubqueryScan))
+		return NULL;
+	if (target->rtekind == RTE_RELATION)
+		return get_rel_name(target->relid);
+	if (IsA(plan, TableFuncScan))
+		return TableFunctionName(((const TableFuncScan *) plan)->tablefunc);
+	return call && IsA(call, FuncExpr) ? get_func_name(((const FuncExpr *) call)->funcid) : target->ctename;
+}
+
+static void
+AddTarget(NodeLabel *label, const Plan *plan, const RangeTblEntry *target, Oid partitioned_table)
+{
+	const char *object = OidIsValid(partitioned_table) ? get_rel_name(partitioned_table) : ObjectName(plan, target);
+	const char *alias = target->rtekind == RTE_RELATION && !target->alias ? object : target->eref->aliasname;
+
+	AppendIdentifier(label, " on ", object ? object : alias);
+	if (object)
+		label->shape_length = label->length;
+	if (object && strcmp(object, alias) != 0)
+		AppendIdentifier(label, " ", alias);
+}
+
+static const RangeTblEntry *
+FindTarget(const Plan *plan, const PlannedStmt *stmt)
+{
+	return ScannedRangeIndex(plan) > 0 ? rt_fetch(ScannedRangeIndex(plan), stmt->rtable) : NULL;
+}
+
+/* Returns the length of the part that says what type of node it is. */
+int
+WriteNodeLabel(NodeLabel *label, const Plan *plan, const PlannedStmt *stmt, Oid partitioned_table)
+{
+	int type_length;
+
+	label->length = 0;
+	AppendToLabel(label, plan->parallel_aware ? "Parallel " : NULL);
+	AppendToLabel(label, plan->async_capable ? "Async " : NULL);
+	AddNodeType(label, plan);
+	type_length = label->length;
+	if (OidIsValid(ScannedIndex(plan)))
+		AddIndex(label, plan, OidIsValid(partitioned_table));
+	label->shape_length = label->length;
+	if (FindTarget(plan, stmt))
+		AddTarget(label, plan, FindTarget(plan, stmt), partitioned_table);
+	label->text[label->length] = '\0';
+	return type_length;
+}
+
+Oid
+FindRelation(const Plan *plan, const PlannedStmt *stmt)
+{
+	const RangeTblEntry *target = FindTarget(plan, stmt);
+
+	return target && target->rtekind == RTE_RELATION ? target->relid : ScannedIndex(plan);
+}
+
+NodeLabel *
+LabelNodeInShape(const Plan *plan, const PlannedStmt *stmt, Oid partitioned_table)
+{
+	NodeLabel *name = palloc(sizeof(NodeLabel));
+	int type_length = WriteNodeLabel(name, plan, stmt, partitioned_table);
+	Oid relation = OidIsValid(partitioned_table) ? partitioned_table : FindRelation(plan, stmt);
+
+	if (OidIsValid(relation) && isTempNamespace(get_rel_namespace(relation)))
+		name->shape_length = type_length;
+	return name;
+}

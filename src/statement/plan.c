@@ -1,0 +1,186 @@
+/*
+ * plan.c
+ */
+#include "postgres.h"
+
+#include "miscadmin.h"
+#include "nodes/pathnodes.h"
+#include "parser/parsetree.h"
+#include "utils/memutils.h"
+
+#include "statement/plan.h"
+
+/* Planners number nodes densely. A larger id is some module's invention. */
+#define MAX_NODE_ID (1 << 20)
+
+/* Returns the range table index of what EXPLAIN names after "on", or 0. */
+Index
+ScannedRangeIndex(const Plan *plan)
+{
+	switch (nodeTag(plan))
+	{
+		case T_SeqScan:
+		case T_SampleScan:
+		case T_IndexScan:
+		case T_IndexOnlyScan:
+		case T_BitmapHeapScan:
+		case T_TidScan:
+		case T_TidRangeScan:
+		case T_SubqueryScan:
+		case T_FunctionScan:
+		case T_TableFuncScan:
+		case T_ValuesScan:
+		case T_CteScan:
+		case T_WorkTableScan:
+		case T_ForeignScan:
+		case T_CustomScan:
+			return ((const Scan *) plan)->scanrelid;
+		case T_ModifyTable:
+			return ((const ModifyTable *) plan)->nominalRelation;
+		default:
+			return 0;
+	}
+}
+
+Oid
+ScannedIndex(const Plan *plan)
+{
+	if (IsA(plan, IndexScan))
+		return ((const IndexScan *) plan)->indexid;
+	if (IsA(plan, IndexOnlyScan))
+		return ((const IndexOnlyScan *) plan)->indexid;
+	return IsA(plan, BitmapIndexScan) ? ((const BitmapIndexScan *) plan)->indexid : InvalidOid;
+}
+
+/* Returns what, besides its type and its objects, makes a difference to a node's label. */
+static int
+PlanVariant(const Plan *plan)
+{
+	switch (nodeTag(plan))
+	{
+		case T_NestLoop:
+		case T_MergeJoin:
+		case T_HashJoin:
+			return ((const Join *) plan)->jointype;
+		case T_Agg:
+			return (int) (((const Agg *) plan)->aggstrategy | ((const Agg *) plan)->aggsplit << 2);
+		case T_SetOp:
+			return ((const SetOp *) plan)->strategy;
+		case T_IndexScan:
+			return ((const IndexScan *) plan)->indexorderdir + 1;
+		case T_IndexOnlyScan:
+			return ((const IndexOnlyScan *) plan)->indexorderdir + 1;
+		default:
+			return 0;
+	}
+}
+
+/* Tells a node from the others of its plan, and is the same in a parallel worker. */
+uint64
+PlanNodeKey(const PlannedStmt *stmt, const Plan *plan)
+{
+	Index scanned = ScannedRangeIndex(plan);
+	Oid relation = scanned > 0 ? rt_fetch(scanned, stmt->rtable)->relid : InvalidOid;
+	uint64 kind = (uint64) nodeTag(plan) << 16 | PlanVariant(plan) << 1 | plan->parallel_aware;
+
+	return MixKey(MixKey(kind << 32 | (uint32) plan->plan_node_id, 0), (uint64) relation << 32 | ScannedIndex(plan));
+}
+
+static const List *
+ListedChildren(const Plan *plan)
+{
+	switch (nodeTag(plan))
+	{
+		case T_Append:
+			return ((const Append *) plan)->appendplans;
+		case T_MergeAppend:
+			return ((const MergeAppend *) plan)->mergeplans;
+		case T_BitmapAnd:
+			return ((const BitmapAnd *) plan)->bitmapplans;
+		case T_BitmapOr:
+			return ((const BitmapOr *) plan)->bitmapplans;
+		case T_CustomScan:
+			return ((const CustomScan *) plan)->custom_plans;
+		default:
+			return NIL;
+	}
+}
+
+/* Core has a walker for PlanState trees, but none for Plan trees. */
+void
+WalkPlanChildren(const Plan *plan, PlanVisitor visit, void *context)
+{
+	const List *children = ListedChildren(plan);
+	const ListCell *lc;
+
+	if (plan->lefttree)
+		visit(plan->lefttree, CHILD_OUTER, context);
+	if (plan->righttree)
+		visit(plan->righttree, CHILD_INNER, context);
+	if (IsA(plan, SubqueryScan))
+		visit(((const SubqueryScan *) plan)->subplan, CHILD_SUBQUERY, context);
+	foreach (lc, children)
+		visit(lfirst(lc), CHILD_LISTED, context);
+}
+
+static void
+SurveyNode(const Plan *plan, ChildRole role, void *context)
+{
+	PlanSurvey *survey = context;
+
+	check_stack_depth();
+	survey->shape = MixKey(survey->shape, PlanNodeKey(survey->stmt, plan));
+	survey->has_custom_scan |= IsA(plan, CustomScan);
+	if ((uint32) plan->plan_node_id < MAX_NODE_ID)
+		survey->id_limit = Max(survey->id_limit, (uint32) plan->plan_node_id + 1);
+	WalkPlanChildren(plan, SurveyNode, survey);
+}
+
+PlanSurvey
+SurveyPlan(const PlannedStmt *stmt)
+{
+	PlanSurvey survey = {.stmt = stmt};
+	const ListCell *lc;
+
+	SurveyNode(stmt->planTree, CHILD_OUTER, &survey);
+	foreach (lc, stmt->subplans)
+		if (lfirst(lc))
+			SurveyNode(lfirst(lc), CHILD_OUTER, &survey);
+	return survey;
+}
+
+uint64
+HashPlanShape(const PlannedStmt *stmt)
+{
+	return SurveyPlan(stmt).shape;
+}
+
+/* For a child of an Append. Returns the table that the query names, if the child reads a partition of that. */
+Oid
+FindPartitionedTable(PlanSurvey *survey, const Plan *plan)
+{
+	const List *rtable = survey->stmt->rtable;
+	Oid table = InvalidOid;
+	Index scanned;
+	const ListCell *lc;
+
+	if (survey->parents == NULL)
+	{
+		survey->parents =
+			MemoryContextAllocZero(GetMemoryChunkContext(survey), (list_length(rtable) + 1) * sizeof(Index));
+		foreach (lc, survey->stmt->appendRelations)
+		{
+			const AppendRelInfo *link = lfirst(lc);
+
+			if (link->parent_relid < link->child_relid && link->child_relid <= (Index) list_length(rtable))
+				survey->parents[link->child_relid] = link->parent_relid;
+		}
+	}
+	while (plan->lefttree && ScannedRangeIndex(plan) == 0)
+		plan = plan->lefttree;
+	scanned = IsA(plan, BitmapIndexScan) ? ((const Scan *) plan)->scanrelid : ScannedRangeIndex(plan);
+	for (Index above = survey->parents[scanned]; above != 0; above = survey->parents[above])
+		if (rt_fetch(above, rtable)->rtekind == RTE_RELATION)
+			table = rt_fetch(above, rtable)->relid;
+	return table;
+}

@@ -1,0 +1,339 @@
+/*
+ * instrumentation.c
+ *	  Takes counts and core's times from Instrumentation, and hands our times to it.
+ *
+ * Only the nodes that a run has come to are touched, so a cursor that fetches one
+ * row does not pay for its whole plan.
+ */
+#include "postgres.h"
+
+#include "timing/timing.h"
+
+/* Whose each loan is, and where its Instrumentation goes back to. */
+static struct
+{
+	TimedNode *timed;
+	NodeInstrumentation *home;
+	const Frame *frame;
+} published_nodes[MAX_PUBLISHED_INSTRS];
+
+static int64
+WorkersTimeNs(const PlanState *node)
+{
+	const WorkerNodeInstrumentation *workers = node->worker_instrument;
+	int64 ns = 0;
+
+	for (int i = 0; workers && i < workers->num_workers; i++)
+		ns += InstrTotalNs(&workers->instrument[i]);
+	return ns;
+}
+
+static inline int64
+OwnCoreTimeNs(const PlanState *node)
+{
+	return InstrTotalNs(node->instrument) - WorkersTimeNs(node);
+}
+
+/* Readies a node for its first call in a run. No wrapper tells of the unwrapped children's, so they come along. */
+void
+NoteCalled(TimedQuery *query, TimedNode *timed, CallStats *root)
+{
+	CallStats *stats = timed->stats;
+
+	timed->key = WrapperKey(timed->node, query->exact_wrapper_id);
+	timed->next_called = query->called;
+	query->called = timed;
+	timed->was_called = true;
+	if (stats == NULL)
+		return;
+
+	timed->seen_rows = InstrRows(timed->node->instrument);
+	timed->seen_loops = InstrLoops(timed->node->instrument);
+	timed->seen_removed = InstrRemoved(timed->node->instrument);
+	stats->caller = timed->parent ? timed->parent->stats : root;
+	stats->instr = timed->is_wrapped ? timed->node->instrument : NULL;
+	stats->total_ns = stats->startup_ns = 0;
+	if (running.frame->is_anchored)
+	{
+		stats->calls = 0;
+		stats->is_hot = false;
+		stats->settled_ns = stats->self_ns;
+		timed->variance -= stats->variance;
+		timed->seen_ns = OwnCoreTimeNs(timed->node);
+	}
+	if (unlikely(timed->is_never_hot))
+		stats->calls = PG_INT64_MIN;
+
+	if (unlikely(!timed->is_wrapped))
+	{
+		timed->seen_ns = OwnCoreTimeNs(timed->node);
+		timed->core_ns = timed->taken_ns = 0;
+	}
+	for (TimedNode *child = timed->first_unwrapped; child; child = child->next_unwrapped)
+		if (child->key == 0)
+			NoteCalled(query, child, root);
+}
+
+/* The sampler may still be reading the loan that was here before. */
+static void
+FillPublishedInstr(PublishedInstr *published, const TimedNode *parent, const TimedNode *child)
+{
+	const uint64 *words = (const uint64 *) child->node->instrument;
+
+	STORE(published->row, my_position->row);
+	STORE(published->node, child->id);
+	STORE(published->parent, parent->id);
+	published->is_leaf = IsA(child->node, BitmapIndexScanState);
+	published->ns_per_tick = CoreNsPerTick();
+	published->counted_ns = child->seen_ns;
+	for (size_t i = 0; i < sizeof(published->instr) / sizeof(uint64); i++)
+		STORE(((uint64 *) &published->instr)[i], words[i]);
+}
+
+/* Moves the Instrumentation of the unwrapped nodes below this one into the position, as far as there is room. */
+void
+PublishChildrenInstr(const TimedNode *timed)
+{
+	for (TimedNode *child = timed->first_unwrapped; child; child = child->next_unwrapped)
+	{
+		int32 index = my_position->published_count;
+		PublishedInstr *published = &my_position->published_instrs[index];
+
+		if (index == MAX_PUBLISHED_INSTRS)
+			return;
+		published_nodes[index].timed = child;
+		published_nodes[index].home = child->node->instrument;
+		published_nodes[index].frame = running.frame;
+		FillPublishedInstr(published, timed, child);
+		child->node->instrument = &published->instr;
+		STORE_RELEASE(my_position->published_count, index + 1);
+		PublishChildrenInstr(child);
+	}
+}
+
+void
+UnpublishInstrs(int32 keep)
+{
+	for (int32 index = my_position->published_count - 1; index >= keep; index--)
+	{
+		STORE(my_position->published_count, index);
+		*published_nodes[index].home = my_position->published_instrs[index].instr;
+		published_nodes[index].timed->node->instrument = published_nodes[index].home;
+	}
+}
+
+/* Gives an unwrapped node the time that core has measured beyond its callees', out of the nearest caller that we time.
+ */
+static void
+TakeCoreTimeUpTo(TimedNode *timed, int64 core_ns)
+{
+	CallStats *payer = timed->stats;
+	int64 own_ns;
+
+	timed->core_ns += core_ns - timed->seen_ns;
+	timed->seen_ns = core_ns;
+	own_ns = timed->core_ns - timed->stats->total_ns;
+	if (own_ns <= 0)
+		return;
+	for (TimedNode *above = timed; above && !above->is_wrapped && above->key; above = above->parent)
+	{
+		above->taken_ns += own_ns;
+		/* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): a parent's tally is its child's caller */
+		payer->total_ns += own_ns;
+		payer = payer->caller;
+	}
+	MoveSelfTime(payer, timed->stats, own_ns);
+}
+
+/* Callees must have had their turn. An open call has to wait, because theirs may be open too. */
+void
+TakeCoreTime(TimedNode *timed)
+{
+	if (!InstrCallIsOpen(timed->node->instrument))
+		TakeCoreTimeUpTo(timed, OwnCoreTimeNs(timed->node));
+}
+
+static void
+NoteWorkers(Diagnostics *diagnostics, int planned, int launched)
+{
+	diagnostics->workers_planned = (int16) planned;
+	diagnostics->workers_missing = (int16) Max(diagnostics->workers_missing, planned - launched);
+}
+
+/* Notes how many of its planned workers or partitions a node goes without. */
+static pg_noinline void
+TakeMissingParts(const TimedNode *timed)
+{
+	const PlanState *node = timed->node;
+	Diagnostics *diagnostics = &timed->stats->diagnostics;
+
+	if (IsA(node, AppendState))
+		diagnostics->pruned = timed->planned_parts - ((const AppendState *) node)->as_nplans;
+	else if (IsA(node, MergeAppendState))
+		diagnostics->pruned = timed->planned_parts - ((const MergeAppendState *) node)->ms_nplans;
+	else if (IsA(node, GatherState) && ((const GatherState *) node)->initialized)
+		NoteWorkers(diagnostics, timed->planned_parts, ((const GatherState *) node)->nworkers_launched);
+	else if (IsA(node, GatherMergeState) && ((const GatherMergeState *) node)->initialized)
+		NoteWorkers(diagnostics, timed->planned_parts, ((const GatherMergeState *) node)->nworkers_launched);
+}
+
+static inline void
+TakeCounts(TimedNode *timed)
+{
+	const NodeInstrumentation *instr = timed->node->instrument;
+	CallStats *stats = timed->stats;
+	double loops = InstrLoops(instr) - timed->seen_loops;
+
+	stats->rows += (int64) (InstrRows(instr) - timed->seen_rows);
+	stats->loops += (int64) loops;
+	stats->planned_rows += loops * timed->plan_rows;
+	timed->seen_rows = InstrRows(instr);
+	timed->seen_loops += loops;
+	if (InstrRemoved(instr) != timed->seen_removed)
+	{
+		stats->diagnostics.removed += (int64) (InstrRemoved(instr) - timed->seen_removed);
+		timed->seen_removed = InstrRemoved(instr);
+	}
+	if (unlikely(timed->planned_parts > 0))
+		TakeMissingParts(timed);
+}
+
+static inline void
+TakeRowsProcessed(TimedQuery *query)
+{
+	uint64 rows = query->desc->estate->es_processed;
+
+	if (query->statement)
+		query->statement->rows += (int64) (rows - query->seen_processed);
+	query->seen_processed = rows;
+}
+
+/* What hot calls may still claim stays. */
+static inline void
+PassToChargedRow(CallStats *stats)
+{
+	int64 unsettled_ns;
+
+	if (likely(stats->charged_to == NULL))
+		return;
+	unsettled_ns = stats->is_estimated ? Max(stats->self_ns - stats->settled_ns, 0) : 0;
+	MoveSelfTime(stats, stats->charged_to, stats->self_ns - unsettled_ns);
+	stats->settled_ns = 0;
+}
+
+static inline void
+UpdateNodeStats(TimedNode *timed)
+{
+	TakeCounts(timed);
+	if (unlikely(!timed->is_wrapped))
+		TakeCoreTime(timed);
+	PassToChargedRow(timed->stats);
+}
+
+void
+UpdateFrameStats(const Frame *frame)
+{
+	if (frame->query == NULL || !frame->query->is_timed)
+		return;
+	for (TimedNode *timed = frame->query->called; timed; timed = timed->next_called)
+		UpdateNodeStats(timed);
+	PassToChargedRow(frame->root);
+	TakeRowsProcessed(frame->query);
+	for (int32 i = 0; i < my_position->published_count; i++)
+		STORE(my_position->published_instrs[i].counted_ns, published_nodes[i].timed->seen_ns);
+}
+
+/* Comes before CloseNodes in a run that has failed. Core counts a loop only once a call of it has returned. */
+void
+BreakOffNodes(const Frame *frame)
+{
+	TimedNode *innermost = GetInnermostNode();
+	int32 keep = my_position->published_count;
+
+	for (CallStats *stats = innermost ? innermost->stats : NULL; stats && stats != frame->root; stats = stats->caller)
+		stats->loops += stats->instr && !InstrLoopHasBegun(stats->instr);
+	if (innermost && innermost->stats && innermost->key && !innermost->is_wrapped && !innermost->is_open)
+		TakeCoreTimeUpTo(innermost, OwnCoreTimeNs(innermost->node) + InstrOpenCallNs(innermost->node->instrument));
+
+	while (keep > 0 && published_nodes[keep - 1].frame == frame)
+		keep--;
+	UnpublishInstrs(keep);
+}
+
+/* Core adds the workers' figures to a node's own at the end of the one run in which they took part. */
+void
+TakeWorkersFigures(TimedQuery *query)
+{
+	for (TimedNode *timed = query->first; timed; timed = timed->next)
+	{
+		const WorkerNodeInstrumentation *workers = timed->node->worker_instrument;
+		int64 ns = WorkersTimeNs(timed->node);
+		int32 processes = timed->was_called;
+
+		if (ns == 0)
+			continue;
+		for (int i = 0; i < workers->num_workers; i++)
+			processes += InstrLoops(&workers->instrument[i]) > 0;
+		timed->stats->processes = Max(timed->stats->processes, processes);
+		timed->stats->workers_ns += ns;
+		if (timed->parent && timed->parent->node->worker_instrument)
+			timed->parent->stats->workers_ns -= ns;
+		else
+			query->ns += ns;
+		TakeCounts(timed);
+		query->is_parallel = false;
+	}
+}
+
+/* A faulty counter may have counted anything, but a time is never negative or longer than its run. */
+static inline void
+HandToCore(TimedQuery *query, const TimedNode *timed, const RunLength *length)
+{
+	const CallStats *stats = timed->stats;
+	double total = (double) stats->total_ns * length->correction;
+	double startup = (double) stats->startup_ns * length->correction;
+	double excess = Max(total - (double) length->ns, Max(-startup, startup - total));
+
+	/* No checkpoint can see a counter that stepped away and back again. */
+	if (unlikely(excess > FAULT_SLACK_NS) && timed->is_wrapped && !query->is_unreliable && running.clock != MODE_SYSTEM)
+	{
+		AbandonCounter("jumped back and forth");
+		query->is_unreliable = true;
+	}
+
+	/*
+	 * Core has timed an unwrapped node itself, which needs more only where estimates of its callees exceed that.
+	 * Of other nodes it times the shutdown, in which a Gather waits for its workers. No estimate may repeat that.
+	 */
+	if (unlikely(!timed->is_wrapped))
+		total -= (double) timed->taken_ns * length->correction + (double) timed->core_ns;
+	else
+		total = Min(total, (double) (length->ns - (OwnCoreTimeNs(timed->node) - timed->seen_ns)));
+	total = Max(Min(total, (double) length->ns), 0);
+	if (query->options & INSTRUMENT_TIMER)
+		InstrAddTime(timed->node->instrument, total, timed->is_wrapped ? Max(Min(startup, total), 0) : 0);
+}
+
+/* Ends a run. Only an anchored one has a length, and its estimates must have been settled. */
+void
+CloseNodes(const Frame *frame, const RunLength *length)
+{
+	TimedQuery *query = frame->query;
+
+	for (TimedNode *timed = query->is_timed ? query->called : NULL; timed; timed = timed->next_called)
+	{
+		if (timed->stats->row != NO_ROW || !timed->is_wrapped)
+			UpdateNodeStats(timed);
+		if (length == NULL)
+			continue;
+		HandToCore(query, timed, length);
+		timed->variance += timed->stats->variance;
+		query->variance = Max(query->variance, timed->variance);
+	}
+	if (length)
+	{
+		query->ns += length->ns;
+		PassToChargedRow(frame->root);
+	}
+	TakeRowsProcessed(query);
+}
