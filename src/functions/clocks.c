@@ -1,6 +1,10 @@
 /*
  * clocks.c
- *	  Reading a clock back to back inside a backend.
+ *	  pg_test_timing, pg_tsc_clocks and pg_tsc_samples, which show how good a clock is.
+ *
+ * All three read a clock many times back to back, and report on the differences between consecutive reads, called
+ * steps. The loops that do the reading are in src/clock/, which knows nothing of PostgreSQL. This file checks the
+ * arguments and privileges, keeps the loops cancellable, and makes the rows.
  */
 #include "postgres.h"
 
@@ -16,28 +20,21 @@
 #include "utils/float.h"
 
 #include "clock/clock.h"
-#include "clock/diagnose.h"
 #include "functions/functions.h"
-#include "timing/state.h"
 
 typedef struct Measurement
 {
 	Histogram histogram;
-	double loop_ns; /* without time off the CPU */
+	double loop_ns; /* the mean cost of one read, without the batches in which we lost the CPU */
 } Measurement;
 
-extern Clock *TryOpenClock(ClockKind kind, ClockProblem *problem);
-extern Clock *OpenClockOrFail(ClockKind kind);
-extern Measurement *MeasureClock(Clock *clock, int64 duration_ns);
-extern int64 *RecordClock(Clock *clock, int count);
-
 /*
- * Checks arguments. Functions are not STRICT, so that NULL is refused too.
+ * Checking arguments. The SQL functions are not STRICT, so that a NULL duration or count raises an error instead of
+ * silently giving no rows.
  */
 
 #define MAX_DURATION_SECONDS 3600
 
-/* Takes seconds and returns nanoseconds. */
 int64
 GetDurationArg(FunctionCallInfo fcinfo, int index)
 {
@@ -62,7 +59,6 @@ GetCountArg(FunctionCallInfo fcinfo, int index, const char *name, int limit)
 	return count;
 }
 
-/* Returns the named clock that a mode comes to on this machine. For "off" that is core's. */
 ClockKind
 ClockOfMode(TimingMode mode)
 {
@@ -71,7 +67,6 @@ ClockOfMode(TimingMode mode)
 	return clock == MODE_TSC ? KIND_tsc : clock == MODE_TSC_ORDERED ? KIND_tsc_ordered : KIND_system;
 }
 
-/* NULL means the clock that the current mode reads. */
 ClockKind
 GetClockArg(FunctionCallInfo fcinfo, int index)
 {
@@ -81,7 +76,7 @@ GetClockArg(FunctionCallInfo fcinfo, int index)
 	if (PG_ARGISNULL(index))
 		return ClockOfMode(timing_mode);
 
-	/* A clock has the aliases of the mode that is named after it. */
+	/* The hidden values of pg_tsc_instr.mode are aliases of modes. Accept them for the clocks of the same names. */
 	name = text_to_cstring(PG_GETARG_TEXT_PP(index));
 	for (const struct config_enum_entry *option = timing_mode_options; option->name; option++)
 		if (option->hidden && pg_strcasecmp(name, option->name) == 0)
@@ -99,21 +94,21 @@ GetClockArg(FunctionCallInfo fcinfo, int index)
 }
 
 /*
- * Adds privileges, clean-up and cancellation to the clock layer's loops.
+ * Opening a clock, and reading it in batches.
  */
 
-/* Reads between checks for interrupts: a few milliseconds of the slowest clock. */
+/* The most reads between two checks for interrupts. With the slowest clock they take a few milliseconds. */
 #define BATCH 4096
 
-/* A timed batch is cut to about this long, so that most fit in a time slice. */
+/* MeasureClock sizes its batches to take about this long, so that most finish without being preempted. */
 #define BATCH_NS (100 * ONE_MICROSECOND)
-#define SMALLEST_BATCH 64
+#define MIN_BATCH 64
 
-/* Enough batches for one to be undisturbed, however short the duration. */
-#define FEWEST_BATCHES 5
+/* However short the duration, we run this many batches, so that one is likely to be undisturbed. */
+#define MIN_BATCHES 5
 
-/* A batch whose reads cost this many times the others' was off the CPU. */
-#define DISTURBED 3
+/* A batch is disturbed, meaning that we lost the CPU during it, if its reads cost over this many times the others'. */
+#define DISTURBED_FACTOR 3
 
 /* The sums over the undisturbed batches. */
 typedef struct LoopCost
@@ -122,6 +117,7 @@ typedef struct LoopCost
 	double reads;
 } LoopCost;
 
+/* A clock that is closed when its memory context goes away, so that an error cannot leak a mapped device. */
 typedef struct OwnedClock
 {
 	Clock clock;
@@ -134,14 +130,15 @@ CloseOwnedClock(void *clock)
 	CloseClock(clock);
 }
 
+/* Opening the HPET maps a hardware device, which only members of pg_monitor may do. */
 static bool
 MayOpen(ClockKind kind)
 {
 	return kind != KIND_hpet || has_privs_of_role(GetUserId(), ROLE_PG_MONITOR);
 }
 
-/* Returns a clock that is closed with the current memory context, or NULL. */
-Clock *
+/* Returns a clock that will be closed with the current memory context, or NULL with the reason in *problem. */
+static Clock *
 TryOpenClock(ClockKind kind, ClockProblem *problem)
 {
 	OwnedClock *owned = palloc0(sizeof(OwnedClock));
@@ -157,7 +154,7 @@ TryOpenClock(ClockKind kind, ClockProblem *problem)
 	return problem->full ? NULL : &owned->clock;
 }
 
-Clock *
+static Clock *
 OpenClockOrFail(ClockKind kind)
 {
 	ClockProblem problem;
@@ -172,20 +169,26 @@ OpenClockOrFail(ClockKind kind)
 	return clock;
 }
 
-/* Leaves out a disturbed batch, or all earlier ones if this shows that they were. */
+/*
+ * Adds a batch to the sums, unless it was disturbed. If the batch is so much faster than the earlier ones that those
+ * must have been disturbed, it replaces them.
+ */
 static void
 AddBatch(LoopCost *cost, double ns, double reads)
 {
 	double ratio = cost->ns > 0 ? (ns / reads) / (cost->ns / cost->reads) : 1;
 
-	if (ratio < 1.0 / DISTURBED)
+	if (ratio < 1.0 / DISTURBED_FACTOR)
 		*cost = (LoopCost){ns, reads};
-	else if (ratio <= DISTURBED)
+	else if (ratio <= DISTURBED_FACTOR)
 		*cost = (LoopCost){cost->ns + ns, cost->reads + reads};
 }
 
-/* The duration is by the system clock, since the one under test may be broken. */
-Measurement *
+/*
+ * Reads a clock back to back for duration_ns, and returns the histogram of its steps and the cost of a read. The
+ * duration is measured by the system clock, since the clock under test may be broken.
+ */
+static Measurement *
 MeasureClock(Clock *clock, int64 duration_ns)
 {
 	Measurement *result = palloc0(sizeof(Measurement));
@@ -193,35 +196,35 @@ MeasureClock(Clock *clock, int64 duration_ns)
 	int64 now = start;
 	int64 reading = ReadClock(clock);
 	LoopCost cost = {0};
-	bool batches_show = true;
+	bool can_time_batches = true;
 	int reads = BATCH;
 
 	result->histogram.scale = clock->scale;
-	for (int64 batches = 0; batches < FEWEST_BATCHES || now - start < duration_ns; batches++)
+	for (int64 batches = 0; batches < MIN_BATCHES || now - start < duration_ns; batches++)
 	{
 		int64 before = now;
 
 		CHECK_FOR_INTERRUPTS();
 		reading = CountReads(clock, reading, reads, &result->histogram);
 		now = ReadSystemClock();
-		batches_show &= now > before;
-		if (batches_show)
+		can_time_batches &= now > before;
+		if (can_time_batches)
 		{
 			AddBatch(&cost, (double) (now - before), reads);
-			reads = (int) Max(SMALLEST_BATCH, Min(BATCH, BATCH_NS * cost.reads / cost.ns));
+			reads = (int) Max(MIN_BATCH, Min(BATCH, BATCH_NS * cost.reads / cost.ns));
 		}
 	}
 	FinishHistogram(&result->histogram);
 
-	/* A system clock that is too coarse to time a batch leaves only the plain mean. */
-	if (!batches_show)
+	/* If the system clock is too coarse to time a single batch, fall back on the mean over all reads. */
+	if (!can_time_batches)
 		cost = (LoopCost){(double) (now - start), (double) result->histogram.count};
 	result->loop_ns = cost.ns / cost.reads;
 	return result;
 }
 
-/* Returns consecutive differences, in ticks. */
-int64 *
+/* Returns "count" consecutive steps of a clock, in its own ticks. */
+static int64 *
 RecordClock(Clock *clock, int count)
 {
 	int64 *steps = palloc(count * sizeof(int64));
@@ -239,12 +242,12 @@ RecordClock(Clock *clock, int count)
 }
 
 /*
- * pg_test_timing, pg_tsc_clocks and pg_tsc_samples: how good is a clock?
+ * The SQL functions.
  */
 
 #define MAX_CLOCK_SAMPLES 10000000
 
-/* A good clock has more of its reads than this under a microsecond. */
+/* A clock is "good" only if more than this percentage of its steps are under a microsecond. */
 #define GOOD_PERCENT_UNDER_1US 90
 
 SQL_FUNCTION(pg_test_timing);
@@ -257,6 +260,7 @@ PercentOf(const Histogram *histogram, int64 count)
 	return 100.0 * (double) count / (double) histogram->count;
 }
 
+/* Returns a histogram of one clock's steps, with a row for each power of two of nanoseconds. */
 Datum
 pg_test_timing(PG_FUNCTION_ARGS)
 {
@@ -267,7 +271,10 @@ pg_test_timing(PG_FUNCTION_ARGS)
 	const Histogram *histogram = &result->histogram;
 	int64 shown = 0;
 
-	/* Rows run from the first bucket in use to the last; the one below zero stands alone. */
+	/*
+	 * Bit -1 counts the backward steps, and has a row only if there were any. The other rows run from the first bucket
+	 * that has steps to the last, with any empty buckets between them.
+	 */
 	for (int bit = -1; bit < 63 && shown < histogram->count; bit++)
 	{
 		int64 below_ns = bit < 0 ? 0 : INT64CONST(1) << bit;
@@ -310,6 +317,7 @@ Verdict(const Measurement *result, double under_1us_percent)
 	return "good";
 }
 
+/* Adds the columns of pg_tsc_clocks that follow the name. */
 static void
 AddClockFigures(Rows *rows, const Measurement *result)
 {
@@ -329,6 +337,7 @@ AddClockFigures(Rows *rows, const Measurement *result)
 	AddText(rows, Verdict(result, under_1us_percent));
 }
 
+/* Measures every clock, and returns a row for each. An unavailable clock has the reason in place of a verdict. */
 Datum
 pg_tsc_clocks(PG_FUNCTION_ARGS)
 {
@@ -353,6 +362,7 @@ pg_tsc_clocks(PG_FUNCTION_ARGS)
 	return (Datum) 0;
 }
 
+/* Returns a series of one clock's steps, in nanoseconds, with a row for each step. */
 Datum
 pg_tsc_samples(PG_FUNCTION_ARGS)
 {

@@ -2,8 +2,9 @@
  * compare.c
  *	  pg_tsc_compare: how much does each way of timing slow a query down?
  *
- * Each round runs every variant once, in shuffled order. A slowdown is the
- * median ratio to the plain run of the same round, which cancels most noise.
+ * A variant is one way to run the query: without instrumentation ("plain"), with row counts only, or timed in one of
+ * the modes. Each round runs every variant once, in shuffled order. A variant's slowdown is the median of its ratios
+ * to the plain run of the same round, which cancels most noise.
  */
 #include "postgres.h"
 
@@ -17,9 +18,10 @@
 #include "functions/functions.h"
 #include "sampler/sampler.h"
 
+/* The time between notices of progress. */
 #define PROGRESS_NS (5 * ONE_SECOND)
 
-/* In the target list the function streams its rows, where in FROM it would store them. */
+/* generate_series is in the target list, where it streams its rows. In FROM it would store them all first. */
 #define DEFAULT_QUERY "SELECT pg_catalog.count(*) FROM (SELECT pg_catalog.generate_series(1, 1000000)) AS generated"
 
 SQL_FUNCTION(pg_tsc_compare);
@@ -31,7 +33,7 @@ typedef struct Variant
 	int instrument_options;
 } Variant;
 
-/* The variants that the conclusion speaks of. */
+/* The indexes of the variants that the code refers to. STOCK is timed by PostgreSQL itself. */
 enum
 {
 	PLAIN = 0,
@@ -56,13 +58,13 @@ static const Variant variants[] = {
 typedef struct Comparison
 {
 	int runs;
-	RunTime *times[VARIANTS]; /* one a round; NULL if the variant is not available */
+	RunTime *times[VARIANTS]; /* one for each round; NULL if the variant is not available */
 	Slowdown slowdowns[VARIANTS];
-	bool starved; /* in any variant, and so is the next */
-	bool contradictory;
+	bool starved;		/* in some variant, too many runs had to wait for a CPU */
+	bool contradictory; /* in some variant, the figures cannot all be true */
 } Comparison;
 
-/* A mode that would fall back to another is not available. */
+/* Can the variant run as named? A mode that would fall back to another mode is not available. */
 static bool
 IsAvailable(const Variant *variant)
 {
@@ -71,6 +73,7 @@ IsAvailable(const Variant *variant)
 	return variant->mode == MODE_AUTO || ChooseClock(variant->mode).no_counter == NULL;
 }
 
+/* Fills "order" with a random permutation of the variants. */
 static void
 Shuffle(int *order)
 {
@@ -84,6 +87,7 @@ Shuffle(int *order)
 	}
 }
 
+/* Runs all rounds, and stores the times in the Comparison "arg". WithTrial calls this once the query is planned. */
 static void
 RunRounds(Trial *trial, void *arg)
 {
@@ -93,7 +97,7 @@ RunRounds(Trial *trial, void *arg)
 	double spent_ns = 0;
 	int order[VARIANTS];
 
-	/* Warms the caches, and is plain so that any other module's instrumentation shows. */
+	/* Warm the caches. This run asks for no instrumentation, so RunTrial fails at once if another module adds some. */
 	RunTrial(trial, MODE_OFF, 0);
 
 	for (int step = 0; step < total; step++)
@@ -119,12 +123,13 @@ RunRounds(Trial *trial, void *arg)
 	}
 }
 
+/* Computes each variant's slowdown, and whether the figures can be trusted. */
 static void
 JudgeVariants(Comparison *comparison)
 {
 	for (int i = 0; i < VARIANTS; i++)
 	{
-		/* Asked again, because the counter or the sampler may have failed since. */
+		/* Check availability again, because the cycle counter or the sampler may have failed during the runs. */
 		if (comparison->times[i] == NULL || !IsAvailable(&variants[i]))
 		{
 			comparison->times[i] = NULL;
@@ -136,6 +141,7 @@ JudgeVariants(Comparison *comparison)
 	}
 }
 
+/* Adds a row for each variant. Where no slowdown can be given, the reason takes the place of the bar. */
 static void
 AddResults(Rows *rows, const Comparison *comparison, double node_calls)
 {
@@ -179,7 +185,7 @@ DescribeCost(const Slowdown *slowdown)
 		slowdown->added_ns / (double) (in_ms ? ONE_MILLISECOND : ONE_MICROSECOND), in_ms ? "ms" : "us");
 }
 
-/* Answers the question that most callers came with: can I turn timing on? */
+/* Sends a notice that answers the question that most callers have: can I turn timing on? */
 static void
 ReportConclusion(const Comparison *comparison)
 {

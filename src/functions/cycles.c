@@ -1,6 +1,6 @@
 /*
  * cycles.c
- *	  pg_tsc_cycles, pg_tsc_cycles_to_seconds and pg_tsc_check_cpus: the raw counter.
+ *	  pg_tsc_cycles, pg_tsc_cycles_to_seconds and pg_tsc_check_cpus: direct access to the CPU's cycle counter.
  */
 #include "postgres.h"
 
@@ -8,14 +8,16 @@
 
 #include "clock/clock.h"
 #include "clock/counter.h"
-#include "clock/diagnose.h"
 #include "functions/functions.h"
 
 SQL_FUNCTION(pg_tsc_cycles);
 SQL_FUNCTION(pg_tsc_cycles_to_seconds);
 SQL_FUNCTION(pg_tsc_check_cpus);
 
-/* Fails unless the counter is calibrated. A doubt is no obstacle to looking at it. */
+/*
+ * Raises an error unless the counter is usable and calibrated. A counter that is merely COUNTER_DOUBTED passes,
+ * because the user has asked for it explicitly.
+ */
 static void
 RequireCounter(void)
 {
@@ -41,6 +43,7 @@ pg_tsc_cycles_to_seconds(PG_FUNCTION_ARGS)
 	PG_RETURN_FLOAT8((double) PG_GETARG_INT64(0) / GetCounterFrequency().hz);
 }
 
+/* Raises an error unless it is safe to call sched_setaffinity(). A system-call filter might kill the backend for it. */
 static void
 RequireAffinityCalls(void)
 {
@@ -59,6 +62,10 @@ ReportAffinityFailure(void)
 	ereport(ERROR, errcode(ERRCODE_SYSTEM_ERROR), errmsg("could not move this backend between CPUs: %m"));
 }
 
+/*
+ * Says whether a CPU's counter agrees with the first CPU's. "middle" is the estimate of the offset between them.
+ * Bounds that contradict each other mean that the offset is not constant.
+ */
 static const char *
 Verdict(const CpuOffset *offset, int64 middle)
 {
@@ -69,7 +76,10 @@ Verdict(const CpuOffset *offset, int64 middle)
 	return middle > 0 ? "out of step: ahead" : "out of step: behind";
 }
 
-/* Compares every allowed CPU with the first, which is compared with itself. */
+/*
+ * Returns a row for each CPU that this backend may run on, with the offset of its counter from the first CPU's. The
+ * first CPU is compared with itself.
+ */
 Datum
 pg_tsc_check_cpus(PG_FUNCTION_ARGS)
 {
@@ -83,7 +93,10 @@ pg_tsc_check_cpus(PG_FUNCTION_ARGS)
 	if (count < 0)
 		ReportAffinityFailure();
 
-	/* A session that gave the counter up is the one that most needs to know why. */
+	/*
+	 * Only the scale of the counter is needed here. A session that has abandoned the counter after faults would fail
+	 * RequireCounter, and is the very session that needs this check.
+	 */
 	if (GetCounterScale() == 0)
 		RequireCounter();
 	scale = GetCounterScale();

@@ -1,6 +1,10 @@
 /*
  * flamegraph.c
- *	  The aggregate pg_tsc_flamegraph: merges folded stacks into a tree of frames.
+ *	  The aggregate pg_tsc_flamegraph, which draws folded stacks as an SVG flame graph.
+ *
+ * A folded stack is a line such as "a;b;c 1500": the labels from the root to a leaf, and a count that we take as
+ * microseconds. The transition function merges the stacks into a tree of frames, and the final function has
+ * output/flame.c draw the tree. functions.h explains the suffix of the C names.
  */
 #include "postgres.h"
 
@@ -21,10 +25,11 @@
 SQL_FUNCTION(pg_tsc_flamegraph_add_needs_1_2_reconnect_or_restart);
 SQL_FUNCTION(pg_tsc_flamegraph_draw_needs_1_2_reconnect_or_restart);
 
+/* The aggregate's state. */
 typedef struct Flames
 {
-	HTAB *index;  /* holds the frames, by their labels and parents */
-	List *frames; /* the root first */
+	HTAB *index;  /* owns the FlameFrames, keyed by label and parent */
+	List *frames; /* the same frames, each after its parent */
 } Flames;
 
 static uint32
@@ -59,6 +64,7 @@ CreateFlames(MemoryContext context)
 	return flames;
 }
 
+/* Adds time to the total of the child of "parent" that has this label, and returns that child. Creates it if needed. */
 static FlameFrame *
 AddToFrame(Flames *flames, FlameFrame *parent, const char *label, double us)
 {
@@ -81,7 +87,7 @@ AddToFrame(Flames *flames, FlameFrame *parent, const char *label, double us)
 	return frame;
 }
 
-/* Leaves the frames. */
+/* Returns the count at the end of a folded stack, and truncates "line" to the labels before the count. */
 static double
 CutOffCount(char *line)
 {
@@ -97,6 +103,7 @@ CutOffCount(char *line)
 	return count;
 }
 
+/* Adds one folded stack to the tree, under a root called "all". Overwrites "line". */
 static void
 AddStack(Flames *flames, char *line)
 {
@@ -109,7 +116,7 @@ AddStack(Flames *flames, char *line)
 	frame->self_us += us;
 }
 
-/* A value may hold many lines, as a file of stacks does. */
+/* The transition function. One value may hold many lines, so that a whole file of stacks can be passed. */
 Datum
 pg_tsc_flamegraph_add_needs_1_2_reconnect_or_restart(PG_FUNCTION_ARGS)
 {
@@ -129,6 +136,7 @@ pg_tsc_flamegraph_add_needs_1_2_reconnect_or_restart(PG_FUNCTION_ARGS)
 	PG_RETURN_POINTER(flames);
 }
 
+/* The final function. */
 Datum
 pg_tsc_flamegraph_draw_needs_1_2_reconnect_or_restart(PG_FUNCTION_ARGS)
 {

@@ -1,6 +1,29 @@
 /*
  * functions.h
- *	  Checking the arguments of SQL functions.
+ *	  What the SQL functions of the extension share.
+ *
+ * The SQL functions are thin: each checks its arguments, calls another subsystem, and turns the result into rows. Most
+ * return a set, which they build one column at a time:
+ *
+ *	Rows rows = BeginRows(fcinfo);
+ *
+ *	AddText(&rows, "tsc");
+ *	AddNumeric(&rows, 7.25, 2);
+ *	EndRow(&rows);
+ *	return (Datum) 0;
+ *
+ * The sections below are for the files that export something to other C files. These files have only SQL functions:
+ *
+ *	compare.c         pg_tsc_compare
+ *	cycles.c          pg_tsc_cycles, pg_tsc_cycles_to_seconds, pg_tsc_check_cpus
+ *	flamegraph.c      the aggregate pg_tsc_flamegraph
+ *	history_trees.c   pg_tsc_history, pg_tsc_history_nodes, pg_tsc_history_stacks
+ *	profile.c         pg_tsc_profile and its variants, pg_tsc_stacks, pg_tsc_activity
+ *	status.c          pg_tsc_status
+ *	timeline.c        pg_tsc_timeline
+ *
+ * A backend that still has an older library loaded can only report which symbol it failed to find. The suffix
+ * "_needs_..._reconnect_or_restart" of the C names puts the remedy into that error message.
  */
 #ifndef TSC_FUNCTIONS_H
 #define TSC_FUNCTIONS_H
@@ -11,52 +34,51 @@
 #include "nodes/plannodes.h"
 
 #include "clock/diagnose.h"
-#include "history/window.h"
-#include "profile/record.h"
 #include "timing/state.h"
 #include "output/output.h"
 
-extern int64 GetDurationArg(FunctionCallInfo fcinfo, int index);
-extern int GetCountArg(FunctionCallInfo fcinfo, int index, const char *name, int limit);
-extern ClockKind ClockOfMode(TimingMode mode);
-extern ClockKind GetClockArg(FunctionCallInfo fcinfo, int index);
-
 /*
- * Returning rows from a set-returning function, one column at a time.
+ * rows.c: returning rows from a set-returning function, one column at a time.
  */
 
 #define MAX_COLUMNS 15
 
+/* A function's result set, and the row that is being built. */
 typedef struct Rows
 {
 	ReturnSetInfo *set;
-	MemoryContext scratch; /* see BeginRow */
-	MemoryContext caller;
-	int column;
+	MemoryContext scratch; /* for one row's allocations; created by the first BeginRow */
+	MemoryContext caller;  /* the context to return to after the row; NULL unless BeginRow began it */
+	int column;			   /* the number of columns added so far */
 	Datum values[MAX_COLUMNS];
 	bool nulls[MAX_COLUMNS];
 } Rows;
 
+/* Begins the result of a function that is declared with named columns. */
 extern Rows BeginRows(FunctionCallInfo fcinfo);
+
+/* Begins the result of a function that returns SETOF text. */
 extern Rows BeginTextRows(FunctionCallInfo fcinfo);
 
-/* Optional. What is allocated from here on is freed when the row is ended or cleared. */
+/*
+ * Checks for interrupts, and switches to a memory context that EndRow or ClearRow will reset. Calling this is
+ * optional, and is worthwhile for a function that returns many rows.
+ */
 extern void BeginRow(Rows *rows);
+
+/* Discards the row that is being built. */
 extern void ClearRow(Rows *rows);
 
+/* Each of these adds the next column of the row, except that AddNulls adds "count" columns. */
 extern void AddValue(Rows *rows, Datum value);
-extern void AddValueIf(Rows *rows, bool is_known, Datum value);
+extern void AddValueIf(Rows *rows, bool is_known, Datum value); /* NULL unless is_known */
 extern void AddNulls(Rows *rows, int count);
-extern void AddText(Rows *rows, const char *text);
-extern void AddNumeric(Rows *rows, double value, int decimals);
-extern void AddBar(Rows *rows, double fraction);
-extern void AddMilliseconds(Rows *rows, int64 us);
-extern void AddCount(Rows *rows, int64 count);
-extern void AddWaits(Rows *rows, const ViewLine *line);
-extern void EndRow(Rows *rows);
-
-/* A whole row of one column. It is a StackReceiver. */
-extern void AddTextRow(const char *text, void *rows);
+extern void AddText(Rows *rows, const char *text);				/* NULL for a null pointer */
+extern void AddNumeric(Rows *rows, double value, int decimals); /* NULL unless the value is finite */
+extern void AddBar(Rows *rows, double fraction);				/* text: a bar of '#', full at 1 */
+extern void AddMilliseconds(Rows *rows, int64 us);				/* numeric */
+extern void AddCount(Rows *rows, int64 count);					/* bigint; NULL for NO_COUNT */
+extern void AddWaits(Rows *rows, const ViewLine *line);			/* jsonb; NULL if the waits are unknown */
 
 static inline void
 AddBigint(Rows *rows, int64 value)
@@ -64,46 +86,92 @@ AddBigint(Rows *rows, int64 value)
 	AddValue(rows, Int64GetDatum(value));
 }
 
+/* Adds the row to the result. Raises an error if the SQL declaration has a different number of columns. */
+extern void EndRow(Rows *rows);
+
+/* Adds a whole row of one text column. "rows" is a Rows *, so that this function can be a StackReceiver. */
+extern void AddTextRow(const char *text, void *rows);
+
 /*
- * Planning a user's statement, and running it without keeping anything.
+ * clocks.c: pg_test_timing, pg_tsc_clocks and pg_tsc_samples, and the checks of their arguments.
+ *
+ * "index" is the number of an argument, from 0. An invalid argument raises an error.
  */
 
+/* Takes an argument in seconds, and returns nanoseconds. */
+extern int64 GetDurationArg(FunctionCallInfo fcinfo, int index);
+
+/* Returns an argument from 1 to "limit". "name" says what is counted, for the error message. */
+extern int GetCountArg(FunctionCallInfo fcinfo, int index, const char *name, int limit);
+
+/* Returns the clock that an argument names. NULL means the clock that the current timing mode reads. */
+extern ClockKind GetClockArg(FunctionCallInfo fcinfo, int index);
+
+/*
+ * Returns the clock that a timing mode reads on this machine. For "off", it is the clock that PostgreSQL itself reads.
+ */
+extern ClockKind ClockOfMode(TimingMode mode);
+
+/*
+ * trial.c: planning a user's statement, and timing runs of it that are rolled back. For pg_tsc_compare.
+ */
+
+/* The caller sets the first two fields, and zeroes the others. */
 typedef struct Trial
 {
 	const char *text;
 	bool allow_writes;
-	const char *writes_hint; /* what this caller can do about a write that is refused */
+	const char *writes_hint; /* the errhint for a write that is refused */
 	PlannedStmt *plan;
-	double node_calls; /* per process, in the last instrumented run */
+	double node_calls; /* calls of plan nodes per process, in the last instrumented run */
 } Trial;
 
+/* Plans the statement and calls "body", which may call RunTrial any number of times. All is rolled back afterwards. */
 extern void WithTrial(Trial *trial, void (*body)(Trial *trial, void *arg), void *arg);
+
+/*
+ * Runs the statement once and rolls it back. Returns what EXPLAIN would call the execution time, and how long this
+ * backend waited for a CPU meanwhile.
+ */
 extern RunTime RunTrial(Trial *trial, TimingMode mode, int instrument_options);
 
 /*
- * What the history's functions have in common.
+ * history.c: the functions about the history as a whole, and the steps that every reader of the history takes.
  */
 
-/* Raises an error if there is no history, warns if its worker is absent, and otherwise brings its counts up to date. */
+/*
+ * Raises an error if the server keeps no history. Otherwise asks the history worker to bring the counts of calls up to
+ * date, or warns that the worker is not running.
+ */
 extern void BeginReadingHistory(void);
 
-/* Takes the number of the argument "since", which "until" follows. */
+/*
+ * Reads the arguments "since", which has the number "first", and "until", which follows it. NULL stands for an open
+ * end, and becomes DT_NOBEGIN or DT_NOEND.
+ */
 extern void GetWindowArguments(FunctionCallInfo fcinfo, int first, TimestampTz *since, TimestampTz *until);
+
+/* Calls both functions above, and returns the history between the two times. */
 extern const Window *ReadWindowOfArguments(FunctionCallInfo fcinfo, int first);
 
-/* For the status. */
+/* For pg_tsc_status: returns "yes" if this session is recorded in the history, or else the reason why not. */
 extern const char *DescribeHistory(void);
 
 /*
- * How the library got here, and whether new connections will have it.
+ * preload.c: how the library was loaded, and whether new connections will load it.
  */
 
+/* For _PG_init. Remembers what is loading the library, for HowLoaded. */
 extern void NoteHowLoaded(void);
+
+/* Returns the name of the setting that loaded the library, or words that say that the session itself did. */
 extern const char *HowLoaded(void);
+
+/* Returns SQL, with comments, that makes new connections load the library. Returns NULL if they already will. */
 extern char *PreloadAdvice(void);
 
 /*
- * Finding out what another backend is running, and whether the reader may know.
+ * other_backend.c: finding out what another backend is running, if the current user may see it.
  */
 
 typedef enum ReadResult
@@ -112,28 +180,31 @@ typedef enum ReadResult
 	FOUND_NO_BACKEND,
 	FOUND_NO_STATEMENT,
 	FOUND_NO_RIGHTS,
-	FOUND_NO_PAUSE, /* its slot kept changing */
+	FOUND_UNSTABLE_SLOT, /* the backend's profile kept changing while we tried to copy it */
 } ReadResult;
 
 typedef struct BackendProfile
 {
 	ReadResult result;
-	const Record *record; /* only if a statement was found */
-	uint32 wait_event;
-	bool is_blocked; /* it or one of its workers waits for a lock */
-	int32 blocker;	 /* in its own wait, once that has lasted */
+	const Record *record; /* the statement's tree of times; NULL unless the result is FOUND_STATEMENT */
+	uint32 wait_event;	  /* what the backend is waiting for, or 0 */
+	bool is_blocked;	  /* the backend or one of its parallel workers is waiting for a lock */
+	int32 blocker;		  /* who holds the lock that the backend itself waits for; NO_BLOCKER until that is known */
 } BackendProfile;
 
-/* Comes before the others. Raises an error without shared memory. */
+/* Raises an error if the library has no shared memory. Call this before ListBusyBackends or ReadBackendProfile. */
 extern void RequireProfileSlots(void);
 
-/* The pids that may have something to show, in order, without this one and parallel workers. */
+/* Returns the sorted pids of the backends that may have a statement to show, without ours and parallel workers'. */
 extern List *ListBusyBackends(void);
 
+/* Returns the profile so far of the statement that a backend is running, or the reason why there is none. */
 extern BackendProfile ReadBackendProfile(int pid);
+
+/* Does pg_stat_activity show this backend as idle, in a transaction or not? */
 extern bool IsIdle(int pid);
 
-/* Returns a list for reading, or NULL. */
+/* Returns the result of pg_blocking_pids() as text for a note, or NULL if nothing blocks the backend. */
 extern char *ListBlockers(int pid);
 
 #endif

@@ -1,6 +1,11 @@
 /*
  * history.c
- *	  The functions about the history as a whole, and the checks before any reading.
+ *	  The SQL functions about the history as a whole, and the checks that come before any reading of it.
+ *
+ * The history is the sampled activity of all backends, which a background worker keeps in shared memory. This file has
+ * pg_tsc_history_info, pg_tsc_history_counters, pg_tsc_history_reset, pg_tsc_top and pg_tsc_report. The last two read
+ * a Window, a private copy of the history between two times. A window is a tree of stack nodes, one for each call path
+ * that was seen. functions.h explains the suffix of the C names.
  */
 #include "postgres.h"
 
@@ -13,12 +18,9 @@
 
 #include "functions/functions.h"
 #include "history/store.h"
-#include "history/window.h"
 #include "hooks/hooks.h"
-#include "output/output.h"
 #include "output/report.h"
 #include "profile/profile.h"
-#include "profile/record.h"
 #include "shmem.h"
 
 #define WORKER_IS_ABSENT "the sampler's background worker is not running"
@@ -27,6 +29,10 @@ SQL_FUNCTION(pg_tsc_history_info_needs_1_2_reconnect_or_restart);
 SQL_FUNCTION(pg_tsc_history_counters_needs_1_2_reconnect_or_restart);
 SQL_FUNCTION(pg_tsc_history_reset_needs_1_2_reconnect_or_restart);
 
+/*
+ * Raises an error if the server keeps no history. Also keeps the calling statement from replacing the session's last
+ * profile.
+ */
 static void
 RequireHistory(void)
 {
@@ -37,6 +43,10 @@ RequireHistory(void)
 									  : errhint("Set " HISTORY_MEMORY_SETTING " above 0, and restart the server."));
 }
 
+/*
+ * Waits until the history has been loaded from its file. Then asks the history worker to collect the latest counts of
+ * calls and to carry out any reset, or warns that the worker is not running.
+ */
 static void
 AskWorkerOrWarn(void)
 {
@@ -86,7 +96,11 @@ DescribeHistory(void)
 	return history_is_on ? "yes" : "not of this session: pg_tsc_instr.history is off";
 }
 
-/* Returns DT_NOEND if there is no step. */
+/*
+ * Copies the header of the history's store, and returns the time at which the history begins, or DT_NOEND if it is
+ * empty. The store keeps time in steps, which start at round times and last up to an hour. The oldest step can
+ * therefore start before the last reset, and in that case the time of the reset is returned.
+ */
 static TimestampTz
 ReadStoreHeader(StoreHeader *header)
 {
@@ -107,6 +121,7 @@ ReadStoreHeader(StoreHeader *header)
 																								   : oldest;
 }
 
+/* Returns one row: how far back the history goes, how much memory it uses, and how punctually it is sampled. */
 Datum
 pg_tsc_history_info_needs_1_2_reconnect_or_restart(PG_FUNCTION_ARGS)
 {
@@ -129,6 +144,7 @@ pg_tsc_history_info_needs_1_2_reconnect_or_restart(PG_FUNCTION_ARGS)
 	return (Datum) 0;
 }
 
+/* Adds a row of pg_tsc_history_counters, for a type of wait or, if "type" is NULL, for the counter's query id. */
 static void
 AddCounter(Rows *rows, const char *type, StatementCounter counter)
 {
@@ -139,6 +155,10 @@ AddCounter(Rows *rows, const char *type, StatementCounter counter)
 	EndRow(rows);
 }
 
+/*
+ * Returns totals that only rise, for dashboards: one for each type of wait, and one for each statement that has a
+ * counter. A set of counters that keeps changing while we copy it is left out.
+ */
 Datum
 pg_tsc_history_counters_needs_1_2_reconnect_or_restart(PG_FUNCTION_ARGS)
 {
@@ -161,6 +181,7 @@ pg_tsc_history_counters_needs_1_2_reconnect_or_restart(PG_FUNCTION_ARGS)
 	return (Datum) 0;
 }
 
+/* Asks the history worker to empty the history. The request stays in reset_wanted until the worker has done so. */
 Datum
 pg_tsc_history_reset_needs_1_2_reconnect_or_restart(PG_FUNCTION_ARGS)
 {
@@ -175,14 +196,15 @@ pg_tsc_history_reset_needs_1_2_reconnect_or_restart(PG_FUNCTION_ARGS)
 }
 
 /*
- * pg_tsc_top: the statements of a window, each with the row that took most of its time.
+ * pg_tsc_top: the top-level statements of a window, costliest first. The column "chiefly" shows a statement's top row,
+ * which is the stack node with the most self time in the statement's subtree.
  */
 
 #define CHIEFLY_COLUMNS 40
 
 SQL_FUNCTION(pg_tsc_top_needs_1_2_reconnect_or_restart);
 
-/* Returns the number of each name's own plans. */
+/* Returns an array that gives, for each stack node, how many of its direct children are plans seen in the window. */
 static uint32 *
 CountPlans(const Window *window)
 {
@@ -195,6 +217,7 @@ CountPlans(const Window *window)
 	return plans;
 }
 
+/* Adds the row of pg_tsc_top for the statement whose stack node is "top". */
 static void
 AddStatement(Rows *rows, const Window *window, uint32 top, uint32 top_row, uint32 plans)
 {
@@ -232,7 +255,7 @@ pg_tsc_top_needs_1_2_reconnect_or_restart(PG_FUNCTION_ARGS)
 }
 
 /*
- * pg_tsc_report.
+ * pg_tsc_report: a window as one page of HTML.
  */
 
 SQL_FUNCTION(pg_tsc_report_needs_1_2_reconnect_or_restart);

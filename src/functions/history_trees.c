@@ -1,6 +1,11 @@
 /*
  * history_trees.c
- *	  pg_tsc_history and its kin: the trees of a window, for people, programs and flame graphs.
+ *	  pg_tsc_history, pg_tsc_history_nodes and pg_tsc_history_stacks: where the time of statements went.
+ *
+ * The three functions show the same data as a table for people, as rows for programs, and as folded stacks for flame
+ * graphs. Each reads a Window, which is the history between two times. A window is a tree of stack nodes, one for each
+ * call path that was seen. WriteTrees makes a View of each wanted statement's subtree, and passes it to a TreeWriter
+ * that adds the rows. functions.h explains the suffix of the C names.
  */
 #include "postgres.h"
 
@@ -10,25 +15,26 @@
 #include "utils/timestamp.h"
 
 #include "functions/functions.h"
-#include "history/window.h"
-#include "output/output.h"
 
 SQL_FUNCTION(pg_tsc_history_needs_1_2_reconnect_or_restart);
 SQL_FUNCTION(pg_tsc_history_nodes_needs_1_2_reconnect_or_restart);
 SQL_FUNCTION(pg_tsc_history_stacks_needs_1_2_reconnect_or_restart);
 
-/* What is being returned. */
+/* The result of one call, which may consist of several trees. */
 typedef struct Output
 {
 	Rows rows;
 	const WindowTree *tree;
-	int64 total_us; /* of all its trees */
-	int32 lines;	/* so far */
+	int64 total_us; /* of all the trees that are returned */
+	int32 lines;	/* how many rows WriteNodes has returned, so that ids are unique across trees */
 } Output;
 
 typedef void (*TreeWriter)(Output *output, const View *view);
 
-/* A statement within itself is shown once. */
+/*
+ * Is this stack node a nested statement with the given query id, and without an ancestor that has the same id? A
+ * statement that runs within itself is already part of the outer one's tree, and must not be shown twice.
+ */
 static bool
 IsOutermostWithId(const Window *window, uint32 node, int64 id)
 {
@@ -43,28 +49,32 @@ IsOutermostWithId(const Window *window, uint32 node, int64 id)
 	return true;
 }
 
-/* Takes 0 for the top statements that have no id. Inner statements come after the top ones. */
+/*
+ * Returns the stack nodes whose trees are to be shown. With wants_all, those are all top-level statements. Otherwise
+ * they are the top-level statements with this query id, followed by the nested ones. An id of 0 selects the top-level
+ * statements that have no id.
+ */
 static List *
-ListStatements(const WindowTree *tree, bool is_any, int64 id)
+ListStatements(const WindowTree *tree, bool wants_all, int64 id)
 {
 	const Window *window = tree->window;
 	List *nodes = NIL;
 
 	for (uint32 i = 0; i < tree->top_count; i++)
-		if (is_any || window->store.nodes[tree->tops[i]].id == id)
+		if (wants_all || window->store.nodes[tree->tops[i]].id == id)
 			nodes = lappend_int(nodes, (int) tree->tops[i]);
-	for (uint32 node = 0; !is_any && node < window->store.header->used.nodes; node++)
+	for (uint32 node = 0; !wants_all && node < window->store.header->used.nodes; node++)
 		if (IsOutermostWithId(window, node, id))
 			nodes = lappend_int(nodes, (int) node);
 	return nodes;
 }
 
-/* Returns whether there was any. */
+/* Calls "write" for each statement that ListStatements selects. Returns whether there was any. */
 static bool
-WriteTrees(const Window *window, Rows rows, bool is_any, int64 id, TreeWriter write)
+WriteTrees(const Window *window, Rows rows, bool wants_all, int64 id, TreeWriter write)
 {
 	Output output = {rows, BuildWindowTree(window)};
-	const List *nodes = ListStatements(output.tree, is_any, id);
+	const List *nodes = ListStatements(output.tree, wants_all, id);
 	MemoryContext scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tsc_instr tree", ALLOCSET_DEFAULT_SIZES);
 	MemoryContext caller = MemoryContextSwitchTo(scratch);
 	const ListCell *lc;
@@ -75,13 +85,14 @@ WriteTrees(const Window *window, Rows rows, bool is_any, int64 id, TreeWriter wr
 	{
 		write(&output, ViewTree(output.tree, lfirst_int(lc)));
 		MemoryContextReset(scratch);
-		output.rows.scratch = NULL;
+		output.rows.scratch = NULL; /* the reset deleted this child context */
 	}
 	MemoryContextSwitchTo(caller);
 	MemoryContextDelete(scratch);
 	return nodes != NIL;
 }
 
+/* The TreeWriter of pg_tsc_history. Percentages are of the time of all returned trees together. */
 static void
 WriteTable(Output *output, const View *whole)
 {
@@ -115,7 +126,10 @@ pg_tsc_history_needs_1_2_reconnect_or_restart(PG_FUNCTION_ARGS)
 	return (Datum) 0;
 }
 
-/* Adds the ids of the statement that a name is part of, and of that statement's plan. */
+/*
+ * Adds two columns: the query id of the nearest statement at or above a stack node, and the id of that statement's
+ * plan if the node is at or below one.
+ */
 static void
 AddIds(Rows *rows, const StackNode *nodes, uint32 node)
 {
@@ -127,7 +141,10 @@ AddIds(Rows *rows, const StackNode *nodes, uint32 node)
 	AddValueIf(rows, plan_id != 0, Int64GetDatum(plan_id));
 }
 
-/* A blocker's role is not that of its row. */
+/*
+ * Returns the role that a stack node ran as, which is that of the nearest statement or function at or above it. A
+ * blocker's node has a role too, but that is the lock holder's, and its time belongs to the role that waited.
+ */
 static Oid
 FindRole(const StackNode *nodes, uint32 node)
 {
@@ -136,6 +153,10 @@ FindRole(const StackNode *nodes, uint32 node)
 	return nodes[node].role;
 }
 
+/*
+ * The TreeWriter of pg_tsc_history_nodes. The line for what exceeds a view's limits has no stack node, and uses that
+ * of the first line.
+ */
 static void
 WriteNodes(Output *output, const View *view)
 {
@@ -178,6 +199,7 @@ pg_tsc_history_nodes_needs_1_2_reconnect_or_restart(PG_FUNCTION_ARGS)
 	return (Datum) 0;
 }
 
+/* The TreeWriter of pg_tsc_history_stacks. */
 static void
 WriteStacks(Output *output, const View *view)
 {

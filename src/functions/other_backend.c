@@ -1,6 +1,16 @@
 /*
  * other_backend.c
- *	  Puts together another backend's profile: from its slot and its workers', the history or pg_stat_activity.
+ *	  Builds the profile of the statement that another backend is running.
+ *
+ * The result is a Record, the tree of rows with their times that every profile consists of. It comes from one of three
+ * sources:
+ *
+ * 1. A profiled statement is published in the backend's profile slot in shared memory, and in its parallel workers'
+ * slots.
+ * 2. For any other statement, the history worker may have samples.
+ * 3. A statement that waits for a lock before any of our hooks has seen it is known only from pg_stat_activity.
+ *
+ * The other backend is neither interrupted nor made to wait.
  */
 #include "postgres.h"
 
@@ -15,7 +25,6 @@
 #include "clock/clock.h"
 #include "functions/functions.h"
 #include "history/worker.h"
-#include "output/output.h"
 #include "profile/slot.h"
 #include "statement/statement.h"
 
@@ -31,9 +40,9 @@ RequireProfileSlots(void)
 			errhint("Add pg_tsc_instr to shared_preload_libraries, and restart the server."));
 }
 
-/* These are the locks that a statement takes before any hook of ours has seen it. */
+/* Is this a wait for a kind of lock that parse analysis takes, before any hook of ours has seen the statement? */
 static bool
-WaitsToBegin(uint32 event)
+IsParseLockWait(uint32 event)
 {
 	return event == (PG_WAIT_LOCK | LOCKTAG_RELATION) || event == (PG_WAIT_LOCK | LOCKTAG_OBJECT);
 }
@@ -52,7 +61,7 @@ ListBusyBackends(void)
 		if (pid == 0 || pid == MyProcPid || (leader != NULL && leader != process))
 			continue;
 		if (GetProfileSlot(number)->is_open ||
-			((WaitsToBegin(process->wait_event_info) || MayHaveLiveSamples(number)) && MaySeeRole(process->roleId)))
+			((IsParseLockWait(process->wait_event_info) || MayHaveLiveSamples(number)) && MaySeeRole(process->roleId)))
 			pids = lappend_int(pids, pid);
 	}
 	list_sort(pids, list_int_cmp);
@@ -70,13 +79,17 @@ IsIdle(int pid)
 			status.state == STATE_IDLEINTRANSACTION_ABORTED);
 }
 
-/* It may just as well be a statement that is not profiled, and has run for long. So only the wait gets the row. */
+/*
+ * Builds a record from pg_stat_activity for a backend that seems to wait for a lock in parse analysis, and finds no
+ * statement for any other backend. The backend could just as well be far into a statement that is not profiled. So
+ * only the current wait is charged to the row for parsing, and the time before it stays with the statement's own row.
+ */
 static BackendProfile
-ReadQueuedStatement(int pid, PGPROC *process)
+ReadStatementFromStatus(int pid, PGPROC *process)
 {
 	uint32 wait_event = *(const volatile uint32 *) &process->wait_event_info;
 	TimestampTz wait_start = (TimestampTz) pg_atomic_read_u64(&process->waitStart);
-	char *raw = WaitsToBegin(wait_event) ? palloc(pgstat_track_activity_query_size) : NULL;
+	char *raw = IsParseLockWait(wait_event) ? palloc(pgstat_track_activity_query_size) : NULL;
 	BackendStatus status = raw ? CopyStatus(process, raw) : (BackendStatus){0};
 	Record *record;
 	const char *query;
@@ -104,7 +117,10 @@ ReadQueuedStatement(int pid, PGPROC *process)
 	return (BackendProfile){FOUND_STATEMENT, record, wait_event, true};
 }
 
-/* A wait for a lock before any hook has an exact start, which is better than samples. */
+/*
+ * Builds a record for a backend whose profile slot shows no statement, normally from the history worker's samples. For
+ * a lock wait outside our hooks, ReadStatementFromStatus is better, because it knows exactly when the wait began.
+ */
 static BackendProfile
 ReadUnprofiledStatement(int pid, PGPROC *process)
 {
@@ -112,13 +128,14 @@ ReadUnprofiledStatement(int pid, PGPROC *process)
 	bool is_in_hook;
 	const Record *record = pid == MyProcPid ? NULL : ReadLiveRecord(process, &is_in_hook);
 
-	if (record == NULL || (!is_in_hook && WaitsToBegin(wait_event)))
-		return ReadQueuedStatement(pid, process);
+	if (record == NULL || (!is_in_hook && IsParseLockWait(wait_event)))
+		return ReadStatementFromStatus(pid, process);
 	if (!MaySeeRole(record->rows[TOP_ROW]->facts.role))
 		return (BackendProfile){FOUND_NO_RIGHTS};
 	return (BackendProfile){FOUND_STATEMENT, record, wait_event, IsLockWait(wait_event)};
 }
 
+/* Builds a record from a copy of the profile slot with this number, and adds the progress of any parallel workers. */
 static BackendProfile
 ReadPublishedStatement(int number, SlotSnapshot *snapshot)
 {
@@ -136,7 +153,11 @@ ReadPublishedStatement(int number, SlotSnapshot *snapshot)
 	return (BackendProfile){FOUND_STATEMENT, record, snapshot->wait_event, is_blocked};
 }
 
-/* The process may exit at any point, and its PGPROC go to another. So whatever is shown carries the pid itself. */
+/*
+ * The process may exit at any point, and its PGPROC be reused by another. So the pid and the reader's rights are not
+ * only checked against the PGPROC: the copied slot or status carries a pid and roles of its own, which are checked
+ * too.
+ */
 BackendProfile
 ReadBackendProfile(int pid)
 {
@@ -150,7 +171,7 @@ ReadBackendProfile(int pid)
 	if (pid != MyProcPid && !MaySeeRole(process->roleId))
 		return (BackendProfile){FOUND_NO_RIGHTS};
 	if (!TakeSlotSnapshot(NumberOfProcess(process), &snapshot))
-		return (BackendProfile){FOUND_NO_PAUSE};
+		return (BackendProfile){FOUND_UNSTABLE_SLOT};
 
 	if (snapshot.slot->is_open && snapshot.slot->pid == pid && snapshot.slot->item_count > 0)
 		found = ReadPublishedStatement(NumberOfProcess(process), &snapshot);

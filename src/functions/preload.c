@@ -1,6 +1,10 @@
 /*
  * preload.c
- *	  Which libraries a new connection to this database would preload.
+ *	  Finds out whether new connections will load this library, and advises how to make them.
+ *
+ * CREATE EXTENSION loads the library into one session only. In a session without the library, SET pg_tsc_instr.mode
+ * accepts any value and does nothing, so users would not notice that it is missing. The install script and
+ * pg_tsc_status() therefore show the ALTER statements that would preload it.
  */
 #include "postgres.h"
 
@@ -25,7 +29,7 @@
 
 #include "functions/functions.h"
 
-/* A preload setting's value, and whose it is. Either OID is invalid where it holds for all. */
+/* A preload setting's value, and the database and role that it is set for. InvalidOid means all of them. */
 typedef struct LibraryList
 {
 	const char *value; /* NULL if it is not set, or the caller may not find out */
@@ -33,18 +37,13 @@ typedef struct LibraryList
 	Oid role;
 } LibraryList;
 
-extern List *SplitLibraries(const char *libraries);
-extern bool MaySeeLibraries(void);
-extern LibraryList LibrariesAtLogin(const char *setting, Oid role);
-extern List *RolesWithSettings(void);
-
 /*
- * Works out a preload setting as a login would: from the role, the database
- * and the configuration files.
+ * Working out the value that a preload setting would have at login: from the role, the database and the configuration
+ * files.
  */
 
 /* Splits a list as the server does. Returns NIL for a malformed one, which loads nothing. */
-List *
+static List *
 SplitLibraries(const char *libraries)
 {
 	List *names = NIL;
@@ -54,14 +53,14 @@ SplitLibraries(const char *libraries)
 	return names;
 }
 
-/* The server shows its preload settings to no one else. */
-bool
+/* May the current user see the preload settings? The server shows them only to members of pg_read_all_settings. */
+static bool
 MaySeeLibraries(void)
 {
 	return has_privs_of_role(GetUserId(), ROLE_PG_READ_ALL_SETTINGS);
 }
 
-/* Returns the list that ALTER ROLE or ALTER DATABASE stored for exactly this pair, or NULL. */
+/* Returns the value that ALTER ROLE or ALTER DATABASE stored for exactly this database and role, or NULL. */
 static char *
 StoredLibraries(const char *setting, Oid database, Oid role)
 {
@@ -97,7 +96,10 @@ StoredLibraries(const char *setting, Oid database, Oid role)
 	return libraries;
 }
 
-/* Returns the cluster-wide list, or NULL. This session's may be one that overrides it. */
+/*
+ * Returns the cluster-wide value of a setting, or NULL if it is not set or the user may not find out. If this
+ * session's value overrides the cluster's, the configuration files have to be parsed again.
+ */
 static const char *
 ClusterLibraries(const char *setting)
 {
@@ -108,7 +110,10 @@ ClusterLibraries(const char *setting)
 	if (GetSettingSource(setting) <= PGC_S_ARGV)
 		return GetConfigOption(setting, false, false);
 
-	/* The parser's messages name files and quote them, and a client can ask for any level. */
+	/*
+	 * The parser's messages name the files and quote from them. Even at DEBUG5 they reach a client that lowers
+	 * client_min_messages, so we parse only for a user who may see the settings.
+	 */
 	if (!MaySeeLibraries())
 		return NULL;
 	ParseConfigFile(ConfigFileName, false, NULL, 0, 0, DEBUG5, &head, &tail);
@@ -119,8 +124,11 @@ ClusterLibraries(const char *setting)
 	return libraries;
 }
 
-/* InvalidOid stands for any role that has no settings of its own. */
-LibraryList
+/*
+ * Returns the value that a setting would have if "role" logged in to this database now. InvalidOid stands for any role
+ * that has no settings of its own.
+ */
+static LibraryList
 LibrariesAtLogin(const char *setting, Oid role)
 {
 	/* In the server's order of precedence. */
@@ -148,7 +156,7 @@ CanLogIn(Oid role)
 }
 
 /* Returns, in order of OID, the roles that log in to this database with settings of their own. */
-List *
+static List *
 RolesWithSettings(void)
 {
 	Relation catalog = table_open(DbRoleSettingRelationId, AccessShareLock);
@@ -171,10 +179,7 @@ RolesWithSettings(void)
 }
 
 /*
- * Works out the statements that load this library into new connections.
- *
- * Without the library, SET pg_tsc_instr.mode accepts anything and does nothing,
- * so users need telling.
+ * How this library was loaded, and the statements that would load it into new connections.
  */
 
 #define LIBRARY "pg_tsc_instr"
@@ -183,10 +188,11 @@ RolesWithSettings(void)
 
 SQL_FUNCTION(pg_tsc_warn_unless_preloaded);
 
+/* Set once, by NoteHowLoaded. loaded_everywhere means by shared_preload_libraries. */
 static const char *loaded_by;
 static bool loaded_everywhere;
 
-/* An entry may have a directory and a suffix. */
+/* Does a list of libraries include this one? An entry may have a directory and a file name suffix. */
 static bool
 NamesThisLibrary(const char *libraries)
 {
@@ -204,7 +210,7 @@ NamesThisLibrary(const char *libraries)
 	return false;
 }
 
-/* Called while loading. Preloading is over before a session's first statement. */
+/* Preloading is over before a session's first statement. So if debug_query_string is set, a statement is loading us. */
 void
 NoteHowLoaded(void)
 {
@@ -233,7 +239,7 @@ WillLoad(Oid role)
 		NamesThisLibrary(LibrariesAtLogin(LOCAL_SETTING, role).value);
 }
 
-/* Returns what to alter: the role if the list is its own, or else this database. */
+/* Returns the words after ALTER: the role if the list was set for a role, and otherwise this database. */
 static char *
 ObjectToAlter(const LibraryList *list)
 {
@@ -246,7 +252,10 @@ ObjectToAlter(const LibraryList *list)
 	return OidIsValid(list->database) ? psprintf("ROLE %s IN DATABASE %s", role, database) : psprintf("ROLE %s", role);
 }
 
-/* One literal each: 'a, b' would name a single library, and make logins fail. */
+/*
+ * Appends an ALTER statement that sets session_preload_libraries to the given list plus this library. Each library
+ * needs a literal of its own: 'a, b' would name a single library, and make logins fail.
+ */
 static void
 AppendStatement(StringInfo statements, const LibraryList *list)
 {
@@ -263,8 +272,9 @@ AppendStatement(StringInfo statements, const LibraryList *list)
 }
 
 /*
- * Returns a statement for the database, and one for each role whose own list
- * shadows the database's. Whoever reads them may be asking for another role.
+ * Returns the ALTER statements that are needed, or NULL if none is: one for the database, and one for each role whose
+ * own list overrides the database's. All roles are covered, because the administrator who reads the advice is often
+ * not the role that runs the queries.
  */
 static char *
 MissingStatements(void)
@@ -290,7 +300,6 @@ MissingStatements(void)
 	return statements.len > 0 ? statements.data : NULL;
 }
 
-/* Returns SQL, with comments, that makes new connections load the library. NULL if they will. */
 char *
 PreloadAdvice(void)
 {
@@ -315,7 +324,7 @@ PreloadAdvice(void)
 		RecoveryInProgress() ? " on the primary" : "", statements);
 }
 
-/* For the install script. A WARNING, because scripts suppress NOTICE. */
+/* Called by the install script. The advice is a WARNING, because CREATE EXTENSION suppresses a NOTICE. */
 Datum
 pg_tsc_warn_unless_preloaded(PG_FUNCTION_ARGS)
 {

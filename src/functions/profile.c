@@ -1,6 +1,11 @@
 /*
  * profile.c
- *	  pg_tsc_profile and its kin: one profile, for people, programs, plan viewers and flame graphs.
+ *	  The SQL functions that show the profile of one statement, and pg_tsc_activity.
+ *
+ * pg_tsc_profile is for people, pg_tsc_profile_nodes for programs, pg_tsc_profile_json for plan viewers, and
+ * pg_tsc_stacks for flame graphs. Each takes a pid: NULL means this session's last profile, and any other value the
+ * statement that the backend with that pid is running now. The profile is a Record, a tree of rows with their times,
+ * and is shown through a View, which has those rows as an array of lines with totals.
  */
 #include "postgres.h"
 
@@ -9,17 +14,16 @@
 #include "utils/builtins.h"
 
 #include "functions/functions.h"
-#include "output/output.h"
 #include "profile/profile.h"
 #include "sampler/sampler.h"
-#include "timing/state.h"
 
-/* The upgrade script to 1.1.0 says why the names are so long. */
+/* functions.h explains the suffix of these names. */
 SQL_FUNCTION(pg_tsc_profile_needs_1_1_reconnect_or_restart);
 SQL_FUNCTION(pg_tsc_profile_nodes_needs_1_1_reconnect_or_restart);
 SQL_FUNCTION(pg_tsc_stacks_needs_1_1_reconnect_or_restart);
 SQL_FUNCTION(pg_tsc_profile_json_needs_1_2_reconnect_or_restart);
 
+/* Returns the hint for a session that has no profile, according to its settings. */
 static const char *
 HowToGetProfile(void)
 {
@@ -32,8 +36,9 @@ HowToGetProfile(void)
 	return "Run a statement first. With " PROFILE_SETTING " = 'all', each one that runs a plan is profiled.";
 }
 
+/* Sends a notice that says why ReadBackendProfile found no profile. */
 static void
-SayWhyNot(ReadResult result, int pid)
+ReportNoProfile(ReadResult result, int pid)
 {
 	if (result == FOUND_NO_BACKEND)
 		ereport(NOTICE, errmsg("no backend has pid %d", pid), errhint("pg_tsc_activity() lists those to watch."));
@@ -41,7 +46,7 @@ SayWhyNot(ReadResult result, int pid)
 		ereport(NOTICE, errcode(ERRCODE_INSUFFICIENT_PRIVILEGE), errmsg("permission denied to watch backend %d", pid),
 			errdetail("Watching needs the privileges of pg_read_all_stats, or those of both that session's role "
 					  "and its current one."));
-	else if (result == FOUND_NO_PAUSE)
+	else if (result == FOUND_UNSTABLE_SLOT)
 		ereport(
 			NOTICE, errmsg("the profile of backend %d kept changing while it was read", pid), errhint("Try again."));
 	else if (IsIdle(pid))
@@ -53,7 +58,10 @@ SayWhyNot(ReadResult result, int pid)
 					"before its statement starts."));
 }
 
-/* Finds the profile that the argument asks for. If there is none, says why and returns an empty view. */
+/*
+ * Returns the profile that the pid argument asks for, and fills in *found. If there is no profile, sends a notice that
+ * says why, and returns an empty view.
+ */
 static const View *
 FindProfile(FunctionCallInfo fcinfo, BackendProfile *found)
 {
@@ -74,11 +82,12 @@ FindProfile(FunctionCallInfo fcinfo, BackendProfile *found)
 		RequireProfileSlots();
 		*found = ReadBackendProfile(PG_GETARG_INT32(0));
 		if (found->record == NULL)
-			SayWhyNot(found->result, PG_GETARG_INT32(0));
+			ReportNoProfile(found->result, PG_GETARG_INT32(0));
 	}
 	return found->record ? BuildView(found->record, true) : &nothing;
 }
 
+/* Gathers what the notes say about the present: the current wait, and who blocks the backend. */
 static NoteContext
 FindNoteContext(FunctionCallInfo fcinfo, const BackendProfile *found)
 {
@@ -170,10 +179,9 @@ pg_tsc_stacks_needs_1_1_reconnect_or_restart(PG_FUNCTION_ARGS)
  * pg_tsc_activity: where each running statement is, and where most of its time has gone.
  */
 
-/* A node's label may be a whole statement. */
+/* Labels are cut to this length, because a label may be the whole text of a statement. */
 #define MAX_NODE_TEXT 200
 
-/* The upgrade script to 1.1.0 says why the names are so long. */
 SQL_FUNCTION(pg_tsc_activity_needs_1_1_reconnect_or_restart);
 
 static void
@@ -186,6 +194,7 @@ AddNode(Rows *rows, const ViewLine *line)
 	AddText(rows, label.data);
 }
 
+/* Adds the columns of pg_tsc_activity that follow the pid. */
 static void
 AddStatement(Rows *rows, const BackendProfile *found)
 {
@@ -209,7 +218,7 @@ AddStatement(Rows *rows, const BackendProfile *found)
 	AddText(rows, top->label);
 }
 
-/* Returns whether the backend still had something to show. */
+/* Adds a backend's row, unless the backend or its statement has ended since it was listed. Returns whether it did. */
 static bool
 AddBackend(Rows *rows, int pid)
 {

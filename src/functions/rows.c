@@ -1,6 +1,9 @@
 /*
  * rows.c
- *	  Builds result rows, with figures rounded for reading.
+ *	  Builds the result of a set-returning SQL function, one column at a time.
+ *
+ * The rows go into a tuplestore. Fractional figures are returned as numeric, rounded for reading. functions.h
+ * documents the functions and has an example.
  */
 #include "postgres.h"
 
@@ -14,9 +17,8 @@
 #include "utils/tuplestore.h"
 
 #include "functions/functions.h"
-#include "output/output.h"
 
-/* With this, every function's output fits 120 columns. */
+/* The length of a full bar. At this length, the output of every function that calls AddBar fits 120 columns. */
 #define BAR_WIDTH 36
 
 Rows
@@ -26,7 +28,7 @@ BeginRows(FunctionCallInfo fcinfo)
 	return (Rows){.set = (ReturnSetInfo *) fcinfo->resultinfo};
 }
 
-/* For SETOF text. Core's helper is for rows with named columns. */
+/* InitMaterializedSRF wants a composite result type, so for SETOF text we set up the tuplestore ourselves. */
 Rows
 BeginTextRows(FunctionCallInfo fcinfo)
 {
@@ -49,6 +51,7 @@ BeginTextRows(FunctionCallInfo fcinfo)
 void
 BeginRow(Rows *rows)
 {
+	Assert(rows->caller == NULL && rows->column == 0);
 	CHECK_FOR_INTERRUPTS();
 	if (rows->scratch == NULL)
 		rows->scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tsc_instr row", ALLOCSET_DEFAULT_SIZES);
@@ -89,7 +92,6 @@ AddNulls(Rows *rows, int count)
 		AddValueIf(rows, false, (Datum) 0);
 }
 
-/* Adds NULL for NULL. */
 void
 AddText(Rows *rows, const char *text)
 {
@@ -99,7 +101,6 @@ AddText(Rows *rows, const char *text)
 		AddNulls(rows, 1);
 }
 
-/* Adds NULL for anything but a finite number. */
 void
 AddNumeric(Rows *rows, double value, int decimals)
 {
@@ -111,7 +112,7 @@ AddNumeric(Rows *rows, double value, int decimals)
 		AddNulls(rows, 1);
 }
 
-/* Draws in ASCII, which every client encoding has. */
+/* The bar is drawn in ASCII, which every client encoding has. */
 void
 AddBar(Rows *rows, double fraction)
 {

@@ -1,18 +1,20 @@
 /*
  * status.c
- *	  pg_tsc_status: what this session times by, why, and what would be better.
+ *	  pg_tsc_status: which clock this session times plan nodes with, why, and what would be better.
+ *
+ * The result has one row for each item, with its name and its value as text.
  */
 #include "postgres.h"
 
 #include "compat.h"
 
-#include "clock/diagnose.h"
 #include "functions/functions.h"
 #include "hooks/hooks.h"
 #include "profile/slot.h"
 
 SQL_FUNCTION(pg_tsc_status);
 
+/* Adds one row. An empty value is shown as NULL. */
 static void
 AddItem(Rows *rows, const char *name, const char *value)
 {
@@ -27,14 +29,14 @@ Decimal(int64 value)
 	return psprintf(INT64_FORMAT, value);
 }
 
-/* The clocks that modes read need no opening. */
+/* Returns the nanoseconds that one read takes. The clocks that timing modes use can be read without OpenClock. */
 static double
 ReadCost(ClockKind kind)
 {
 	return QuickReadCost(&(Clock){.kind = kind}, MAX_BURST);
 }
 
-/* Says why the mode came to this clock, and on a second line why it does not sample. */
+/* Says why the current mode uses the clock that it does. If the mode should sample and cannot, also says why. */
 static const char *
 Reason(const ClockChoice *choice, const Trust *trust)
 {
@@ -51,7 +53,10 @@ Reason(const ClockChoice *choice, const Trust *trust)
 	return reason;
 }
 
-/* Returns SQL with comments, so that the whole of it can be run. Goes by measured costs, not names. */
+/*
+ * Returns advice as SQL with comments, so that the whole text can be run, or NULL if there is none. A clock counts as
+ * slow by its measured cost, not by its name. read_ns is the cost of the current mode's clock.
+ */
 static char *
 Advice(const KernelFacts *kernel, double read_ns)
 {
@@ -79,6 +84,7 @@ Advice(const KernelFacts *kernel, double read_ns)
 	return advice.len > 0 ? advice.data + 1 : NULL;
 }
 
+/* Adds the items about the CPU's cycle counter. */
 static void
 AddCounterItems(Rows *rows, const Trust *trust)
 {

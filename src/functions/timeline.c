@@ -1,6 +1,11 @@
 /*
  * timeline.c
- *	  pg_tsc_timeline: how many sessions were at work, period by period.
+ *	  pg_tsc_timeline: how many sessions were active, period by period.
+ *
+ * Each row is one period, whose length is the argument "step". Lengths are counted in buckets of 10 seconds, the
+ * finest resolution of the history. The history itself keeps older times in longer intervals, which are also called
+ * steps; a period shorter than such an interval shows that interval's mean. functions.h explains the suffix of the C
+ * name.
  */
 #include "postgres.h"
 
@@ -12,20 +17,18 @@
 #include "utils/timestamp.h"
 
 #include "functions/functions.h"
-#include "history/window.h"
-#include "output/output.h"
 
 #define MAX_PERIODS 100000
-#define SCREEN_ROWS 40
+#define SCREEN_ROWS 40 /* without a step, one is chosen that gives at most about this many rows */
 #define LONGEST_STEP_DAYS 366
 
-/* With these, the output fits 120 columns. */
+/* The widths of the two text columns, chosen so that the output fits 120 columns. */
 #define CHIEFLY_COLUMNS 45
 #define BAR_COLUMNS 16
 
 SQL_FUNCTION(pg_tsc_timeline_needs_1_2_reconnect_or_restart);
 
-/* Returns the step in beats, or 0 if it is NULL. */
+/* Returns the argument "step" in buckets, or 0 if it is NULL. */
 static int64
 GetStepArgument(FunctionCallInfo fcinfo)
 {
@@ -39,6 +42,7 @@ GetStepArgument(FunctionCallInfo fcinfo)
 	return (int64) us / BUCKET_US;
 }
 
+/* Raises an error if periods of this many buckets would give too many rows. */
 static void
 CheckRowCount(TimestampTz since, TimestampTz until, int64 buckets)
 {
@@ -50,6 +54,7 @@ CheckRowCount(TimestampTz since, TimestampTz until, int64 buckets)
 			errhint("Give a longer step or a shorter window, or NULL for a step that fits a screen."));
 }
 
+/* Returns the column "chiefly": the period's main wait (or running) with its share, and the costliest statement. */
 static const char *
 DescribePeriod(const Window *window, const Period *period)
 {
@@ -65,24 +70,28 @@ DescribePeriod(const Window *window, const Period *period)
 	return text.data;
 }
 
-/* The longest bar is the busiest period's, or one session's. */
+/* Returns a bar of '#' for running sessions and '-' for waiting ones. A full bar stands for max_sessions. */
 static const char *
-DrawBar(const Period *period, double most_sessions)
+DrawBar(const Period *period, double max_sessions)
 {
-	double scale = BAR_COLUMNS / most_sessions / period->covered;
+	double scale = BAR_COLUMNS / max_sessions / period->covered;
 	int length = (int) rint(period->busy * scale);
 	char *bar = memset(palloc0(length + 1), '-', length);
 
 	return memset(bar, '#', (int) rint(period->by_type[TYPE_RUNNING] * scale));
 }
 
+/*
+ * Adds a row for each period. Its figures are NULL if the history worker took no samples in the period. A full bar
+ * stands for the busiest period, or for one session if no period reached that.
+ */
 static void
 AddPeriods(Rows *rows, const Window *window, const Timeline *timeline)
 {
-	double most_sessions = 1;
+	double max_sessions = 1;
 
 	for (int32 i = 0; i < timeline->count; i++)
-		most_sessions = Max(most_sessions, CountSessions(&timeline->periods[i], timeline->periods[i].busy));
+		max_sessions = Max(max_sessions, CountSessions(&timeline->periods[i], timeline->periods[i].busy));
 	for (const Period *period = timeline->periods; period < timeline->periods + timeline->count; period++)
 	{
 		BeginRow(rows);
@@ -93,7 +102,7 @@ AddPeriods(Rows *rows, const Window *window, const Timeline *timeline)
 			AddNumeric(rows, CountSessions(period, period->by_type[TYPE_RUNNING]), 2);
 			AddNumeric(rows, CountSessions(period, Max(period->busy - period->by_type[TYPE_RUNNING], 0)), 2);
 			AddText(rows, DescribePeriod(window, period));
-			AddText(rows, DrawBar(period, most_sessions));
+			AddText(rows, DrawBar(period, max_sessions));
 		}
 		else
 			AddNulls(rows, 5);

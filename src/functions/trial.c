@@ -1,7 +1,10 @@
 /*
  * trial.c
- *	  Runs a statement as EXPLAIN ANALYZE does, through every module's hooks and
- *	  with the caller's rights, in subtransactions that are always rolled back.
+ *	  Runs a user's statement repeatedly, for pg_tsc_compare to time.
+ *
+ * The statement is planned once and run as EXPLAIN ANALYZE would run it: through every module's hooks, with the
+ * caller's rights, and discarding its rows. The trial as a whole, and each run within it, is a subtransaction that is
+ * always rolled back.
  */
 #include "postgres.h"
 
@@ -24,6 +27,7 @@
 
 #define NESTED_SETTING "auto_explain.log_nested_statements"
 
+/* ExecuteTrial's arguments and result. */
 typedef struct TrialRun
 {
 	TimingMode mode;
@@ -31,13 +35,17 @@ typedef struct TrialRun
 	int64 elapsed_ns;
 } TrialRun;
 
+/* The callback that was given to WithTrial. */
 typedef struct TrialBody
 {
 	void (*function)(Trial *trial, void *arg);
 	void *arg;
 } TrialBody;
 
-/* Calls a function in a subtransaction. The rollback also restores settings and XactReadOnly. */
+/*
+ * Calls a function in a subtransaction, and rolls that back, which also restores settings and XactReadOnly. An error
+ * is thrown again after the rollback.
+ */
 static void
 CallAndRollBack(Trial *trial, void (*function)(Trial *trial, void *arg), void *arg)
 {
@@ -62,13 +70,17 @@ CallAndRollBack(Trial *trial, void (*function)(Trial *trial, void *arg), void *a
 	MemoryContextSwitchTo(context);
 	CurrentResourceOwner = owner;
 
+	/* If the caller's transaction is not read-only, the write was refused on our account, so say how to allow it. */
 	if (error && error->sqlerrcode == ERRCODE_READ_ONLY_SQL_TRANSACTION && !XactReadOnly && !error->hint)
 		error->hint = pstrdup(trial->writes_hint);
 	if (error)
 		ReThrowError(error);
 }
 
-/* Makes an error's position point into the user's statement, not the one that called us. */
+/*
+ * An error context callback. Makes an error's position point into the statement under trial, and not into the
+ * statement that called pg_tsc_compare.
+ */
 static void
 LocateError(void *text)
 {
@@ -106,6 +118,7 @@ ParseOneStatement(const char *text)
 	return linitial(statements);
 }
 
+/* Sets trial->plan, or raises an error if the statement is not one that can be compared. */
 static void
 PlanTrial(Trial *trial)
 {
@@ -119,19 +132,20 @@ PlanTrial(Trial *trial)
 
 	plan = trial->plan = PlanQuery(linitial(queries), trial->text, CURSOR_OPT_PARALLEL_OK);
 
-	/* A read-only transaction would still let it write to temporary tables. */
+	/* XactReadOnly is not enough, because a read-only transaction may still write to temporary tables. */
 	if (!trial->allow_writes && !CommandIsReadOnly(plan))
 		ereport(ERROR, errcode(ERRCODE_READ_ONLY_SQL_TRANSACTION),
 			errmsg("cannot compare a statement that writes or locks rows"), errhint("%s", trial->writes_hint));
 }
 
+/* The part of WithTrial that runs in the subtransaction. "arg" is a TrialBody. */
 static void
 PlanAndCall(Trial *trial, void *arg)
 {
 	const TrialBody *body = arg;
 	ErrorContextCallback locator = {error_context_stack, LocateError, (void *) trial->text};
 
-	/* A profile would instrument the plain runs too. */
+	/* Turn profiling off, because it would add instrumentation to the runs that are meant to have none. */
 	set_config_option(PROFILE_SETTING, "off", PGC_USERSET, PGC_S_SESSION, GUC_ACTION_LOCAL, true, 0, false);
 	XactReadOnly |= !trial->allow_writes;
 	error_context_stack = &locator;
@@ -140,6 +154,7 @@ PlanAndCall(Trial *trial, void *arg)
 	body->function(trial, body->arg);
 }
 
+/* Returns the hint for a refused write. Call this before the trial sets XactReadOnly. */
 static const char *
 WritesHint(void)
 {
@@ -150,7 +165,6 @@ WritesHint(void)
 	return "Pass allow_writes => true. Each run is then rolled back, but leaves dead rows and WAL.";
 }
 
-/* Plans the statement, and calls a function that may pass it to RunTrial. */
 void
 WithTrial(Trial *trial, void (*body)(Trial *trial, void *arg), void *arg)
 {
@@ -160,7 +174,7 @@ WithTrial(Trial *trial, void (*body)(Trial *trial, void *arg), void *arg)
 
 typedef struct CallCount
 {
-	Bitmapset *seen;
+	Bitmapset *seen; /* plan_node_ids, because the walker can reach a subplan more than once */
 	double calls;
 } CallCount;
 
@@ -176,7 +190,10 @@ CountProcesses(const PlanState *node)
 	return Max(count, 1);
 }
 
-/* A node is called once for each row and once more for each loop, unless it returns all at once. */
+/*
+ * A plan tree walker that adds up the calls of nodes per process, in the CallCount "arg". A node is called once for
+ * each row and once more for each loop. Hash and Bitmap Index Scan return all their rows in one call per loop.
+ */
 static bool
 CountNodeCalls(PlanState *node, void *arg)
 {
@@ -193,7 +210,7 @@ CountNodeCalls(PlanState *node, void *arg)
 	return planstate_tree_walker(node, CountNodeCalls, count);
 }
 
-/* Says how this caller can get runs that no other module instruments. */
+/* Returns the hint for when another module, usually auto_explain, instruments the runs. */
 static const char *
 InstrumentedHint(void)
 {
@@ -209,6 +226,7 @@ InstrumentedHint(void)
 		quote_identifier(get_database_name(MyDatabaseId)));
 }
 
+/* The part of RunTrial that runs in the subtransaction. "arg" is a TrialRun. Counting the calls is not timed. */
 static void
 ExecuteTrial(Trial *trial, void *arg)
 {
@@ -248,7 +266,6 @@ ExecuteTrial(Trial *trial, void *arg)
 	PopActiveSnapshot();
 }
 
-/* Returns what EXPLAIN would call the execution time. */
 RunTime
 RunTrial(Trial *trial, TimingMode mode, int instrument_options)
 {

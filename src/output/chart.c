@@ -1,6 +1,9 @@
 /*
  * chart.c
- *	  Draws a bar for each period, in percentages of the chart's width and height.
+ *	  The HTML report's chart of active sessions over time.
+ *
+ * The history's time range is cut into equal periods, and each period gets a bar that is stacked by the type of wait.
+ * Coordinates are percentages of the chart's width and height, so the chart scales with the page.
  */
 #include "postgres.h"
 
@@ -12,7 +15,8 @@
 
 #include "output/report.h"
 
-#define MOST_BARS 180
+/* At most about this many bars are drawn, and this many labels on the time axis. */
+#define MAX_BARS 180
 #define TIME_LABELS 4
 
 char *
@@ -22,15 +26,26 @@ FormatTime(TimestampTz time, const char *pattern)
 		timestamptz_to_char, C_COLLATION_OID, TimestampTzGetDatum(time), CStringGetTextDatum(pattern)));
 }
 
-/* Returns 1, 2 or 5 times a power of ten, such that five of it hold the highest bar. */
+/*
+ * Returns the distance between grid lines, in sessions. It is 1, 2 or 5 times a power of ten, and the smallest such
+ * number of which five cover the highest bar.
+ */
 static double
-ChooseGrid(double most)
+ChooseGrid(double max_sessions)
 {
-	double power = pow(10, floor(log10(most / 5)));
+	double power = pow(10, floor(log10(max_sessions / 5)));
 
-	return power * (most <= 5 * power ? 1 : most <= 10 * power ? 2 : most <= 25 * power ? 5 : 10);
+	return power *
+		(max_sessions <= 5 * power			 ? 1
+				: max_sessions <= 10 * power ? 2
+				: max_sessions <= 25 * power ? 5
+											 : 10);
 }
 
+/*
+ * Draws one period's bar with its tooltip, or a grey gap if the history worker took no samples in the period. "left"
+ * and "width" are percentages, and "height" is the number of sessions at the top of the chart.
+ */
 static void
 DrawBar(StringInfo out, const Window *window, const Period *period, double left, double width, double height)
 {
@@ -62,6 +77,7 @@ DrawBar(StringInfo out, const Window *window, const Period *period, double left,
 	appendStringInfoString(out, "</g>\n");
 }
 
+/* Draws the baseline and "lines" grid lines above it, "grid" sessions apart, and labels the time axis. */
 static void
 DrawAxes(StringInfo out, const Timeline *timeline, double grid, int lines)
 {
@@ -83,6 +99,7 @@ DrawAxes(StringInfo out, const Timeline *timeline, double grid, int lines)
 			FormatTime(timeline->periods[i].start, pattern));
 }
 
+/* Lists each type of wait that occurred, with its colour and its share of the active time. */
 static void
 WriteLegend(StringInfo out, const Timeline *timeline)
 {
@@ -106,17 +123,17 @@ WriteLegend(StringInfo out, const Timeline *timeline)
 void
 DrawChart(StringInfo out, const Window *window, TimestampTz since, TimestampTz until)
 {
-	Timeline timeline = CutTimeline(window, ChoosePeriod(window, since, until, MOST_BARS), since, until);
-	double most = 0.05;
+	Timeline timeline = CutTimeline(window, ChoosePeriod(window, since, until, MAX_BARS), since, until);
+	double max_sessions = 0.05;
 	double grid;
 	int lines;
 
 	if (timeline.count == 0)
 		return;
 	for (int32 i = 0; i < timeline.count; i++)
-		most = Max(most, CountSessions(&timeline.periods[i], timeline.periods[i].busy));
-	grid = ChooseGrid(most);
-	lines = (int) ceil(most / grid);
+		max_sessions = Max(max_sessions, CountSessions(&timeline.periods[i], timeline.periods[i].busy));
+	grid = ChooseGrid(max_sessions);
+	lines = (int) ceil(max_sessions / grid);
 
 	WriteLegend(out, &timeline);
 	appendStringInfoString(out, "<div class=\"chart\"><svg width=\"100%\" height=\"170\">\n");

@@ -1,27 +1,35 @@
 /*
  * findings.c
- *	  Says in a few words what stands out, the costliest first.
+ *	  The findings at the top of the HTML report, which say in a few words what stands out.
+ *
+ * Three usual causes of an incident are checked: a lock that others waited for, a plan that got slower, and a slow
+ * PL/pgSQL line. Each Find function returns the worst case of its kind, or a zeroed Finding if there is none. The
+ * numbers called node, statement, plan and line are those of stack nodes in the report's window of the history.
  */
 #include "postgres.h"
 
 #include "output/report.h"
 
-/* What has less of the window's time is no finding, nor is a plan that is less slow against an earlier one. */
-#define LEAST_PERCENT 5
-#define LEAST_SLOWDOWN 2
+/* A cause is reported only if it accounts for at least this percentage of the window's time. */
+#define MIN_PERCENT 5
 
-#define MISSED_PERIODS 3
+/* A plan counts as slower if a call takes more than this many times as long as with an earlier plan. */
+#define MIN_SLOWDOWN 2
+
+/* The number of samples that a plan may have missed by chance. See MaxTimePerCall. */
+#define MISSED_SAMPLES 3
 
 typedef struct Finding
 {
-	int64 us;
-	WaitType colour;
+	int64 us;		 /* the time that the finding accounts for */
+	WaitType colour; /* only selects a colour */
 	const char *heading;
-	const char *text;
+	const char *text; /* HTML */
 } Finding;
 
+/* Finds the lock holder for which other statements waited longest. */
 static Finding
-FindLockStorm(const ReportPage *page)
+FindWorstBlocker(const ReportPage *page)
 {
 	uint32 node = page->blockers.nodes[0];
 
@@ -32,7 +40,7 @@ FindLockStorm(const ReportPage *page)
 			QuoteNode(page, page->window->totals[node].top))};
 }
 
-/* Returns a negative number if it is unknown. */
+/* Returns a plan's mean microseconds per call, or -1 if its number of calls is unknown. */
 static double
 TimePerCall(const Window *window, uint32 plan)
 {
@@ -41,15 +49,18 @@ TimePerCall(const Window *window, uint32 plan)
 	return calls == NO_COUNT ? -1 : (double) window->totals[plan].total_us / (double) calls;
 }
 
-/* A plan that few samples fell into, or none, may have taken some periods more than they say. */
+/*
+ * Returns an upper bound for a plan's time per call. A plan that got few samples, or none, may have run for several
+ * sampling periods more than was recorded. Without this allowance, any later plan would seem slower than it.
+ */
 static double
-MostTimePerCall(const Window *window, uint32 plan)
+MaxTimePerCall(const Window *window, uint32 plan)
 {
 	return TimePerCall(window, plan) +
-		MISSED_PERIODS * (double) window->store.steps[0].period_us / (double) CountCalls(window, plan);
+		MISSED_SAMPLES * (double) window->store.steps[0].period_us / (double) CountCalls(window, plan);
 }
 
-/* Compares a statement's costliest plan with the quickest before it. */
+/* Finds the costliest of a statement's plans that is clearly slower than the quickest plan before it. */
 static Finding
 CompareWithEarlierPlans(const ReportPage *page, uint32 statement)
 {
@@ -65,18 +76,18 @@ CompareWithEarlierPlans(const ReportPage *page, uint32 statement)
 		double each = TimePerCall(window, plan);
 
 		if (quickest != NO_STACK_NODE && window->totals[plan].total_us > finding.us &&
-			each > LEAST_SLOWDOWN * MostTimePerCall(window, quickest))
+			each > MIN_SLOWDOWN * MaxTimePerCall(window, quickest))
 			finding = (Finding){window->totals[plan].total_us, TYPE_LWLOCK, "A plan got slower",
 				psprintf("%s went from %s to <b>%s</b> a call, at about %s.<br><small>Now chiefly %s</small>",
 					QuoteNode(page, statement), FormatTimePerCall(page, quickest), FormatTimePerCall(page, plan),
 					FormatTime(FirstSeen(window, plan), "Mon DD HH24:MI:SS"), QuoteTopRow(page, plan))};
-		if (each >= 0 &&
-			(quickest == NO_STACK_NODE || MostTimePerCall(window, plan) < MostTimePerCall(window, quickest)))
+		if (each >= 0 && (quickest == NO_STACK_NODE || MaxTimePerCall(window, plan) < MaxTimePerCall(window, quickest)))
 			quickest = plan;
 	}
 	return finding;
 }
 
+/* Finds the costliest plan, of any statement, that is clearly slower than an earlier one. */
 static Finding
 FindSlowerPlan(const ReportPage *page)
 {
@@ -91,6 +102,7 @@ FindSlowerPlan(const ReportPage *page)
 	return worst;
 }
 
+/* Finds the PL/pgSQL line that took the most time, not counting lock waits. */
 static Finding
 FindSlowLine(const ReportPage *page)
 {
@@ -114,6 +126,7 @@ FindCostliestStatement(const ReportPage *page)
 		psprintf("%s<br><small>%s%s</small>", QuoteNode(page, top), top_row[0] != '\0' ? "Chiefly " : "", top_row)};
 }
 
+/* Sorts findings by descending time. */
 static int
 CompareFindings(const void *a, const void *b)
 {
@@ -129,18 +142,19 @@ WriteFinding(const ReportPage *page, Finding finding)
 		finding.colour, finding.heading, PercentOfWindow(page, finding.us), finding.text);
 }
 
-/* The costliest statement comes first if no cause explains half of it. */
 void
 WriteFindings(const ReportPage *page)
 {
-	Finding diagnostics[] = {FindLockStorm(page), FindSlowerPlan(page), FindSlowLine(page)};
+	Finding findings[] = {FindWorstBlocker(page), FindSlowerPlan(page), FindSlowLine(page)};
 	Finding costliest = FindCostliestStatement(page);
 
-	qsort(diagnostics, lengthof(diagnostics), sizeof(Finding), CompareFindings);
+	qsort(findings, lengthof(findings), sizeof(Finding), CompareFindings);
 	appendStringInfoString(page->out, "<div class=\"findings\">\n");
-	if (diagnostics[0].us < costliest.us / 2 || PercentOfWindow(page, diagnostics[0].us) < LEAST_PERCENT)
+
+	/* Begin with the costliest statement, unless some cause is reported that accounts for half as much time. */
+	if (findings[0].us < costliest.us / 2 || PercentOfWindow(page, findings[0].us) < MIN_PERCENT)
 		WriteFinding(page, costliest);
-	for (int i = 0; i < (int) lengthof(diagnostics) && PercentOfWindow(page, diagnostics[i].us) >= LEAST_PERCENT; i++)
-		WriteFinding(page, diagnostics[i]);
+	for (int i = 0; i < (int) lengthof(findings) && PercentOfWindow(page, findings[i].us) >= MIN_PERCENT; i++)
+		WriteFinding(page, findings[i]);
 	appendStringInfoString(page->out, "</div>\n");
 }

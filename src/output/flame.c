@@ -1,6 +1,9 @@
 /*
  * flame.c
- *	  Draws each frame as an inner svg, which clips its label. Widths are percentages, so it fits any screen.
+ *	  Draws a flame graph as SVG, for pg_tsc_flamegraph() and the HTML report.
+ *
+ * Each frame is a nested <svg> element, because such an element clips a label that is too long for it. Widths are
+ * percentages, so the graph fits any screen without a script.
  */
 #include "postgres.h"
 
@@ -9,16 +12,18 @@
 #include "output/report.h"
 
 #define ROW_PIXELS 22
-#define LABEL_COLUMNS 2048
+#define TOOLTIP_COLUMNS 2048
 
-/* The narrowest frames are left out to stay within this. */
+/* Frames are drawn widest first, and drawing stops once the output exceeds this size. */
 #define MAX_BYTES 600000
 
-/* A narrower frame has its label only in its title. */
-#define LEAST_LABELLED_SHARE 0.01
+/* A frame with a smaller share of the width shows its label only as a tooltip. */
+#define MIN_LABELLED_SHARE 0.01
+
+/* A generous guess at how many characters fit across the graph. A label is cut to about its share of them. */
 #define COLUMNS_ACROSS 300
 
-/* Frames that mostly call others stay grey, so that the colour is where the time is. */
+/* Frames that spend most of their time in callees have the class "via" and stay grey, so colour marks self time. */
 static const char style[] =
 	"<style>" TYPE_STYLE ".flame{font:12px system-ui,sans-serif;--paper:#fff;background:var(--paper)}"
 	".flame rect{fill:var(--type,#dde1e6);stroke:var(--paper)}"
@@ -26,7 +31,10 @@ static const char style[] =
 	"@media(prefers-color-scheme:dark){.flame{--paper:#15181c}"
 	".flame .via rect{fill:#39414a}.flame .via text{fill:#e4e7ea}}</style>";
 
-/* A parent is at least as wide as its child and less deep, and so comes before it. */
+/*
+ * Sorts frames by descending width, and then by depth. A parent is at least as wide as its child, so every parent
+ * sorts before its children, as DrawFrame requires.
+ */
 static int
 CompareWidths(const ListCell *a, const ListCell *b)
 {
@@ -38,6 +46,7 @@ CompareWidths(const ListCell *a, const ListCell *b)
 	return first->depth != second->depth ? first->depth - second->depth : strcmp(first->label, second->label);
 }
 
+/* Sets every frame's depth, and returns the frames that are wide enough to draw, widest first. */
 static List *
 ListWideFrames(const List *frames, double all_us)
 {
@@ -49,13 +58,14 @@ ListWideFrames(const List *frames, double all_us)
 		FlameFrame *frame = lfirst(lc);
 
 		frame->depth = frame->parent ? frame->parent->depth + 1 : 0;
-		if (frame->total_us > 0 && frame->total_us >= LEAST_FLAME_SHARE * all_us)
+		if (frame->total_us > 0 && frame->total_us >= MIN_FLAME_SHARE * all_us)
 			wide = lappend(wide, frame);
 	}
 	list_sort(wide, CompareWidths);
 	return wide;
 }
 
+/* Draws a frame to the right of the siblings that were drawn before it. Its parent must have been drawn already. */
 static void
 DrawFrame(StringInfo out, FlameFrame *frame, double all_us)
 {
@@ -71,8 +81,8 @@ DrawFrame(StringInfo out, FlameFrame *frame, double all_us)
 		100 * frame->next_us / all_us, frame->depth * ROW_PIXELS, 100 * share, ROW_PIXELS,
 		has_colour ? psprintf("t%d", type) : "via");
 	appendStringInfo(out, "<title>%s&#10;%s, %.1f%%</title><rect width=\"100%%\" height=\"100%%\"/>",
-		Escape(frame->label, LABEL_COLUMNS), FormatDuration(frame->total_us), 100 * share);
-	if (share >= LEAST_LABELLED_SHARE)
+		Escape(frame->label, TOOLTIP_COLUMNS), FormatDuration(frame->total_us), 100 * share);
+	if (share >= MIN_LABELLED_SHARE)
 		appendStringInfo(
 			out, "<text x=\"4\" y=\"15\">%s</text>", Escape(frame->label, 10 + (int) (COLUMNS_ACROSS * share)));
 	appendStringInfoString(out, "</svg>\n");

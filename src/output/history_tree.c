@@ -1,6 +1,10 @@
 /*
  * history_tree.c
- *	  Builds the record of one statement of a window.
+ *	  Prepares the history for display: a subtree as a View, and the text of the "chiefly" column.
+ *
+ * A Window is the history between two times. It is a tree of stack nodes, one for each call path that was seen. To be
+ * shown, a subtree is copied into a Record, the tree of rows that also holds one statement's profile. The code that
+ * formats profiles then works for the history too.
  */
 #include "postgres.h"
 
@@ -11,8 +15,9 @@
 #include "clock/clock.h"
 #include "output/output.h"
 
+/* Did this plan's statement have another plan too in the window? */
 static bool
-HasRival(const WindowTree *tree, uint32 plan)
+HasSiblingPlan(const WindowTree *tree, uint32 plan)
 {
 	const StackNode *nodes = tree->window->store.nodes;
 	uint32 other = nodes[plan].parent == NO_STACK_NODE ? NO_STACK_NODE : tree->first_children[nodes[plan].parent];
@@ -22,6 +27,10 @@ HasRival(const WindowTree *tree, uint32 plan)
 	return other != NO_STACK_NODE;
 }
 
+/*
+ * Returns the text for the note of a stack node's row. For a plan, it says when the plan was used and how long a call
+ * took. It also warns if the history, to save memory, may have folded the time of other rows into this one.
+ */
 static const char *
 WriteRemark(const Window *window, uint32 node)
 {
@@ -42,6 +51,7 @@ WriteRemark(const Window *window, uint32 node)
 	return remark;
 }
 
+/* Gives a row the self time of its stack node, split into waits and running, and the variance of that time. */
 static void
 AddTotal(Record *record, Row *row, const Window *window, uint32 node)
 {
@@ -59,13 +69,17 @@ AddTotal(Record *record, Row *row, const Window *window, uint32 node)
 	row->stats.variance += (double) total->variance * ONE_MICROSECOND * ONE_MICROSECOND;
 }
 
-/* A record is at most MAX_DEPTH deep, which bounds the recursion. */
+/*
+ * Adds rows for a stack node and its descendants. Past MAX_DEPTH, or any other limit of a record, the whole subtree's
+ * time goes to the overflow row, which bounds the recursion.
+ */
 static void
 AddSubtree(Record *record, const Row *parent, const WindowTree *tree, uint32 node)
 {
 	const Window *window = tree->window;
-	const StackNode *facts = &window->store.nodes[node];
-	Row *row = AddStackNodeRow(record, parent, node, facts, ImportNodeLabel(window, node), WriteRemark(window, node));
+	const StackNode *stack_node = &window->store.nodes[node];
+	Row *row =
+		AddStackNodeRow(record, parent, node, stack_node, ImportNodeLabel(window, node), WriteRemark(window, node));
 
 	CHECK_FOR_INTERRUPTS();
 	if (row == record->overflow)
@@ -75,7 +89,7 @@ AddSubtree(Record *record, const Row *parent, const WindowTree *tree, uint32 nod
 		return;
 	}
 	row->stats.loops = Max(CountCalls(window, node), 0);
-	row->facts.is_pinned = facts->kind == ROW_PLAN && HasRival(tree, node);
+	row->facts.is_pinned = stack_node->kind == ROW_PLAN && HasSiblingPlan(tree, node);
 	row->facts.lacks_waits = HidesWaits(window, node);
 	AddTotal(record, row, window, node);
 	for (uint32 child = tree->first_children[node]; child != NO_STACK_NODE; child = tree->next_siblings[child])
@@ -90,11 +104,13 @@ ViewTree(const WindowTree *tree, uint32 node)
 	BeginSampledRecord(record);
 	record->summary.outcome = OUTCOME_SUMMED;
 	AddSubtree(record, NULL, tree, node);
+
+	/* The window has already hidden what the reader may not see. */
 	return BuildView(record, false);
 }
 
 /*
- * Finds the costliest rows, and words them.
+ * Top rows. The top row of a stack node is the node with the most self time in its subtree.
  */
 
 uint32 *
@@ -105,6 +121,8 @@ FindTopRows(const Window *window)
 
 	for (uint32 node = 0; node < count; node++)
 		top_rows[node] = node;
+
+	/* A child has a higher number than its parent, so one pass backwards visits the children first. */
 	for (uint32 node = count; node-- > 0;)
 	{
 		uint32 parent = window->store.nodes[node].parent;
@@ -116,39 +134,39 @@ FindTopRows(const Window *window)
 	return top_rows;
 }
 
-/* Returns NULL if the row ran for longer than it had any one wait. */
+/* Returns a stack node's longest wait, or NULL if the node spent at least as much time running as in that wait. */
 static const WaitTotal *
 FindMainWait(const Window *window, uint32 node)
 {
-	const WaitTotal *top_row = NULL;
+	const WaitTotal *longest = NULL;
 	int64 running_us = window->totals[node].self_us;
 
 	for (uint32 at = window->totals[node].waits; at != NO_WAITS; at = window->waits[at].next)
 	{
 		running_us -= window->waits[at].us;
-		if (top_row == NULL || window->waits[at].us > top_row->us)
-			top_row = &window->waits[at];
+		if (longest == NULL || window->waits[at].us > longest->us)
+			longest = &window->waits[at];
 	}
-	return top_row && top_row->us > running_us ? top_row : NULL;
+	return longest && longest->us > running_us ? longest : NULL;
 }
 
 const char *
-DescribeTopRow(const Window *window, uint32 above, uint32 top_row, int columns)
+DescribeTopRow(const Window *window, uint32 root, uint32 top_row, int columns)
 {
 	const StackNode *node = &window->store.nodes[top_row];
 	const WaitTotal *wait = HidesWaits(window, top_row) ? NULL : FindMainWait(window, top_row);
 	StringInfoData text;
 
-	if (window->totals[above].total_us == 0 || above == HIDDEN_NODE)
+	if (window->totals[root].total_us == 0 || root == HIDDEN_NODE)
 		return NULL;
 	initStringInfo(&text);
-	if (top_row == above)
+	if (top_row == root)
 		appendStringInfoString(&text, wait ? "" : "running");
 	else
 		AppendLabel(&text, ImportNodeLabel(window, top_row), node->kind, columns, MAX_MULTIBYTE_CHAR_LEN * columns);
 	if (wait)
-		appendStringInfo(&text, "%s%s", top_row == above ? "" : ": ", window->store.waits[wait->wait].text);
+		appendStringInfo(&text, "%s%s", top_row == root ? "" : ": ", window->store.waits[wait->wait].text);
 	appendStringInfo(&text, " %.0f%%",
-		100.0 * (double) (wait ? wait->us : window->totals[top_row].self_us) / (double) window->totals[above].total_us);
+		100.0 * (double) (wait ? wait->us : window->totals[top_row].self_us) / (double) window->totals[root].total_us);
 	return text.data;
 }

@@ -1,10 +1,13 @@
 /*
  * json.c
- *	  Writes each line as a plan node.
+ *	  Writes a profile in the shape of EXPLAIN (ANALYZE, FORMAT JSON), for plan viewers.
  *
- * Tools take a node's own time to be its total less its children's, and guess at what
- * EXPLAIN counts twice or averages. Our totals add up as they are. So they are shares of
- * the elapsed time, and the keys that set off such guesses are left out.
+ * Every line of the View becomes a plan node, even if it is a statement, a trigger or a function.
+ *
+ * Viewers compute a node's own time as its total less its children's totals. They also try to correct for the times
+ * that EXPLAIN counts twice or averages, such as those of subplans and parallel workers. Our times need no correction.
+ * We therefore report each total as a share of the elapsed time, and leave out the keys that would make a viewer
+ * correct it.
  */
 #include "postgres.h"
 
@@ -24,10 +27,11 @@ typedef struct Writer
 	StringInfoData out;
 	const View *view;
 	const NoteContext *note_context;
-	const double *shares;
+	const double *shares; /* for each line, its subtree's share of the elapsed time, in microseconds */
 	int max_label_bytes;
 } Writer;
 
+/* Appends a key, preceded by a comma unless it is the first of its object. */
 static void
 AddKey(StringInfo out, const char *key)
 {
@@ -70,7 +74,7 @@ AddLabel(Writer *writer, const char *key, const char *label)
 	AddString(&writer->out, key, label, pg_mbcliplen(label, (int) strlen(label), writer->max_label_bytes));
 }
 
-/* Returns the end of a name, which may be quoted. */
+/* Returns the end of the SQL identifier that begins at "name". A quoted identifier may contain spaces. */
 static const char *
 SkipName(const char *name)
 {
@@ -81,7 +85,10 @@ SkipName(const char *name)
 	return name;
 }
 
-/* Adds the name that follows these words, if they are next. Returns what follows that. */
+/*
+ * If "rest" begins with "words", adds the identifier after them under "key", and returns the text after that
+ * identifier. Otherwise returns "rest".
+ */
 static const char *
 AddName(StringInfo out, const char *key, const char *rest, const char *words)
 {
@@ -93,7 +100,7 @@ AddName(StringInfo out, const char *key, const char *rest, const char *words)
 	return SkipName(name);
 }
 
-/* Takes a node's label apart again. */
+/* Splits a plan node's label, such as "Index Scan using orders_pkey on orders o", into EXPLAIN's keys. */
 static void
 AddNodeType(StringInfo out, const ViewLine *line)
 {
@@ -109,6 +116,7 @@ AddNodeType(StringInfo out, const ViewLine *line)
 	AddName(out, "Alias", rest, " ");
 }
 
+/* For a line that is not a plan node, adds its shortened label as the "Node Type". */
 static void
 AddOtherType(StringInfo out, const ViewLine *line)
 {
@@ -133,9 +141,12 @@ AppendJsonWaits(StringInfo out, const ViewLine *line)
 	appendStringInfoChar(out, '}');
 }
 
-/* As in EXPLAIN, these are means over the loops. */
+/*
+ * Adds the keys that EXPLAIN has too. As in EXPLAIN, times and row counts are means per loop. A line gets one loop if
+ * its loops are not counted, or if it took time without a counted loop.
+ */
 static void
-AddCoresKeys(StringInfo out, const ViewLine *line, double total_us)
+AddExplainKeys(StringInfo out, const ViewLine *line, double total_us)
 {
 	int64 loops = line->loops > 0 ? line->loops : line->loops == NO_COUNT || total_us > 0;
 	double divisor = (double) Max(loops, 1);
@@ -153,8 +164,9 @@ AddCoresKeys(StringInfo out, const ViewLine *line, double total_us)
 	AddNumberIf(out, line->diagnostics.pruned > 0, "Subplans Removed", line->diagnostics.pruned);
 }
 
+/* Adds the keys that EXPLAIN does not have. */
 static void
-AddOurKeys(Writer *writer, int32 index)
+AddProfileKeys(Writer *writer, int32 index)
 {
 	StringInfo out = &writer->out;
 	const ViewLine *line = &writer->view->lines[index];
@@ -177,6 +189,10 @@ AddOurKeys(Writer *writer, int32 index)
 	appendStringInfoString(out, line->is_active ? "true" : "false");
 }
 
+/*
+ * Writes all lines as nested objects. The lines are in tree order, so the next line's depth tells whether to open a
+ * "Plans" array or how many to close.
+ */
 static void
 AddPlan(Writer *writer)
 {
@@ -188,8 +204,8 @@ AddPlan(Writer *writer)
 
 		CHECK_FOR_INTERRUPTS();
 		appendStringInfoChar(&writer->out, '{');
-		AddCoresKeys(&writer->out, &view->lines[i], writer->shares[i]);
-		AddOurKeys(writer, i);
+		AddExplainKeys(&writer->out, &view->lines[i], writer->shares[i]);
+		AddProfileKeys(writer, i);
 		appendStringInfoString(&writer->out, next_depth > view->lines[i].depth ? ", \"Plans\": [" : "}");
 		for (int depth = view->lines[i].depth; depth > next_depth; depth--)
 			appendStringInfoString(&writer->out, "]}");
@@ -205,6 +221,7 @@ FormatJsonProfile(const View *view, const NoteContext *note_context, int max_lab
 	const Summary *summary = &view->summary;
 	StringInfo out = &writer.out;
 
+	Assert(view->count > 0);
 	initStringInfo(out);
 	appendStringInfoString(out, "[{");
 	AddLabel(&writer, "Query Text", view->lines[0].label);

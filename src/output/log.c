@@ -1,6 +1,10 @@
 /*
  * log.c
- *	  A profile as one entry of the server's log. The figures come first, so that labels have room.
+ *	  Writes a statement's profile as one entry of the server's log, as text or as JSON.
+ *
+ * In the text format the figures come before the label, so that they stay aligned however long a label is. Entries are
+ * rate-limited in each backend. This code may run while a transaction aborts, so it reads no catalog and tries hard
+ * not to raise an error.
  */
 #include "postgres.h"
 
@@ -12,14 +16,17 @@
 
 #define MAX_LOGGED_LINES 200
 #define MAX_LOGGED_LABEL 1024
+
+/* A generous estimate of the memory that formatting and logging an entry takes. */
 #define LOG_BYTES ((Size) 4 * MAX_LOGGED_LINES * MAX_LOGGED_LABEL)
 
-/* A backend logs so many entries at once, and then so many a second. */
+/* The rate limit: a backend may log BURST_ENTRIES entries at once, and after that ENTRIES_PER_SECOND. */
 #define BURST_ENTRIES 100
 #define ENTRIES_PER_SECOND 10
 
 int log_format = LOG_AS_TEXT;
 
+/* The number of profiles that the rate limit has dropped since ReportLeftOut last ran. */
 static int64 left_out;
 
 static const char *
@@ -56,6 +63,7 @@ FormatProfile(const View *view)
 	return out.data;
 }
 
+/* Formats and logs a profile, in a memory context that is deleted afterwards. */
 static void
 LogWholeProfile(const Record *record)
 {
@@ -63,11 +71,14 @@ LogWholeProfile(const Record *record)
 	MemoryContext caller = MemoryContextSwitchTo(scratch);
 	const View *view = ShortenView(BuildView(record, false), MAX_LOGGED_LINES);
 
-	/* Nothing is hidden here, and any user can ask to be sent LOG. */
 	if (view->count > 0)
 	{
 		const char *profile = FormatProfile(view);
 
+		/*
+		 * The view was built without checking rights, so it may show what ran as other roles. A plain LOG message
+		 * would reach any client that lowers client_min_messages.
+		 */
 		ereport(LOG_SERVER_ONLY,
 			errmsg("duration: %.3f ms  profile:\n%s", Milliseconds(view->lines[0].total_us), profile),
 			errhidestmt(true), errhidecontext(true));
@@ -76,9 +87,13 @@ LogWholeProfile(const Record *record)
 	MemoryContextDelete(scratch);
 }
 
-/* An error within an abort is dangerous, and lack of memory is the one that logging could raise. */
+/*
+ * Logs the profile, or only its duration if memory is short. An error during an abort is dangerous, and running out of
+ * memory is the one error that logging could raise. So we first test whether enough memory can be allocated, and do
+ * not even try if the statement itself failed for lack of memory.
+ */
 static void
-LogWithCare(const Record *record)
+LogIfMemoryAllows(const Record *record)
 {
 	Size need = LOG_BYTES + 4 * record->count * sizeof(ViewLine);
 	void *probe = record->summary.sqlstate == ERRCODE_OUT_OF_MEMORY ? NULL : palloc_extended(need, MCXT_ALLOC_NO_OOM);
@@ -95,6 +110,7 @@ LogWithCare(const Record *record)
 			errhidestmt(true), errhidecontext(true));
 }
 
+/* Logs how many profiles the rate limit dropped, if any. The arguments are those of an on_proc_exit callback. */
 static void
 ReportLeftOut(int code, Datum argument)
 {
@@ -105,9 +121,13 @@ ReportLeftOut(int code, Datum argument)
 	left_out = 0;
 }
 
-/* Each entry takes a span of time, which may lie up to a burst's length ahead. */
+/*
+ * Returns whether another entry may be logged now, and counts it if so. Each entry reserves the next 1 /
+ * ENTRIES_PER_SECOND seconds, and taken_until is the end of all reservations. An entry is refused while the
+ * reservations reach BURST_ENTRIES entries into the future.
+ */
 static bool
-TakeTurnInLog(void)
+PassRateLimit(void)
 {
 	static int64 taken_until;
 	int64 now = ReadPosixClock(COARSE_CLOCK);
@@ -123,13 +143,15 @@ LogProfile(const Record *record)
 {
 	static bool reports_at_exit;
 
-	if (TakeTurnInLog())
+	if (PassRateLimit())
 	{
 		ReportLeftOut(0, 0);
-		LogWithCare(record);
+		LogIfMemoryAllows(record);
 		return;
 	}
 	left_out++;
+
+	/* The count is reported before the next entry, or at exit in case there is no next entry. */
 	if (!reports_at_exit && !proc_exit_inprogress)
 		on_proc_exit(ReportLeftOut, 0);
 	reports_at_exit = true;

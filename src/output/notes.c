@@ -1,6 +1,9 @@
 /*
  * notes.c
- *	  Words the note of each line. A note is a list of short facts.
+ *	  Writes the note that is shown beside each line of a profile.
+ *
+ * A note is a list of short facts that deserve the reader's attention, such as "planned 10; spilled 24 MB". WriteNote,
+ * at the end of the file, calls a Note function for each kind of fact. Most lines have an empty note.
  */
 #include "postgres.h"
 
@@ -15,17 +18,17 @@
 #define MAX_FACT_BYTES 200
 #define MAX_NOTED_WAITS 3
 
-/* A row count is far from the plan's if it is off by both of these. */
+/* A row estimate counts as wrong if it is off by a factor of FAR_FACTOR and also by FAR_ROWS rows. */
 #define FAR_FACTOR 10
 #define FAR_ROWS 50
 
-/* A filter is noted if it threw away FAR_ROWS, and one row for every so many that it kept. */
+/* A filter is noted if it removed at least FAR_ROWS rows, and at least one for every KEPT_PER_REMOVED it kept. */
 #define KEPT_PER_REMOVED 10
 
-/* Over less time, the share of CPU time says little. */
+/* The CPU percentage is not shown if it rests on less time than this. */
 #define MIN_CPU_SPAN (20 * ONE_MILLISECOND)
 
-/* The date is left out for what began within this time. */
+/* FormatMoment leaves out the date of a moment that is more recent than this. */
 #define RECENT_MS (12 * SECS_PER_HOUR * 1000)
 
 static void
@@ -36,9 +39,9 @@ AddFact(StringInfo note, const char *fact)
 	AppendOneLine(note, fact, MAX_FACT_BYTES, MAX_FACT_BYTES);
 }
 
-/* Anything under a thousandth of all the time is not worth a reader's attention. */
+/* Is this at least a thousandth of the elapsed time? Anything less is not worth the reader's attention. */
 static bool
-Matters(const View *view, int64 us)
+IsSignificant(const View *view, int64 us)
 {
 	return us > 0 && us >= ElapsedUs(view) / 1000;
 }
@@ -66,7 +69,11 @@ DescribeOutcome(const Summary *summary)
 	return summary->sqlstate ? psprintf("failed with SQLSTATE %s", unpack_sql_state(summary->sqlstate)) : "failed";
 }
 
-/* The share in the time that was measured is taken to hold for all but the lock waits outside that. */
+/*
+ * CPU time is measured during only a part of the statement, cpu_span_ns. We assume that the CPU's share in that part
+ * holds for the rest too, except for locked_ns, which is known to have been spent waiting for locks. The measured part
+ * and those waits together must cover half of the elapsed time.
+ */
 double
 FindCpuPercent(const Summary *summary)
 {
@@ -88,6 +95,7 @@ FormatMoment(TimestampTz moment, const pg_tz *zone)
 	return pstrdup(text);
 }
 
+/* Notes the facts about the statement as a whole, which go on the top line. */
 static void
 NoteStatement(StringInfo note, const Summary *summary, const pg_tz *zone)
 {
@@ -103,6 +111,7 @@ NoteStatement(StringInfo note, const Summary *summary, const pg_tz *zone)
 		AddFact(note, "times are unreliable: the cycle counter misbehaved");
 }
 
+/* Notes the line's longest waits, each as a percentage of its self time. */
 static void
 NoteWaits(StringInfo note, const View *view, const ViewLine *line)
 {
@@ -110,12 +119,15 @@ NoteWaits(StringInfo note, const View *view, const ViewLine *line)
 	{
 		double percent = 100.0 * (double) line->waits[i].us / (double) line->self_us;
 
-		if (percent >= 1 && Matters(view, line->waits[i].us))
+		if (percent >= 1 && IsSignificant(view, line->waits[i].us))
 			AddFact(note, psprintf("%s %.0f%%", WaitName(line->waits[i].event), percent));
 	}
 }
 
-/* Too few rows mean nothing until the node has been read to its end. A plan never expects less than one a loop. */
+/*
+ * Fewer rows than planned prove nothing unless the node was read to its end. The planner never estimates less than one
+ * row per loop, so a node that returned less is compared as if it had returned one row per loop.
+ */
 bool
 IsFarFromPlan(const View *view, const ViewLine *line)
 {
@@ -127,6 +139,7 @@ IsFarFromPlan(const View *view, const ViewLine *line)
 		(too_many || (too_few && view->summary.outcome == OUTCOME_FINISHED && !line->was_cut));
 }
 
+/* Notes a plan node that never ran, or whose row estimate was far off. */
 static void
 NoteRows(StringInfo note, const View *view, const ViewLine *line)
 {
@@ -136,6 +149,7 @@ NoteRows(StringInfo note, const View *view, const ViewLine *line)
 		AddFact(note, psprintf("planned " INT64_FORMAT, line->planned_rows));
 }
 
+/* Notes what may explain a slow line: filtered rows, spills to disk, missing workers, pruning and generic plans. */
 static void
 NoteDiagnostics(StringInfo note, const ViewLine *line)
 {
@@ -156,7 +170,11 @@ NoteDiagnostics(StringInfo note, const ViewLine *line)
 		AddFact(note, "generic plan");
 }
 
-/* Workers hand back no waits when they end. Only a watcher has them, from the workers' slots. */
+/*
+ * Notes how many processes a line of a parallel plan sums up. Workers do not pass their waits to the leader when they
+ * end. Those waits are known only while the statement runs, when a reader takes them from the workers' shared memory.
+ * For any other statement, the topmost parallel line says that they are missing.
+ */
 static void
 NoteProcesses(StringInfo note, const View *view, const ViewLine *line)
 {
@@ -168,6 +186,7 @@ NoteProcesses(StringInfo note, const View *view, const ViewLine *line)
 		AddFact(note, "without workers' waits");
 }
 
+/* For the innermost active line, notes what the statement is doing there now, or that it stopped there. */
 static void
 NotePosition(StringInfo note, const View *view, const NoteContext *note_context)
 {
@@ -179,6 +198,7 @@ NotePosition(StringInfo note, const View *view, const NoteContext *note_context)
 		AddFact(note, "running");
 }
 
+/* Notes which privileges the reader would need to see a hidden line. */
 static void
 NoteHidden(StringInfo note, Oid role)
 {
@@ -202,7 +222,7 @@ WriteNote(const View *view, int32 index, const NoteContext *note_context)
 	if (line->remark[0] != '\0')
 		AddFact(&note, line->remark);
 	NoteWaits(&note, view, line);
-	if (Matters(view, line->error_us))
+	if (IsSignificant(view, line->error_us))
 		AddFact(&note, psprintf("+/-%.*f ms", line->error_us < 1000 ? 3 : 1, Milliseconds(line->error_us)));
 	NoteRows(&note, view, line);
 	NoteDiagnostics(&note, line);
@@ -215,7 +235,10 @@ WriteNote(const View *view, int32 index, const NoteContext *note_context)
 	else if (line->diagnostics.blocker != NO_BLOCKER)
 		AddFact(&note, psprintf("blocked by %s", BlockerName(line->diagnostics.blocker)));
 
-	/* A buffer is a kilobyte, and a profile may have tens of thousands of lines. */
+	/*
+	 * Return a copy of the exact size: a StringInfo takes a kilobyte, and a profile may have tens of thousands of
+	 * lines.
+	 */
 	result = pstrdup(note.data);
 	pfree(note.data);
 	return result;

@@ -1,6 +1,10 @@
 /*
  * report.c
- *	  Escapes text, and words durations.
+ *	  The HTML page of pg_tsc_report(): its style sheet, the order of its sections, and shared markup.
+ *
+ * WriteReport, at the end of the file, puts the page together from a Window, which is the history between two times.
+ * The sections are written by findings.c, chart.c, report_tables.c and flame.c. A "node" is the number of a stack node
+ * in the window's tree of call paths.
  */
 #include "postgres.h"
 
@@ -8,12 +12,11 @@
 #include "utils/timestamp.h"
 
 #include "history/worker.h"
-#include "output/output.h"
 #include "output/report.h"
 
+/* Escape writes this in place of U+FFFE and U+FFFF, which XML forbids even as character references. */
 #define REPLACEMENT_CHARACTER 0xFFFD
 
-/* XML does not allow every character. */
 char *
 Escape(const char *text, int max_columns)
 {
@@ -41,7 +44,7 @@ FormatDuration(double us)
 	static const struct
 	{
 		double us;
-		double below;
+		double below; /* from this many of the unit on, the next unit is used */
 		const char *name;
 	} units[] = {{1e3, 1000, "ms"}, {1e6, 120, "s"}, {60e6, 120, "min"}, {3600e6, 0, "h"}};
 	int unit = 0;
@@ -59,13 +62,13 @@ FormatDuration(double us)
 }
 
 /*
- * The report's frame, its style and its flame graph.
+ * The page.
  */
 
 #define NAME_COLUMNS 160
 
-/* From fewer samples, a time per call can be off several times over. */
-#define LEAST_SAMPLES 4
+/* A time per call is not shown if it rests on fewer samples than this, because it could be off severalfold. */
+#define MIN_SAMPLES 4
 
 static const char head[] =
 	"<!doctype html>\n<html lang=\"en\"><meta charset=\"utf-8\">"
@@ -97,7 +100,6 @@ static const char head[] =
 	"summary .bar{display:inline-block;width:64px;padding-right:4px;margin-right:6px}"
 	"</style>\n<h1>Where the server's time went</h1>\n";
 
-/* A blocker goes without the words before it. */
 char *
 QuoteNode(const ReportPage *page, uint32 node)
 {
@@ -124,7 +126,7 @@ FormatTimePerCall(const ReportPage *page, uint32 node)
 
 	if (calls == NO_COUNT)
 		return pstrdup("unknown");
-	if (us < (int64) LEAST_SAMPLES * history_interval_ms * 1000)
+	if (us < (int64) MIN_SAMPLES * history_interval_ms * 1000)
 		return pstrdup("too little to see");
 	return FormatDuration((double) us / (double) calls);
 }
@@ -139,7 +141,11 @@ AddFrame(List **frames, FlameFrame *parent, const char *label, int64 total_us, i
 	return frame;
 }
 
-/* Gives what pg_tsc_history_stacks() would, without writing a month's stacks only to drop most. */
+/*
+ * Returns the frames of the window's flame graph. The graph is the one that pg_tsc_flamegraph() would draw from
+ * pg_tsc_history_stacks(), but this way a month's stacks are not written out as text only for most to be dropped as
+ * too narrow. A parent comes before its children and is at least as wide, so it always has a frame by then.
+ */
 static List *
 ListFrames(const Window *window)
 {
@@ -152,7 +158,7 @@ ListFrames(const Window *window)
 		const Total *total = &window->totals[node];
 		uint32 parent = window->store.nodes[node].parent;
 
-		if ((double) total->total_us < LEAST_FLAME_SHARE * root->total_us)
+		if ((double) total->total_us < MIN_FLAME_SHARE * root->total_us)
 			continue;
 		by_node[node] = AddFrame(&frames, parent == NO_STACK_NODE ? root : by_node[parent],
 			ImportNodeLabel(window, node), total->total_us, total->self_us);
@@ -168,6 +174,10 @@ ListFrames(const Window *window)
 	return frames;
 }
 
+/*
+ * Writes the time range and the total active time. The window's ends are whole 10-second buckets, so the start is
+ * moved up to a reset within the first bucket, and the end back to the present.
+ */
 static void
 WriteSummary(StringInfo out, const Window *window)
 {

@@ -1,88 +1,62 @@
 /*
  * report.h
- *	  What the pictures have in common. All that they write is ASCII, so it is right in any client's encoding.
+ *	  The HTML page of pg_tsc_report(), and the SVG flame graph that it shares with pg_tsc_flamegraph().
+ *
+ * The report describes a Window (history/window.h), which is the history between two times. A window is a tree of
+ * stack nodes, one for each call path that was seen, and the functions here take a stack node by its number. The
+ * window has already hidden what the reader may not see, and the report reads nothing else, so no rights are checked
+ * here.
+ *
+ * The page must work as a single file that is mailed around, so it has no script and fetches nothing. All output is
+ * ASCII, which is right in any client encoding. Labels contain text that users chose, and must go through Escape().
+ *
+ *	initStringInfo(&html);
+ *	WriteReport(&html, ReadWindow(since, until), since, until);
  */
 #ifndef TSC_OUTPUT_REPORT_H
 #define TSC_OUTPUT_REPORT_H
 
-#include "lib/stringinfo.h"
 #include "nodes/pg_list.h"
 
-#include "history/window.h"
 #include "sampler/sampler.h"
 #include "output/output.h"
 
-/* An element of the class "t" and a WaitType has that type's colour in --type. Dark text can be read on each. */
+/* CSS classes "t0" to "t7", one for each WaitType. Each sets --type to a colour on which dark text is readable. */
 #define TYPE_STYLE \
 	".t0{--type:#5cc178}.t1{--type:#6aaaf5}.t2{--type:#f77468}.t3{--type:#f5a93f}" \
 	".t4{--type:#c09af0}.t5{--type:#52c7cc}.t6{--type:#d9cb62}.t7{--type:#e8a0c4}"
 
-/* Returns text as one line of at most so many columns, fit for an element's content or a quoted attribute. */
-extern char *Escape(const char *text, int max_columns);
-
-extern char *FormatDuration(double us);
-
 /*
- * A flame graph as SVG, with callers above their callees.
+ * report.c: the page as a whole, and the pieces of markup that its sections share.
  */
 
-typedef struct FlameFrame
-{
-	const char *label;
-	struct FlameFrame *parent; /* NULL for the root */
-	double total_us;
-	double self_us;
-
-	/* For drawing. */
-	int depth;
-	double next_us; /* where its next child begins */
-} FlameFrame;
-
-/* A frame with less of the whole is not drawn. */
-#define LEAST_FLAME_SHARE 0.0005
-
-/* Takes a list of all frames, each after its parent. Changes only the fields for drawing. */
-extern void DrawFlames(StringInfo out, const List *frames);
-
-/*
- * Active sessions over time, stacked by the type of wait.
- */
-
-/* Writes HTML for the report's style sheet. The window must have a step. */
-extern void DrawChart(StringInfo out, const Window *window, TimestampTz since, TimestampTz until);
-
-/* Returns the time in the session's zone, by a pattern of to_char. */
-extern char *FormatTime(TimestampTz time, const char *pattern);
-
-/*
- * The report: one page of HTML about a window, with no script and nothing to fetch.
- *
- * It reads only the window, which has hidden what the reader may not see.
- */
-
+/* What every section of the page is written from. */
 typedef struct ReportPage
 {
 	StringInfo out;
 	const Window *window;
 	const WindowTree *tree;
-	const uint32 *top_rows;
-	Ranking blockers;
-	Ranking changed;
+	const uint32 *top_rows; /* from FindTopRows */
+	Ranking blockers;		/* the lock holders that were waited for longest */
+	Ranking changed;		/* the costliest statements that had several plans */
 } ReportPage;
 
+/* Appends the whole page. "since" and "until" are the times with which the window was read. */
 extern void WriteReport(StringInfo out, const Window *window, TimestampTz since, TimestampTz until);
 
-/* In findings.c: the few sentences that come first. */
-extern void WriteFindings(const ReportPage *page);
+/* Returns text as one line of at most max_columns, escaped for an element's content or a quoted attribute. */
+extern char *Escape(const char *text, int max_columns);
 
-/* In tables.c. Each writes a section, if it has anything to show. */
-extern void WriteBlockers(const ReportPage *page);
-extern void WriteChangedPlans(const ReportPage *page);
-extern void WriteStatements(const ReportPage *page);
+/* Returns markup for a duration in a suitable unit, such as "1.25 s". */
+extern char *FormatDuration(double us);
 
-/* These return markup. */
+/* Returns a stack node's label as a <code> element. A blocker's label loses its prefix "Blocked by". */
 extern char *QuoteNode(const ReportPage *page, uint32 node);
+
+/* Returns DescribeTopRow's text for a stack node as a <code> element, or "" if there is none. */
 extern char *QuoteTopRow(const ReportPage *page, uint32 node);
+
+/* Returns markup for a stack node's mean time per call, or a few words if that cannot be estimated. */
 extern char *FormatTimePerCall(const ReportPage *page, uint32 node);
 
 static inline double
@@ -90,5 +64,56 @@ PercentOfWindow(const ReportPage *page, int64 us)
 {
 	return page->window->total_us > 0 ? 100.0 * (double) us / (double) page->window->total_us : 0;
 }
+
+/*
+ * findings.c: the few sentences at the top of the page that say what stands out.
+ */
+
+/* The window must contain some time. */
+extern void WriteFindings(const ReportPage *page);
+
+/*
+ * chart.c: the chart of active sessions over time, stacked by the type of wait.
+ */
+
+/* Appends HTML that relies on the report's style sheet. The window must not be empty. */
+extern void DrawChart(StringInfo out, const Window *window, TimestampTz since, TimestampTz until);
+
+/* Formats a time in the session's time zone, by a pattern of to_char(). The result is not escaped. */
+extern char *FormatTime(TimestampTz time, const char *pattern);
+
+/*
+ * report_tables.c: the sections that are tables. The first two functions write nothing if their ranking is empty.
+ */
+
+extern void WriteBlockers(const ReportPage *page);
+extern void WriteChangedPlans(const ReportPage *page);
+extern void WriteStatements(const ReportPage *page);
+
+/*
+ * flame.c: a flame graph as SVG, with callers above their callees.
+ */
+
+/* One box of the graph. The aggregate pg_tsc_flamegraph uses the fields before total_us as a hash key. */
+typedef struct FlameFrame
+{
+	const char *label;
+	struct FlameFrame *parent; /* NULL for the root */
+	double total_us;
+	double self_us;
+
+	/* DrawFlames sets these. */
+	int depth;
+	double next_us; /* the distance from the graph's left edge at which the frame's next child begins */
+} FlameFrame;
+
+/* A frame with a smaller share of the root's time is not drawn. */
+#define MIN_FLAME_SHARE 0.0005
+
+/*
+ * Appends an <svg> element. "frames" lists every FlameFrame, each after its parent, and may be empty. Only the frames'
+ * depth and next_us are changed.
+ */
+extern void DrawFlames(StringInfo out, const List *frames);
 
 #endif

@@ -1,26 +1,30 @@
 /*
  * report_tables.c
- *	  The report's sections of figures.
+ *	  The HTML report's tables: blockers, plans that changed, and the costliest statements.
+ *
+ * The report describes a Window, which is the history between two times. The numbers called node, statement, plan and
+ * top are those of stack nodes in the window's tree of call paths. A top statement is a root of that tree, and a
+ * blocker is a node for the holder of a lock that its parent waited for.
  */
 #include "postgres.h"
 
-#include "output/output.h"
 #include "output/report.h"
 
-#define MAX_PLANS 8
+#define MAX_PLANS 8 /* of one statement; the latest are shown */
 #define MAX_STATEMENTS 20
-#define OPEN_STATEMENTS 3
+#define OPEN_STATEMENTS 3 /* how many statements have their trees expanded at first */
 #define MAX_TREE_LINES 40
-#define TEXT_COLUMNS 2048
-#define CELL_COLUMNS 200
+#define TEXT_COLUMNS 2048 /* for the first label of a tree, which is the statement's text */
+#define CELL_COLUMNS 200  /* for other labels, and for notes */
 #define MAX_INDENT 16
 
-/* Statements are left out to stay within this, however their text is escaped. */
+/* No more statements are added once their section has this size. Escaping can make a text several times longer. */
 #define MAX_STATEMENTS_BYTES 600000
 
 #define DAY "Mon DD"
 #define TIME "HH24:MI:SS"
 
+/* Returns an HTML element of the given name that shows a percentage over a bar, in the colour of "type". */
 static char *
 DrawShare(const char *element, WaitType type, double percent)
 {
@@ -34,6 +38,7 @@ FormatCount(int64 count)
 	return count == NO_COUNT ? pstrdup("") : psprintf(INT64_FORMAT, count);
 }
 
+/* Returns when a stack node was first and last seen, without repeating the date if both are on one day. */
 static char *
 FormatSeen(const Window *window, uint32 node)
 {
@@ -44,7 +49,10 @@ FormatSeen(const Window *window, uint32 node)
 	return psprintf("%s to %s", FormatTime(first, DAY " " TIME), FormatTime(last, is_one_day ? TIME : DAY " " TIME));
 }
 
-/* Goes from a holder up through those that waited for it, to the top statement. */
+/*
+ * Writes who queued up behind a lock's holder. Any blockers directly above the holder in the tree were waiting
+ * themselves, and are listed nearest first. The last in the queue is the top statement.
+ */
 static void
 WriteQueue(const ReportPage *page, uint32 node)
 {
@@ -74,6 +82,7 @@ WriteBlockers(const ReportPage *page)
 	appendStringInfoString(page->out, "</table></div>\n");
 }
 
+/* Writes a heading row for a statement, and a row for each of its latest plans. */
 static void
 WritePlans(const ReportPage *page, uint32 statement)
 {
@@ -111,6 +120,7 @@ WriteChangedPlans(const ReportPage *page)
 	appendStringInfoString(page->out, "</table></div>\n");
 }
 
+/* Returns the type of the wait that took over half of a line's self time, or TYPE_RUNNING if none did. */
 static WaitType
 FindMainWaitType(const ViewLine *line)
 {
@@ -118,6 +128,7 @@ FindMainWaitType(const ViewLine *line)
 																		 : TYPE_RUNNING;
 }
 
+/* Writes a view as a table, with one indented row for each line. */
 static void
 WriteTree(const ReportPage *page, const View *view)
 {
@@ -141,17 +152,18 @@ WriteTree(const ReportPage *page, const View *view)
 	appendStringInfoString(page->out, "</table></div>");
 }
 
+/* Writes a top statement as a summary line that expands to its tree. */
 static void
 WriteStatement(const ReportPage *page, uint32 top, bool is_open)
 {
 	const Window *window = page->window;
 	const View *view = ShortenView(ViewTree(page->tree, top), MAX_TREE_LINES);
-	const ViewLine *top_row = view->lines;
+	const ViewLine *costliest = view->lines;
 
 	for (const ViewLine *line = view->lines; line < view->lines + view->count; line++)
-		top_row = line->self_us > top_row->self_us ? line : top_row;
+		costliest = line->self_us > costliest->self_us ? line : costliest;
 	appendStringInfo(page->out, "<details%s><summary>%s%s <small>%s", is_open ? " open" : "",
-		DrawShare("b", FindMainWaitType(top_row), PercentOfWindow(page, window->totals[top].total_us)),
+		DrawShare("b", FindMainWaitType(costliest), PercentOfWindow(page, window->totals[top].total_us)),
 		QuoteNode(page, top), FormatDuration((double) window->totals[top].total_us));
 	if (CountCalls(window, top) != NO_COUNT)
 		appendStringInfo(page->out, ", %s a call", FormatTimePerCall(page, top));

@@ -1,38 +1,55 @@
 /*
  * shorten.c
- *	  Sums a table's partitions into one line, and folds cheap lines into another.
+ *	  Shortens a profile for people, by merging the lines that took little time.
+ *
+ * A View is a profile as an array of lines in tree order. ShortenView copies it, and puts two kinds of summary line in
+ * place of what it leaves out:
+ *
+ *	"100 partitions of orders"    the scans of one table's partitions, with the costliest few beneath it
+ *	"8 cheaper rows"              subtrees whose share of the elapsed time is under a threshold
+ *
+ * The self time of a summary line is all the time of the lines that it replaces, so no time is lost. If the copy is
+ * still too long, the threshold is doubled and the copy is made again.
  */
 #include "postgres.h"
 
 #include "output/output.h"
 
+/* The first threshold: a subtree with a smaller share of the elapsed time is cheap. */
 #define CHEAP_SHARE 0.005
+
+/* More partitions than this are grouped under a summary line, which shows this many besides the active ones. */
 #define SHOWN_PARTITIONS 3
 
-/* A wrong row estimate in a cheap node is often the cause of a dear one. So the first few stay. */
+/*
+ * A wrong row estimate in a cheap node is often the reason why another node is expensive. So the first few nodes with
+ * wrong estimates are shown however cheap they are.
+ */
 #define SHOWN_ESTIMATES 5
 
-/* Builds a new view from an old one, subtree by subtree. */
+/* The state of copying a view. The arrays are indexed by the lines of the old view. */
 typedef struct Copier
 {
 	const View *from;
 	View *to;
-	double *shares; /* of each old line's subtree */
-	int32 *ends;	/* the line after that */
-	bool *is_needed;
-	double cheap_us;
-	ViewLine rest; /* what has been folded under parents that have too little of it for a line */
-	int32 rest_count;
+	double *shares;	  /* the subtree's share of the elapsed time, in microseconds */
+	int32 *ends;	  /* the first line after the subtree */
+	bool *is_needed;  /* the line must be shown however cheap it is */
+	double cheap_us;  /* the threshold */
+	ViewLine rest;	  /* the sum of the cheap lines that get no summary line under their own parent */
+	int32 rest_count; /* the number of those lines */
 } Copier;
 
 static void CopySubtree(Copier *copier, int32 index, int32 parent);
 
+/* Returns an empty summary line. */
 static ViewLine
 MakeSum(void)
 {
 	return (ViewLine){.kind = ROW_OTHER, .remark = "", .loops = NO_COUNT, .rows = NO_COUNT, .planned_rows = NO_COUNT};
 }
 
+/* Appends a line as a child of "parent", and returns its index. */
 static int32
 AddLine(View *view, ViewLine line, int32 parent)
 {
@@ -42,7 +59,7 @@ AddLine(View *view, ViewLine line, int32 parent)
 	return view->count++;
 }
 
-/* Makes a subtree's time a sum's own. */
+/* Adds all the time and waits of the old view's subtree at "index" to a summary line, as self time. */
 static void
 AddToSum(const Copier *copier, ViewLine *sum, int32 index)
 {
@@ -72,7 +89,10 @@ NextSibling(const Copier *copier, int32 index)
 	return next < view->count && view->lines[next].parent == view->lines[index].parent ? next : NO_LINE;
 }
 
-/* Returns the siblings from this one on that read its table's partitions. The planner keeps them together. */
+/*
+ * Returns "first" and the siblings directly after it that scan partitions of the same table, or NIL if "first" scans
+ * no partition. The planner keeps a table's partitions together, so no others need to be searched.
+ */
 static List *
 ListPartitions(const Copier *copier, int32 first)
 {
@@ -85,6 +105,7 @@ ListPartitions(const Copier *copier, int32 first)
 	return partitions;
 }
 
+/* Sorts line indexes by descending share. */
 static int
 CompareShares(const void *a, const void *b, void *argument)
 {
@@ -95,7 +116,10 @@ CompareShares(const void *a, const void *b, void *argument)
 	return shares[first] != shares[second] ? (shares[first] < shares[second] ? 1 : -1) : first - second;
 }
 
-/* The sum's self time is that of the partitions which are not shown beneath it. */
+/*
+ * Adds a summary line for the partitions, and beneath it the costliest and the active ones. The time of the other
+ * partitions becomes the summary line's self time. Its counts cover all the partitions.
+ */
 static void
 CopyPartitions(Copier *copier, List *partitions, int32 parent)
 {
@@ -141,6 +165,7 @@ ArePartitionsWorthShowing(const Copier *copier, const List *partitions)
 	return is_active || share_us >= copier->cheap_us;
 }
 
+/* Appends "sum" as the summary line for "count" cheap lines. */
 static void
 AddFolded(View *view, ViewLine sum, int32 count, int32 parent)
 {
@@ -148,7 +173,11 @@ AddFolded(View *view, ViewLine sum, int32 count, int32 parent)
 	AddLine(view, sum, parent);
 }
 
-/* Many cheap children can be dear together, and then keep a line under their own parent. */
+/*
+ * Merges the cheap children of a line. If together they reach the threshold, they get a summary line under their own
+ * parent. Otherwise, and always for children of the top line, they go to copier->rest, which ShortenView adds as the
+ * last line.
+ */
 static void
 FoldChildren(Copier *copier, const List *children, int32 parent)
 {
@@ -170,7 +199,10 @@ FoldChildren(Copier *copier, const List *children, int32 parent)
 		copier->rest_count += count;
 }
 
-/* A view is at most MAX_DEPTH deep, which bounds the recursion. */
+/*
+ * Copies the old view's line at "index" under the new view's line "parent", and copies or merges its children. A view
+ * is at most MAX_DEPTH deep, which bounds the recursion.
+ */
 static void
 CopySubtree(Copier *copier, int32 index, int32 parent)
 {
@@ -199,6 +231,10 @@ CopySubtree(Copier *copier, int32 index, int32 parent)
 	FoldChildren(copier, cheap, copy);
 }
 
+/*
+ * Finds where each subtree ends, and which lines must be shown: the active and the pinned ones, those whose remark is
+ * a warning, the first few with wrong row estimates, and all their ancestors.
+ */
 static Copier
 BeginCopying(const View *view)
 {
@@ -235,7 +271,10 @@ ShortenView(const View *view, int32 max_lines)
 		return view;
 	copier = BeginCopying(view);
 
-	/* A sum stands for at least one line that is not shown, but a sum of partitions perhaps for none. */
+	/*
+	 * The copy can be longer than the original. A line for cheaper rows replaces at least one line, but a line for
+	 * partitions may be added to a group of which all are still shown.
+	 */
 	lines = palloc((view->count + view->count / SHOWN_PARTITIONS + 1) * sizeof(ViewLine));
 	copier.cheap_us = CHEAP_SHARE * (double) ElapsedUs(view) / 2;
 	do
@@ -247,7 +286,7 @@ ShortenView(const View *view, int32 max_lines)
 		CopySubtree(&copier, 0, NO_LINE);
 	} while (copier.to->count >= max_lines && copier.cheap_us < (double) ElapsedUs(view));
 
-	/* A line that says that one is missing is no shorter than that one. */
+	/* If only one line was left out, "1 cheaper row" would take its place and save nothing. */
 	if (copier.rest_count == 1 && copier.to->count == view->count - 1)
 		return view;
 	if (copier.rest_count > 0)

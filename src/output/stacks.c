@@ -1,6 +1,12 @@
 /*
  * stacks.c
- *	  Writes one stack for each line's self time, and one for each of its waits.
+ *	  Writes a profile as folded stacks, the input format of flame graph tools.
+ *
+ * A stack is the labels from the top line down to some line, separated by semicolons, and then a number of
+ * microseconds. Each wait of a line is one more frame, and the rest of the line's self time goes to the line itself:
+ *
+ *	SELECT * FROM orders;Seq Scan on orders;IO:DataFileRead 1500
+ *	SELECT * FROM orders;Seq Scan on orders 4200
  */
 #include "postgres.h"
 
@@ -11,6 +17,10 @@
 
 #define MAX_FRAME_BYTES 200
 
+/*
+ * Appends a label as one frame. Semicolons separate frames, so those in the label become commas, or are dropped at its
+ * end. An empty label becomes "?".
+ */
 static void
 AppendFrame(StringInfo stack, const char *label)
 {
@@ -30,7 +40,10 @@ AppendFrame(StringInfo stack, const char *label)
 		if (stack->data[i] == ';')
 			stack->data[i] = ',';
 
-	/* The tools would take the end of "LIMIT 10" for the first count of a differential graph. */
+	/*
+	 * Flame graph tools read a stack that ends in two numbers as the input of a differential graph. So a label that
+	 * ends in a number, such as "LIMIT 10", becomes "LIMIT_10".
+	 */
 	last_space = strrchr(stack->data + start, ' ');
 	if (last_space && last_space[1 + strspn(last_space + 1, "0123456789.")] == '\0')
 		*last_space = '_';
@@ -43,6 +56,7 @@ TruncateStack(StringInfo stack, int length)
 	stack->data[length] = '\0';
 }
 
+/* Appends the time to the stack and passes it to the receiver, unless there is no time. */
 static void
 SendStack(StringInfo stack, int64 us, StackReceiver receive, void *argument)
 {
@@ -57,7 +71,7 @@ void
 FoldStacks(const View *view, StackReceiver receive, void *argument)
 {
 	MemoryContext scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tsc_instr stack", ALLOCSET_DEFAULT_SIZES);
-	int *lengths = palloc(view->count * sizeof(int));
+	int *lengths = palloc(view->count * sizeof(int)); /* of each line's stack, which its children extend */
 	MemoryContext caller;
 	StringInfoData stack;
 
@@ -69,6 +83,7 @@ FoldStacks(const View *view, StackReceiver receive, void *argument)
 		int64 rest_us = line->self_us;
 
 		CHECK_FOR_INTERRUPTS();
+		Assert(line->parent < i);
 		TruncateStack(&stack, line->parent == NO_LINE ? 0 : lengths[line->parent]);
 		AppendFrame(&stack, line->label);
 		lengths[i] = stack.len;

@@ -1,6 +1,9 @@
 /*
  * table.c
- *	  Shares out what the figures leave of 120 columns. Labels are cut, and notes are wrapped.
+ *	  Fits the table of pg_tsc_profile() and pg_tsc_history() into a psql window of 120 columns.
+ *
+ * The five numeric columns take the width that their largest values need. The two text columns share what is left:
+ * labels are indented and cut, and notes are wrapped.
  */
 #include "postgres.h"
 
@@ -14,16 +17,17 @@
 /* psql's " | " between seven columns, and a space at each end. */
 #define BORDERS_WIDTH (6 * 3 + 2)
 
-/* Notes give way to labels down to this width, which holds the usual fact. */
+/* Long labels may squeeze the notes down to this width, which holds a typical fact of a note on one line. */
 #define MIN_NOTE_WIDTH 26
 
 /* Indentation stops where it would leave a label less than this. */
 #define MIN_LABEL_WIDTH 22
 #define INDENT 2
 
-/* Bounds a label of characters that have no width. */
+/* Some characters have no width, so a label needs a limit in bytes as well as one in columns. */
 #define MAX_CELL_BYTES (TABLE_WIDTH * MAX_MULTIBYTE_CHAR_LEN)
 
+/* Returns the width of a numeric column, from its heading and its largest value. */
 static int
 FigureWidth(const char *heading, double largest, int decimals)
 {
@@ -34,22 +38,22 @@ FigureWidth(const char *heading, double largest, int decimals)
 static int
 TextColumnsWidth(const View *view)
 {
-	ViewLine most = {0};
+	ViewLine largest = {0};
 
 	for (int32 i = 0; i < view->count; i++)
 	{
-		most.self_us = Max(most.self_us, view->lines[i].self_us);
-		most.total_us = Max(most.total_us, view->lines[i].total_us);
-		most.loops = Max(most.loops, view->lines[i].loops);
-		most.rows = Max(most.rows, view->lines[i].rows);
+		largest.self_us = Max(largest.self_us, view->lines[i].self_us);
+		largest.total_us = Max(largest.total_us, view->lines[i].total_us);
+		largest.loops = Max(largest.loops, view->lines[i].loops);
+		largest.rows = Max(largest.rows, view->lines[i].rows);
 	}
 	return TABLE_WIDTH - BORDERS_WIDTH - FigureWidth("percent", 100, 1) -
-		FigureWidth("self_ms", Milliseconds(most.self_us), 3) -
-		FigureWidth("total_ms", Milliseconds(most.total_us), 3) - FigureWidth("loops", (double) most.loops, 0) -
-		FigureWidth("rows", (double) most.rows, 0);
+		FigureWidth("self_ms", Milliseconds(largest.self_us), 3) -
+		FigureWidth("total_ms", Milliseconds(largest.total_us), 3) - FigureWidth("loops", (double) largest.loops, 0) -
+		FigureWidth("rows", (double) largest.rows, 0);
 }
 
-/* A line too deep to indent says its depth instead. */
+/* Writes a line's indented label into the empty buffer "out". A line too deep to indent shows its depth, as "[17]". */
 static void
 AppendNode(StringInfo out, const ViewLine *line, int width)
 {
@@ -62,7 +66,10 @@ AppendNode(StringInfo out, const ViewLine *line, int width)
 	AppendLabel(out, line->label, line->kind, width - out->len, MAX_CELL_BYTES);
 }
 
-/* Returns how many bytes go on this line: whole facts if one fits, else whole words, else characters. */
+/*
+ * Returns how many bytes of a note go on the next line of output. The break is after a whole fact if one fits, or else
+ * after a whole word, or else after a character.
+ */
 static int
 FindBreak(const char *text, int width)
 {
@@ -118,6 +125,8 @@ LayOutTable(const View *view, const NoteContext *note_context)
 		rows[i].note = WriteNote(view, i, note_context);
 		note_width = Max(note_width, TextWidth(rows[i].note, (int) strlen(rows[i].note)));
 	}
+
+	/* The labels get their width first, and the notes are then wrapped to whatever the labels leave. */
 	node_limit = width - Min(note_width, Min(MIN_NOTE_WIDTH, width / 2));
 
 	initStringInfo(&cell);

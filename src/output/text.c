@@ -1,24 +1,23 @@
 /*
  * text.c
- *	  Cleans, measures, cuts and converts text, never within a character.
+ *	  Cleans, measures and cuts labels for display.
+ *
+ * A label can be the text of a statement, of any length and with newlines and control characters in it. Widths are
+ * counted in columns of a terminal, and text is never cut within a multibyte character.
  */
 #include "postgres.h"
 
-#include "catalog/namespace.h"
 #include "mb/pg_wchar.h"
-#include "utils/memutils.h"
-#include "utils/wait_event.h"
 
 #include "output/output.h"
-#include "sampler/sampler.h"
 
 /* A label that is cut in the middle keeps this many columns of its beginning. */
 #define MIN_HEAD_COLUMNS 8
 
-/* Only so much of a label is searched for its table. */
+/* AppendLabel uses only this many bytes from the beginning of a label. */
 #define MAX_SEARCHED_BYTES 8192
 
-/* White space, control characters, and Unicode's separators of lines and paragraphs. */
+/* Is this white space, a control character, or Unicode's line or paragraph separator? */
 static bool
 IsBlank(const char *character)
 {
@@ -42,20 +41,20 @@ AppendOneLine(StringInfo out, const char *text, int max_columns, int max_bytes)
 	int start = out->len;
 	int cut = start; /* the last place that leaves room for an ellipsis */
 	int columns = 0;
-	bool owes_space = false;
+	bool space_pending = false;
 
 	for (; *text != '\0'; text += CharacterLength(text))
 	{
 		if (IsBlank(text))
 		{
-			owes_space = out->len > start;
+			space_pending = out->len > start;
 			continue;
 		}
-		if (owes_space)
+		if (space_pending)
 			appendStringInfoChar(out, ' ');
 		appendBinaryStringInfo(out, text, CharacterLength(text));
-		columns += owes_space + pg_dsplen(text);
-		owes_space = false;
+		columns += space_pending + pg_dsplen(text);
+		space_pending = false;
 
 		if (columns > max_columns || out->len - start > max_bytes)
 		{
@@ -78,7 +77,10 @@ TextWidth(const char *text, int length)
 	return columns;
 }
 
-/* Returns where the words begin that say what a row is about, or NULL. */
+/*
+ * Finds a label's subject, the words that are most worth keeping when it is cut: " on orders" for a plan node, " FROM
+ * orders" for a query, and the last word for a trigger. Returns the space before them, or NULL.
+ */
 static const char *
 FindSubject(const char *line, RowKind kind)
 {
@@ -94,7 +96,7 @@ FindSubject(const char *line, RowKind kind)
 	return NULL;
 }
 
-/* Returns the columns of a subject's first two words, and of an ellipsis if more follows. */
+/* Returns the width of a subject's first two words, plus that of an ellipsis if more words follow. */
 static int
 MeasureSubject(const char *subject)
 {
@@ -118,6 +120,7 @@ AppendLabel(StringInfo out, const char *label, RowKind kind, int max_columns, in
 	subject = TextWidth(line.data, line.len) > max_columns ? FindSubject(line.data, kind) : NULL;
 	head_columns = subject ? Max(max_columns - MeasureSubject(subject), MIN_HEAD_COLUMNS + ELLIPSIS_LENGTH) : 0;
 
+	/* Cut in the middle only if the text before the subject is too long, and there is room for some of the subject. */
 	if (subject && head_columns < max_columns - ELLIPSIS_LENGTH &&
 		TextWidth(line.data, (int) (subject - line.data)) > head_columns)
 	{
