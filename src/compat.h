@@ -1,9 +1,9 @@
 /*
  * compat.h
- *	  Every difference between PostgreSQL 14 and 19 that this library meets, and
- *	  all that it knows of Instrumentation's fields.
+ *	  Every difference between PostgreSQL versions 14 to 19 that affects this library, and the accessors for the
+ *	  fields of core's Instrumentation.
  *
- * Include it straight after postgres.h.
+ * A bare number in a comment here is a major version of PostgreSQL. Include this file straight after postgres.h.
  */
 #ifndef TSC_COMPAT_H
 #define TSC_COMPAT_H
@@ -19,7 +19,7 @@
 
 #include "shmem.h"
 
-/* 18 dropped execute_once. */
+/* 18 dropped ExecutorRun's execute_once argument. */
 #if PG_VERSION_NUM >= 180000
 #define EXECUTOR_RUN_PARAMS QueryDesc *queryDesc, ScanDirection direction, uint64 count
 #define EXECUTOR_RUN_ARGS queryDesc, direction, count
@@ -30,6 +30,10 @@
 #define ExecutorRunToEnd(queryDesc) ExecutorRun(queryDesc, ForwardScanDirection, 0, true)
 #endif
 
+/*
+ * 19 passes an ExplainState to the planner, makes the JumbleState of post_parse_analyze_hook const, and needs
+ * TupleDescFinalize to be called on a tuple descriptor that was built by hand.
+ */
 #if PG_VERSION_NUM >= 190000
 #define PLANNER_PARAMS Query *query, const char *source, int options, ParamListInfo params, ExplainState *explain
 #define PLANNER_ARGS query, source, options, params, explain
@@ -43,7 +47,10 @@ typedef const struct JumbleState HookJumbleState;
 typedef struct JumbleState HookJumbleState;
 #endif
 
-/* We hide our symbols on every version. Core expects that only from 16. */
+/*
+ * We compile with -fvisibility=hidden on every version, but core's headers mark an extension's entry points as exported
+ * only from 16. On older versions we mark them ourselves. SQL_FUNCTION declares a function that SQL can call.
+ */
 #if PG_VERSION_NUM < 160000
 #undef PGDLLEXPORT
 #define PGDLLEXPORT __attribute__((visibility("default")))
@@ -53,6 +60,7 @@ extern PGDLLEXPORT void _PG_init(void);
 #define SQL_FUNCTION(name) PG_FUNCTION_INFO_V1(name)
 #endif
 
+/* 15 added pg_prng and MERGE, and renamed two functions. RandomBelow returns a random integer in [0, limit). */
 #if PG_VERSION_NUM >= 150000
 #include "common/pg_prng.h"
 #define RandomBelow(limit) ((int) pg_prng_uint64_range(&pg_global_prng_state, 0, (limit) -1))
@@ -64,6 +72,7 @@ extern PGDLLEXPORT void _PG_init(void);
 #define pg_analyze_and_rewrite_fixedparams pg_analyze_and_rewrite
 #endif
 
+/* Initializers for an array of names indexed by JoinType, for the join types that were added after 14. */
 #if PG_VERSION_NUM >= 180000
 #define NEWER_JOIN_NAMES [JOIN_RIGHT_ANTI] = "Right Anti ", [JOIN_RIGHT_SEMI] = "Right Semi ",
 #elif PG_VERSION_NUM >= 160000
@@ -72,7 +81,7 @@ extern PGDLLEXPORT void _PG_init(void);
 #define NEWER_JOIN_NAMES
 #endif
 
-/* From 19, a subplan's name lacks the word that EXPLAIN puts before it. */
+/* From 19, a subplan's plan_name lacks the "CTE", "InitPlan" or "SubPlan" that EXPLAIN prints before it. */
 #if PG_VERSION_NUM >= 190000
 #define SubplanPrefix(subplan) \
 	((subplan)->subLinkType == CTE_SUBLINK ? "CTE " : (subplan)->isInitPlan ? "InitPlan " : "SubPlan ")
@@ -80,6 +89,7 @@ extern PGDLLEXPORT void _PG_init(void);
 #define SubplanPrefix(subplan) ""
 #endif
 
+/* 17 added JSON_TABLE and EXPLAIN (SERIALIZE). */
 #if PG_VERSION_NUM >= 170000
 #define TableFunctionName(function) ((function)->functype == TFT_JSON_TABLE ? "json_table" : "xmltable")
 #define IsSerializing(dest) ((dest) == DestExplainSerialize)
@@ -88,7 +98,7 @@ extern PGDLLEXPORT void _PG_init(void);
 #define IsSerializing(dest) false
 #endif
 
-/* 19 has no other kind of string. */
+/* Makes the core scanner read strings as with standard_conforming_strings = on. 19 always does. */
 #if PG_VERSION_NUM >= 190000
 #define ScanStandardStrings(extra) ((void) 0)
 #else
@@ -118,8 +128,13 @@ JitTimeNs(const EState *estate)
 }
 
 /*
- * From 19, a node's and a trigger's figures embed those that all have, and times
- * are ticks of the clock that timing_clock_source chooses.
+ * From 19, nodes and triggers have instrumentation structs of their own, each of which embeds a plain Instrumentation.
+ * Times in them are ticks of the clock that timing_clock_source chooses, which may be the cycle counter. Before 19
+ * there is only Instrumentation, and a "tick" in these macros is a nanosecond.
+ *
+ * InstrBase returns a node's plain Instrumentation, and the macros and functions named InstrBase... take such a
+ * pointer. QueryInstr is the Instrumentation of a whole query, which may be NULL. A node's total includes its current
+ * loop, but not a call that is in progress.
  */
 #if PG_VERSION_NUM >= 190000
 #define InstrBase(node_instr) (&(node_instr)->instr)
@@ -145,7 +160,7 @@ typedef WorkerInstrumentation WorkerNodeInstrumentation;
 #define InstrTotalNs(node_instr) InstrBaseTotalNs(node_instr)
 #endif
 
-/* Reads the clock that core times by. */
+/* Reads the clock that core's instrumentation uses, in nanoseconds. */
 static inline int64
 ReadCoreClock(void)
 {
@@ -155,6 +170,7 @@ ReadCoreClock(void)
 	return InstrTimeNs(now);
 }
 
+/* Does the node count buffer usage and WAL usage exactly as the INSTRUMENT_* flags in "options" ask? */
 static inline bool
 InstrHasUsageOptions(const NodeInstrumentation *instr, int options)
 {
@@ -162,7 +178,10 @@ InstrHasUsageOptions(const NodeInstrumentation *instr, int options)
 		InstrBase(instr)->need_walusage == ((options & INSTRUMENT_WAL) != 0);
 }
 
-/* Is core timing a call of it right now? The sampler asks too, without a lock. */
+/*
+ * Is core timing a call right now, that is, between InstrStartNode and InstrStopNode? The sampler's thread calls this
+ * too, without a lock, so the loads are atomic.
+ */
 static inline bool
 InstrBaseIsOpen(const Instrumentation *instr)
 {
@@ -173,24 +192,36 @@ InstrBaseIsOpen(const Instrumentation *instr)
 #endif
 }
 
+/* For a node: is core timing a call of it now, and how long has that call lasted so far? */
 #define InstrCallIsOpen(instr) InstrBaseIsOpen(InstrBase(instr))
 #define InstrOpenCallNs(instr) (InstrCallIsOpen(instr) ? ReadCoreClock() - InstrTimeNs(InstrBase(instr)->starttime) : 0)
+
+/* Makes core's InstrStartNode and InstrStopNode time the node. */
 #define InstrHaveCoreTime(instr) (InstrBase(instr)->need_timer = true)
+
 #define InstrMarkAsync(instr, is_async) ((instr)->async_mode = (is_async))
 
-/* Has a call of the current loop returned? If not, time is start-up time. */
+/* Has the node's first call in the current loop returned? Until it has, the node's time is start-up time. */
 #define InstrLoopHasBegun(instr) ((instr)->running)
 #define InstrBeginLoop(instr) ((instr)->running = true)
 
-/* Others count rows too, so this must add and never assign. */
+/* Core also adds to tuplecount, for example for an asynchronous scan, so this must add and never assign. */
 #define InstrCountRow(instr) ((instr)->tuplecount += 1)
+
+/* A node's totals, including the current loop: rows returned, loops, and rows removed by filters. */
 #define InstrRows(instr) ((instr)->ntuples + (instr)->tuplecount)
 #define InstrLoops(instr) ((instr)->nloops + (instr)->running)
 #define InstrRemoved(instr) ((instr)->nfiltered1 + (instr)->nfiltered2)
+
+/* Add to a node what pgBufferUsage or pgWalUsage has gained since it was copied to *start. */
 #define InstrAddBuffers(instr, start) BufferUsageAccumDiff(&InstrBase(instr)->bufusage, &pgBufferUsage, start)
 #define InstrAddWal(instr, start) WalUsageAccumDiff(&InstrBase(instr)->walusage, &pgWalUsage, start)
 
-/* Core adds to these two as well, and is free to use "counter" meanwhile. */
+/*
+ * Adds time that we measured to a node's total and start-up times. Core's InstrEndLoop only adds to these two fields as
+ * well, so neither overwrites the other. The field "counter" is left to core, which may be using it for calls that it
+ * times itself.
+ */
 static inline void
 InstrAddTime(NodeInstrumentation *instr, double total_ns, double startup_ns)
 {
@@ -226,6 +257,7 @@ GetSettingSource(const char *name)
 #endif
 }
 
+/* Core has InitMaterializedSRF from 15.1. This substitute supports no flags. */
 #if PG_VERSION_NUM < 150001
 static inline void
 InitMaterializedSRF(FunctionCallInfo fcinfo, bits32 flags)
@@ -246,7 +278,11 @@ InitMaterializedSRF(FunctionCallInfo fcinfo, bits32 flags)
 }
 #endif
 
-/* 14 takes requests for shared memory in _PG_init, before it has worked out MaxBackends. */
+/*
+ * From 15, shared memory is requested in shmem_request_hook. 14 takes the requests in _PG_init, so there
+ * InstallShmemRequestHook calls the hook at once. MaxBackends is not yet set at that point, so CountBackends repeats
+ * core's formula.
+ */
 typedef void (*ShmemRequestHook)(void);
 #if PG_VERSION_NUM >= 150000
 #define CountBackends() MaxBackends
@@ -266,14 +302,18 @@ InstallShmemRequestHook(ShmemRequestHook hook, ShmemRequestHook *next)
 #define InstallShmemRequestHook(hook, next) (hook)()
 #endif
 
-/* The catalog row that a PLpgSQL_function was compiled from. */
+/* Points to the TID of the pg_proc row that a PLpgSQL_function was compiled from. */
 #if PG_VERSION_NUM >= 180000
 #define CompiledFrom(function) (&(function)->cfunc.fn_tid)
 #else
 #define CompiledFrom(function) (&(function)->fn_tid)
 #endif
 
-/* Before 16, a utility statement's query id is a hash of its text. */
+/*
+ * Before 16, a utility statement's query id is only a hash of its text, constants included, and HAS_UTILITY_IDS is
+ * false. From 16 the id is computed from the parse tree. IdIgnoresConstants is true for the kinds of statement whose id
+ * then leaves the constants out.
+ */
 #if PG_VERSION_NUM >= 160000
 #include "nodes/queryjumble.h"
 #else
@@ -285,7 +325,7 @@ InstallShmemRequestHook(ShmemRequestHook hook, ShmemRequestHook *next)
 		(PG_VERSION_NUM >= 170000 && IsA(statement, CallStmt)) || \
 		(PG_VERSION_NUM >= 180000 && IsA(statement, VariableSetStmt)))
 
-/* Of a PGPROC's entry in the array behind pg_stat_activity. */
+/* Returns the index of a PGPROC's entry in core's array of PgBackendStatus, which pg_stat_activity shows. */
 #if PG_VERSION_NUM >= 170000
 #define StatusIndex(process) ((int) ((process) -ProcGlobal->allProcs))
 #else

@@ -1,35 +1,41 @@
 /*
  * calibrate.c
- *	  Measures the counter's frequency, with a bound on the error.
+ *	  Measures the cycle counter's frequency, with a bound on the error.
  *
- * Preemption or a slow reference widens the bound. It never shifts the result
- * outside it, which is what lets later checks tell a fault from a busy machine.
+ * A ClockPoint is a read of the counter that is bracketed by two reads of a reference clock. The width of the bracket
+ * bounds the point's error, and two points give a rate. Preemption or a slow reference clock widens the bound, but
+ * never puts the true rate outside it. That is what lets check.c tell a faulty counter from a busy machine.
  */
 #include <math.h>
 
 #include "clock/clock.h"
 #include "clock/counter.h"
 
+/* TakeClockPoint keeps the best of up to this many brackets. */
 #define POINT_TRIES 5
 
-/* A clock's step is judged from this many reads, or from this many that moved it. */
+/* MeasureStep stops after STEP_READS reads, or once it has seen the clock move STEP_MOVES times. */
 #define STEP_READS 400
 #define STEP_MOVES 40
 
-/* A calibration is two halves. Each stops at GOOD_ERROR, or when its time is up. */
+/*
+ * A calibration measures the rate twice in a row, and the two halves must agree. A half lasts at least HALF_MIN_NS, and
+ * ends once its relative error is down to GOOD_ERROR or after HALF_MAX_NS. A half whose error is still above
+ * WORST_ERROR fails the attempt.
+ */
 #define HALF_MIN_NS (50 * ONE_MICROSECOND)
 #define HALF_MAX_NS (200 * ONE_MICROSECOND)
 #define GOOD_ERROR 0.001
 #define WORST_ERROR 0.02
 
-/* Each further attempt has four times as long. */
+/* Calibrate makes up to this many attempts, each with four times the time limit of the one before. */
 #define ATTEMPTS 3
 
 /* No CPU's counter lies outside this range. */
 #define LOWEST_HZ 1e6
 #define HIGHEST_HZ 1e11
 
-/* How far each clock moves at a time; zero if that is too little to show. */
+/* The resolution of the counter, in ticks, and of the reference clock. Zero if it is finer than one read takes. */
 static int64_t counter_step;
 static int64_t reference_step_ns;
 
@@ -46,9 +52,10 @@ ReadReference(void)
 }
 
 /*
- * Some ARM64 counters move in steps of many ticks, and Hyper-V's clock in steps
- * of 100 ns, whatever clock_getres says. That shows as repeated values; a step
- * too short to show is within a point's bracket.
+ * Returns the smallest amount by which a clock moves, if the clock ever returns the same value twice, and otherwise 0.
+ *
+ * Some ARM64 counters move in steps of many ticks, and Hyper-V's clock in steps of 100 ns, whatever clock_getres says.
+ * Such steps add to a point's error. A step too short to cause repeated values is already covered by the bracket.
  */
 static int64_t
 MeasureStep(int64_t (*read_clock)(void))
@@ -70,10 +77,7 @@ MeasureStep(int64_t (*read_clock)(void))
 	return repeats && smallest < INT64_MAX ? smallest : 0;
 }
 
-/*
- * Brackets a counter read between two reference reads, and keeps the tightest
- * bracket. A reading is up to a step behind the time, so the bracket ends a step later.
- */
+/* A reading of the reference can be up to one step behind the true time, so the bracket is extended by one step. */
 ClockPoint
 TakeClockPoint(clockid_t reference, int64_t good_error_ns)
 {
@@ -92,7 +96,6 @@ TakeClockPoint(clockid_t reference, int64_t good_error_ns)
 	return best;
 }
 
-/* Returns the mean rate between two points; unknown unless both clocks advanced. */
 CounterRate
 RateBetween(const ClockPoint *from, const ClockPoint *to)
 {
@@ -105,20 +108,19 @@ RateBetween(const ClockPoint *from, const ClockPoint *to)
 	return (CounterRate){ticks / ns * ONE_SECOND, (double) (from->error_ns + to->error_ns) / ns + error_ticks / ticks};
 }
 
-/* Could these be the same rate, give or take a fraction? */
 bool
 RatesAgree(CounterRate a, CounterRate b, double allowance)
 {
 	return a.hz > 0 && b.hz > 0 && fabs(a.hz - b.hz) <= a.hz * a.error + b.hz * (b.error + allowance);
 }
 
-/* Takes points until one gives a good rate since "from", or time is up. */
+/* Takes points until one gives a rate since "from" that is within GOOD_ERROR, or until limit_ns has passed. */
 static ClockPoint
 MeasureHalf(const ClockPoint *from, int64_t limit_ns)
 {
 	ClockPoint to = *from;
 
-	/* No read takes under a nanosecond, so the count only ends a stuck reference. */
+	/* No read takes under a nanosecond, so the limit on "points" is reached only if the reference clock is stuck. */
 	for (int64_t points = 0; points < limit_ns / POINT_TRIES; points++)
 	{
 		int64_t elapsed;
@@ -131,7 +133,7 @@ MeasureHalf(const ClockPoint *from, int64_t limit_ns)
 	return to;
 }
 
-/* Is the reference too coarse, as with the jiffies clock source, to bracket anything? */
+/* Is the reference clock too coarse to bracket a read? It is with the jiffies clock source, for example. */
 static bool
 ReferenceIsCoarse(void)
 {
@@ -140,10 +142,6 @@ ReferenceIsCoarse(void)
 	return clock_getres(RAW_CLOCK, &step) != 0 || TimespecToNs(&step) > ONE_MICROSECOND;
 }
 
-/*
- * Measures the frequency twice in a row, typically within 0.2 ms. The rate is
- * unknown if the two never agree.
- */
 Calibration
 Calibrate(void)
 {

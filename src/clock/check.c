@@ -1,35 +1,36 @@
 /*
  * check.c
- *	  Calibrates the counter on first use, and checks it at both ends of
- *	  everything that it times.
+ *	  Calibrates the cycle counter on first use, and checks it at both ends of everything that it times.
  *
- * A checkpoint compares the counter with RAW_CLOCK, which NTP leaves alone, to
- * find faults, and with SYSTEM_CLOCK, which core's figures use, to convert
- * ticks. A fault that spoiled no measurement leads to a new calibration. After
- * one that did, this process gives the counter up.
+ * A checkpoint reads the counter together with two clocks. RAW_CLOCK, which NTP leaves alone, shows whether the counter
+ * has jumped or changed its rate; we call that a fault. SYSTEM_CLOCK gives the scale for converting ticks, so that our
+ * times agree with core's, which come from that clock.
+ *
+ * A fault between measurements only leads to a new calibration. After a fault during a measurement (a TickSpan), or
+ * after MAX_FAULTS faults, this process stops using the counter.
  */
 #include <math.h>
 
 #include "clock/clock.h"
 #include "clock/counter.h"
 
-/* Checkpoints are at least this far apart, so that short queries rarely pay for one. */
+/* A new checkpoint is due this long after the last, so that short queries rarely pay for one. See CheckIsDue. */
 #define CHECKPOINT_NS ONE_MILLISECOND
 
-/* One checkpoint is kept for this long, as the anchor. */
-#define ANCHOR_NS ONE_SECOND
+/* older_point is replaced once it is this old. */
+#define OLDER_POINT_NS ONE_SECOND
 
-/* A ratio between two checkpoints is used when it is this exact. */
+/* The rate between two checkpoints is used for conversion only if its relative error is at most this. */
 #define RATIO_ERROR 0.001
 
-/* A counter that needs this many recalibrations is given up as well. */
+/* The counter is abandoned after this many faults, even if none of them affected a measurement. */
 #define MAX_FAULTS 3
 
 typedef struct Checkpoint
 {
 	ClockPoint raw;
 	ClockPoint system;
-	int64_t coarse_ns;
+	int64_t coarse_ns; /* the reading of COARSE_CLOCK */
 } Checkpoint;
 
 static ClockFacts facts;
@@ -40,10 +41,10 @@ static bool calibrated;
 static Trust trust;
 static Calibration calibration;
 static CounterHealth health;
-static Checkpoint checkpoint;
-static ClockPoint anchor;
-static uint64_t checkpoint_ticks;
-static TickScale scale; /* to SYSTEM_CLOCK, as it has run of late */
+static Checkpoint checkpoint;	  /* the latest */
+static ClockPoint older_point;	  /* of an earlier checkpoint, on RAW_CLOCK */
+static uint64_t checkpoint_ticks; /* CHECKPOINT_NS in ticks */
+static TickScale scale;			  /* converts ticks to SYSTEM_CLOCK, at its recent rate */
 
 const CpuFacts *
 GetCpuFacts(void)
@@ -62,7 +63,7 @@ TakeCheckpoint(void)
 	checkpoint.system = TakeClockPoint(SYSTEM_CLOCK, 3 * calibration.point_error_ns);
 }
 
-/* Starts afresh. On failure the old scale stays, for measurements in progress. */
+/* Calibrates and judges the counter anew. If that finds no rate, the old scale stays, for measurements in progress. */
 static void
 Recalibrate(void)
 {
@@ -75,10 +76,9 @@ Recalibrate(void)
 		checkpoint_ticks = (uint64_t) (calibration.rate.hz * CHECKPOINT_NS / ONE_SECOND);
 	}
 	TakeCheckpoint();
-	anchor = checkpoint.raw;
+	older_point = checkpoint.raw;
 }
 
-/* Returns NULL if the counter earns this much trust. Calibrates only if that could help. */
 const char *
 PrepareCounter(TrustLevel needed, bool ordered)
 {
@@ -102,7 +102,6 @@ GetCounterHealth(void)
 	return &health;
 }
 
-/* Gives the counter up for good. "fault" is NULL if there is no new one to count. */
 void
 AbandonCounter(const char *fault)
 {
@@ -115,13 +114,16 @@ AbandonCounter(const char *fault)
 	trust = (Trust){COUNTER_UNUSABLE, "the cycle counter has proved unreliable in this session"};
 }
 
-/* Recalibrates after the counter ran ahead by "excess_ns", which also shows what went wrong. */
+/*
+ * Counts a fault in which the counter ran ahead by excess_ns (or behind, if that is negative), and recalibrates.
+ * Comparing the new rate with the old tells a change of rate from a jump.
+ */
 static void
 HandleFault(double excess_ns)
 {
 	CounterRate before = calibration.rate;
 
-	/* The kernel may have noticed too. */
+	/* The kernel may have noticed the fault too, and switched to another clock source. */
 	GatherKernelFacts(&facts.kernel);
 	Recalibrate();
 
@@ -137,7 +139,9 @@ HandleFault(double excess_ns)
 		AbandonCounter(NULL);
 }
 
-/* Returns the scale between two points on SYSTEM_CLOCK, if they are far enough apart. */
+/*
+ * Returns the scale between two points on SYSTEM_CLOCK, or the current scale if they are too close to give a good one.
+ */
 static TickScale
 ScaleBetween(const ClockPoint *from, const ClockPoint *to)
 {
@@ -146,7 +150,10 @@ ScaleBetween(const ClockPoint *from, const ClockPoint *to)
 	return rate.error <= RATIO_ERROR ? MakeScale(ONE_SECOND, rate.hz) : scale;
 }
 
-/* Returns how far the counter has run ahead since "from", or zero if that is within tolerance. */
+/*
+ * Returns by how many nanoseconds the counter ran ahead of RAW_CLOCK between "from" and the latest checkpoint. The
+ * result is negative if the counter fell behind, and zero if the difference is within tolerance.
+ */
 static double
 ExcessSince(const ClockPoint *from)
 {
@@ -159,7 +166,10 @@ ExcessSince(const ClockPoint *from)
 	return fabs(excess_ns) > tolerance_ns ? excess_ns : 0;
 }
 
-/* Takes a checkpoint, and holds the counter to what earlier ones predict. */
+/*
+ * Takes a checkpoint, and handles a fault if the counter is not where the calibrated rate predicts. Otherwise uses the
+ * checkpoint to improve the rate and the scale.
+ */
 static void
 CheckCounter(void)
 {
@@ -171,16 +181,19 @@ CheckCounter(void)
 	if (health.abandoned)
 		return;
 
-	/* The last checkpoint shows small steps, and an older one small changes of rate. */
-	if ((excess_ns = ExcessSince(&last.raw)) != 0 || (excess_ns = ExcessSince(&anchor)) != 0)
+	/*
+	 * The tolerance grows with time, so the last checkpoint shows small jumps. A small change of rate needs time to add
+	 * up, so it shows against older_point.
+	 */
+	if ((excess_ns = ExcessSince(&last.raw)) != 0 || (excess_ns = ExcessSince(&older_point)) != 0)
 	{
 		HandleFault(excess_ns);
 		return;
 	}
-	if (checkpoint.raw.ns - anchor.ns >= ANCHOR_NS)
-		anchor = checkpoint.raw;
+	if (checkpoint.raw.ns - older_point.ns >= OLDER_POINT_NS)
+		older_point = checkpoint.raw;
 
-	/* A step too small to be a fault must not get into the rate. */
+	/* A jump too small to be a fault must not distort the rate or the scale, so a new rate must agree with the old. */
 	refined = RateBetween(&calibration.origin, &checkpoint.raw);
 	if (refined.error < calibration.rate.error && RatesAgree(refined, calibration.rate, 0))
 		calibration.rate = refined;
@@ -189,8 +202,8 @@ CheckCounter(void)
 }
 
 /*
- * Is a checkpoint due? A counter that jumped either way says so itself. The
- * coarse clock says so for one that has slowed or stopped.
+ * Is a checkpoint due? The comparison of ticks is unsigned, so it also catches a counter that jumped backwards. A
+ * counter that has slowed or stopped would put the checkpoint off, so one is also due whenever COARSE_CLOCK has moved.
  */
 static bool
 CheckIsDue(int64_t ticks)
@@ -199,7 +212,6 @@ CheckIsDue(int64_t ticks)
 		ReadPosixClock(COARSE_CLOCK) != checkpoint.coarse_ns;
 }
 
-/* Returns the verdict as of now, calibrating or checking the counter first. */
 Trust
 GetCounterTrust(void)
 {
@@ -234,8 +246,8 @@ BeginTickSpan(TickSpan *span)
 }
 
 /*
- * Measures a span that contains a checkpoint by its own ratio of time to ticks,
- * so that neither calibration error nor NTP shows in the result.
+ * A span during which a checkpoint was taken is converted by its own ratio of SYSTEM_CLOCK time to ticks, so that
+ * neither calibration error nor NTP shows in the result.
  */
 SpanLength
 EndTickSpan(const TickSpan *span)
@@ -255,6 +267,7 @@ EndTickSpan(const TickSpan *span)
 		return (SpanLength){end_ticks, ticks, own, TicksToNs(ticks, own), true};
 	}
 
+	/* The counter cannot be believed, so measure the span by SYSTEM_CLOCK, from the checkpoint before its start. */
 	AbandonCounter(NULL);
 	ns = ReadSystemClock() - span->checkpoint.ns -
 		TicksToNs(TicksBetween(span->checkpoint.ticks, span->start_ticks), scale);

@@ -1,6 +1,26 @@
 /*
  * clock.h
- *	  Reading the operating system's clocks, in integer nanoseconds.
+ *	  Reading the system's clocks, and deciding when and how to time things by the CPU's cycle counter instead.
+ *
+ * The cycle counter ("the counter": the TSC on x86-64, cntvct_el0 on ARM64) is much cheaper to read than clock_gettime.
+ * But it counts ticks of an unknown length, and on some machines it jumps or changes its rate, for example when a
+ * virtual machine migrates. Each process therefore asks the CPU and the kernel about the counter (facts.c), judges
+ * their answers (trust.c), measures the frequency (calibrate.c), and keeps comparing the counter with the kernel's
+ * clocks for as long as it uses the counter (check.c):
+ *
+ *	  if (PrepareCounter(COUNTER_TRUSTED, false) == NULL)
+ *	  {
+ *		  BeginTickSpan(&span);
+ *		  ... add up differences between values of ReadCounter() in "ticks" ...
+ *		  length = EndTickSpan(&span);
+ *		  if (length.sound)
+ *			  ns = TicksToNs(ticks, length.scale);
+ *	  }
+ *
+ * counter.h has the instructions that read the counter. diagnose.h has the tests of clocks that the SQL functions run.
+ *
+ * This directory uses only the C library, so that the unit tests can link it without a server. Nothing here raises a
+ * PostgreSQL error. Times are integer nanoseconds unless their name or type says otherwise.
  */
 #ifndef TSC_CLOCK_H
 #define TSC_CLOCK_H
@@ -22,9 +42,10 @@
 #endif
 
 /*
- * The clock that the counter is checked against, and how far the rates of the
- * two may differ before that is a fault. A hypervisor can pass on up to 500 ppm
- * of its own corrections. FreeBSD has no raw clock, and slews by up to 5000.
+ * RAW_CLOCK is the clock that the counter is checked against. RAW_CLOCK_DRIFT is the fraction by which the rates of the
+ * counter and RAW_CLOCK may drift apart before we call that a fault. NTP does not slew CLOCK_MONOTONIC_RAW, but a
+ * hypervisor can pass on up to 500 ppm of its own corrections. FreeBSD has no raw clock, and slews CLOCK_MONOTONIC by
+ * up to 5000 ppm.
  */
 #ifdef CLOCK_MONOTONIC_RAW
 #define HAVE_RAW_CLOCK 1
@@ -78,7 +99,7 @@ typedef uint64_t TickScale;
 /* The scale of a clock that counts nanoseconds. */
 #define SCALE_NS (UINT64_C(1) << 32)
 
-/* Returns the scale at which "ticks" last "ns". A tick must be under two seconds. */
+/* Returns the scale of a clock that counts "ticks" ticks in "ns" nanoseconds. A tick must last under two seconds. */
 static inline TickScale
 MakeScale(double ns, double ticks)
 {
@@ -86,8 +107,8 @@ MakeScale(double ns, double ticks)
 }
 
 /*
- * Converts to the nearest nanosecond. The product is formed from 32-bit halves,
- * so nothing overflows before the result does, at 292 years; there it saturates.
+ * Converts ticks to the nearest nanosecond. The product is formed from 32-bit halves, so nothing overflows before the
+ * result does. A result beyond 292 years saturates at INT64_MAX or its negative.
  */
 static inline int64_t
 TicksToNs(int64_t ticks, TickScale scale)
@@ -102,7 +123,10 @@ TicksToNs(int64_t ticks, TickScale scale)
 	return ticks < 0 ? -ns : ns;
 }
 
-/* Converts a reading in one multiplication. Only differences between the results mean anything. */
+/*
+ * Converts a raw reading of the counter in one multiplication, for hot paths. The result may wrap around, so only the
+ * differences between results mean anything.
+ */
 static inline int64_t
 ReadingToNs(int64_t ticks, TickScale scale)
 {
@@ -114,7 +138,7 @@ ReadingToNs(int64_t ticks, TickScale scale)
 }
 
 /*
- * Measuring the counter against a reference clock.
+ * calibrate.c: measuring the counter's frequency against a reference clock, with a bound on the error.
  */
 
 /* The counter and a reference clock at one instant. */
@@ -122,47 +146,58 @@ typedef struct ClockPoint
 {
 	int64_t ticks;
 	int64_t ns;
-	int64_t error_ns; /* the true time is within this of "ns" */
+	int64_t error_ns; /* when "ticks" was read, the reference was within this much of "ns" */
 } ClockPoint;
 
+/* A measured frequency of the counter. */
 typedef struct CounterRate
 {
 	double hz;	  /* zero if unknown */
-	double error; /* a bound, as a fraction of hz */
+	double error; /* a bound on the error of hz, as a fraction of hz */
 } CounterRate;
 
 typedef struct Calibration
 {
 	CounterRate rate;
-	ClockPoint origin;		/* on RAW_CLOCK; later points refine the rate from here */
-	int64_t point_error_ns; /* what a point achieves here when nothing disturbs it */
+	ClockPoint origin;		/* the first point, on RAW_CLOCK; check.c refines the rate from here */
+	int64_t point_error_ns; /* the error_ns of an undisturbed ClockPoint on this machine */
 } Calibration;
 
-/* Subtracts modulo 2^64, because a broken counter may return anything. */
+/* Returns to - from, modulo 2^64. A broken counter may return anything, and signed overflow is undefined. */
 static inline int64_t
 TicksBetween(int64_t from, int64_t to)
 {
 	return (int64_t) ((uint64_t) to - (uint64_t) from);
 }
 
+/*
+ * Reads the counter between two reads of "reference". Tries a few times and returns the point with the least error,
+ * stopping early once the error is at most good_error_ns.
+ */
 extern ClockPoint TakeClockPoint(clockid_t reference, int64_t good_error_ns);
+
+/* Returns the mean rate between two points. Unless both clocks advanced, hz is zero and the error is infinite. */
 extern CounterRate RateBetween(const ClockPoint *from, const ClockPoint *to);
+
+/* Are both rates known, and equal within their error bounds plus the fraction "allowance"? */
 extern bool RatesAgree(CounterRate a, CounterRate b, double allowance);
+
+/* Measures the frequency against RAW_CLOCK, typically within 0.2 ms. rate.hz is zero if no steady rate was found. */
 extern Calibration Calibrate(void);
 
 /*
- * What the CPU and the kernel say about the cycle counter.
+ * facts.c: what the CPU and the kernel say about the counter.
  */
 
 typedef struct CpuFacts
 {
 	bool has_counter;
-	bool has_ordered;	 /* rdtscp, or isb */
-	bool invariant;		 /* one rate in all power states */
-	char hypervisor[16]; /* its CPUID signature, or empty */
+	bool has_ordered;	 /* ReadCounterOrdered works: the CPU has rdtscp, or is an ARM64 */
+	bool invariant;		 /* the counter keeps one rate in all power states */
+	char hypervisor[16]; /* the hypervisor's CPUID signature, or empty */
 
-	/* Claims about the frequency, each zero where there is none. */
-	uint32_t crystal_hz; /* CPUID 0x15, and the ratio of the counter to it */
+	/* What the CPU claims about the counter's frequency. A field is zero if the CPU makes no such claim. */
+	uint32_t crystal_hz; /* CPUID 0x15: the counter runs at crystal_hz times the ratio below */
 	uint32_t ratio_numerator;
 	uint32_t ratio_denominator;
 	uint32_t base_mhz;		 /* CPUID 0x16 */
@@ -170,11 +205,11 @@ typedef struct CpuFacts
 	uint32_t cntfrq_hz;		 /* ARM64's cntfrq_el0 */
 } CpuFacts;
 
-/* Both are empty where the kernel does not tell. */
+/* The kernel's clock sources. Both strings are empty if the kernel does not report them. */
 typedef struct KernelFacts
 {
-	char clocksource[64];
-	char available[256]; /* names, separated by spaces */
+	char clocksource[64]; /* the name of the source in use */
+	char available[256];  /* the names of the sources on offer, separated by spaces */
 } KernelFacts;
 
 typedef struct ClockFacts
@@ -185,119 +220,173 @@ typedef struct ClockFacts
 
 extern void GatherCpuFacts(CpuFacts *facts);
 extern void GatherKernelFacts(KernelFacts *facts);
+
+/* Returns the shell command with which root selects the clock source named in $name, or NULL if there is none. */
 extern const char *ClocksourceCommand(void);
 
 /*
- * Deciding whether to use the counter. Pure functions of gathered facts.
+ * trust.c: deciding whether to use the counter. These are pure functions of the facts, so tests can make facts up.
  */
 
 typedef enum TrustLevel
 {
-	COUNTER_UNUSABLE, /* no mode may read it */
-	COUNTER_DOUBTED,  /* read only when asked for by name */
-	COUNTER_TRUSTED,
+	COUNTER_UNUSABLE, /* no timing mode may read the counter */
+	COUNTER_DOUBTED,  /* read only by the modes that name it: tsc and tsc_ordered */
+	COUNTER_TRUSTED,  /* also read by the modes that choose a clock themselves */
 } TrustLevel;
 
 typedef struct Trust
 {
 	TrustLevel level;
-	const char *reason;
+	const char *reason; /* for the user; never NULL */
 } Trust;
 
 typedef struct Frequency
 {
 	double hz;
-	const char *source;
+	const char *source; /* where the figure comes from, for the user */
 } Frequency;
 
+/* Returns why this CPU cannot run ReadCounter, or ReadCounterOrdered if "ordered" is set. Returns NULL if it can. */
 extern const char *WhyCpuCannotCount(const CpuFacts *cpu, bool ordered);
+
+/* Judges the counter before it is calibrated. A calibration can only lower this verdict. */
 extern Trust JudgeFacts(const ClockFacts *facts);
+
+/* Like JudgeFacts, but the counter is also unusable if the calibration found no rate. */
 extern Trust JudgeCounter(const ClockFacts *facts, CounterRate measured);
+
+/* Returns the first frequency claimed by the CPU that the measurement confirms, or else the measured frequency. */
 extern Frequency ChooseFrequency(const CpuFacts *cpu, CounterRate measured);
+
+/*
+ * Returns the hypervisor's usual name, or its CPUID signature if we know no name for it. Returns NULL without a
+ * hypervisor.
+ */
 extern const char *HypervisorName(const CpuFacts *cpu);
+
+/* Returns an available clock source that is usually faster than the one in use, or NULL. */
 extern const char *BetterClocksource(const KernelFacts *kernel);
 
 /*
- * This process's view of the counter: calibrated on first use, then kept
- * under watch.
+ * check.c: this process's use of the counter. The counter is calibrated on first use, and is then checked against the
+ * kernel's clocks at "checkpoints". A check that fails is a "fault".
  */
 
 /* Disagreement between clocks that is too small to call a fault. */
 #define FAULT_SLACK_NS (20 * ONE_MICROSECOND)
 
+/* The faults that this process has seen. */
 typedef struct CounterHealth
 {
 	int faults;
 	const char *last_fault; /* completes "the cycle counter ..." */
-	bool abandoned;			/* this process no longer times anything by it */
+	bool abandoned;			/* this process will never time anything by the counter again */
 } CounterHealth;
 
-/* A stretch of time in which counter reads are being added up. */
+/* A stretch of time, such as one run of a plan, during which the caller times things by the counter. */
 typedef struct TickSpan
 {
 	int64_t start_ticks;
-	ClockPoint checkpoint; /* the latest before the start, on SYSTEM_CLOCK */
-	int faults;
+	ClockPoint checkpoint; /* the last checkpoint up to the start, on SYSTEM_CLOCK */
+	int faults;			   /* CounterHealth.faults at the start */
 } TickSpan;
 
+/* How long a TickSpan lasted. */
 typedef struct SpanLength
 {
 	int64_t end_ticks;
 	int64_t ticks;
-	TickScale scale;
-	int64_t ns; /* by SYSTEM_CLOCK, so that it adds up with core's figures */
-	bool sound; /* if not, "ticks" is what a sound counter would have counted */
+	TickScale scale; /* converts ticks that were counted during this span */
+	int64_t ns;		 /* by SYSTEM_CLOCK, so that it adds up with core's timings */
+	bool sound;		 /* false after a fault; "ticks" is then computed from "ns" */
 } SpanLength;
 
+/* Returns the CPU's facts, which are gathered on the first call. */
 extern const CpuFacts *GetCpuFacts(void);
+
+/*
+ * Returns NULL if the counter has at least the "needed" level of trust and, if "ordered" is set, ReadCounterOrdered
+ * works. Otherwise returns the reason. Calibrates the counter on first use, unless the facts alone rule it out.
+ */
 extern const char *PrepareCounter(TrustLevel needed, bool ordered);
+
+/* Returns the current verdict, after calibrating the counter or taking a checkpoint if either is due. */
 extern Trust GetCounterTrust(void);
+
 extern const CounterHealth *GetCounterHealth(void);
+
+/* Stops this process from using the counter, for good. "fault" becomes last_fault; pass NULL to count no new fault. */
 extern void AbandonCounter(const char *fault);
 
-/* These need a counter that PrepareCounter has accepted. */
+/*
+ * The next four functions may be called only after PrepareCounter has returned NULL. GetCounterScale converts ticks to
+ * SYSTEM_CLOCK, at the rate at which that clock has recently run.
+ */
 extern Frequency GetCounterFrequency(void);
 extern TickScale GetCounterScale(void);
+
+/*
+ * Begin and end a span, each taking a checkpoint if one is due. If a fault was found during the span, the ticks that
+ * the caller has counted are unreliable: EndTickSpan then clears "sound" and abandons the counter.
+ */
 extern void BeginTickSpan(TickSpan *span);
 extern SpanLength EndTickSpan(const TickSpan *span);
 
 /*
- * Finding out, without dying of it, whether a system call is allowed.
+ * scheduler.c: what the sampler needs from the kernel. That is to try a system call safely, to sleep and wake on time,
+ * and to read how much CPU time a process got.
+ *
+ * WhyCallIsUnsafe and MayAskForShortSlice may allocate memory and fork. The other functions do neither, so the
+ * sampler's thread may call them.
  */
-
-/* "attempt" makes the call, and says whether it worked. It must be async-signal-safe. */
-extern const char *WhyCallIsUnsafe(bool (*attempt)(void));
 
 /*
- * Sleeping and waking on time, and the kernel's accounts of where a process's time went.
- *
- * All but MayAskForShortSlice allocate nothing, so a thread may call them.
+ * Returns NULL if this process may make a system call, or else the reason why not. A seccomp filter can kill a process
+ * for a forbidden call, so under a filter the call is first tried in a child process. Without a filter nothing is
+ * tried. "attempt" makes the call and returns whether it worked; it must be async-signal-safe.
  */
+extern const char *WhyCallIsUnsafe(bool (*attempt)(void));
 
+/* The kernel's running totals for one process or thread, from /proc/PID/schedstat. */
 typedef struct SchedStat
 {
-	int64_t running_ns; /* of a process that is on a CPU now, this may lag by a scheduler tick */
-	int64_t queued_ns;	/* ready to run, but not running */
+	int64_t running_ns; /* time on a CPU; may lag by a scheduler tick while the process is running */
+	int64_t queued_ns;	/* time spent ready to run, but waiting for a CPU */
 } SchedStat;
 
-/* Sleeps while the word, which may be in shared memory, has this value. May return early. */
+/*
+ * SleepOnWord sleeps for up to "ns" while *word equals "value", and may return early. The word may be in shared memory.
+ * To end the sleep, change the word and then call WakeSleeperOnWord.
+ */
 extern void SleepOnWord(const uint32_t *word, uint32_t value, int64_t ns);
 extern void WakeSleeperOnWord(uint32_t *word);
 
-/* A thread with a short slice takes the CPU from others as soon as it wakes. Linux grants one from 6.12. */
+/*
+ * A thread with a short scheduler time slice takes the CPU from other threads as soon as it wakes. Linux grants one
+ * from 6.12. AskForShortSlice asks for the calling thread, and returns whether it got one. Call it only if
+ * MayAskForShortSlice has returned true, which means that no system-call filter stands in the way.
+ */
 extern bool MayAskForShortSlice(void);
 extern bool AskForShortSlice(void);
 
-/* Returns a descriptor, or -1 where the kernel does not tell. Pid 0 is the calling thread. */
+/* Opens the schedstat file of a process, or of the calling thread if pid is 0. Returns a file descriptor, or -1. */
 extern int OpenSchedStat(pid_t pid);
-extern bool ReadSchedStat(int descriptor, SchedStat *accounts);
+
+/* Reads the current totals. Returns false if "descriptor" is -1 or the kernel reports none. */
+extern bool ReadSchedStat(int descriptor, SchedStat *schedstat);
+
+/* Returns the total time that the calling thread has waited for a CPU, or 0 if that is unknown. */
 extern int64_t ReadQueuedNs(void);
 
-/* A clock of this process's CPU time that others can read, and one of this thread's that its process can. */
+/*
+ * Return the ids of CPU-time clocks, for ReadCpuClock. Other processes can read the clock of this process. The clock of
+ * the calling thread can be read only within this process.
+ */
 extern clockid_t CpuClockOfProcess(void);
 extern clockid_t CpuClockOfThread(void);
 
-/* Takes a system call. Returns 0 if the clock cannot be read. */
+/* Returns the CPU time used so far, or 0 if the clock cannot be read. Costs a system call. */
 extern int64_t ReadCpuClock(clockid_t id);
 
 #endif

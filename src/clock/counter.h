@@ -1,9 +1,10 @@
 /*
  * counter.h
- *	  Reading the CPU's cycle counter.
+ *	  The instructions that read the CPU's cycle counter.
  *
- * Where there is none, or the build defines TSC_NO_COUNTER, the reads return
- * zero and ClockFacts tells callers to stay away.
+ * There are three reads, from the cheapest to the most strictly ordered: ReadCounter, ReadCounterOrdered and
+ * ReadCounterFenced. On a platform without a supported counter, or if the build defines TSC_NO_COUNTER, they return
+ * zero. CpuFacts.has_counter (clock.h) is then false, and PrepareCounter refuses to use the counter.
  */
 #ifndef TSC_COUNTER_H
 #define TSC_COUNTER_H
@@ -20,7 +21,7 @@ ReadCounter(void)
 	return (int64_t) __builtin_ia32_rdtsc();
 }
 
-/* Reads the counter after earlier instructions. Needs ClockFacts.has_ordered. */
+/* Reads the counter after earlier instructions have executed. Needs CpuFacts.has_ordered. */
 static inline int64_t
 ReadCounterOrdered(void)
 {
@@ -29,7 +30,7 @@ ReadCounterOrdered(void)
 	return (int64_t) __builtin_ia32_rdtscp(&cpu);
 }
 
-/* Reads the counter in program order, on any CPU that has a counter. */
+/* Reads the counter after earlier instructions and before later ones. Does not need CpuFacts.has_ordered. */
 static inline int64_t
 ReadCounterFenced(void)
 {

@@ -1,21 +1,20 @@
 /*
  * cpus.c
- *	  Moves this process between two CPUs, and reads the counter on each.
+ *	  Measures the offset between two CPUs' cycle counters, by moving this process back and forth between them.
  *
- * A reading on the other CPU happens between two on the home CPU, which bounds
- * the offset to within the time a move takes. The system clock could not narrow
- * that: it is often the same counter, with the same offset.
+ * Each reading on the other CPU happens between two readings on the home CPU. That bounds the offset to within the time
+ * that a move takes. The system clock could not narrow the bounds, because it is often based on the same counter and
+ * then has the same offset.
  */
 #include <errno.h>
 #include <sched.h>
 
-#include "clock/clock.h"
 #include "clock/counter.h"
 #include "clock/diagnose.h"
 
 #ifdef __linux__
 
-/* A comparison makes this many round trips, or as many as fit the time. */
+/* A comparison makes ROUND_TRIPS round trips, or as many as fit in TIME_LIMIT_NS. */
 #define ROUND_TRIPS 200
 #define TIME_LIMIT_NS (50 * ONE_MILLISECOND)
 
@@ -35,7 +34,6 @@ WhyCpusAreOffLimits(void)
 	return WhyCallIsUnsafe(TryAffinityCalls);
 }
 
-/* Fills an array of MAX_CPUS in ascending order. Returns the count, or -1. */
 int
 ListAllowedCpus(int *cpus)
 {
@@ -50,6 +48,7 @@ ListAllowedCpus(int *cpus)
 	return count;
 }
 
+/* Pins this process to one CPU, and reads the counter there. */
 static bool
 ReadCounterOn(int cpu, int64_t *ticks)
 {
@@ -63,7 +62,7 @@ ReadCounterOn(int cpu, int64_t *ticks)
 	return true;
 }
 
-/* Makes the round trips, and leaves the process pinned. */
+/* Narrows the bounds on the offset with each round trip. Leaves the process pinned to one CPU. */
 static bool
 MeasureOffset(int home, int other, CpuOffset *offset)
 {
@@ -91,7 +90,7 @@ MeasureOffset(int home, int other, CpuOffset *offset)
 	return true;
 }
 
-/* Nothing in here can raise a server error, so the affinity is always put back. */
+/* Nothing in here can raise a PostgreSQL error, so the affinity is always restored. */
 bool
 CompareCpus(int home, int other, CpuOffset *offset)
 {

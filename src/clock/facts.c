@@ -1,6 +1,8 @@
 /*
  * facts.c
- *	  Asks the CPU and the kernel about the cycle counter. Judges nothing.
+ *	  Asks the CPU and the kernel about the cycle counter, with one implementation for each platform.
+ *
+ * This file only gathers facts; trust.c draws the conclusions. Tests replace it with test/scripted/facts.c.
  */
 #include <fcntl.h>
 #include <string.h>
@@ -32,7 +34,7 @@ BitIsSet(uint32_t word, int bit)
 	return (word >> bit) & 1;
 }
 
-/* Reads the hypervisor's leaves, which mean something else on bare metal. */
+/* Reads the hypervisor's CPUID leaves. Call it only under a hypervisor: on bare metal they return unrelated data. */
 static void
 GatherHypervisorFacts(CpuFacts *facts)
 {
@@ -43,7 +45,7 @@ GatherHypervisorFacts(CpuFacts *facts)
 		facts->hypervisor_khz = Cpuid(0x40000010).eax;
 }
 
-/* A guest traps on every CPUID, so this asks for no leaf twice. */
+/* In a virtual machine every CPUID instruction traps to the hypervisor, which is slow, so no leaf is read twice. */
 void
 GatherCpuFacts(CpuFacts *facts)
 {
@@ -70,7 +72,7 @@ GatherCpuFacts(CpuFacts *facts)
 
 #elif defined(COUNTER_ARM64)
 
-/* The architecture requires a counter with a fixed rate. */
+/* Every ARM64 CPU has a counter with a fixed rate, because the architecture requires one. */
 void
 GatherCpuFacts(CpuFacts *facts)
 {
@@ -117,7 +119,6 @@ GatherKernelFacts(KernelFacts *facts)
 	ReadLine(CLOCKSOURCE_DIR "available_clocksource", facts->available, sizeof(facts->available));
 }
 
-/* Returns the command with which root selects the clock source named in $name. */
 const char *
 ClocksourceCommand(void)
 {

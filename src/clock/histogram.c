@@ -1,9 +1,13 @@
 /*
  * histogram.c
- *	  Log-linear buckets: percentiles within 1%, in fixed memory.
+ *	  A histogram of the differences (steps) between successive readings of a clock.
+ *
+ * The buckets are log-linear: each doubling of the value is divided into the same number of equal buckets. That gives
+ * percentiles within 1% for any value, in a fixed amount of memory.
  */
 #include "clock/diagnose.h"
 
+/* Returns the index of the bucket that holds "ns", which must not be negative. */
 static int
 BucketOf(int64_t ns)
 {
@@ -21,7 +25,6 @@ BucketStart(int bucket)
 	return (int64_t) (bucket - (shift << BUCKET_BITS)) << shift;
 }
 
-/* Counts "count" differences of the same size. */
 void
 AddSteps(Histogram *histogram, int64_t ticks, int64_t count)
 {
@@ -40,7 +43,6 @@ AddSteps(Histogram *histogram, int64_t ticks, int64_t count)
 		histogram->smallest_step_ns = ns;
 }
 
-/* Converts the small differences. Call once, after the last AddStep. */
 void
 FinishHistogram(Histogram *histogram)
 {
@@ -49,7 +51,6 @@ FinishHistogram(Histogram *histogram)
 			AddSteps(histogram, ticks, histogram->small[ticks]);
 }
 
-/* Counts the differences in [0, ns). Exact for powers of two, and for 1000. */
 int64_t
 CountBelow(const Histogram *histogram, int64_t ns)
 {
@@ -60,7 +61,6 @@ CountBelow(const Histogram *histogram, int64_t ns)
 	return count;
 }
 
-/* Returns the difference that this share of the forward ones do not exceed. */
 int64_t
 PercentileNs(const Histogram *histogram, double percent)
 {

@@ -1,30 +1,34 @@
 /*
  * scheduler.c
- *	  Tries a system call in a child process, where a filter may kill for it.
- *
- * systemd's SystemCallFilter kills by default, and when a backend is killed the
- * whole server restarts. A process cannot read its filter, but a child inherits
- * it. The postmaster forks and waits under the same filter, so those are allowed.
+ *	  What the sampler needs from the kernel: trying a system call safely, sleeping and waking on time, and reading
+ *	  how much CPU time a process got.
  */
 #include <fcntl.h>
 #include <pthread.h>
-#include <stddef.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "clock/clock.h"
 
+/*
+ * Trying a system call in a child process.
+ *
+ * A seccomp filter may kill a process for a call that it forbids. systemd's SystemCallFilter does that by default, and
+ * when a backend is killed the whole server restarts. A process cannot read its own filter, but a child inherits the
+ * filter and can be killed in its place. Forking and waiting are safe, because the postmaster does both under the same
+ * filter.
+ */
+
 #ifdef __linux__
 
 #include <errno.h>
 #include <signal.h>
-#include <stdio.h>
 #include <string.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
-/* Asks /proc, because prctl could itself be filtered. */
+/* Might this process have a seccomp filter? Asks /proc, because prctl could itself be filtered. */
 static bool
 MayBeFiltered(void)
 {
@@ -40,7 +44,10 @@ MayBeFiltered(void)
 	return !unfiltered;
 }
 
-/* The child shares the server's memory, so it runs no signal or exit handler, and dumps no core. */
+/*
+ * Forks a child that runs "attempt", and returns its pid or -1. The child is attached to the server's shared memory, so
+ * it must run no signal handler or exit handler, and must dump no core.
+ */
 static pid_t
 StartAttempt(bool (*attempt)(void))
 {
@@ -60,7 +67,6 @@ StartAttempt(bool (*attempt)(void))
 	return child;
 }
 
-/* Returns NULL if this process may make the call. Costs a fork, but only under a filter. */
 const char *
 WhyCallIsUnsafe(bool (*attempt)(void))
 {
@@ -90,7 +96,8 @@ WhyCallIsUnsafe(bool (*attempt)(void))
 #endif
 
 /*
- * Linux has all that scheduler.h offers. Elsewhere a sleeper polls, and there are no accounts.
+ * Sleeping, time slices and schedstat. Only Linux has futexes, short slices and schedstat files. On other platforms,
+ * SleepOnWord polls, and AskForShortSlice and OpenSchedStat fail.
  */
 
 #ifdef __linux__
@@ -99,7 +106,7 @@ WhyCallIsUnsafe(bool (*attempt)(void))
 #include <sched.h>
 #include <sys/syscall.h>
 
-/* The least that the kernel grants. */
+/* The shortest time slice that the kernel grants. */
 #define SHORT_SLICE_NS (100 * ONE_MICROSECOND)
 
 /* The first version of sched_setattr's argument, which older C libraries do not declare. */
@@ -129,7 +136,10 @@ WakeSleeperOnWord(uint32_t *word)
 	syscall(SYS_futex, word, FUTEX_WAKE, 1, NULL, NULL, 0);
 }
 
-/* Keeps the policy and the nice value that the administrator chose. */
+/*
+ * Keeps the scheduling policy and the nice value that the administrator chose. Kernels before 6.12 accept the call but
+ * ignore the slice, so the slice is read back.
+ */
 bool
 AskForShortSlice(void)
 {
@@ -190,7 +200,7 @@ MayAskForShortSlice(void)
 }
 
 bool
-ReadSchedStat(int descriptor, SchedStat *accounts)
+ReadSchedStat(int descriptor, SchedStat *schedstat)
 {
 	char line[80];
 	ssize_t length = descriptor < 0 ? 0 : pread(descriptor, line, sizeof(line) - 1, 0);
@@ -199,24 +209,23 @@ ReadSchedStat(int descriptor, SchedStat *accounts)
 	if (length <= 0)
 		return false;
 	line[length] = '\0';
-	accounts->running_ns = strtoll(line, &rest, 10);
-	accounts->queued_ns = strtoll(rest, NULL, 10);
-	return accounts->running_ns > 0;
+	schedstat->running_ns = strtoll(line, &rest, 10);
+	schedstat->queued_ns = strtoll(rest, NULL, 10);
+	return schedstat->running_ns > 0;
 }
 
-/* Returns how long this thread has waited for a CPU, or 0. */
 int64_t
 ReadQueuedNs(void)
 {
 	int descriptor = OpenSchedStat(0);
-	SchedStat accounts = {0, 0};
+	SchedStat schedstat = {0, 0};
 
 	if (descriptor >= 0)
 	{
-		ReadSchedStat(descriptor, &accounts);
+		ReadSchedStat(descriptor, &schedstat);
 		close(descriptor);
 	}
-	return accounts.queued_ns;
+	return schedstat.queued_ns;
 }
 
 clockid_t

@@ -1,19 +1,21 @@
 /*
  * slowdown.c
- *	  Turns the times of paired runs into a slowdown, and says when not to believe it.
+ *	  Works out how much timing slows a query down, from rounds of runs with and without it, and says when the result
+ *	  should not be believed.
  *
- * The spread of the ratios is not enough for that. A busy scheduler hands out
- * whole time slices, so runs can be wrong by the same factor round after round.
+ * A small spread of the ratios does not prove the result right. A busy scheduler hands out whole time slices, so runs
+ * can be wrong by the same factor round after round. We therefore also look at how long each run waited for a CPU, and
+ * at whether the median ratio agrees with the ratio of the median times.
  */
 #include <math.h>
 #include <stdlib.h>
 
 #include "clock/diagnose.h"
 
-/* A run that waited for a CPU for more than this share of its time is spoiled. */
+/* A run is unreliable if it waited for a CPU for more than this share of its time. */
 #define MAX_QUEUED_SHARE 0.1
 
-/* Two figures for the same thing may differ by this factor. */
+/* The median ratio and the ratio of the median times may differ by this factor. */
 #define MAX_DISAGREEMENT 1.15
 
 typedef struct Summary
@@ -28,6 +30,7 @@ CompareDoubles(const void *a, const void *b)
 	return (*(const double *) a > *(const double *) b) - (*(const double *) a < *(const double *) b);
 }
 
+/* Returns a quantile of a sorted array, interpolating between neighbours. */
 static double
 Quantile(const double *sorted, int count, double fraction)
 {
@@ -37,7 +40,11 @@ Quantile(const double *sorted, int count, double fraction)
 	return below + 1 < count ? sorted[below] + (position - below) * (sorted[below + 1] - sorted[below]) : sorted[below];
 }
 
-/* Summarizes times, each divided by its divisor if there are any. The noise is a box plot's notch. */
+/*
+ * Returns the median of the runs' times, each divided by the time in divisors[] unless that is NULL. The noise is half
+ * of the median's 95% confidence interval, as a fraction of the median. It is computed like the notch of a box plot:
+ * 1.57 times the interquartile range, over the square root of the count.
+ */
 static Summary
 Summarize(const RunTime *runs, const RunTime *divisors, int count)
 {
@@ -59,7 +66,6 @@ IsDisturbed(const RunTime *run)
 	return run->queued_ns > MAX_QUEUED_SHARE * run->ns;
 }
 
-/* For the baseline against itself, the noise is that of its time. */
 Slowdown
 JudgeRounds(const RunTime *runs, const RunTime *baseline, int rounds)
 {
@@ -73,7 +79,7 @@ JudgeRounds(const RunTime *runs, const RunTime *baseline, int rounds)
 		disturbed += IsDisturbed(&runs[i]) || IsDisturbed(&baseline[i]);
 	result.starved = 2 * disturbed >= rounds;
 
-	/* Instruments speed nothing up: a ratio a little under 1 is noise, and one well under it is nonsense. */
+	/* Timing cannot speed a query up. A ratio a little under 1 is noise, and one well under 1 is a bad measurement. */
 	result.added_ns = fmax(ratio.median - 1, 0) * base.median;
 	result.contradictory =
 		disagreement > MAX_DISAGREEMENT || disagreement < 1 / MAX_DISAGREEMENT || ratio.median < 1 / MAX_DISAGREEMENT;

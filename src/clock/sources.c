@@ -1,27 +1,30 @@
 /*
  * sources.c
- *	  Maps the HPET's register block, read-only.
+ *	  Opens each clock that can be tested by name (see FOR_EACH_CLOCK), and reads it back to back.
  */
 #include <errno.h>
 #include <fcntl.h>
-#include <stddef.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/time.h>
 #include <unistd.h>
 
-#include "clock/clock.h"
 #include "clock/counter.h"
 #include "clock/diagnose.h"
+
+/*
+ * The High Precision Event Timer (HPET), which is read through a read-only mapping of its block of registers.
+ */
 
 #define BLOCK_SIZE_BYTES 1024
 #define MAIN_COUNTER_OFFSET 0xF0
 
-/* The first register holds flags in its low half, and the period in its high one. */
+/* The capabilities register, at offset 0, has flags in its low half and the period in femtoseconds in its high half. */
 #define FLAG_64_BIT (1 << 13)
 #define FEMTOSECONDS_PER_NS 1e6
 #define LONGEST_PERIOD_FS 100000000
 
+/* Sets hpet->registers, or returns why the device cannot be mapped. */
 static HpetResult
 MapRegisters(Hpet *hpet, const char *path)
 {
@@ -68,7 +71,7 @@ OpenHpet(Hpet *hpet, const char *path)
 		return HPET_INVALID;
 	}
 
-	/* A 32-bit CPU would read the two halves at different times. */
+	/* A 32-bit CPU would read the halves of a 64-bit counter at different times, so it uses only the low half. */
 	hpet->is_64_bit = (capabilities[0] & FLAG_64_BIT) && sizeof(void *) >= sizeof(int64_t);
 	hpet->counter = (const char *) hpet->registers + MAIN_COUNTER_OFFSET;
 	hpet->scale = MakeScale(period_fs, FEMTOSECONDS_PER_NS);
@@ -84,15 +87,15 @@ CloseHpet(Hpet *hpet)
 }
 
 /*
- * The named clocks. Each has its own loops, so that a loop holds nothing but
- * the read and one store.
+ * The named clocks. The macros below generate separate loops for each clock, so that a loop holds nothing but the read
+ * and one store.
  */
 
 #ifdef __linux__
 #include <sys/syscall.h>
 #endif
 
-/* On 32-bit Linux the system call's timespec need not be the C library's. */
+/* The "syscall" clock needs a 64-bit build: on 32-bit Linux, the kernel's timespec may differ from the C library's. */
 #if defined(SYS_clock_gettime) && defined(__LP64__)
 #define HAVE_CLOCK_SYSCALL true
 #define CallKernelForTime(time) syscall(SYS_clock_gettime, SYSTEM_CLOCK, time)
@@ -130,11 +133,13 @@ ClockName(ClockKind kind)
 	return names[kind];
 }
 
+/* Opens the cycle counter. A counter that is doubted can still be tested. */
 static ClockProblem
 OpenCounter(Clock *clock)
 {
 	const char *obstacle;
 
+	/* Called for its side effect: it takes a checkpoint if one is due, which may find a fault. */
 	GetCounterTrust();
 	obstacle = PrepareCounter(COUNTER_DOUBTED, false);
 	if (obstacle)
@@ -152,7 +157,10 @@ TrySystemCall(void)
 	return ReadBySystemCall() != 0;
 }
 
-/* A server that has a vDSO may never make this call, so a filter made by watching one need not allow it. */
+/*
+ * A server that reads the clock through the vDSO may never make the clock_gettime system call. A seccomp filter that
+ * was built from a trace of such a server may therefore forbid the call.
+ */
 static ClockProblem
 OpenSystemCallClock(void)
 {
@@ -179,7 +187,6 @@ OpenHpetClock(Clock *clock)
 	return problems[result];
 }
 
-/* Makes a clock ready to read, unless there is a problem. */
 ClockProblem
 OpenClock(Clock *clock, ClockKind kind)
 {
@@ -201,7 +208,10 @@ CloseClock(Clock *clock)
 	CloseHpet(&clock->hpet);
 }
 
-/* Takes "reads" readings after "previous", and runs USE_STEP with the i-th difference. */
+/*
+ * One clock's loop. It takes "reads" readings, and passes each one's difference from the reading before to USE_STEP,
+ * which the function that expands READ_LOOP defines.
+ */
 #define LOOP_CASE(name, read) \
 	case KIND_##name: \
 		for (int i = 0; i < reads; i++) \
@@ -222,9 +232,8 @@ CloseClock(Clock *clock)
 	}
 
 /*
- * Counts the differences that follow the reading "previous", and returns the
- * last reading. Each is counted one read late: an increment that has to wait
- * for the counter would hold up the next read, and add half to its cost.
+ * Each step is added to the histogram one read late. The address to increment depends on the reading, so an immediate
+ * increment would have to wait for the counter. That would hold up the next read, and add half to its cost.
  */
 int64_t
 CountReads(Clock *clock, int64_t previous, int reads, Histogram *histogram)
@@ -238,7 +247,6 @@ CountReads(Clock *clock, int64_t previous, int reads, Histogram *histogram)
 	return previous;
 }
 
-/* Like CountReads, but stores each difference, in ticks. */
 int64_t
 RecordReads(Clock *clock, int64_t previous, int reads, int64_t *steps)
 {
@@ -248,7 +256,6 @@ RecordReads(Clock *clock, int64_t previous, int reads, int64_t *steps)
 	return previous;
 }
 
-/* Returns a reading to start a loop from, after one that warms the caches. */
 int64_t
 ReadClock(Clock *clock)
 {
@@ -257,7 +264,10 @@ ReadClock(Clock *clock)
 	return RecordReads(clock, 0, 2, steps);
 }
 
-/* Returns how long the least disturbed of a few bursts took. A preempted process gets a fresh time slice. */
+/*
+ * Returns the time of the fastest of five bursts of reads. A process that is preempted in one burst comes back with a
+ * fresh time slice, so the next burst is likely to be undisturbed.
+ */
 static int64_t
 TimeBestBurst(Clock *clock, int reads)
 {
@@ -276,7 +286,7 @@ TimeBestBurst(Clock *clock, int reads)
 	return best;
 }
 
-/* Returns the cost of a read, without that of timing it by a system clock that may be far slower. */
+/* The bursts are timed by the system clock, which may be far slower, so the time of an empty burst is subtracted. */
 double
 QuickReadCost(Clock *clock, int reads)
 {

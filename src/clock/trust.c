@@ -1,10 +1,10 @@
 /*
  * trust.c
- *	  Decides whether to use the counter, and which frequency to report.
+ *	  Decides whether to use the cycle counter, and which frequency to report.
  *
- * The kernel has watched the counter since boot, on every CPU. We cannot do
- * that from a backend, so we go by its verdict. CPUID's invariant bit counts for
- * less: many hypervisors hide it, so that a guest can migrate.
+ * The kernel has been checking the counter since boot, on every CPU. A backend cannot do that, so we go by the kernel's
+ * verdict, which shows in the clock sources that it uses and offers. CPUID's invariant bit counts for less, because
+ * many hypervisors hide it so that a virtual machine can migrate.
  */
 #include <string.h>
 
@@ -17,7 +17,7 @@
 static const char *const counter_sources[] = {
 	"tsc", "arch_sys_counter", "TSC", "TSC-low", "ARM MPCore Timecounter", "mach_absolute_time", NULL};
 
-/* Clocks that a guest may prefer even when its counter is sound. */
+/* Clock sources that the kernel of a virtual machine may prefer even when nothing is wrong with the counter. */
 static const char *const paravirtual_sources[] = {"kvm-clock", "xen", "hyperv_clocksource_tsc_page",
 	"hyperv_clocksource_msr", "kvmclock", "XENTIMER", "Hyper-V-TSC", "Hyper-V", NULL};
 
@@ -25,6 +25,7 @@ static const char *const paravirtual_sources[] = {"kvm-clock", "xen", "hyperv_cl
 static const char *const fast_paravirtual_sources[] = {
 	"kvm-clock", "hyperv_clocksource_tsc_page", "kvmclock", "Hyper-V-TSC", NULL};
 
+/* Is the kernel's current clock source in this NULL-terminated list? */
 static bool
 KernelUses(const KernelFacts *kernel, const char *const *names)
 {
@@ -35,8 +36,8 @@ KernelUses(const KernelFacts *kernel, const char *const *names)
 }
 
 /*
- * Returns the first of the names that the kernel offers. Linux unlists a failed
- * clock source; FreeBSD gives it a negative quality, as in "TSC-low(-100)".
+ * Returns the first of "names" that the kernel offers as a clock source, or NULL. Linux drops a failed source from its
+ * list. FreeBSD keeps it with a negative quality, as in "TSC-low(-100)", which does not count as an offer.
  */
 static const char *
 KernelOffers(const KernelFacts *kernel, const char *const *names)
@@ -56,9 +57,11 @@ KernelOffers(const KernelFacts *kernel, const char *const *names)
 }
 
 /*
- * Linux hides the sources that are unfit for one-shot ticks, failed ones among
- * them, only while it uses such ticks. With nohz=off and highres=off it lists
- * them all. That shows by "jiffies", which is always there and never fit.
+ * Might the kernel's list of available clock sources include failed ones?
+ *
+ * Linux hides the sources that are unfit for one-shot timer ticks, which include the failed ones, but only while it
+ * uses such ticks. With nohz=off and highres=off it lists every source. We recognize that case by "jiffies", a source
+ * that always exists and is never fit for one-shot ticks.
  */
 static bool
 KernelListsFailedSources(const KernelFacts *kernel)
@@ -66,7 +69,6 @@ KernelListsFailedSources(const KernelFacts *kernel)
 	return KernelOffers(kernel, (const char *const[]){"jiffies", "refined-jiffies", NULL}) != NULL;
 }
 
-/* Returns the fixed fact that rules out this kind of read, or NULL. */
 const char *
 WhyCpuCannotCount(const CpuFacts *cpu, bool ordered)
 {
@@ -77,7 +79,6 @@ WhyCpuCannotCount(const CpuFacts *cpu, bool ordered)
 	return NULL;
 }
 
-/* Returns the best verdict that a calibration could confirm. */
 Trust
 JudgeFacts(const ClockFacts *facts)
 {
@@ -113,7 +114,6 @@ JudgeCounter(const ClockFacts *facts, CounterRate measured)
 	return trust;
 }
 
-/* Takes the first claim that the measurement confirms, or else the measurement. */
 Frequency
 ChooseFrequency(const CpuFacts *cpu, CounterRate measured)
 {
@@ -131,7 +131,6 @@ ChooseFrequency(const CpuFacts *cpu, CounterRate measured)
 	return (Frequency){measured.hz, "measured"};
 }
 
-/* Returns the hypervisor's usual name, its signature if it has none, or NULL. */
 const char *
 HypervisorName(const CpuFacts *cpu)
 {
@@ -144,7 +143,6 @@ HypervisorName(const CpuFacts *cpu)
 	return cpu->hypervisor[0] ? cpu->hypervisor : NULL;
 }
 
-/* Returns a clock source on offer that is usually faster than the current one, or NULL. */
 const char *
 BetterClocksource(const KernelFacts *kernel)
 {

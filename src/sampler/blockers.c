@@ -1,6 +1,10 @@
 /*
  * blockers.c
- *	  Asks the lock manager once about each wait that lasts, and leaves the answer in the waiter's mailbox.
+ *	  Finds out which process blocks a backend that waits for a heavyweight lock.
+ *
+ * The waiting backend is asleep, so the background worker's main thread does this for it. The worker calls
+ * pg_blocking_pids once for each wait that has lasted LONG_WAIT_MS, and again if DoubtBlocker asks for that. It leaves
+ * the answer in the waiter's mailbox, the struct in shared memory through which the backend also receives its samples.
  */
 #include "postgres.h"
 
@@ -11,15 +15,17 @@
 #include "utils/timestamp.h"
 
 #include "sampler/sampler.h"
-#include "shmem.h"
 
-#define LASTING_WAIT_MS 50
+#define LONG_WAIT_MS 50
 
-/* Asking locks the whole lock table for a moment. So the waiters of a pile-up take turns, this far apart. */
-#define TURN_MS 10
+/*
+ * pg_blocking_pids locks every partition of the lock table for a moment. When many backends are waiting, we therefore
+ * look up one at a time, this far apart.
+ */
+#define LOOKUP_INTERVAL_MS 10
 
-/* The waiters to ask about again, by number. */
-static Bitmapset *doubted;
+/* The PGPROC indexes of the waiters that were passed to DoubtBlocker, and have had no new answer since. */
+static Bitmapset *waiters_to_recheck;
 
 TimestampTz
 FindWaitStart(PGPROC *process)
@@ -27,13 +33,17 @@ FindWaitStart(PGPROC *process)
 	return IsLockWait(LOAD(process->wait_event_info)) ? (TimestampTz) pg_atomic_read_u64(&process->waitStart) : 0;
 }
 
-/* Returns false if the wait is ending. The answer before then stands, for the waiter's profile. */
+/*
+ * Stores a waiter's first blocker in its mailbox. Returns false if there is none, which means that the wait is ending.
+ * An earlier answer about the same wait is then kept, because the waiter will want it for its profile.
+ */
 static bool
-AskForBlocker(PGPROC *process, Mailbox *mailbox, TimestampTz wait_start)
+LookUpBlocker(PGPROC *process, Mailbox *mailbox, TimestampTz wait_start)
 {
 	ArrayType *pids = DatumGetArrayTypeP(DirectFunctionCall1(pg_blocking_pids, Int32GetDatum(LOAD(process->pid))));
 	int32 blocker = NO_BLOCKER;
 
+	/* pg_blocking_pids reports a prepared transaction as pid 0. */
 	if (ARR_NDIM(pids) > 0 && ARR_DIMS(pids)[0] > 0 && FindWaitStart(process) == wait_start)
 		blocker = *(int32 *) ARR_DATA_PTR(pids) != 0 ? *(int32 *) ARR_DATA_PTR(pids) : PREPARED_BLOCKER;
 	if (blocker != NO_BLOCKER || mailbox->blocked_since != wait_start)
@@ -42,8 +52,12 @@ AskForBlocker(PGPROC *process, Mailbox *mailbox, TimestampTz wait_start)
 	return blocker != NO_BLOCKER;
 }
 
+/*
+ * Looks up the blocker of the next waiter that needs it, going round the PGPROCs so that each gets its turn. Returns
+ * the milliseconds until the next call.
+ */
 static long
-AskForNextBlocker(void)
+LookUpNextBlocker(void)
 {
 	static int number;
 	TimestampTz now = GetCurrentTimestamp();
@@ -54,15 +68,15 @@ AskForNextBlocker(void)
 		TimestampTz wait_start = FindWaitStart(process);
 
 		if (wait_start != 0 &&
-			(wait_start != GetSharedMailbox(number)->blocked_since || bms_is_member(number, doubted)) &&
-			TimestampDifferenceExceeds(wait_start, now, LASTING_WAIT_MS))
+			(wait_start != GetSharedMailbox(number)->blocked_since || bms_is_member(number, waiters_to_recheck)) &&
+			TimestampDifferenceExceeds(wait_start, now, LONG_WAIT_MS))
 		{
-			if (AskForBlocker(process, GetSharedMailbox(number), wait_start))
-				doubted = bms_del_member(doubted, number);
-			return TURN_MS;
+			if (LookUpBlocker(process, GetSharedMailbox(number), wait_start))
+				waiters_to_recheck = bms_del_member(waiters_to_recheck, number);
+			return LOOKUP_INTERVAL_MS;
 		}
 	}
-	return LASTING_WAIT_MS;
+	return LONG_WAIT_MS;
 }
 
 long
@@ -72,7 +86,7 @@ UpdateBlockers(void)
 	int64 now_ms = ReadSystemClock() / ONE_MILLISECOND;
 
 	if (now_ms >= due_ms)
-		due_ms = now_ms + AskForNextBlocker();
+		due_ms = now_ms + LookUpNextBlocker();
 	return (long) (due_ms - now_ms);
 }
 
@@ -81,14 +95,14 @@ DoubtBlocker(int number)
 {
 	MemoryContext caller = MemoryContextSwitchTo(TopMemoryContext);
 
-	doubted = bms_add_member(doubted, number);
+	waiters_to_recheck = bms_add_member(waiters_to_recheck, number);
 	MemoryContextSwitchTo(caller);
 }
 
 int32
 FindPresentBlocker(int number, TimestampTz wait_start)
 {
-	return bms_is_member(number, doubted) ? NO_BLOCKER : FindBlocker(number, wait_start);
+	return bms_is_member(number, waiters_to_recheck) ? NO_BLOCKER : FindBlocker(number, wait_start);
 }
 
 static int32

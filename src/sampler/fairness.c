@@ -1,39 +1,46 @@
 /*
  * fairness.c
- *	  Weighs looks by the kernel's accounts.
+ *	  Corrects the bias of samples when the sampler has to wait for a CPU.
  *
- * A sampler that wakes on a backend's CPU, and cannot take it, runs when that
- * backend next sleeps. It then sees too many waits. So the time that the backend
- * ran is held for a look that finds it running, and the time that it slept for one
- * that finds it waiting. Its time in the run queue goes to the present look.
+ * If the sampler wakes on a backend's CPU and cannot preempt the backend, it runs only when the backend next sleeps. It
+ * then sees too many waits and too little running. To correct that, we read from the kernel's schedstat file how long
+ * the backend really ran, and keep a CpuBalance. The time that the backend ran is held for the next sample that finds
+ * it running. The time that it slept is held for the next sample that finds it waiting. Its time in the run queue goes
+ * to the current sample.
  *
- * This takes a system call a look, and shows a read from the kernel's cache as
- * running. So it is done only while the sampler does have to wait.
+ * The correction costs a system call per sample. It also counts a wait that uses the CPU, such as a read from the
+ * kernel's page cache, as running. It is therefore used only while the sampler really is delayed; see IsDelayed.
+ *
+ * This code runs on the sampler's thread, so it must not call into PostgreSQL.
  */
 #include "postgres.h"
 
 #include "sampler/sampler.h"
 
+/*
+ * The sampler reads its own schedstat once in ROUNDS_PER_READING rounds, and averages over about READINGS_REMEMBERED
+ * readings.
+ */
 #define ROUNDS_PER_READING 4
 #define READINGS_REMEMBERED 16
 
-/* The mean wait for a CPU from which looks are biased by more than the correction is. */
+/* From this mean wait for a CPU, uncorrected samples are more biased than corrected ones. */
 #define BIASING_DELAY_NS (20 * ONE_MICROSECOND)
 
-/* Time is held for this many periods, each with a margin for the scheduler. */
+/* A balance holds up to this many sampling periods of each kind of time, with a margin per period for the scheduler. */
 #define MAX_HELD_PERIODS 16
 #define PERIOD_MARGIN_NS ONE_MILLISECOND
 
 void
 NoteRound(SchedulingDelay *delay)
 {
-	SchedStat accounts;
+	SchedStat schedstat;
 
-	if (++delay->rounds < ROUNDS_PER_READING || !ReadSchedStat(delay->descriptor, &accounts))
+	if (++delay->rounds < ROUNDS_PER_READING || !ReadSchedStat(delay->descriptor, &schedstat))
 		return;
 	delay->mean_delay_ns +=
-		((accounts.queued_ns - delay->queued_ns) / delay->rounds - delay->mean_delay_ns) / READINGS_REMEMBERED;
-	delay->queued_ns = accounts.queued_ns;
+		((schedstat.queued_ns - delay->queued_ns) / delay->rounds - delay->mean_delay_ns) / READINGS_REMEMBERED;
+	delay->queued_ns = schedstat.queued_ns;
 	delay->rounds = 0;
 }
 
@@ -43,6 +50,7 @@ IsDelayed(const SchedulingDelay *delay)
 	return delay->mean_delay_ns >= BIASING_DELAY_NS;
 }
 
+/* Takes whatever exceeds "keep" out of *credit, and returns it. */
 static int64_t
 Withdraw(int64_t *credit, int64_t keep)
 {
@@ -53,15 +61,15 @@ Withdraw(int64_t *credit, int64_t keep)
 }
 
 /*
- * Returns the time that a look stands for, of the time since the last. A sleep
- * that no wait event has come for goes to the present look. Running that no look
- * has come for is given up, and counted as a miss.
+ * Held time is limited to max_held_ns. A backend can sleep without reporting a wait event, so sleep beyond the limit
+ * goes to the current sample even though that found the backend running. Running time that passes the limit is all
+ * dropped, because no sample tells where it was spent; missed_ns reports it.
  */
 int64_t
 WeighSample(CpuBalance *balance, pid_t pid, int64_t elapsed_ns, int64_t period_ns, bool is_waiting)
 {
-	SchedStat before = balance->accounts;
-	int64_t most = MAX_HELD_PERIODS * (period_ns + PERIOD_MARGIN_NS);
+	SchedStat before = balance->schedstat;
+	int64_t max_held_ns = MAX_HELD_PERIODS * (period_ns + PERIOD_MARGIN_NS);
 	int64_t ran;
 	int64_t queued;
 
@@ -70,21 +78,21 @@ WeighSample(CpuBalance *balance, pid_t pid, int64_t elapsed_ns, int64_t period_n
 	{
 		CloseCpuBalance(balance);
 		*balance = (CpuBalance){.pid = pid, .descriptor = OpenSchedStat(pid)};
-		ReadSchedStat(balance->descriptor, &balance->accounts);
+		ReadSchedStat(balance->descriptor, &balance->schedstat);
 		return elapsed_ns;
 	}
-	if (!ReadSchedStat(balance->descriptor, &balance->accounts))
+	if (!ReadSchedStat(balance->descriptor, &balance->schedstat))
 		return elapsed_ns;
 
-	/* The accounts lag, so a balance can be negative for a while. */
-	ran = balance->accounts.running_ns - before.running_ns;
-	queued = balance->accounts.queued_ns - before.queued_ns;
+	/* The kernel's totals lag, so a balance can be negative for a while. */
+	ran = balance->schedstat.running_ns - before.running_ns;
+	queued = balance->schedstat.queued_ns - before.queued_ns;
 	balance->running_ns += ran;
 	balance->asleep_ns += elapsed_ns - ran - queued;
 
 	if (!is_waiting)
-		return queued + Withdraw(&balance->running_ns, 0) + Withdraw(&balance->asleep_ns, most);
-	if (balance->running_ns > most)
+		return queued + Withdraw(&balance->running_ns, 0) + Withdraw(&balance->asleep_ns, max_held_ns);
+	if (balance->running_ns > max_held_ns)
 		balance->missed_ns = Withdraw(&balance->running_ns, 0);
 	return queued + Withdraw(&balance->asleep_ns, 0);
 }

@@ -1,8 +1,15 @@
 /*
  * loop.c
- *	  Looks at backends, on a jittered clock of its own, as often as each has asked.
+ *	  The sampler's thread, which samples each backend as often as that backend has asked.
  *
- * The thread calls nothing of PostgreSQL's, allocates nothing, and takes no signal.
+ * The thread works in rounds. In each round it visits its targets (one backend, or all of them), and for each that is
+ * due it reads the position (the profile row and plan node that the backend is in) and the wait event. It adds the
+ * sample to the backend's mailbox, and trips the guards in the position so that the backend notices. Then it sleeps on
+ * its Alarm, which a backend "rings" to wake it early. The pauses are randomized, so that samples do not fall into step
+ * with a workload that repeats.
+ *
+ * PostgreSQL is not thread-safe, so the thread calls none of its functions, allocates nothing, and has all signals
+ * blocked. The functions from StartQuietThread on are called by other threads.
  */
 #include "postgres.h"
 
@@ -12,46 +19,61 @@
 
 #define STACK_BYTES (256 * 1024)
 
-/* The period grows by an interval with each second of a statement's age, up to this many. */
-#define MAX_STRETCH 10
+/* The period starts at one interval, and grows by another with each second of a request's age, up to this many. */
+#define MAX_PERIOD_INTERVALS 10
 
-/* For EXPLAIN: this many looks however young the statement, within a limit on the rate. */
+/*
+ * For PURPOSE_EXPLAIN, the period is the request's age divided by EXPLAIN_SAMPLES, so that even a short statement gets
+ * many samples. The period is never under interval / EXPLAIN_SAMPLES_PER_INTERVAL. It is never over one interval or the
+ * normal period / EXPLAIN_PERIOD_DIVISOR, whichever is longer.
+ */
 #define EXPLAIN_SAMPLES 400
 #define EXPLAIN_SAMPLES_PER_INTERVAL 8
-#define EXPLAIN_STRETCH_DIVISOR 3
+#define EXPLAIN_PERIOD_DIVISOR 3
 
-/* The loop keeps its pace for this long after a request, so that the next short statement need not wake it. */
+/* The thread keeps its pace for this long after a request ends, so that the next short statement need not wake it. */
 #define LINGER_NS ONE_SECOND
+
+/*
+ * When no backend wants samples, the thread sleeps for this long. A backend's own thread then exits, unless it was
+ * woken.
+ */
 #define IDLE_NS (2 * ONE_SECOND)
 
-/* A look is late after this many periods, and a margin for the scheduler. */
+/* A sample counts as late if the one before is more than this many periods ago, plus a margin for the scheduler. */
 #define LATE_PERIODS 10
 #define LATE_MARGIN_NS (10 * ONE_MILLISECOND)
 
-/* With many backends, rounds come more rarely, so as to take at most one such part of a core. */
-#define CORE_PARTS 25
+/*
+ * After a round that sampled several backends, the pause averages at least this many times the work of a round. That
+ * limits the thread to about 4% of a core, however many backends there are.
+ */
+#define PAUSE_TO_WORK_RATIO 25
 
 typedef struct Round
 {
-	int64 now;
-	int64 period_ns; /* of the rounds before it */
-	int sample_count;
-	bool is_delayed;
-	bool was_rung; /* so its time is a statement's choice, and not fit for a look */
+	int64 now;		  /* when the round began, on the system clock */
+	int64 period_ns;  /* the period that the previous round announced */
+	int sample_count; /* samples taken in this round */
+	bool is_delayed;  /* see IsDelayed */
+	bool was_rung;	  /* a backend woke the thread; samples taken now would favour the start of its statement */
 } Round;
 
 int64
 SamplePeriod(Purpose purpose, int64 interval_ns, int64 age_ns)
 {
-	int64 period = interval_ns * Min(1 + age_ns / ONE_SECOND, MAX_STRETCH);
+	int64 period = interval_ns * Min(1 + age_ns / ONE_SECOND, MAX_PERIOD_INTERVALS);
 
 	if (purpose == PURPOSE_LOG)
 		return period;
 	return Max(interval_ns / EXPLAIN_SAMPLES_PER_INTERVAL,
-		Min(age_ns / EXPLAIN_SAMPLES, Max(interval_ns, period / EXPLAIN_STRETCH_DIVISOR)));
+		Min(age_ns / EXPLAIN_SAMPLES, Max(interval_ns, period / EXPLAIN_PERIOD_DIVISOR)));
 }
 
-/* With no room, the look is counted but not described. */
+/*
+ * Adds a sample to the mailbox entry with the same row, node and wait event, or else to a vacant entry. If the mailbox
+ * is full, the sample is dropped, though the caller still counts it in sample_count.
+ */
 static void
 AddSample(Mailbox *mailbox, const Sample *seen)
 {
@@ -75,7 +97,10 @@ AddSample(Mailbox *mailbox, const Sample *seen)
 	STORE_RELEASE(vacant->ns, seen->ns);
 }
 
-/* A wait belongs to a position only if it is the same before and after that was read. */
+/*
+ * Reads a backend's position and wait event. The backend keeps running meanwhile, so the wait event is read before and
+ * after the position, and is reported only if both reads agree.
+ */
 static Sample
 ReadBackend(const Target *target)
 {
@@ -89,7 +114,9 @@ ReadBackend(const Target *target)
 	return seen;
 }
 
-/* Saves the backend a system call at the start of every statement. */
+/*
+ * Reads the backend's CPU time into its mailbox. That saves the backend a system call at the start of every statement.
+ */
 static void
 NoteCpuTime(const Target *target, int64 now)
 {
@@ -100,6 +127,10 @@ NoteCpuTime(const Target *target, int64 now)
 	STORE_RELEASE(mailbox->cpu_request, target->request);
 }
 
+/*
+ * Samples one backend, and trips its guards so that it collects the sample. The first sample of a request stands for
+ * one period. A later one stands for the time since the sample before, as corrected by fairness.c.
+ */
 static void
 TakeSample(Target *target, Round *round, int64 period_ns)
 {
@@ -131,7 +162,10 @@ TakeSample(Target *target, Round *round, int64 period_ns)
 	round->sample_count++;
 }
 
-/* Returns the period that a backend wants now, or NO_PERIOD. */
+/*
+ * Returns the period that a backend wants now, or NO_PERIOD if it wants none or uses another sampler. Also notes in the
+ * target when a request has begun or ended.
+ */
 static int64
 FindPeriod(const Sampler *sampler, Target *target, int64 now)
 {
@@ -150,7 +184,10 @@ FindPeriod(const Sampler *sampler, Target *target, int64 now)
 	return SamplePeriod(LOAD(mailbox->purpose), LOAD(mailbox->interval_ns), now - target->request_seen_at);
 }
 
-/* Looks at the backends that are due, and returns the shortest period that any wants. */
+/*
+ * Samples the backends that are due, and returns the shortest period that any backend wants. A backend is due if its
+ * period will be over within half a round.
+ */
 static int64
 VisitTargets(const Sampler *sampler, Round *round)
 {
@@ -173,7 +210,13 @@ VisitTargets(const Sampler *sampler, Round *round)
 	return shortest;
 }
 
-/* A backend asks, and then reads the period. We slow down, and then read the requests. So one sees the other. */
+/*
+ * Publishes the thread's new period, and returns the period to sleep for.
+ *
+ * A backend rings the alarm only if the published period is too long for it, so a request could be missed just as the
+ * period grows. To prevent that, AskForSamples stores its request and then reads the period, while we store the period
+ * and then read the requests again, each with a full barrier in between. At least one side sees the other's store.
+ */
 static int64
 AnnouncePeriod(const Sampler *sampler, const Round *round, int64 period)
 {
@@ -183,6 +226,7 @@ AnnouncePeriod(const Sampler *sampler, const Round *round, int64 period)
 	FullBarrier();
 	for (int i = 0; i < sampler->target_count; i++)
 	{
+		/* The + 1 dates a new request after this round, so that TakeSample recognizes the request's first sample. */
 		int64 wanted = FindPeriod(sampler, &sampler->targets[i], round->now + 1);
 
 		period = Min(period, wanted);
@@ -190,7 +234,7 @@ AnnouncePeriod(const Sampler *sampler, const Round *round, int64 period)
 	return period;
 }
 
-/* Knuth's MMIX generator, whose high bits are the good ones. */
+/* Returns a random number in [0, limit]. This is Knuth's MMIX generator, whose high bits are the most random. */
 static int64
 RandomUpTo(int64 limit, uint64 *state)
 {
@@ -198,7 +242,7 @@ RandomUpTo(int64 limit, uint64 *state)
 	return (int64) ((*state >> 24) % (uint64) (limit + 1));
 }
 
-/* Returns whether the alarm rang. */
+/* Sleeps until "due", or until alarm->rings no longer equals "rings". Returns true in the second case. */
 static bool
 SleepUntil(Alarm *alarm, uint32 rings, int64 due)
 {
@@ -209,6 +253,7 @@ SleepUntil(Alarm *alarm, uint32 rings, int64 due)
 	return LOAD(alarm->rings) != rings;
 }
 
+/* Runs rounds until the alarm is closed. */
 static void
 RunRounds(const Sampler *sampler, SchedulingDelay *delay)
 {
@@ -228,34 +273,49 @@ RunRounds(const Sampler *sampler, SchedulingDelay *delay)
 		round.period_ns = AnnouncePeriod(sampler, &round, VisitTargets(sampler, &round));
 		if (round.period_ns == NO_PERIOD)
 		{
-			/* Whoever asks from now on rings, and so finds out if we have gone. */
+			/*
+			 * The published period is NO_PERIOD, so any new request rings the alarm. A backend's own thread closes the
+			 * alarm, and so exits, only if nobody has rung. A later RingAlarm then fails, and the backend starts a new
+			 * thread.
+			 */
 			was_rung = SleepUntil(alarm, rings, round.now + IDLE_NS);
 			if (!was_rung && sampler->is_in_backend)
 				COMPARE_EXCHANGE(alarm->rings, rings, 0);
 			continue;
 		}
 
-		/* Time off the CPU must not pass for work, so one round cannot count for much. */
+		/* A round in which the thread was preempted must not inflate the mean, so each round's share is capped. */
 		mean_work_ns += (Min(ReadSystemClock() - round.now, 2 * mean_work_ns + ONE_MICROSECOND) - mean_work_ns) / 8;
 		NoteRound(delay);
-		pause = Max(round.period_ns, round.sample_count > 1 ? CORE_PARTS * mean_work_ns : 0);
+		pause = Max(round.period_ns, round.sample_count > 1 ? PAUSE_TO_WORK_RATIO * mean_work_ns : 0);
+
+		/* Vary the pause by 25% either way. After a ring, let the first sample fall anywhere within one period. */
 		pause = was_rung ? RandomUpTo(pause, &random_state) : pause * 3 / 4 + RandomUpTo(pause / 2, &random_state);
+
+		/*
+		 * Count the pause from when this round was due, which keeps the mean rate, unless the round was early or very
+		 * late.
+		 */
 		due = (due <= round.now && round.now - due < pause / 2 ? due : round.now) + pause;
 		was_rung = SleepUntil(alarm, rings, due);
 	}
 }
 
+/* The thread's main function. */
 static void *
 RunSampler(void *argument)
 {
 	const Sampler *sampler = argument;
 	SchedulingDelay delay = {.descriptor = OpenSchedStat(0)};
 
-	if (sampler->has_short_slice)
+	if (sampler->may_ask_for_slice)
 		AskForShortSlice();
 	RunRounds(sampler, &delay);
 
-	/* A backend with hot nodes has to find out. */
+	/*
+	 * Trip the guards of every backend that still wants samples. Its hot calls read no clock and rely on samples, so it
+	 * must find out that no more will come.
+	 */
 	STORE(sampler->alarm->period_ns, NO_PERIOD);
 	FullBarrier();
 	for (Target *target = sampler->targets; target < sampler->targets + sampler->target_count; target++)

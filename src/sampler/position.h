@@ -1,10 +1,17 @@
 /*
  * position.h
- *	  Where a backend is, said by plain stores, for the sampler and watchers to read.
+ *	  A backend's position: the row of its profile and the plan node that it is executing now.
  *
- * A position is made of indexes, so that a reader follows no pointer. It is in
- * shared memory if the library was preloaded. Only the backend writes it, but
- * for the two guards, which the sampler trips.
+ * The backend updates its position by plain stores as it calls and leaves nodes. The sampler, the history worker and
+ * backends that read this backend's profile all read the position without a lock. It holds indexes rather than pointers
+ * to follow, so a stale or torn value cannot crash a reader. It is in shared memory if the library was preloaded.
+ *
+ * Only the backend writes its position, except for the two guards, which the sampler "trips" to get the backend's
+ * attention. The functions declared here are in request.c.
+ *
+ * Some terms from timing/timing.h: a wrapper is our replacement for a node's ExecProcNode. An exact call of a node
+ * reads the clock, and a hot call only stores the position and relies on samples. A frame is an entry of the backend's
+ * stack of things being timed, such as one run of a plan or one call of a function. A row is one line of a profile.
  */
 #ifndef TSC_SAMPLER_POSITION_H
 #define TSC_SAMPLER_POSITION_H
@@ -17,41 +24,54 @@
 #define MAX_PUBLISHED_INSTRS 16
 
 /*
- * Hash and the bitmap nodes pass no wrapper, and show only in their Instrumentation
- * whether they run. So that is moved here while they may.
+ * Hash and the bitmap nodes are run by MultiExecProcNode, which bypasses our wrappers, so they never store their id in
+ * the position. Only their Instrumentation shows whether they are running. While such a node may run, the backend
+ * therefore moves its Instrumentation into the position, where other processes can read it.
  */
 typedef struct PublishedInstr
 {
-	int32 row; /* of its frame */
-	int32 node;
-	int32 parent;
-	bool is_leaf;
-	double ns_per_tick; /* of core's clock in this backend */
-	int64 counted_ns;	/* of its time, what the profile has already */
+	int32 row;			/* Position.row of the frame that runs the node's plan */
+	int32 node;			/* the node's plan_node_id */
+	int32 parent;		/* its parent's plan_node_id */
+	bool is_leaf;		/* a Bitmap Index Scan, whose time includes no other node's */
+	double ns_per_tick; /* converts the times in "instr"; see CoreNsPerTick */
+	int64 counted_ns;	/* the part of the time in "instr" that the profile already includes */
 	NodeInstrumentation instr;
 } PublishedInstr;
 
 typedef struct Position
 {
-	/* Either guard sends a wrapper to its slow path. */
-	uintptr_t hot_key;	/* lets a hot wrapper or line in; 0 if tripped, or if none is hot */
-	int64 slow_path_at; /* an exact call from this time on is slow; the least of all times if tripped */
+	/*
+	 * The two guards. A wrapper tests one of them at each call and return, and takes its slow path if the test fails.
+	 *
+	 * A hot wrapper or hot PL/pgSQL line takes its fast path only if hot_key identifies its own query or function call.
+	 * hot_key is 0 if it was tripped, or if no call may be hot. An exact call takes the slow path once its clock has
+	 * reached slow_path_at, which is PG_INT64_MIN if it was tripped.
+	 */
+	uintptr_t hot_key;
+	int64 slow_path_at;
 
-	int32 row;	   /* the innermost frame's, in the profile; NO_ROW without one */
+	int32 row;	   /* the index of the innermost frame's row in the profile, or NO_ROW */
 	int32 node;	   /* the plan_node_id of that frame's innermost call, or NO_NODE */
-	uintptr_t run; /* that frame's QueryDesc, only to compare with; 0 unless it is a run */
+	uintptr_t run; /* that frame's QueryDesc if it runs a plan, else 0; never dereferenced */
 
 	int32 published_count;
-	PublishedInstr published_instrs[MAX_PUBLISHED_INSTRS]; /* parents first */
+	PublishedInstr published_instrs[MAX_PUBLISHED_INSTRS]; /* a parent comes before its children */
 } Position;
 
-/* Never NULL, and the same from the start of a statement to its end. */
+/* This backend's position. The pointer is never NULL, and does not change while a frame is open. */
 extern Position *my_position __attribute__((visibility("hidden")));
 
+/* Requests shared memory for the positions. For _PG_init, while preloading. */
 extern void RequestPositions(void);
+
+/* Moves this backend's position to shared memory, if there is any. Call it once, outside any frame. */
 extern void SharePosition(void);
+
+/* Returns the position of the PGPROC with this index. The library must have been preloaded. */
 extern Position *GetSharedPosition(int number);
 
+/* Makes the backend take its slow path at the next call or return of a node. */
 static inline void
 TripGuards(Position *position)
 {
@@ -59,7 +79,10 @@ TripGuards(Position *position)
 	STORE(position->slow_path_at, PG_INT64_MIN);
 }
 
-/* Returns the innermost node under the position's row, also if that is one with a loan. Any contents are safe to read.
+/*
+ * Returns the plan_node_id of the innermost node that is running, or NO_NODE. "row" is the value that the caller read
+ * from position->row. Starting at position->node, this descends into each published child that core is timing right
+ * now. It is safe whatever the position holds, so the backend may be changing it meanwhile.
  */
 static inline int32
 ReadNode(const Position *position, int32 row)
@@ -74,20 +97,30 @@ ReadNode(const Position *position, int32 row)
 	return node;
 }
 
-/* An owner that is neither a run nor a function's call. */
+/*
+ * HistorySite.owner when neither a plan nor a PL/pgSQL function is running. It is not 0, so it never equals
+ * Position.run.
+ */
 #define NO_OWNER 1
 
-/* Where a backend is within the innermost call of the history's call stack. */
+/*
+ * Where a backend is within the innermost call of the history's call stack (see history/backend.h). If "owner" equals
+ * Position.run, the plan is one that we time. Its wrappers update only the position, so the true site is then
+ * Position.node.
+ */
 typedef struct HistorySite
 {
-	uintptr_t owner; /* the QueryDesc that runs, or PL/pgSQL's state; only to compare with */
-	int32 site;
+	uintptr_t owner; /* the running QueryDesc or PLpgSQL_execstate, or NO_OWNER; never dereferenced */
+	int32 site;		 /* a plan node, a PL/pgSQL statement, or a phase such as SITE_PLANNING */
 } HistorySite;
 
-/* Never NULL. */
+/* Points into this backend's history slot. Never NULL. */
 extern HistorySite *my_history_site __attribute__((visibility("hidden")));
 
-/* The wrappers of a plan that we time write only the position. This is for just before that is put to another use. */
+/*
+ * If the history's site is currently kept in Position.node (see HistorySite), copies it to my_history_site. Call this
+ * before a new frame takes over the position, or before reading my_history_site->site.
+ */
 static inline void
 KeepTimedNode(void)
 {

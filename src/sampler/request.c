@@ -1,14 +1,23 @@
 /*
  * request.c
- *	  Gives this backend its position: in shared memory if there is any, and else its own.
+ *	  The backend's side of sampling: it sets up its position and its mailbox, asks for samples, and collects them.
+ *
+ * The position says which profile row and plan node the backend is in. The mailbox is where the backend asks for
+ * samples and the sampler leaves them. Both are in shared memory if the library was preloaded, and are static variables
+ * otherwise.
+ *
+ * A request lasts from AskForSamples to StopAskingForSamples. The background worker serves it if the worker is running,
+ * and otherwise the backend starts a sampler thread of its own.
  */
 #include "postgres.h"
 
 #include "storage/ipc.h"
 
-#include "sampler/position.h"
 #include "sampler/sampler.h"
-#include "shmem.h"
+
+/*
+ * The position.
+ */
 
 static SharedArray positions = {"pg_tsc_instr positions", 0, sizeof(Position)};
 static Position private_position pg_attribute_aligned(64) = {.row = NO_ROW, .node = NO_NODE};
@@ -21,19 +30,22 @@ RequestPositions(void)
 	RequestSharedArray(&positions);
 }
 
-/* Runs before the PGPROC, and with it the position, can go to another process. */
+/*
+ * An exit callback. Stops using the shared position before our PGPROC, and the position with it, goes to another
+ * process.
+ */
 static void
 LeaveSharedPosition(int code, Datum argument)
 {
 	my_position = &private_position;
 }
 
-/* Call it once, outside any frame. */
 void
 SharePosition(void)
 {
 	Position *shared = GetMySharedElement(&positions);
 
+	Assert(my_position == &private_position);
 	if (shared == NULL)
 		return;
 	on_shmem_exit(LeaveSharedPosition, 0);
@@ -48,30 +60,34 @@ GetSharedPosition(int number)
 }
 
 /*
- * Asks the worker if there is one, and else a thread.
+ * The mailbox and requests.
  */
 
 #define WORKER_IS_ABSENT "the sampler's background worker is not running"
 
-/* One late look may be a pause of the whole machine, during which nothing moved. */
+/*
+ * Samples are distrusted if at least this many were late, and the late ones stand for over half the sampled time. A
+ * single late sample may only mean that the whole machine was paused, and the backend with it.
+ */
 #define MIN_LATE_SAMPLES 3
 
 static Mailbox private_mailbox;
 static Mailbox *mailbox = &private_mailbox;
-static Alarm thread_alarm = {.period_ns = NO_PERIOD};
-static Alarm *alarm_in_use = &thread_alarm;
-static const char *problem;
+static Alarm thread_alarm = {.period_ns = NO_PERIOD}; /* wakes this backend's own sampler thread */
+static Alarm *alarm_in_use = &thread_alarm;			  /* thread_alarm, or the worker's alarm */
+static const char *problem;							  /* what AskForSamples last returned */
 
-/* What the mailbox held at the start of the open request, or at the last collection. */
+/* The mailbox's counters are never reset, so we compare them with these earlier values. */
 static struct
 {
-	uint32 sample_count;
-	uint32 late_samples;
+	uint32 sample_count; /* at the last collection */
+	uint32 late_samples; /* this and the next two: at the start of the open request */
 	uint32 misses;
 	int64 late_ns;
-	int64 sampled_ns; /* since the start */
+	int64 sampled_ns; /* the total of the samples collected during the open request */
 } seen;
 
+/* Is the sampler that sleeps on this alarm running? */
 static bool
 IsOpen(const Alarm *alarm)
 {
@@ -84,7 +100,10 @@ WorkerIsRunning(void)
 	return mailbox != &private_mailbox && IsOpen(&GetWorkerState()->alarm);
 }
 
-/* The thread reads the PGPROC, so it must stop before that goes. */
+/*
+ * An exit callback. Our own sampler thread reads the wait event in our PGPROC, so it must stop before the PGPROC is
+ * released.
+ */
 static void
 LeaveMailbox(int code, Datum argument)
 {
@@ -99,6 +118,7 @@ PrepareRequests(void)
 {
 	Mailbox *shared = GetMySharedMailbox();
 
+	Assert(mailbox == &private_mailbox);
 	if (proc_exit_inprogress)
 		return;
 	on_shmem_exit(LeaveMailbox, 0);
@@ -107,7 +127,10 @@ PrepareRequests(void)
 	STORE(mailbox->cpu_clock, CpuClockOfProcess());
 }
 
-/* A process's clock would count the thread's time too. */
+/*
+ * Switches to the sampler that sleeps on this alarm. With a sampler thread in this process, the process's CPU clock
+ * would include that thread's time, so the mailbox then names the main thread's clock instead.
+ */
 static void
 UseAlarm(Alarm *alarm)
 {
@@ -118,6 +141,10 @@ UseAlarm(Alarm *alarm)
 	STORE(mailbox->cpu_clock, mailbox->has_thread ? CpuClockOfThread() : CpuClockOfProcess());
 }
 
+/*
+ * Wakes the worker if it is running, and otherwise wakes or starts our own thread. No thread is started while the
+ * worker is expected back soon. Returns NULL, or why no sample will come.
+ */
 static pg_noinline const char *
 WakeSampler(void)
 {
@@ -135,8 +162,9 @@ WakeSampler(void)
 	return RingAlarm(&thread_alarm) ? NULL : StartOwnSampler(mailbox, &thread_alarm);
 }
 
+/* Moves the mailbox's samples into the batch, leaving their entries vacant. */
 static void
-TakeSamples(SampleBatch *batch)
+DrainMailbox(SampleBatch *batch)
 {
 	batch->count = 0;
 	for (Sample *sample = mailbox->samples; sample < mailbox->samples + MAILBOX_SAMPLES; sample++)
@@ -152,14 +180,14 @@ TakeSamples(SampleBatch *batch)
 	}
 }
 
-/* A look can be on its way while a request ends. */
+/* Throws away samples of an earlier request. The sampler can deliver one just after its request has ended. */
 static pg_noinline void
 DiscardSamples(void)
 {
 	SampleBatch stale;
 
 	seen.sample_count = LOAD_ACQUIRE(mailbox->sample_count);
-	TakeSamples(&stale);
+	DrainMailbox(&stale);
 }
 
 const char *
@@ -182,7 +210,10 @@ AskForSamples(Purpose purpose, int64 interval_ns)
 	else
 		return problem;
 
-	/* See AnnouncePeriod. */
+	/*
+	 * Wake the sampler if its period is too long for us, or if the worker can take over from our own thread. The
+	 * barrier pairs with the one in AnnouncePeriod, which explains it.
+	 */
 	FullBarrier();
 	if (unlikely(SamplePeriod(purpose, mailbox->interval_ns, 0) < LOAD(alarm_in_use->period_ns) ||
 			(alarm_in_use == &thread_alarm && WorkerIsRunning())))
@@ -213,7 +244,7 @@ CollectSamples(SampleBatch *batch)
 	batch->has_ended = !IsOpen(alarm_in_use);
 	batch->problem = NULL;
 	seen.sample_count = sample_count;
-	TakeSamples(batch);
+	DrainMailbox(batch);
 
 	if (batch->has_ended)
 		batch->problem = WORKER_IS_ABSENT;
@@ -243,7 +274,6 @@ TakeCpuReading(const Mailbox *from)
 	return (CpuReading){ReadCpuClock(LOAD(from->cpu_clock)), ReadSystemClock()};
 }
 
-/* Goes by the last attempt to start a thread, and makes none. */
 const char *
 WhyNoSampler(void)
 {

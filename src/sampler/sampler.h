@@ -1,10 +1,29 @@
 /*
  * sampler.h
- *	  What a backend and the sampler tell each other. Neither takes a lock or waits for the other.
+ *	  The sampler, which finds out where a backend spends its time without interrupting it.
  *
- * The sampler adds each look to a sample, and trips the backend's guards. So the
- * backend collects it at its next call or return, when the calls that the look
- * found in progress are in progress still.
+ * Reading a clock around every call of a busy plan node costs too much, and a node's time does not show what it waited
+ * for. A timer signal could sample both, but a signal is slow and can make any system call fail. So the backend only
+ * stores its position (the profile row and plan node that it is in; see position.h), and a thread reads that position
+ * and the backend's wait event at intervals. The thread runs in a background worker if the library was preloaded, and
+ * otherwise in the backend itself.
+ *
+ * A backend and the sampler communicate through the backend's Mailbox. Neither takes a lock or waits for the other:
+ *
+ *	  backend                                 sampler
+ *	  AskForSamples(purpose, interval_ns);
+ *	  ... runs, storing its position ...      reads the position and the wait event
+ *	                                          adds a sample to the mailbox
+ *	                                          TripGuards(position);
+ *	  if (SamplesAreWaiting())
+ *	      CollectSamples(&batch);
+ *	  StopAskingForSamples();
+ *
+ * The time from AskForSamples to StopAskingForSamples is called a request. TripGuards sends the backend to its slow
+ * path at the next call or return of a node. The backend therefore collects a sample while the calls that the sample
+ * found are still in progress, and can charge the sample to its own call stack.
+ *
+ * The history samples backends separately, on the worker's main thread; see history/worker.h.
  */
 #ifndef TSC_SAMPLER_H
 #define TSC_SAMPLER_H
@@ -19,235 +38,315 @@
 #include "sampler/position.h"
 #include "statement/statement.h"
 
-/* Between two collections, looks differ only by their wait and by a node that passes no wrapper. */
+/*
+ * The number of distinct samples that a mailbox holds. Few are needed, because the backend collects them whenever its
+ * position changes. Until then, samples differ only in their wait event, or in a node that has no wrapper (see
+ * PublishedInstr).
+ */
 #define MAILBOX_SAMPLES 32
 
-/* The period of a sampler that nobody asks. */
+/* The sampling period when no backend wants samples. */
 #define NO_PERIOD PG_INT64_MAX
 
-/* Sets the rate. */
+/* What samples are wanted for, which decides their rate; see SamplePeriod. A later value outranks an earlier one. */
 typedef enum Purpose
 {
-	PURPOSE_LOG,	 /* waits, and times that someone may read later */
-	PURPOSE_EXPLAIN, /* more at first, because someone waits for this one plan */
+	PURPOSE_LOG,	 /* for a profile's waits, and for times that may be logged */
+	PURPOSE_EXPLAIN, /* sampled faster at first, because a user is waiting for this one plan */
 } Purpose;
 
-/* The looks that found the same. While "ns" is 0, only the sampler touches it; otherwise nobody changes the rest. */
+/*
+ * The sum of the samples that found the same row, node and wait event. In a mailbox, an entry whose "ns" is 0 is
+ * vacant, and the sampler may overwrite its other fields. While "ns" is not 0, the other fields do not change. The
+ * sampler adds to "ns", and the backend collects the entry by exchanging "ns" for 0.
+ */
 typedef struct Sample
 {
-	int64 ns;
-	int32 row;
-	int32 node;
-	uint32 wait_event;
+	int64 ns;		   /* the time that the samples stand for */
+	int32 row;		   /* as in Position */
+	int32 node;		   /* as ReadNode returns it */
+	uint32 wait_event; /* 0 if the backend was not waiting */
 } Sample;
 
+/*
+ * One backend's requests and samples. If the library was preloaded, there is a mailbox in shared memory for each
+ * PGPROC. Its counters are never reset, not even when another backend takes the PGPROC over.
+ */
 typedef struct Mailbox
 {
 	/* The backend writes these. */
-	uint32 request; /* counts on through all owners, and is odd while samples are wanted */
-	uint32 purpose;
-	int64 interval_ns;
+	uint32 request;	   /* incremented when a request begins and ends, so odd while one is open */
+	uint32 purpose;	   /* a Purpose */
+	int64 interval_ns; /* the base period, for SamplePeriod */
 	pid_t pid;
-	clockid_t cpu_clock;
-	bool has_thread; /* so the worker leaves it alone */
+	clockid_t cpu_clock; /* measures the backend's CPU time */
+	bool has_thread;	 /* the backend uses a thread of its own, so the worker must skip it */
 
-	/* The sampler writes these. */
+	/* The sampler writes these. They start a new cache line. */
 	uint32 sample_count pg_attribute_aligned(64);
-	uint32 late_samples;
-	int64 late_ns;
-	int64 covered_ns;	/* the looks stand for the time up to this, on the system clock */
-	uint32 misses;		/* how often the backend ran for long with no look finding it running */
-	uint32 cpu_request; /* during which the next two were read */
-	int64 cpu_ns;
-	int64 cpu_read_ns;
+	uint32 late_samples; /* samples that came many periods after the one before */
+	int64 late_ns;		 /* the time that the late samples stand for */
+	int64 covered_ns;	 /* the samples account for the time up to here, on the system clock */
+	uint32 misses;		 /* how often the backend ran for long with no sample finding it running */
+	uint32 cpu_request;	 /* the value of "request" when the next two fields were written */
+	int64 cpu_ns;		 /* a reading of cpu_clock */
+	int64 cpu_read_ns;	 /* when cpu_ns was read, on the system clock */
 	Sample samples[MAILBOX_SAMPLES];
 
-	/* The worker's main thread writes these, of the last lock wait that lasted. */
-	int64 blocked_since; /* a timestamp */
+	/* The worker's main thread writes these, about the backend's last long lock wait; see blockers.c. */
+	int64 blocked_since; /* the TimestampTz at which the wait began */
 	int32 blocker;
 } Mailbox;
 
-/* How backends wake a sampler. They need to only if they want a shorter period than it has. */
+/*
+ * How backends wake a sleeping sampler. A backend "rings" the alarm, which costs a system call, only if it wants a
+ * shorter period than period_ns. The alarm is "open" while the sampler's loop is running.
+ */
 typedef struct Alarm
 {
-	uint32 rings; /* ALARM_OPEN, and a count above it */
-	int64 period_ns;
+	uint32 rings;	 /* the bit ALARM_OPEN, plus ALARM_RING for each ring; the sampler sleeps on this word */
+	int64 period_ns; /* the sampler's current period, or NO_PERIOD */
 } Alarm;
 
 #define ALARM_OPEN 1
 #define ALARM_RING 2
 
 /*
- * Undoing the scheduler's bias on a machine where the sampler has to wait for a CPU.
+ * fairness.c: correcting the bias of samples on a machine where the sampler has to wait for a CPU. The history uses
+ * this too.
  */
 
-/* What is known of the sampler's own waits for a CPU. */
+/* How long the sampler's own thread waits for a CPU. The caller sets "descriptor" and zeroes the rest. */
 typedef struct SchedulingDelay
 {
-	int descriptor;
-	int rounds; /* since the last reading */
-	int64_t queued_ns;
-	int64_t mean_delay_ns;
+	int descriptor;		   /* from OpenSchedStat(0), or -1 */
+	int rounds;			   /* rounds of sampling since schedstat was last read */
+	int64_t queued_ns;	   /* the thread's total wait at that reading */
+	int64_t mean_delay_ns; /* a moving average of the wait per round */
 } SchedulingDelay;
 
-/* One backend's time that no look has been given yet. */
+/* The part of one backend's time that has not yet been given to a sample. A zeroed balance is closed. */
 typedef struct CpuBalance
 {
-	pid_t pid; /* 0 while it is closed */
-	int descriptor;
-	SchedStat accounts;
-	int64_t running_ns;
-	int64_t asleep_ns;
-	int64_t missed_ns; /* the running time that the last look gave up */
+	pid_t pid;			 /* 0 while the balance is closed */
+	int descriptor;		 /* of the backend's schedstat file, or -1 */
+	SchedStat schedstat; /* as read at the last sample */
+	int64_t running_ns;	 /* held for a sample that finds the backend running */
+	int64_t asleep_ns;	 /* held for a sample that finds the backend waiting */
+	int64_t missed_ns;	 /* the running time that the last WeighSample dropped */
 } CpuBalance;
 
+/* Updates the mean delay. Call it once for each round of sampling. */
 extern void NoteRound(SchedulingDelay *delay);
+
+/* Does the sampler wait for a CPU long enough that its samples should go through WeighSample? */
 extern bool IsDelayed(const SchedulingDelay *delay);
 
+/*
+ * Returns the time that a sample of process "pid" should stand for. elapsed_ns is the time since its last sample, and
+ * is_waiting says whether this sample found a wait event. The first call for a pid opens the balance, which takes a
+ * file descriptor until CloseCpuBalance. That call returns elapsed_ns, as does any call that cannot read schedstat.
+ */
 extern int64_t WeighSample(CpuBalance *balance, pid_t pid, int64_t elapsed_ns, int64_t period_ns, bool is_waiting);
+
+/* Returns the time that is held for later samples. It can be negative, because schedstat lags. */
 extern int64_t HeldTime(const CpuBalance *balance);
 extern void CloseCpuBalance(CpuBalance *balance);
 
 /*
- * The sampler: one loop on a thread, which looks at one backend or at all.
+ * loop.c: the sampler's thread, which samples either one backend or all of them. The process that runs the thread is
+ * its host: a backend (thread.c) or the background worker (worker.c).
  */
 
-/* A backend, as the sampler knows it. The host fills in the first three, and zeroes the rest. */
+/* A backend, as the sampler knows it. The host fills in the three pointers, and zeroes the rest. */
 typedef struct Target
 {
 	Position *position;
 	Mailbox *mailbox;
 	const uint32 *wait_event;
 
-	uint32 request;
-	uint32 purpose;
-	int64 request_seen_at;
-	int64 sampled_at;
+	uint32 request;		   /* the value of Mailbox.request that was last seen */
+	int64 request_seen_at; /* when that value was first seen, on the system clock */
+	int64 sampled_at;	   /* the last round in which this backend was due, even if it wanted no sample */
 	CpuBalance balance;
 } Target;
 
+/* The host fills in all but "thread", and keeps the struct unchanged while the thread runs. */
 typedef struct Sampler
 {
 	Alarm *alarm;
 	Target *targets;
 	int target_count;
-	bool is_in_backend;	  /* in a backend, so it ends after a few idle seconds */
-	bool has_short_slice; /* may ask for one */
+	bool is_in_backend;		/* the host is a backend, so the thread ends after a few idle seconds */
+	bool may_ask_for_slice; /* the result of MayAskForShortSlice */
 	pthread_t thread;
 } Sampler;
 
-/* Opens the alarm. Returns 0 or an errno; after 0, StopSampler must be called once, even if the loop has ended. */
+/*
+ * Opens the alarm and starts the thread. Returns 0 or an errno. After a successful start, StopSampler must be called
+ * exactly once to join the thread, even if the thread has ended by itself.
+ */
 extern int StartSampler(Sampler *sampler);
 extern void StopSampler(Sampler *sampler);
 
-/* Starts any thread with a small stack, and all signals blocked. Returns 0 or an errno. */
+/* Starts a thread, for any purpose, with a small stack and all signals blocked. Returns 0 or an errno. */
 extern int StartQuietThread(pthread_t *thread, void *(*run)(void *), void *argument);
 
-/* Returns false if no sampler listens. */
+/* Wakes the sampler, so that it reads the requests again. Returns false if the sampler is not running. */
 extern bool RingAlarm(Alarm *alarm);
 
+/*
+ * Returns the time between samples for a request that has been open for age_ns. Older requests are sampled less often.
+ */
 extern int64 SamplePeriod(Purpose purpose, int64 interval_ns, int64 age_ns);
 
 /*
- * The backend's side of sampling: asking for samples, and collecting them.
+ * request.c: the backend's side of sampling, which asks for samples and collects them. The functions of that file that
+ * deal with the position are declared in position.h.
  *
- * Nothing here allocates or fails, but for PrepareRequests and DescribeSampler.
+ * Only PrepareRequests and DescribeSampler can allocate from a memory context or raise an error, so the other functions
+ * are safe during error cleanup.
  */
 
-/* What the sampler has left since the last collection. */
+/* What the sampler has put in the mailbox since the last collection. */
 typedef struct SampleBatch
 {
-	uint32 sample_count;
-	int64 uncovered_ns;	 /* the time that no look stands for yet */
-	bool has_missed;	 /* the looks of this request leave out some time in which the process ran */
-	bool has_ended;		 /* no more will come */
-	const char *problem; /* why they cannot be trusted for times */
-	int count;
+	uint32 sample_count; /* the number of samples taken */
+	int64 uncovered_ns;	 /* the most recent time, which no sample accounts for yet */
+	bool has_missed;	 /* this request's samples leave out some time in which the backend ran */
+	bool has_ended;		 /* the sampler has stopped, so no more samples will come */
+	const char *problem; /* why times must not be estimated from the samples, or NULL */
+	int count;			 /* the number of entries in samples[] */
 	Sample samples[MAILBOX_SAMPLES];
 } SampleBatch;
 
-/* A process's CPU clock at one time of the system clock. */
+/* A process's CPU time (cpu_ns), and when it was read on the system clock (read_ns). */
 typedef struct CpuReading
 {
 	int64 cpu_ns; /* 0 if there is no reading */
 	int64 read_ns;
 } CpuReading;
 
-/* Call it once, after SharePosition. */
+/* Sets up this backend's mailbox. Call it once, after SharePosition. */
 extern void PrepareRequests(void);
 
-/* Begins a request, or raises the purpose of the open one. Returns NULL, or why no sample will come. */
+/*
+ * Begins a request. If one is already open, only raises its purpose to "purpose" if that is higher. Returns NULL, or
+ * the reason why no sample will come.
+ */
 extern const char *AskForSamples(Purpose purpose, int64 interval_ns);
 extern void StopAskingForSamples(void);
 
-/* These need an open request. */
+/*
+ * Call these two only while a request is open. SamplesAreWaiting is also true if the sampler has stopped, so that the
+ * caller goes on to CollectSamples and learns of it.
+ */
 extern bool SamplesAreWaiting(void);
 extern void CollectSamples(SampleBatch *batch);
 
-/* The sampler's reading, from the second look of the open request, and one of now. */
+/*
+ * Return the CPU time of a mailbox's backend. GetSamplersCpuReading returns the reading that the sampler took at the
+ * second sample of the open request, if it has got that far. TakeCpuReading reads the clock now, by a system call.
+ */
 extern CpuReading GetSamplersCpuReading(const Mailbox *mailbox);
 extern CpuReading TakeCpuReading(const Mailbox *mailbox);
+
+/* Returns this backend's mailbox, whether that is shared or private. */
 extern const Mailbox *GetMyMailbox(void);
 
-/* For the status. */
+/*
+ * Returns why this backend can get no samples, or NULL if no reason is known. It does not try to start a thread, but
+ * goes by the last attempt.
+ */
 extern const char *WhyNoSampler(void);
+
+/* Returns a description of which sampler is in use, for the status function. */
 extern const char *DescribeSampler(void);
 
 /*
- * A sampler's thread in this backend, for when there is no worker.
+ * thread.c: a sampler thread inside this backend, for when there is no background worker.
  */
 
-/* Replaces a thread that has ended. Returns NULL, or why there can be none. Cannot fail. */
+/* Starts the thread, after stopping any earlier one. Returns NULL, or why it could not start. Raises no error. */
 extern const char *StartOwnSampler(Mailbox *mailbox, Alarm *alarm);
 extern void StopOwnSampler(void);
 
 /*
- * The background worker that samples all backends of a server which preloads the library.
+ * worker.c: the background worker, which samples all backends of a server that preloads the library.
  */
 
+/* The worker's state in shared memory. */
 typedef struct WorkerState
 {
 	Alarm alarm;
 	pid_t pid;
-	int64 stopped_ns; /* on the coarse clock; 0 if it has never run */
+	int64 stopped_ns; /* when a worker last stopped, on COARSE_CLOCK; 0 if none has stopped yet */
 } WorkerState;
 
-/* Work for the main thread. It returns the milliseconds until it is due again, and may be called sooner. */
+/*
+ * Periodic work for the worker's main thread. It returns the milliseconds until it is due again, but may be called
+ * sooner than that.
+ */
 typedef long (*WorkerTask)(void);
 
-/* For _PG_init, while preloading. */
+/* Registers the worker, and requests the mailboxes. For _PG_init, while preloading. other_work may be NULL. */
 extern void RegisterSamplerWorker(WorkerTask other_work);
 
-/* These two return NULL without shared memory. */
+/*
+ * Both return NULL if the library was not preloaded. GetMySharedMailbox also does in a process that has no element in
+ * the shared arrays; see GetMySharedElement.
+ */
 extern WorkerState *GetWorkerState(void);
 extern Mailbox *GetMySharedMailbox(void);
 
+/* Returns the mailbox of the PGPROC with this index. The library must have been preloaded. */
 extern Mailbox *GetSharedMailbox(int number);
+
+/*
+ * Given that the worker is not running, is it probably starting or about to be restarted? The library must have been
+ * preloaded.
+ */
 extern bool WorkerMayReturnSoon(void);
 
 /*
- * Who holds the lock that a backend waits for. The worker finds out, because a waiting backend cannot.
+ * blockers.c: which process blocks a backend that waits for a heavyweight lock. The worker finds out, because the
+ * waiting backend is asleep. In these functions, "number" is the index of the waiter's PGPROC.
  */
 
-#define WAIT_CLASS_MASK 0xFF000000
-
-/* A blocker is a pid, or one of these. */
+/* A blocker is a pid, or NO_BLOCKER if it is unknown, or PREPARED_BLOCKER for a prepared transaction. */
 #define NO_BLOCKER 0
 #define PREPARED_BLOCKER (-1)
 
-/* For the worker's main thread. Returns the milliseconds until it wants to be called again. */
+/*
+ * Looks up the blocker of at most one waiter, and returns the milliseconds until it should be called again. Only for
+ * the worker's main thread.
+ */
 extern long UpdateBlockers(void);
 
-/* These two are for that thread too. After the first it asks again, and until then the second names nobody. */
+/*
+ * DoubtBlocker says that the blocker on record for a waiter may no longer hold the lock, so that UpdateBlockers looks
+ * it up again. FindPresentBlocker is like FindBlocker, but returns NO_BLOCKER until that has happened. Both are only
+ * for the worker's main thread.
+ */
 extern void DoubtBlocker(int number);
 extern int32 FindPresentBlocker(int number, TimestampTz wait_start);
 
-/* Returns 0 unless the process waits for a lock. */
+/* Returns when the process began to wait for a heavyweight lock, or 0 if it is not waiting for one. */
 extern TimestampTz FindWaitStart(PGPROC *process);
 
-/* Return the blocker in a process's last lock wait that lasted, if that began at this time or later. Cannot fail. */
+/*
+ * Return the blocker in a process's last long lock wait, or NO_BLOCKER if that wait began before "since". They raise no
+ * error.
+ */
 extern int32 FindBlocker(int number, TimestampTz since);
 extern int32 FindMyBlocker(TimestampTz since);
+
+/*
+ * waits.c: the names and types of wait events.
+ */
+
+/* The part of a wait event that holds its class, such as PG_WAIT_LOCK. */
+#define WAIT_CLASS_MASK 0xFF000000
 
 static inline bool
 IsLockWait(uint32 event)
@@ -255,19 +354,22 @@ IsLockWait(uint32 event)
 	return (event & WAIT_CLASS_MASK) == PG_WAIT_LOCK;
 }
 
-/* A wait that no sample saw, so that its kind of lock is unknown. */
+/* A made-up event for a lock wait that no sample saw, so that the kind of lock is unknown. */
 #define SOME_LOCK_WAIT (PG_WAIT_LOCK | 0xFFFF)
 
-/* Returns "Type:Event", as in pg_stat_activity. */
+/* Returns a palloc'd "Type:Event", with the names that pg_stat_activity uses. SOME_LOCK_WAIT is just "Lock". */
 extern char *WaitName(uint32 event);
-/* Returns an event that stands for a name in this process. */
-extern uint32 InternWaitName(const char *name);
-extern const char *BlockerName(int32 blocker);
 
 /*
- * The few types of wait that pictures and dashboards tell apart.
+ * Returns a made-up event that WaitName turns back into "name", in this process only. The history stores waits by name,
+ * and needs events in order to build a profile's rows.
  */
+extern uint32 InternWaitName(const char *name);
 
+/* Returns a blocker's pid as text, or "a prepared transaction". */
+extern const char *BlockerName(int32 blocker);
+
+/* The few types of wait that charts, flame graphs and counters tell apart. */
 typedef enum WaitType
 {
 	TYPE_RUNNING,
@@ -283,7 +385,7 @@ typedef enum WaitType
 
 extern const char *const wait_type_names[WAIT_TYPES];
 
-/* Any text that is not the name of a wait is TYPE_RUNNING. */
+/* Returns the type of a name from WaitName. Returns TYPE_RUNNING for any text that is not the name of a wait. */
 extern WaitType FindWaitType(const char *name);
 
 #endif

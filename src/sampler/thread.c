@@ -1,23 +1,24 @@
 /*
  * thread.c
- *	  Hosts the sampler as a guest that the backend must not notice.
+ *	  Runs the sampler (loop.c) on a thread inside this backend, for when there is no background worker.
+ *
+ * The thread must not disturb the backend. Starting it must not get the process killed by a system-call filter, and a
+ * failure to start it is returned as a reason rather than raised as an error.
  */
 #include "postgres.h"
 
 #include <fcntl.h>
 
 #include "storage/fd.h"
-#include "utils/wait_event.h"
 
-#include "clock/clock.h"
 #include "sampler/sampler.h"
 
-/* After a refusal, the system is not asked again for this long. */
+/* After a failure to start the thread, we do not try again for this long. */
 #define RETRY_NS (3 * ONE_SECOND)
 
 static Target target;
 static Sampler sampler = {.targets = &target, .target_count = 1, .is_in_backend = true};
-static bool is_started;
+static bool is_started; /* a thread has yet to be joined, though it may have exited */
 
 static void *
 DoNothing(void *argument)
@@ -25,7 +26,10 @@ DoNothing(void *argument)
 	return NULL;
 }
 
-/* Only a filter that kills matters here. One that refuses does so in the backend too. */
+/*
+ * Starts and joins a thread, for WhyCallIsUnsafe. It always returns true, because only a filter that kills the process
+ * matters here. If a filter merely makes pthread_create fail, StartSampler will report that.
+ */
 static bool
 TryThread(void)
 {
@@ -36,7 +40,10 @@ TryThread(void)
 	return true;
 }
 
-/* With a second thread, open() stalls for 10 ms whenever the table of descriptors grows. */
+/*
+ * Grows the kernel's table of file descriptors to its full size now, by briefly using a high descriptor number. Once
+ * the process has a second thread, Linux stalls open() for some 10 ms whenever that table has to grow.
+ */
 static void
 GrowDescriptorTable(void)
 {
@@ -60,7 +67,7 @@ StartOwnSampler(Mailbox *mailbox, Alarm *alarm)
 		return problem;
 	if (!is_prepared && (obstacle = WhyCallIsUnsafe(TryThread)) == NULL)
 	{
-		sampler.has_short_slice = MayAskForShortSlice();
+		sampler.may_ask_for_slice = MayAskForShortSlice();
 		GrowDescriptorTable();
 		is_prepared = true;
 	}

@@ -1,6 +1,9 @@
 /*
  * waits.c
- *	  Goes by names, which are all that folded stacks and the history have.
+ *	  Names wait events, and sorts them into a few types.
+ *
+ * The type is found from the name rather than from the event's number, because folded stacks and the history keep only
+ * names.
  */
 #include "postgres.h"
 
@@ -8,7 +11,7 @@
 
 #include "sampler/sampler.h"
 
-/* A class of wait that core does not have. */
+/* A wait class that core does not use. The rest of such an event is an index into interned_waits, a list of names. */
 #define INTERNED_WAIT 0xFF000000
 static List *interned_waits;
 
@@ -44,6 +47,7 @@ BlockerName(int32 blocker)
 
 const char *const wait_type_names[] = {"running", "IO", "Lock", "LWLock", "Client", "IPC", "Timeout", "Other"};
 
+/* Is "name" either "type" itself or of the form "type:event"? Text such as the cast "Lock::text" does not count. */
 static bool
 HasType(const char *name, const char *type)
 {
@@ -56,13 +60,13 @@ HasType(const char *name, const char *type)
 WaitType
 FindWaitType(const char *name)
 {
-	static const char *const rarer[] = {"Activity", "Buffer", "BufferPin", "Extension", "InjectionPoint", "???"};
+	static const char *const other_types[] = {"Activity", "Buffer", "BufferPin", "Extension", "InjectionPoint", "???"};
 
 	for (WaitType type = TYPE_IO; type < WAIT_TYPES; type++)
 		if (HasType(name, wait_type_names[type]))
 			return type;
-	for (int i = 0; i < (int) lengthof(rarer); i++)
-		if (HasType(name, rarer[i]))
+	for (int i = 0; i < (int) lengthof(other_types); i++)
+		if (HasType(name, other_types[i]))
 			return TYPE_OTHER;
 	return TYPE_RUNNING;
 }

@@ -1,6 +1,11 @@
 /*
  * worker.c
- *	  Hosts the sampler's thread. The main thread does all that needs PostgreSQL.
+ *	  The background worker, which samples all backends of a server that preloads the library.
+ *
+ * The sampler's loop (loop.c) runs on a second thread, which cannot call into PostgreSQL. The main thread does the work
+ * that needs PostgreSQL: it looks up who blocks the backends that wait for locks (blockers.c), and runs the WorkerTask,
+ * which keeps the history. This file also owns the shared array of mailboxes, through which backends ask for samples
+ * and receive them.
  */
 #include "postgres.h"
 
@@ -9,21 +14,22 @@
 #include "storage/ipc.h"
 #include "storage/latch.h"
 #include "utils/memutils.h"
-#include "utils/wait_event.h"
 
 #include "sampler/sampler.h"
-#include "shmem.h"
 
 #define WORKER_NAME "pg_tsc_instr sampler"
 #define RESTART_SECONDS 1
 
-/* For this long, backends do without samples rather than start threads. */
-#define PATIENCE_NS (3 * ONE_SECOND)
+/*
+ * For this long after the worker was registered or has stopped, backends expect it to start. They do without samples
+ * meanwhile, rather than each starting a thread.
+ */
+#define WORKER_GRACE_NS (3 * ONE_SECOND)
 
 PGDLLEXPORT void pg_tsc_worker_main(Datum argument);
 
 static SharedArray mailboxes = {"pg_tsc_instr mailboxes", sizeof(WorkerState), sizeof(Mailbox)};
-static int64 registered_ns;
+static int64 registered_ns; /* on COARSE_CLOCK; 0 if the worker was not registered */
 static Sampler sampler;
 static WorkerTask task;
 
@@ -66,16 +72,15 @@ GetSharedMailbox(int number)
 	return GetSharedElement(&mailboxes, number);
 }
 
-/* Is the worker, which is absent, probably starting or about to be restarted? */
 bool
 WorkerMayReturnSoon(void)
 {
 	int64 stopped_ns = LOAD(GetWorkerState()->stopped_ns);
 
-	return registered_ns > 0 && ReadPosixClock(COARSE_CLOCK) - Max(stopped_ns, registered_ns) < PATIENCE_NS;
+	return registered_ns > 0 && ReadPosixClock(COARSE_CLOCK) - Max(stopped_ns, registered_ns) < WORKER_GRACE_NS;
 }
 
-/* Runs before shared memory goes. */
+/* An exit callback. The thread uses shared memory, so it must stop before the worker detaches from that. */
 static void
 StopWorker(int code, Datum argument)
 {
@@ -83,11 +88,12 @@ StopWorker(int code, Datum argument)
 	StopSampler(&sampler);
 }
 
+/* Starts the sampler with one target for each PGPROC that can run a statement. Exits the worker on failure. */
 static void
 StartThread(void)
 {
 	sampler.alarm = &GetWorkerState()->alarm;
-	sampler.has_short_slice = MayAskForShortSlice();
+	sampler.may_ask_for_slice = MayAskForShortSlice();
 	sampler.target_count = SharedElementCount();
 	sampler.targets = MemoryContextAlloc(TopMemoryContext, sampler.target_count * sizeof(Target));
 	for (int i = 0; i < sampler.target_count; i++)
@@ -98,7 +104,7 @@ StartThread(void)
 	errno = StartSampler(&sampler);
 	if (errno != 0)
 	{
-		/* Exit code 0 is not restarted, which would fill the log. */
+		/* Exit with code 0, so that the postmaster does not restart the worker. Restarts would fill the log. */
 		ereport(LOG, errmsg(WORKER_NAME " could not start its thread: %m"),
 			errhint("Raise the limit on the server's processes, and restart it."));
 		proc_exit(0);
@@ -106,7 +112,10 @@ StartThread(void)
 	before_shmem_exit(StopWorker, 0);
 }
 
-/* It connects, though to no database, so that it shows in pg_stat_activity and can be terminated. */
+/*
+ * The worker's entry point. The worker connects, though to no database, so that it shows in pg_stat_activity and can be
+ * terminated.
+ */
 void
 pg_tsc_worker_main(Datum argument)
 {

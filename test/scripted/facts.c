@@ -1,9 +1,9 @@
 /*
  * facts.c
- *	  Takes the place of src/clock/facts.c in a server whose 3 GHz counter follows a script.
+ *	  Takes the place of src/clock/facts.c in a test build of the library, and simulates a 3 GHz cycle counter.
  *
- * The setting scripted.machine, given when connecting, names what is wrong with
- * the machine. SQL functions upset the counter.
+ * The setting scripted.machine, given when connecting, names what is wrong with the simulated machine; see the calls of
+ * MachineIs for its values. The SQL functions at the end of the file make the counter misbehave during a session.
  */
 #include "postgres.h"
 
@@ -23,11 +23,13 @@ SQL_FUNCTION(scripted_reads);
 
 extern int64_t ReadScriptedCounter(void);
 
+/* The counter read base_ticks when RAW_CLOCK read base_ns, and advances by ticks_per_ns from there. */
 static double ticks_per_ns = 3;
 static int64 base_ns;
 static int64 base_ticks;
+
 static int64 reads;
-static bool accelerating;
+static bool accelerating; /* the counter gains more with each read, so it has no steady rate */
 static int64 stutter_every;
 static int offset_cpu = -1;
 static int64 offset_ticks;
@@ -91,7 +93,7 @@ ReadScriptedCounter(void)
 	return offset_cpu >= 0 && sched_getcpu() == offset_cpu ? ticks + offset_ticks : ticks;
 }
 
-/* Moves the counter by some seconds. */
+/* Makes the counter jump by the given number of seconds, which may be negative. */
 Datum
 scripted_step(PG_FUNCTION_ARGS)
 {
@@ -111,7 +113,7 @@ scripted_rate(PG_FUNCTION_ARGS)
 	PG_RETURN_BOOL(true);
 }
 
-/* Puts one CPU's counter some seconds ahead. */
+/* Puts the counter of the given CPU ahead of the others by the given number of seconds. */
 Datum
 scripted_cpu_offset(PG_FUNCTION_ARGS)
 {
@@ -120,7 +122,7 @@ scripted_cpu_offset(PG_FUNCTION_ARGS)
 	PG_RETURN_BOOL(true);
 }
 
-/* Makes every nth read a second early. */
+/* Makes every nth read return the value of one second earlier. */
 Datum
 scripted_stutter(PG_FUNCTION_ARGS)
 {
@@ -129,6 +131,7 @@ scripted_stutter(PG_FUNCTION_ARGS)
 	PG_RETURN_BOOL(true);
 }
 
+/* Returns how often the counter has been read in this process, or since the last call of scripted_stutter. */
 Datum
 scripted_reads(PG_FUNCTION_ARGS)
 {
