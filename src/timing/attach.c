@@ -1,9 +1,9 @@
 /*
  * attach.c
- *	  Takes in each node of a plan, once, and wraps those that it can.
+ *	  Sets up our state for a query and for each node of its plan, and wraps the nodes that can be wrapped.
  *
- * InstrStartNode and InstrStopNode have no hook, so we take the place of the
- * wrapper that calls them.
+ * InstrStartNode and InstrStopNode have no hook. So to time a node we "wrap" it: we replace its ExecProcNode pointer,
+ * which leads to the function of core that calls those two. A node that we cannot wrap is left for core to time.
  */
 #include "postgres.h"
 
@@ -12,20 +12,20 @@
 
 #include "timing/timing.h"
 
-/* Planners number nodes densely. A larger id is some module's invention. */
+/* The planner numbers nodes densely. An id this large was made up by some module, and would make by_id huge. */
 #define MAX_NODE_ID (1 << 24)
 
+/* A value for TimedQuery.why_exact. */
 #define RUN_BY_OTHERS "another module runs some of its nodes"
 
 typedef struct AttachContext
 {
 	TimedQuery *query;
 	TimedNode *parent;
-	TimedNode **end; /* of the query's list */
-	bool is_in_tree;
+	TimedNode **end; /* where to link the next node into the list query->first */
+	bool is_in_tree; /* false while walking subplans that the plan tree does not refer to */
 } AttachContext;
 
-/* Fixes a query's mode. Everything else waits for its first run. */
 void
 InitTimedQuery(TimedQuery *query, QueryDesc *desc, TimingMode mode, bool is_profiled)
 {
@@ -44,7 +44,6 @@ Allocate(const TimedQuery *query, Size size)
 	return MemoryContextAlloc(query->desc->estate->es_query_cxt, size);
 }
 
-/* Returns an empty tally for what is not part of a profile. No estimate of it may outlast a run. */
 CallStats *
 UsePrivateStats(TimedQuery *query, CallStats **kept, CallStats *charged_to)
 {
@@ -53,10 +52,13 @@ UsePrivateStats(TimedQuery *query, CallStats **kept, CallStats *charged_to)
 	ZeroWords(*kept, sizeof(CallStats));
 	(*kept)->row = charged_to ? charged_to->row : NO_ROW;
 	(*kept)->charged_to = charged_to;
+
+	/* The CallStats is freed with the query, so the end of each run must take it off the list sampling.estimated. */
 	query->needs_anchor = true;
 	return *kept;
 }
 
+/* Enlarges query->by_id so that it has an entry for "id". */
 static pg_noinline void
 GrowTable(TimedQuery *query, uint32 id)
 {
@@ -67,7 +69,9 @@ GrowTable(TimedQuery *query, uint32 id)
 	query->id_limit = limit;
 }
 
-/* Only a node's Instrumentation shows its loops. The query's flags stay as they are: other modules read much into them.
+/*
+ * Gives a node an Instrumentation, which is the only place where its loops are counted. We leave es_instrument as it
+ * is, because other modules take that to mean EXPLAIN ANALYZE.
  */
 static inline void
 Instrument(TimedQuery *query, PlanState *node)
@@ -81,7 +85,10 @@ Instrument(TimedQuery *query, PlanState *node)
 	node->instrument = instr;
 }
 
-/* Returns NULL, and leaves the node to core, if its id is of no use. */
+/*
+ * Makes a TimedNode and enters it in query->by_id. Returns NULL, and leaves the node to core, if the node belongs to
+ * another EState, or if its plan_node_id is out of range or already taken.
+ */
 static pg_attribute_always_inline TimedNode *
 AddNode(TimedQuery *query, PlanState *node)
 {
@@ -108,7 +115,7 @@ AddNode(TimedQuery *query, PlanState *node)
 	return query->by_id[id] = timed;
 }
 
-/* These are run through MultiExecProcNode. */
+/* Is the node run through MultiExecProcNode? Such a node passes no wrapper, and calls InstrStartNode itself. */
 static inline bool
 TimesItself(const PlanState *node)
 {
@@ -116,6 +123,14 @@ TimesItself(const PlanState *node)
 		IsA(node, BitmapOrState);
 }
 
+/*
+ * Lists a node as unwrapped, and has core time it.
+ *
+ * The time that core measures is later taken out of the parent's self time, so the parent's call must be exact. A
+ * node that times itself, or a Parallel Hash Join before it is wrapped, runs only during the parent's first call in a
+ * loop, which CallPublishing keeps exact. Any other unwrapped node may run in any call, so its parent must never turn
+ * hot (read no clock).
+ */
 static pg_noinline void
 LeaveToCore(TimedQuery *query, TimedNode *timed)
 {
@@ -136,6 +151,7 @@ LeaveToCore(TimedQuery *query, TimedNode *timed)
 	parent->publishes_children |= TimesItself(timed->node) || (is_expected && IsA(parent->node, GatherState));
 }
 
+/* Returns the number of workers planned for a Gather, or of children planned for an Append; 0 for other nodes. */
 static int32
 CountPlannedParts(const Plan *plan)
 {
@@ -154,7 +170,7 @@ CountPlannedParts(const Plan *plan)
 	}
 }
 
-/* Gives a node its place under a parent, and goes on to its children. */
+/* Attaches a node under context->parent, then attaches its children, and then wraps the node if that is possible. */
 static bool
 AttachWalker(PlanState *node, void *arg)
 {
@@ -178,7 +194,7 @@ AttachWalker(PlanState *node, void *arg)
 		*context->end = context->parent = timed;
 		context->end = &timed->next;
 
-		/* A custom scan may drive its children in any way. */
+		/* A custom scan may call its children at any time, so they are treated like subplans. */
 		timed->is_on_demand |= parent && IsA(parent->node, CustomScanState);
 		timed->feeds_hash = parent && IsA(parent->node, HashState) && !timed->is_on_demand;
 		timed->is_wrapped = !TimesItself(node) && !AwaitsWrapper(timed) && MayWrap(query, node);
@@ -195,6 +211,7 @@ AttachWalker(PlanState *node, void *arg)
 	return false;
 }
 
+/* A shortcut for AttachWalker, for a plan that has only one node. */
 static inline void
 AttachLoneNode(TimedQuery *query, PlanState *node)
 {
@@ -209,11 +226,6 @@ AttachLoneNode(TimedQuery *query, PlanState *node)
 		LeaveToCore(query, timed);
 }
 
-/*
- * For the first run, because by then a worker has set up its parallel nodes, and
- * other modules their wrappers. Subplans come from the executor's list, because
- * the tree may not refer to all of them yet.
- */
 void
 AttachNodes(TimedQuery *query)
 {
@@ -222,6 +234,7 @@ AttachNodes(TimedQuery *query)
 	PlanState *top = query->desc->planstate;
 	const ListCell *lc;
 
+	Assert(query->by_id == NULL);
 	query->by_id = memset(query->inline_by_id, 0, sizeof(query->inline_by_id));
 	query->id_limit = INLINE_NODES;
 	if (subplans == NIL && IsLoneNode(top))
@@ -229,6 +242,8 @@ AttachNodes(TimedQuery *query)
 		AttachLoneNode(query, top);
 		return;
 	}
+
+	/* Subplans come from the executor's list, because the tree may not refer to all of them yet. */
 	foreach (lc, subplans)
 	{
 		TimedNode *timed = lfirst(lc) ? AddNode(query, lfirst(lc)) : NULL;

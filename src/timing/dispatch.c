@@ -1,6 +1,10 @@
 /*
  * dispatch.c
- *	  The life of a node's ExecProcNode pointer.
+ *	  Decides which function is in a node's ExecProcNode pointer, and handles the nodes that need more than a wrapper.
+ *
+ * A wrapped node's pointer goes through these states. CallExact stands for the wrappers that read the clock around
+ * each call, and CallHot for those that only store which node is running, for the sampler to see (wrappers.c has
+ * both).
  *
  *	                     first call of a run             1000 calls, and sampling is on
  *	  core's -> Dispatch -------------------> CallExact -------------------------------> CallHot
@@ -8,8 +12,19 @@
  *	               |                            |   +---------- sampling stops -----------+  |
  *	               +------ the run ends --------+--------------------------------------------+
  *
- * Dispatch takes every arrow. Without timing, a node is hot from the start. A node
- * that needs more has CallSpecial, and these states behind that.
+ * A wrapper that finds it is no longer the right one calls Dispatch, which installs the right one. ResetWrappers
+ * makes the transition at the end of a run. In a query that only counts rows, nodes get the hot wrapper at their
+ * first call.
+ *
+ * A "special" node needs extra work around its calls. Its pointer holds CallSpecial, and the states above apply to
+ * TimedNode.wrapper instead. CallSpecial goes through those of the following steps that apply, outermost first:
+ *
+ *	CallOnDemand    a subplan: finds out who is calling it
+ *	CallForHash     the child of a Hash: times the Hash, which has no wrapper of its own
+ *	CallSpiller     a node that can write temporary files: counts the blocks written during the call
+ *	CallPublishing  the parent of a Hash or bitmap node: lets the sampler see that child's Instrumentation
+ *
+ * state.h explains the terms "owner", "frame", "position" and "guard".
  */
 #include "postgres.h"
 
@@ -25,13 +40,13 @@ ReturnNothing(PlanState *node)
 	return NULL;
 }
 
-/* Watches core set up and call a dummy node, to tell its wrappers from other modules'. */
 void
 LearnCoreWrappers(void)
 {
 	NodeInstrumentation instr = {0};
 	PlanState node = {.instrument = &instr};
 
+	/* Have core set up a dummy node and call it once, and note what core puts into ExecProcNode each time. */
 	ExecSetExecProcNode(&node, ReturnNothing);
 	core_first_call = node.ExecProcNode;
 	ExecProcNode(&node);
@@ -44,7 +59,6 @@ HasCoreWrapper(const PlanState *node)
 	return node->ExecProcNode == core_first_call || node->ExecProcNode == core_wrapper;
 }
 
-/* Is the node instrumented in the ordinary way, and wrapped by no one else? */
 bool
 MayWrap(const TimedQuery *query, const PlanState *node)
 {
@@ -76,7 +90,10 @@ MakeSpiller(TimedNode *timed)
 		timed->node->ExecProcNode = timed->installed = CallSpecial;
 }
 
-/* Some modules call our wrapper from one of their own, which must then stay. */
+/*
+ * Makes "wrapper" handle the node's next calls. If another module has replaced ExecProcNode and calls our wrapper
+ * from its own, the pointer is left alone.
+ */
 static inline void
 Install(const TimedQuery *query, TimedNode *timed, ExecProcNodeMtd wrapper)
 {
@@ -91,7 +108,6 @@ Install(const TimedQuery *query, TimedNode *timed, ExecProcNodeMtd wrapper)
 		timed->node->ExecProcNode = timed->installed = wrapper;
 }
 
-/* Does what core's wrappers do, for any node. */
 pg_noinline TupleTableSlot *
 CallAsCore(PlanState *node)
 {
@@ -106,7 +122,10 @@ CallAsCore(PlanState *node)
 	return slot;
 }
 
-/* Wraps the Parallel Hash Joins among some unwrapped children, whose Gather has started. */
+/*
+ * Wraps the Parallel Hash Joins in a list of unwrapped nodes and below those nodes, and removes them from their
+ * lists. The Gather above them must have started; see AwaitsWrapper.
+ */
 static pg_noinline void
 WrapParallelJoins(const TimedQuery *query, TimedNode **link)
 {
@@ -123,7 +142,11 @@ WrapParallelJoins(const TimedQuery *query, TimedNode **link)
 		*link = timed->next_unwrapped;
 		WrapNode(query, timed);
 
-		/* If core has run it already, no first call is left to do these, and core has that time. */
+		/*
+		 * If this run has already reached the join while it was unwrapped, BeginFirstCall will not be called for it,
+		 * so do that work here. The time that core has measured is in the Instrumentation already, and must not be
+		 * added again.
+		 */
 		if (timed->key != 0 && timed->stats)
 		{
 			timed->stats->instr = timed->node->instrument;
@@ -136,6 +159,7 @@ WrapParallelJoins(const TimedQuery *query, TimedNode **link)
 void
 BeginNodes(TimedQuery *query, CallStats *root)
 {
+	Assert(query->by_id != NULL);
 	query->is_running = query->has_run = true;
 	query->seen_processed = 0;
 	if (likely(query->first_unwrapped == NULL))
@@ -145,6 +169,7 @@ BeginNodes(TimedQuery *query, CallStats *root)
 		NoteCalled(query, timed, root);
 }
 
+/* Prepares a node's first call in a run. Checks the stack depth, as core's ExecProcNodeFirst would. */
 static inline void
 BeginFirstCall(TimedNode *timed)
 {
@@ -158,7 +183,6 @@ BeginFirstCall(TimedNode *timed)
 		observer->call(timed->stats);
 }
 
-/* Outside its query's run, as in ExecutorRewind, a node is not found. */
 pg_noinline TupleTableSlot *
 Dispatch(PlanState *node)
 {
@@ -166,9 +190,12 @@ Dispatch(PlanState *node)
 	TimedQuery *query;
 	ExecProcNodeMtd wrapper;
 
+	/* A node that is called outside a run of its query, as by ExecutorRewind, is not found. Core times that call. */
 	if (unlikely(timed == NULL || !timed->is_wrapped))
 		return CallAsCore(node);
 	query = running.frame->query;
+
+	/* Collect any sample. Also restore hot_key if calls may be hot, or a hot wrapper would come straight back here. */
 	if (unlikely(GuardsAreTripped() || (LOAD(my_position->hot_key) == 0 && (sampling.is_on || !query->is_timed))))
 		RunSlowPath();
 	if (timed->key == 0)
@@ -185,6 +212,7 @@ Dispatch(PlanState *node)
 	return wrapper(node);
 }
 
+/* Calls TakeCoreTime for the unwrapped nodes below a node, children first. */
 static void
 TakeCoreTimesBelow(const TimedNode *timed)
 {
@@ -195,7 +223,12 @@ TakeCoreTimesBelow(const TimedNode *timed)
 	}
 }
 
-/* The call is exact, so that the children's time is surely part of this node's, to be taken from there. */
+/*
+ * Makes a node's first call in a loop, with its unwrapped children's Instrumentation published in the position.
+ *
+ * The call is forced to be exact, by making stats->calls very low. That ensures that the children's time ends up in
+ * this node's self time, from where TakeCoreTime moves it to them.
+ */
 static pg_noinline TupleTableSlot *
 CallPublishing(TimedNode *timed)
 {
@@ -223,6 +256,7 @@ CallOrPublish(TimedNode *timed, PlanState *node)
 																					   : timed->wrapper(node);
 }
 
+/* Calls a node, and charges it with the blocks written to temporary files during the call but not before. */
 static pg_noinline TupleTableSlot *
 CallSpiller(TimedNode *timed, PlanState *node)
 {
@@ -235,12 +269,14 @@ CallSpiller(TimedNode *timed, PlanState *node)
 	return slot;
 }
 
+/* The steps of CallSpecial that come after CallOnDemand or CallForHash. */
 static inline TupleTableSlot *
 CallBehindSpecial(TimedNode *timed, PlanState *node)
 {
 	return unlikely(timed->is_spiller) ? CallSpiller(timed, node) : CallOrPublish(timed, node);
 }
 
+/* Begins an exact call of a Hash: makes it the owner, and the position's node. */
 static pg_noinline void
 OpenHash(TimedNode *hash)
 {
@@ -252,6 +288,7 @@ OpenHash(TimedNode *hash)
 	STORE(my_position->node, hash->id);
 }
 
+/* Ends the exact call that OpenHash began, and returns "slot". */
 static pg_noinline TupleTableSlot *
 CloseHash(TimedNode *hash, TupleTableSlot *slot)
 {
@@ -264,7 +301,10 @@ CloseHash(TimedNode *hash, TupleTableSlot *slot)
 	return slot;
 }
 
-/* A Hash reads its child to the end. From the first call to the last, it counts as an exact call of ours. */
+/*
+ * Calls the child of a Hash. The Hash has no wrapper, but it always reads its child to the end. So we treat the time
+ * from the child's first call to its last as one exact call of the Hash.
+ */
 static pg_noinline TupleTableSlot *
 CallForHash(TimedNode *timed, PlanState *node)
 {
@@ -276,7 +316,10 @@ CallForHash(TimedNode *timed, PlanState *node)
 	return unlikely(TupIsNull(slot)) ? CloseHash(timed->parent, slot) : slot;
 }
 
-/* A hot subplan may have another owner now, which Dispatch has to see. */
+/*
+ * Records a subplan's new caller. The call then goes through Dispatch, because a hot subplan may now have a different
+ * owner, which DecideHotCall has to mark as estimated.
+ */
 static pg_noinline void
 ChangeCaller(TimedNode *timed, CallStats *caller)
 {
@@ -286,6 +329,7 @@ ChangeCaller(TimedNode *timed, CallStats *caller)
 		observer->call(timed->stats);
 }
 
+/* Calls a subplan or a custom scan's child. Its caller is whatever is running now, not its parent in the plan tree. */
 static pg_noinline TupleTableSlot *
 CallOnDemand(TimedNode *timed, PlanState *node)
 {
@@ -297,6 +341,9 @@ CallOnDemand(TimedNode *timed, PlanState *node)
 	return CallBehindSpecial(timed, node);
 }
 
+/*
+ * The slow path of CallSpecial: for the first call in a run, and for a node that is not special in the running query.
+ */
 static pg_noinline TupleTableSlot *
 BeginSpecialCall(TimedNode *timed, PlanState *node)
 {
@@ -320,13 +367,17 @@ CallSpecial(PlanState *node)
 	return timed->feeds_hash ? CallForHash(timed, node) : CallBehindSpecial(timed, node);
 }
 
-/* The next run learns anew which nodes it calls. A subplan's caller may not outlive this one. */
 void
 ResetWrappers(TimedQuery *query)
 {
 	for (TimedNode *timed = query->called; timed; timed = timed->next_called)
 	{
 		timed->key = 0;
+
+		/*
+		 * A subplan's caller may be a private CallStats that is freed after this run. Point to its profile row
+		 * instead.
+		 */
 		if (unlikely(timed->is_on_demand) && timed->stats && timed->stats->caller->charged_to)
 			timed->stats->caller = timed->stats->caller->charged_to;
 		if (timed->is_wrapped)

@@ -1,38 +1,49 @@
 /*
  * estimates.c
- *	  Divides an owner's self time among the hot calls within it.
+ *	  Decides when calls turn hot, and divides an owner's self time among the hot calls inside it.
  *
- * Each sample hands what the owner was charged from its last sample until this one
- * to the call that the sample found. That is unbiased, as the sampler keeps its own
- * time. And nothing is handed out that was not measured, so no estimate outlasts an
- * exact caller, or falls short of exact callees.
+ * A hot call reads no clock, so its time is at first charged to the "owner", the innermost call that did read the
+ * clock. Each sample moves one "piece", the time that the owner was charged since its previous sample, to the call
+ * that the sample found running. The moved time is then "settled": it will not move again. state.h has a worked
+ * example.
+ *
+ * The estimate is unbiased, because the sampler's schedule does not depend on what the backend does. And only
+ * measured time is moved, so an estimated total never exceeds that of an exact caller, or falls short of that of
+ * exact callees.
  */
 #include "postgres.h"
 
 #include "timing/timing.h"
 
-/* A call may turn hot after this many. If sampling is not on by then, it asks again after some more. */
+/*
+ * A CallStats may turn hot after HOT_CALLS exact calls, and is called "busy" from then on. If sampling is not on yet,
+ * it tries again after every CALLS_BETWEEN_TRIES further calls.
+ */
 #define HOT_CALLS 1000
 #define CALLS_BETWEEN_TRIES 64
 
-/* With a slow clock, that limit and the wait of mode "sampled" shrink by this. */
-#define SLOW_CLOCK_HASTE 10
+/* With a slow clock, HOT_CALLS and the delay before mode "sampled" asks for samples are divided by this. */
+#define SLOW_CLOCK_DIVISOR 10
 
-/* Exact times are worth something. Mode "auto" keeps them until reads have cost this much, and this share of late. */
+/*
+ * Exact times are better than estimates. So mode "auto" asks for samples only when the clock reads of busy calls have
+ * cost NEGLIGIBLE_NS, and have taken at least NEGLIGIBLE_SHARE of the time over which they were counted.
+ */
 #define NEGLIGIBLE_NS (200 * ONE_MICROSECOND)
 #define NEGLIGIBLE_SHARE 0.02
 
 Sampling sampling;
 
-static bool is_slow_clock[MODE_OFF] = {[MODE_TSC] = true, [MODE_SYSTEM] = true}; /* until it is measured */
+/* IsSlowClock for each clock. The usual two count as slow until measured, so that the measurement comes early. */
+static bool is_slow_clock[MODE_OFF] = {[MODE_TSC] = true, [MODE_SYSTEM] = true};
 
-/* The busy calls since a time of the system clock; 0 before the first. */
+/* The window over which SamplingIsWorthwhile counts busy calls: its start on the system clock, or 0 if none is open. */
 static int64 window_began;
 static int64 window_calls;
 
-/* Of all that has been handed out: the sum, and the sum of each piece's square. */
-static double handed_ns;
-static double handed_squares;
+/* For the variance: the sum of all pieces since sampling turned on, and the sum of their squares. */
+static double pieces_ns;
+static double pieces_squared;
 
 void
 BeginSampling(void)
@@ -49,7 +60,10 @@ EndSampling(void)
 	sampling.is_requested = sampling.is_on = false;
 }
 
-/* This is final, so that no node is left with a hot wrapper from an earlier spell. */
+/*
+ * Settles all estimates and returns to exact timing. Sampling never turns on again before the outermost anchored
+ * frame ends, because a node could still have its hot wrapper from before, although its CallStats is no longer hot.
+ */
 static void
 GiveUpEstimates(const char *problem)
 {
@@ -79,12 +93,15 @@ CallsBeforeHot(TimingMode mode, TimingMode clock)
 {
 	if (!ModeSamples(mode))
 		return PG_INT64_MAX;
-	return is_slow_clock[clock] ? HOT_CALLS / SLOW_CLOCK_HASTE : HOT_CALLS;
+	return is_slow_clock[clock] ? HOT_CALLS / SLOW_CLOCK_DIVISOR : HOT_CALLS;
 }
 
-/* Asked once for every so many calls of any busy tally. */
+/*
+ * Is it time to ask for samples? Called once per CALLS_BETWEEN_TRIES calls of any busy CallStats. Mode "sampled" only
+ * waits for one sample interval to pass. Mode "auto" goes by the cost of reading the clock; see NEGLIGIBLE_NS.
+ */
 static bool
-SamplingPays(void)
+SamplingIsWorthwhile(void)
 {
 	int64 now = ReadSystemClock();
 	double cost_ns;
@@ -95,7 +112,7 @@ SamplingPays(void)
 		window_calls = 0;
 	}
 	if (running.frame->mode == MODE_SAMPLED)
-		return (now - window_began) * (is_slow_clock[running.clock] ? SLOW_CLOCK_HASTE : 1) >= SampleIntervalNs();
+		return (now - window_began) * (is_slow_clock[running.clock] ? SLOW_CLOCK_DIVISOR : 1) >= SampleIntervalNs();
 
 	window_calls += CALLS_BETWEEN_TRIES;
 	cost_ns = 2 * MeasureReadCost(running.clock) * (double) window_calls;
@@ -104,6 +121,9 @@ SamplingPays(void)
 	return window_began != 0 && cost_ns >= NEGLIGIBLE_NS;
 }
 
+/*
+ * Returns PURPOSE_EXPLAIN, which gets more frequent samples, if an EXPLAIN in mode "auto" is waiting for these times.
+ */
 static Purpose
 FindPurpose(void)
 {
@@ -113,6 +133,7 @@ FindPurpose(void)
 	return PURPOSE_LOG;
 }
 
+/* Adds a CallStats to sampling.estimated. The self time that it has so far was measured exactly, and so is settled. */
 static void
 NoteEstimated(CallStats *stats)
 {
@@ -124,9 +145,8 @@ NoteEstimated(CallStats *stats)
 	sampling.estimated = stats;
 }
 
-/* The slow part of DecideHotCall. If the call stays exact, the tally has room for it. */
 bool
-WeighBusyCall(CallStats *stats)
+TryToTurnHot(CallStats *stats)
 {
 	is_slow_clock[running.clock] = IsSlowClock(running.clock);
 	running.hot_calls = CallsBeforeHot(running.frame->mode, running.clock);
@@ -141,14 +161,15 @@ WeighBusyCall(CallStats *stats)
 		NoteEstimated(stats);
 		return stats->is_hot = true;
 	}
-	if (!sampling.is_wanted && sampling.problem == NULL && SamplingPays())
+	if (!sampling.is_wanted && sampling.problem == NULL && SamplingIsWorthwhile())
 		sampling.is_wanted = RequestSamples(FindPurpose());
 	stats->calls = running.hot_calls - CALLS_BETWEEN_TRIES;
 	return false;
 }
 
+/* Moves self time from an owner to a call inside it, and settles that time. "to" may be the owner itself. */
 static void
-Hand(CallStats *owner, CallStats *to, int64 ns)
+MoveEstimatedTime(CallStats *owner, CallStats *to, int64 ns)
 {
 	owner->self_ns -= ns;
 	to->self_ns += ns;
@@ -156,14 +177,18 @@ Hand(CallStats *owner, CallStats *to, int64 ns)
 	to->sampled_ns += ns;
 }
 
+/* Records, for the variance, that "ns" was given out on the evidence of sample_count samples. */
 static void
 CountPiece(int64 ns, uint32 sample_count)
 {
-	handed_ns += (double) ns;
-	handed_squares += (double) ns * (double) ns / sample_count;
+	pieces_ns += (double) ns;
+	pieces_squared += (double) ns * (double) ns / sample_count;
 }
 
-/* A node that core times gets its time from core's figures, out of the nearest caller that we time. */
+/*
+ * Like GetInnermostStats, but goes by the position alone and does not descend to unwrapped nodes. Those get the time
+ * that core measured for them, which TakeCoreTime moves out of the nearest wrapped caller.
+ */
 static CallStats *
 GetInnermostWrappedStats(void)
 {
@@ -172,20 +197,22 @@ GetInnermostWrappedStats(void)
 	return timed && timed->stats ? timed->stats : running.frame->root;
 }
 
-/* The owner must have been charged up to now. */
+/*
+ * Moves the owner's unsettled time, except for kept_ns, to the innermost call. Returns the time moved. The owner must
+ * have been charged up to now.
+ */
 static int64
-HandToInnermostCall(int64 kept_ns)
+MoveToInnermostCall(int64 kept_ns)
 {
 	CallStats *owner = running.owner;
 	CallStats *innermost = GetInnermostWrappedStats();
 	int64 ns = Max(owner->self_ns - owner->settled_ns - kept_ns, 0);
 
-	Hand(owner, innermost, ns);
+	MoveEstimatedTime(owner, innermost, ns);
 	AddToCallers(innermost, owner, ns);
 	return ns;
 }
 
-/* The owner must have been charged up to now. */
 void
 ApplySamples(const SampleBatch *batch)
 {
@@ -193,12 +220,12 @@ ApplySamples(const SampleBatch *batch)
 	{
 		sampling.samples += batch->sample_count;
 		if (running.owner->is_estimated)
-			CountPiece(HandToInnermostCall(batch->uncovered_ns), batch->sample_count);
+			CountPiece(MoveToInnermostCall(batch->uncovered_ns), batch->sample_count);
 	}
 	else if (batch->sample_count > 0 && sampling.is_wanted && sampling.problem == NULL)
 	{
 		sampling.is_on = true;
-		handed_ns = handed_squares = 0;
+		pieces_ns = pieces_squared = 0;
 	}
 
 	if (batch->problem)
@@ -207,29 +234,37 @@ ApplySamples(const SampleBatch *batch)
 		EndSampling();
 }
 
-/* Ends a hot call that has outlived the sampling. No other has begun since, so all the time in question is its own. */
 void
 CloseHotCall(void)
 {
 	CallStats *innermost = GetInnermostWrappedStats();
 
 	ChargeOwner(ReadNow(running.clock));
-	innermost->sampled_ns -= HandToInnermostCall(0);
+
+	/* No sample decided where this time goes, so keep it out of sampled_ns, from which the variance is computed. */
+	innermost->sampled_ns -= MoveToInnermostCall(0);
 }
 
-/* That of a binomial share. Even a call that no sample found may have had one piece's worth. */
 double
 VarianceSoFar(const CallStats *stats)
 {
-	double piece = handed_ns > 0 ? handed_squares / handed_ns : 0;
+	double piece = pieces_ns > 0 ? pieces_squared / pieces_ns : 0;
 	double own = (double) stats->sampled_ns;
 
 	if (!stats->is_estimated || piece == 0)
 		return stats->variance;
-	return stats->variance + piece * (own * Max(1 - own / handed_ns, 0) + piece);
+
+	/*
+	 * This is the variance of a binomial share, where "piece" is the typical time per sample. One piece squared is
+	 * added, because even a call that no sample found may have run for about that long.
+	 */
+	return stats->variance + piece * (own * Max(1 - own / pieces_ns, 0) + piece);
 }
 
-/* Returns NULL for a tally that is not hot, or whose owner is not being settled. */
+/*
+ * Returns the owner of a hot CallStats: its nearest caller that is estimated but not hot. Returns NULL if "stats" is
+ * not hot, or if SettleEstimates is not settling that owner now, which shows in a weight of 0.
+ */
 static CallStats *
 FindOwner(const CallStats *stats)
 {
@@ -240,15 +275,19 @@ FindOwner(const CallStats *stats)
 	return owner && owner->weight > 0 ? owner : NULL;
 }
 
-/* No sample tells of the time since the last, so that is shared in proportion to the self times so far. */
+/*
+ * Gives a hot CallStats its share of the owner's time since the last sample. No sample says where that time went, so
+ * it is shared in proportion to the self times so far. owner->weight is the sum of the weights that have yet to get a
+ * share.
+ */
 static void
-ShareRest(CallStats *stats, CallStats *owner)
+ShareUnsampledTime(CallStats *stats, CallStats *owner)
 {
 	int64 weight = Max(stats->self_ns, 0);
 	int64 ns = (int64) ((double) Max(owner->self_ns - owner->settled_ns, 0) * (double) weight / (double) owner->weight);
 
 	owner->weight -= weight;
-	Hand(owner, stats, ns);
+	MoveEstimatedTime(owner, stats, ns);
 	for (; stats != owner; stats = stats->caller)
 	{
 		if (stats->total_ns > 0)
@@ -260,13 +299,13 @@ ShareRest(CallStats *stats, CallStats *owner)
 #define FOR_EACH_ESTIMATED(stats, until) \
 	for (CallStats *stats = sampling.estimated; stats && stats != (until); stats = stats->next_estimated)
 
-/* Makes the estimates final that began after "until" was the newest, and lets their tallies start cold again. */
 void
 SettleEstimates(const CallStats *until)
 {
 	CallStats *rest = NULL;
 	CallStats *owner;
 
+	/* An owner's weight is its own settled time plus the self times of its hot calls. The 1 keeps it above 0. */
 	FOR_EACH_ESTIMATED (stats, until)
 		stats->weight = 1 + Max(stats->settled_ns, 0);
 	FOR_EACH_ESTIMATED (stats, until)
@@ -278,8 +317,9 @@ SettleEstimates(const CallStats *until)
 	}
 	FOR_EACH_ESTIMATED (stats, until)
 		if ((owner = FindOwner(stats)) != NULL)
-			ShareRest(stats, owner);
+			ShareUnsampledTime(stats, owner);
 
+	/* Each owner keeps what is left. The variance is at least 1, because 0 would mean that the time is exact. */
 	FOR_EACH_ESTIMATED (stats, until)
 	{
 		stats->sampled_ns += Max(stats->self_ns - stats->settled_ns, 0);

@@ -1,6 +1,15 @@
 /*
  * frames.c
- *	  The stack of frames, and the slow path to which a tripped guard leads.
+ *	  The stack of frames, and the slow path that collects samples.
+ *
+ * A frame is one level of nesting: planning, executor start-up, a run of a query, a utility statement, a trigger or a
+ * function. Entering one saves the "owner" (the CallStats that is being charged with the passing time) and the
+ * "position" (where this backend is, as the sampler reads it). Leaving the frame restores both. An exact frame reads
+ * the clock at both ends and a hot frame does not. An anchored frame is an exact frame that also chooses and checks
+ * the clock, and whose times are final when it ends.
+ *
+ * The "guards" are the position's hot_key and slow_path_at. The sampler overwrites ("trips") them when it has left a
+ * sample, which sends the next call or return to RunSlowPath. state.h explains all this with examples.
  */
 #include "postgres.h"
 
@@ -9,18 +18,20 @@
 
 #include "timing/timing.h"
 
-/* More than this is no slew, but a fault or a change of core's clock. */
+/* If our clock and core's differ by more than this fraction, the cause is not NTP but a fault or a change of clock. */
 #define MAX_SLEW 0.11
 
-static CallStats nobody = {.row = NO_ROW};
+/* The owner outside all frames, so that running.owner is never NULL. */
+static CallStats dummy_owner = {.row = NO_ROW};
 
-Running running = {.owner = &nobody, .clock = MODE_OFF};
+Running running = {.owner = &dummy_owner, .clock = MODE_OFF};
 const Observer *observer;
 
-static Frame *outermost;
-static const Frame *observed;
-static int64 next_refresh = PG_INT64_MAX;
+static Frame *outermost;				  /* the first of the allocated frames, whether in use or not */
+static const Frame *observed;			  /* the frame whose end removes the observer */
+static int64 next_refresh = PG_INT64_MAX; /* when observer->refresh is due, on running.clock */
 
+/* Returns the value of hot_key that admits the query's hot wrappers, or 0 if no call may be hot. */
 static pg_attribute_always_inline uintptr_t
 FindHotKey(const TimedQuery *query)
 {
@@ -28,7 +39,7 @@ FindHotKey(const TimedQuery *query)
 }
 
 static pg_noinline void
-TakeInSamples(void)
+CollectAndApplySamples(void)
 {
 	SampleBatch batch;
 
@@ -38,7 +49,12 @@ TakeInSamples(void)
 		observer->collect(&batch);
 }
 
-/* The sampler leaves a sample, and then trips the guards. We reset them, and then look for samples. */
+/*
+ * Gives the guards their untripped values.
+ *
+ * The sampler first leaves a sample and then trips the guards. We go in the opposite order: first reset the guards,
+ * then check for samples. So if our stores overwrite a trip, we see its sample and trip the guards again ourselves.
+ */
 static void
 ResetGuards(void)
 {
@@ -59,13 +75,14 @@ RunSlowPath(void)
 	ChargeOwner(now);
 	NoticeSpills();
 	if (sampling.is_requested && SamplesAreWaiting())
-		TakeInSamples();
+		CollectAndApplySamples();
 	if (now >= next_refresh)
 		next_refresh = now + observer->refresh();
 	ResetGuards();
 	return now;
 }
 
+/* Allocates the frame for the next depth. Before a process's first frame, also sets up its position and mailbox. */
 static pg_noinline Frame *
 AddFrame(void)
 {
@@ -89,6 +106,7 @@ GetNextFrame(void)
 	return likely(frame) ? frame : AddFrame();
 }
 
+/* Makes "frame" the innermost frame, in both "running" and the position. "frame" is NULL on leaving the outermost. */
 static pg_attribute_always_inline void
 SwitchTo(Frame *frame, const TimedQuery *query, int32 row, int32 node)
 {
@@ -100,6 +118,8 @@ SwitchTo(Frame *frame, const TimedQuery *query, int32 row, int32 node)
 	running.frame = frame;
 	running.by_id = by_id;
 	running.id_limit = id_limit;
+
+	/* Clear "run" while "node" changes, so that the position never pairs one query with a node of another. */
 	STORE(position->run, 0);
 	STORE_RELEASE(position->node, node);
 	STORE_RELEASE(position->run, query ? (uintptr_t) query->desc : 0);
@@ -107,7 +127,7 @@ SwitchTo(Frame *frame, const TimedQuery *query, int32 row, int32 node)
 	STORE(position->hot_key, hot_key);
 }
 
-/* A plan inside a utility statement may have the same root as that. */
+/* Fills in the fields that every frame has, and makes it the innermost frame. Leaves running.owner alone. */
 static pg_attribute_always_inline void
 Push(Frame *frame, CallStats *root, CallStats *caller, TimedQuery *query, TimingMode mode)
 {
@@ -122,6 +142,8 @@ Push(Frame *frame, CallStats *root, CallStats *caller, TimedQuery *query, Timing
 	frame->outer_owner = running.owner;
 	frame->outer_row = LOAD(my_position->row);
 	frame->outer_node = LOAD(my_position->node);
+
+	/* A root must not become its own caller. A plan inside a utility statement may have that statement's root. */
 	if (root != caller)
 		root->caller = caller;
 	if (query)
@@ -131,7 +153,10 @@ Push(Frame *frame, CallStats *root, CallStats *caller, TimedQuery *query, Timing
 		BeginNodes(query, root);
 }
 
-/* Returns the time, having charged the owner up to it. */
+/*
+ * Reads the clock where an exact call begins or ends, and checks the guard. Returns the time, having charged the
+ * owner.
+ */
 static inline int64
 PassExactBoundary(void)
 {
@@ -169,12 +194,14 @@ EnterFrame(CallStats *root, CallStats *caller, TimedQuery *query, TimingMode mod
 	return frame;
 }
 
-/* A line is a call from its function. So it is exact or hot like any other, but needs no frame of its own. */
 void
 SwitchLine(Frame *frame, CallStats *line)
 {
 	bool was_exact = running.owner != frame->owner_of_hot_lines;
 
+	Assert(frame == running.frame && frame->activation != NULL);
+
+	/* A line counts as a call from its function, exact or hot, but needs no frame. First end the running line. */
 	STORE(my_position->hot_key, 0);
 	if (was_exact)
 	{
@@ -201,7 +228,10 @@ SwitchLine(Frame *frame, CallStats *line)
 	STORE(my_position->row, line->row);
 }
 
-/* The counter may have been given up since the last frame. */
+/*
+ * Chooses an anchored frame's clock, and begins checking the cycle counter. If a fault has been found, now or
+ * earlier, the counter may have been abandoned, so the clock is chosen again.
+ */
 static inline TimingMode
 StartClock(TickSpan *span, const TimedQuery *query, TimingMode mode)
 {
@@ -247,7 +277,7 @@ AnchorFrame(CallStats *root, CallStats *caller, TimedQuery *query, TimingMode mo
 	running.owner = root;
 	running.since = frame->began = ReadNow(clock);
 
-	/* A look that is due stays so on the new clock. */
+	/* Convert next_refresh to the new clock, so that the refresh stays due at the same moment. */
 	if (observer)
 		next_refresh += TicksBetween(frame->outer_since, frame->began);
 	ResetGuards();
@@ -257,6 +287,7 @@ AnchorFrame(CallStats *root, CallStats *caller, TimedQuery *query, TimingMode mo
 void
 ObserveFrame(const Observer *new_observer, int64 first_refresh_ns)
 {
+	Assert(running.frame != NULL && running.frame->is_anchored);
 	observer = new_observer;
 	observed = running.frame;
 	next_refresh = observed->began + first_refresh_ns;
@@ -264,7 +295,11 @@ ObserveFrame(const Observer *new_observer, int64 first_refresh_ns)
 		STORE(my_position->slow_path_at, next_refresh);
 }
 
-/* auto_explain logs a duration that core measures inside all hooks. No estimate may take what that leaves out. */
+/*
+ * Settles on the frame's root the part of the frame's "ns" that was spent in executor hooks. auto_explain logs a
+ * duration that core measures inside all hooks. If hot nodes got a share of the time in hooks, they could exceed that
+ * duration.
+ */
 static void
 KeepTimeInHooks(const Frame *frame, int64 ns)
 {
@@ -275,7 +310,12 @@ KeepTimeInHooks(const Frame *frame, int64 ns)
 		frame->root->settled_ns = Min(frame->root->settled_ns + ns - inside_ns, frame->root->self_ns);
 }
 
-/* Converts by the frame's own ratio of time to ticks, so that its nodes agree with core's clock. */
+/*
+ * Computes an anchored frame's length. Returns false if the cycle counter misbehaved during the frame.
+ *
+ * Ticks are converted by the ratio of system time to ticks over this very frame, not by the calibration, so that the
+ * nodes' times agree with what core measures on the system clock.
+ */
 static inline bool
 StopClock(const Frame *frame, RunLength *length)
 {
@@ -290,10 +330,12 @@ StopClock(const Frame *frame, RunLength *length)
 	return span.sound;
 }
 
-/* Core's own reading of the counter is not slewed as the system clock is. In its plan, our times must agree with its.
+/*
+ * Rescales a run's length to core's clock, if core reads the cycle counter itself (from PostgreSQL 19). NTP slews the
+ * system clock but not core's reading of the counter, and in one plan our times must agree with core's.
  */
 static inline RunLength
-ConvertToCoresClock(const Frame *frame, RunLength length)
+ConvertToCoreClock(const Frame *frame, RunLength length)
 {
 	double factor = 1;
 
@@ -304,14 +346,18 @@ ConvertToCoresClock(const Frame *frame, RunLength length)
 	return (RunLength){(int64) ((double) length.ns * factor), length.correction * factor};
 }
 
-/* Returns the frame's time. What we do here goes to the outer frame, whose clock has run on. */
+/*
+ * Settles an anchored frame's estimates, passes its times to core and to the observer, and returns to the outer
+ * frame's clock. Returns the frame's length. The time spent in this function is later charged to the outer frame's
+ * owner.
+ */
 static pg_noinline int64
 CloseAnchoredFrame(const Frame *frame)
 {
 	TimedQuery *query = frame->query;
 	RunLength length;
 	bool is_sound = StopClock(frame, &length);
-	RunLength for_core = ConvertToCoresClock(frame, length);
+	RunLength for_core = ConvertToCoreClock(frame, length);
 
 	if (unlikely(sampling.estimated != frame->estimated_before))
 	{
@@ -345,12 +391,13 @@ CloseAnchoredFrame(const Frame *frame)
 	return length.ns;
 }
 
-/* The owner must have been charged up to now, unless the frame is hot. Cannot fail. */
+/* Removes the innermost frame. Unless that frame is hot, the owner must have been charged up to now. Cannot fail. */
 static pg_attribute_always_inline void
 Pop(const Frame *frame)
 {
 	int64 ns = TicksBetween(frame->began, running.since);
 
+	Assert(frame == running.frame);
 	NoticeSpills();
 	if (frame->is_anchored)
 		ns = CloseAnchoredFrame(frame);
@@ -370,7 +417,7 @@ Pop(const Frame *frame)
 void
 LeaveFrame(Frame *frame)
 {
-	/* C code can catch an error without a subtransaction. */
+	/* C code can catch an error without a subtransaction, which leaves inner frames open. */
 	if (unlikely(running.frame != frame))
 		AbandonFrames(frame->depth + 1);
 	if (unlikely(running.frame != frame))
@@ -394,11 +441,14 @@ AbandonFrames(int depth)
 
 		ChargeOwner(ReadNow(running.clock));
 		if (sampling.is_requested && SamplesAreWaiting())
-			TakeInSamples();
+			CollectAndApplySamples();
 		if (frame->query)
-			BreakOffNodes(frame);
+			AbandonNodes(frame);
 
-		/* An exact call tells its hot callers of its time only when it returns. */
+		/*
+		 * An exact call adds its time to its hot callers' totals when it returns. If the error interrupted an exact
+		 * call inside this hot frame, that call never returns, so add its time here.
+		 */
 		if (frame->is_hot && running.owner != frame->outer_owner)
 			AddToCallers(
 				frame->caller, frame->outer_owner, TicksBetween(frame->outer_owner->charged_at, running.since));
@@ -406,7 +456,6 @@ AbandonFrames(int depth)
 	}
 }
 
-/* Must be called before the query's memory goes. */
 void
 AbandonFramesOfQuery(const TimedQuery *query)
 {

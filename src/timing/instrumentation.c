@@ -1,15 +1,20 @@
 /*
  * instrumentation.c
- *	  Takes counts and core's times from Instrumentation, and hands our times to it.
+ *	  Copies counts and times between core's Instrumentation and our CallStats.
  *
- * Only the nodes that a run has come to are touched, so a cursor that fetches one
- * row does not pay for its whole plan.
+ * Rows and loops are always counted in the Instrumentation, and we copy them from there. A wrapped node's time is
+ * measured by us, and added to the Instrumentation when a run ends. An unwrapped node, such as a Hash, is timed by
+ * core, so its time goes the other way. While such a node may run, its Instrumentation is "published": moved into
+ * my_position, where the sampler and other backends can see whether the node is running. state.h has an example.
+ *
+ * Only the nodes that a run has reached are touched, so a cursor that fetches one row does not pay for its whole
+ * plan.
  */
 #include "postgres.h"
 
 #include "timing/timing.h"
 
-/* Whose each loan is, and where its Instrumentation goes back to. */
+/* For each entry of my_position->published_instrs: its node, where to move it back to, and who published it. */
 static struct
 {
 	TimedNode *timed;
@@ -17,6 +22,7 @@ static struct
 	const Frame *frame;
 } published_nodes[MAX_PUBLISHED_INSTRS];
 
+/* Returns the node's total time in all parallel workers that have reported. */
 static int64
 WorkersTimeNs(const PlanState *node)
 {
@@ -28,13 +34,13 @@ WorkersTimeNs(const PlanState *node)
 	return ns;
 }
 
+/* Returns the time in the node's Instrumentation, without the workers' times that core has added to it. */
 static inline int64
 OwnCoreTimeNs(const PlanState *node)
 {
 	return InstrTotalNs(node->instrument) - WorkersTimeNs(node);
 }
 
-/* Readies a node for its first call in a run. No wrapper tells of the unwrapped children's, so they come along. */
 void
 NoteCalled(TimedQuery *query, TimedNode *timed, CallStats *root)
 {
@@ -58,7 +64,7 @@ NoteCalled(TimedQuery *query, TimedNode *timed, CallStats *root)
 		stats->calls = 0;
 		stats->is_hot = false;
 		stats->settled_ns = stats->self_ns;
-		timed->variance -= stats->variance;
+		timed->variance -= stats->variance; /* CloseNodes adds it back, which leaves this run's increase */
 		timed->seen_ns = OwnCoreTimeNs(timed->node);
 	}
 	if (unlikely(timed->is_never_hot))
@@ -74,7 +80,10 @@ NoteCalled(TimedQuery *query, TimedNode *timed, CallStats *root)
 			NoteCalled(query, child, root);
 }
 
-/* The sampler may still be reading the loan that was here before. */
+/*
+ * Copies a child's Instrumentation into an entry of the position. The sampler may still be reading the entry's
+ * previous contents, so the fields that it reads are written with STORE.
+ */
 static void
 FillPublishedInstr(PublishedInstr *published, const TimedNode *parent, const TimedNode *child)
 {
@@ -90,7 +99,6 @@ FillPublishedInstr(PublishedInstr *published, const TimedNode *parent, const Tim
 		STORE(((uint64 *) &published->instr)[i], words[i]);
 }
 
-/* Moves the Instrumentation of the unwrapped nodes below this one into the position, as far as there is room. */
 void
 PublishChildrenInstr(const TimedNode *timed)
 {
@@ -122,12 +130,15 @@ UnpublishInstrs(int32 keep)
 	}
 }
 
-/* Gives an unwrapped node the time that core has measured beyond its callees', out of the nearest caller that we time.
+/*
+ * Brings an unwrapped node up to date with core_ns, the total that core has measured for it. Whatever core measured
+ * beyond stats->total_ns is the node's self time. We have charged that time to the nearest wrapped caller, so move it
+ * from there, and add it to the totals of the unwrapped nodes in between.
  */
 static void
 TakeCoreTimeUpTo(TimedNode *timed, int64 core_ns)
 {
-	CallStats *payer = timed->stats;
+	CallStats *caller = timed->stats;
 	int64 own_ns;
 
 	timed->core_ns += core_ns - timed->seen_ns;
@@ -138,14 +149,13 @@ TakeCoreTimeUpTo(TimedNode *timed, int64 core_ns)
 	for (TimedNode *above = timed; above && !above->is_wrapped && above->key; above = above->parent)
 	{
 		above->taken_ns += own_ns;
-		/* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): a parent's tally is its child's caller */
-		payer->total_ns += own_ns;
-		payer = payer->caller;
+		/* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): a child's caller is its parent's CallStats */
+		caller->total_ns += own_ns;
+		caller = caller->caller;
 	}
-	MoveSelfTime(payer, timed->stats, own_ns);
+	MoveSelfTime(caller, timed->stats, own_ns);
 }
 
-/* Callees must have had their turn. An open call has to wait, because theirs may be open too. */
 void
 TakeCoreTime(TimedNode *timed)
 {
@@ -160,7 +170,7 @@ NoteWorkers(Diagnostics *diagnostics, int planned, int launched)
 	diagnostics->workers_missing = (int16) Max(diagnostics->workers_missing, planned - launched);
 }
 
-/* Notes how many of its planned workers or partitions a node goes without. */
+/* Notes how many partitions an Append has pruned, or how many of its planned workers a Gather did not get. */
 static pg_noinline void
 TakeMissingParts(const TimedNode *timed)
 {
@@ -177,6 +187,10 @@ TakeMissingParts(const TimedNode *timed)
 		NoteWorkers(diagnostics, timed->planned_parts, ((const GatherMergeState *) node)->nworkers_launched);
 }
 
+/*
+ * Adds to the node's CallStats the rows, loops and filtered rows that its Instrumentation has gained since we last
+ * read it.
+ */
 static inline void
 TakeCounts(TimedNode *timed)
 {
@@ -198,6 +212,7 @@ TakeCounts(TimedNode *timed)
 		TakeMissingParts(timed);
 }
 
+/* Adds the increase of es_processed to the statement's row count. */
 static inline void
 TakeRowsProcessed(TimedQuery *query)
 {
@@ -208,7 +223,7 @@ TakeRowsProcessed(TimedQuery *query)
 	query->seen_processed = rows;
 }
 
-/* What hot calls may still claim stays. */
+/* Moves self time to stats->charged_to, if that is set. Unsettled time stays, because samples may still move it. */
 static inline void
 PassToChargedRow(CallStats *stats)
 {
@@ -243,13 +258,13 @@ UpdateFrameStats(const Frame *frame)
 		STORE(my_position->published_instrs[i].counted_ns, published_nodes[i].timed->seen_ns);
 }
 
-/* Comes before CloseNodes in a run that has failed. Core counts a loop only once a call of it has returned. */
 void
-BreakOffNodes(const Frame *frame)
+AbandonNodes(const Frame *frame)
 {
 	TimedNode *innermost = GetInnermostNode();
 	int32 keep = my_position->published_count;
 
+	/* Core counts a loop only when its first call returns, so count the loops whose first call was interrupted. */
 	for (CallStats *stats = innermost ? innermost->stats : NULL; stats && stats != frame->root; stats = stats->caller)
 		stats->loops += stats->instr && !InstrLoopHasBegun(stats->instr);
 	if (innermost && innermost->stats && innermost->key && !innermost->is_wrapped && !innermost->is_open)
@@ -260,9 +275,8 @@ BreakOffNodes(const Frame *frame)
 	UnpublishInstrs(keep);
 }
 
-/* Core adds the workers' figures to a node's own at the end of the one run in which they took part. */
 void
-TakeWorkersFigures(TimedQuery *query)
+TakeWorkerStats(TimedQuery *query)
 {
 	for (TimedNode *timed = query->first; timed; timed = timed->next)
 	{
@@ -270,11 +284,14 @@ TakeWorkersFigures(TimedQuery *query)
 		int64 ns = WorkersTimeNs(timed->node);
 		int32 processes = timed->was_called;
 
+		/* Core adds the workers' Instrumentation to the leader's at the end of the one run in which they took part. */
 		if (ns == 0)
 			continue;
 		for (int i = 0; i < workers->num_workers; i++)
 			processes += InstrLoops(&workers->instrument[i]) > 0;
 		timed->stats->processes = Max(timed->stats->processes, processes);
+
+		/* "ns" includes the node's children. Subtracting each child's time from its parent leaves self times. */
 		timed->stats->workers_ns += ns;
 		if (timed->parent && timed->parent->node->worker_instrument)
 			timed->parent->stats->workers_ns -= ns;
@@ -285,16 +302,22 @@ TakeWorkersFigures(TimedQuery *query)
 	}
 }
 
-/* A faulty counter may have counted anything, but a time is never negative or longer than its run. */
+/*
+ * Adds a node's time in this run to its Instrumentation, if the query asked core for times. A faulty counter may have
+ * counted anything, so the time is clamped to between zero and the length of the run.
+ */
 static inline void
-HandToCore(TimedQuery *query, const TimedNode *timed, const RunLength *length)
+AddTimeToInstr(TimedQuery *query, const TimedNode *timed, const RunLength *length)
 {
 	const CallStats *stats = timed->stats;
 	double total = (double) stats->total_ns * length->correction;
 	double startup = (double) stats->startup_ns * length->correction;
 	double excess = Max(total - (double) length->ns, Max(-startup, startup - total));
 
-	/* No checkpoint can see a counter that stepped away and back again. */
+	/*
+	 * An impossible time reveals a counter that jumped and came back, which the checks at the frame's ends cannot
+	 * see.
+	 */
 	if (unlikely(excess > FAULT_SLACK_NS) && timed->is_wrapped && !query->is_unreliable && running.clock != MODE_SYSTEM)
 	{
 		AbandonCounter("jumped back and forth");
@@ -302,8 +325,9 @@ HandToCore(TimedQuery *query, const TimedNode *timed, const RunLength *length)
 	}
 
 	/*
-	 * Core has timed an unwrapped node itself, which needs more only where estimates of its callees exceed that.
-	 * Of other nodes it times the shutdown, in which a Gather waits for its workers. No estimate may repeat that.
+	 * Core has already timed an unwrapped node, so add only the amount by which its callees' estimates exceed core's
+	 * time. For a wrapped node core still times ExecShutdownNode, in which a Gather waits for its workers. An estimate
+	 * could count that wait again, so our time and core's together are limited to the length of the run.
 	 */
 	if (unlikely(!timed->is_wrapped))
 		total -= (double) timed->taken_ns * length->correction + (double) timed->core_ns;
@@ -314,19 +338,19 @@ HandToCore(TimedQuery *query, const TimedNode *timed, const RunLength *length)
 		InstrAddTime(timed->node->instrument, total, timed->is_wrapped ? Max(Min(startup, total), 0) : 0);
 }
 
-/* Ends a run. Only an anchored one has a length, and its estimates must have been settled. */
 void
 CloseNodes(const Frame *frame, const RunLength *length)
 {
 	TimedQuery *query = frame->query;
 
+	Assert(frame == running.frame && frame->is_anchored == (length != NULL));
 	for (TimedNode *timed = query->is_timed ? query->called : NULL; timed; timed = timed->next_called)
 	{
 		if (timed->stats->row != NO_ROW || !timed->is_wrapped)
 			UpdateNodeStats(timed);
 		if (length == NULL)
 			continue;
-		HandToCore(query, timed, length);
+		AddTimeToInstr(query, timed, length);
 		timed->variance += timed->stats->variance;
 		query->variance = Max(query->variance, timed->variance);
 	}

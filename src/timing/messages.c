@@ -1,9 +1,9 @@
 /*
  * messages.c
- *	  Says when a plan's times are estimates, or wrong.
+ *	  Tells whoever reads a plan that its times are estimates, or wrong.
  *
- * The word goes wherever the plan goes: to the client under EXPLAIN, and
- * otherwise to the log alone, so that no application sees a new message.
+ * A message goes where the plan goes: to the client under EXPLAIN, and otherwise only to the server log, so that no
+ * application sees a message that it did not get before.
  */
 #include "postgres.h"
 
@@ -17,7 +17,7 @@
 	"times of busy nodes are estimates from %lld samples; a node's share can be off by %.0f points"
 #define ESTIMATES_HINT "For exact times, at a higher cost, set " MODE_SETTING " to %s."
 
-static bool have_warned;
+static bool have_warned; /* this session has reported a fault of the cycle counter */
 
 static int
 LevelFor(const TimedQuery *query)
@@ -25,6 +25,7 @@ LevelFor(const TimedQuery *query)
 	return query->is_explained ? WARNING : LOG_SERVER_ONLY;
 }
 
+/* Returns a sentence that says what has been done about the counter's latest fault. */
 static const char *
 Remedy(void)
 {
@@ -34,7 +35,6 @@ Remedy(void)
 										 : "The counter has been calibrated again.";
 }
 
-/* Reports, once a session, a fault that was found before it could do harm. */
 void
 ReportEarlierFault(const TimedQuery *query)
 {
@@ -47,7 +47,6 @@ ReportEarlierFault(const TimedQuery *query)
 		errhint("A migration or suspension of the machine can cause this. See pg_tsc_status()."));
 }
 
-/* Reports a plan whose times are wrong. Only queries already under way can follow it. */
 void
 ReportUnreliableQuery(const TimedQuery *query)
 {
@@ -58,13 +57,13 @@ ReportUnreliableQuery(const TimedQuery *query)
 		errhint("Run the query again for correct times. See pg_tsc_status()."));
 }
 
-/* The error is the largest error_ms that a profile would show for a node, as a share of all processes' time. */
 EstimateNote
 MakeEstimateNote(const TimedQuery *query)
 {
+	/* The largest error_ms that a profile would show for any node, as a share of the time of all processes. */
 	double share = Z_95 * sqrt(query->variance) / (double) Max(query->ns, 1);
 
-	/* The clock names the exact mode, because a CPU without a usable counter refuses "tsc". */
+	/* Recommend the mode that reads this query's clock, because a CPU without a usable counter refuses "tsc". */
 	return (EstimateNote){query->samples, Min(ceil(100 * share), 100), query->clock};
 }
 
@@ -77,7 +76,6 @@ ReportEstimates(const TimedQuery *query)
 		errhint(ESTIMATES_HINT, ModeName(note.exact_mode)));
 }
 
-/* An error context callback, for the plan that another module logs. It leaves errors and warnings alone. */
 void
 AddEstimateNote(void *argument)
 {

@@ -1,12 +1,14 @@
 /*
  * mode.c
- *	  Finds a clock for the mode that was asked for. Never fails.
+ *	  The setting pg_tsc_instr.mode, and the choice of a clock for each mode.
+ *
+ * A mode that wants the cycle counter gets the system clock if the counter cannot be used, so nothing here fails.
  */
 #include "postgres.h"
 
-#include "clock/clock.h"
 #include "timing/state.h"
 
+/* MeasureReadCost times this many bursts of this many reads. It keeps the fastest, in case the machine is busy. */
 #define COST_BURSTS 4
 #define COST_READS 32
 
@@ -31,7 +33,6 @@ ModeName(TimingMode mode)
 	return timing_mode_options[mode].name;
 }
 
-/* May calibrate the counter, the first time. */
 ClockChoice
 ChooseClock(TimingMode mode)
 {
@@ -40,16 +41,18 @@ ChooseClock(TimingMode mode)
 
 	if (mode == MODE_OFF || mode == MODE_SYSTEM)
 		return (ClockChoice){MODE_SYSTEM, NULL};
+
+	/* A counter that we doubt is used only by the modes that ask for it by name. */
 	no_counter = PrepareCounter(ModeSamples(mode) ? COUNTER_TRUSTED : COUNTER_DOUBTED, ordered);
 	return (ClockChoice){no_counter ? MODE_SYSTEM : ordered ? MODE_TSC_ORDERED : MODE_TSC, no_counter};
 }
 
-/* Measures the nanoseconds of one read, the first time. The best of a few bursts is proof against a busy machine. */
 double
 MeasureReadCost(TimingMode clock)
 {
 	static double costs[MODE_OFF];
 
+	Assert(clock < MODE_OFF);
 	if (costs[clock] > 0)
 		return costs[clock];
 	costs[clock] = ONE_SECOND;

@@ -1,11 +1,13 @@
 /*
  * parallel.c
- *	  Carries a query's mode to its workers in hidden settings, and more of their figures back in a segment of shared
- *memory.
+ *	  Passes a query's mode to its parallel workers, and collects from them what core does not.
  *
- * Workers copy the leader's settings when they launch, by which time the mode
- * itself may have changed. Core carries their times back, but has no place for how
- * exact those are, and counts spills only under BUFFERS.
+ * Workers copy the leader's settings when they are launched, but by then pg_tsc_instr.mode may differ from the mode
+ * with which the query started. So the leader puts the query's mode into a hidden setting for the length of the run.
+ *
+ * Core brings the workers' times back to the leader. But it has no place for the variance of an estimated time, and
+ * it counts writes to temporary files per node only under BUFFERS. Workers report both in a dynamic shared memory
+ * segment, whose handle is in a second hidden setting.
  */
 #include "postgres.h"
 
@@ -13,9 +15,9 @@
 
 #include "timing/timing.h"
 
-/* The value is these flags, and the mode above them. */
+/* The setting's value is the flags below, plus the query's TimingMode shifted left by LEADER_MODE_SHIFT. */
 #define STATE_SETTING "pg_tsc_instr.leader_state"
-#define LEADER_HAS_SPOKEN 1
+#define LEADER_STATE_IS_SET 1
 #define LEADER_EXPLAINS 2
 #define LEADER_AVOIDS_COUNTER 4
 #define LEADER_MODE_SHIFT 3
@@ -29,7 +31,7 @@ typedef struct NodeReport
 	int64 spilled;
 } NodeReport;
 
-/* Sums over the workers. */
+/* The contents of the segment. Each worker adds its own values while it holds the lock. */
 typedef struct WorkersReport
 {
 	slock_t lock;
@@ -51,6 +53,7 @@ DefineLeaderSettings(void)
 		&leader_segment, 0, PG_INT32_MIN, PG_INT32_MAX, PGC_SUSET, HIDDEN, NULL, NULL, NULL);
 }
 
+/* Sets a hidden setting until CollectWorkerReports, or an abort, ends the GUC nesting level. */
 static void
 SetForRun(const char *name, int value)
 {
@@ -60,7 +63,7 @@ SetForRun(const char *name, int value)
 	set_config_option(name, text, PGC_SUSET, PGC_S_SESSION, GUC_ACTION_SAVE, true, 0, false);
 }
 
-/* Returns NULL if the server has no segment left. */
+/* Creates a segment with a zeroed WorkersReport. Returns NULL if the server has no segment left. */
 static dsm_segment *
 CreateReport(uint32 id_limit)
 {
@@ -76,7 +79,6 @@ CreateReport(uint32 id_limit)
 	return segment;
 }
 
-/* Workers that could not own up to their estimates make none. */
 WorkerSetup
 PassModeToWorkers(const TimedQuery *query)
 {
@@ -84,17 +86,18 @@ PassModeToWorkers(const TimedQuery *query)
 	bool samples = is_timed && ModeSamples(query->mode);
 	WorkerSetup setup = {NewGUCNestLevel(), is_timed ? CreateReport(query->id_limit) : NULL};
 	ClockChoice choice = ChooseClock(query->is_timed ? query->mode : MODE_SYSTEM);
+
+	/* Without a segment, workers could not report that their times are estimates, so they get an exact mode. */
 	TimingMode mode = samples && setup.segment == NULL ? choice.clock : query->mode;
 
 	SetForRun(STATE_SETTING,
-		(int) mode << LEADER_MODE_SHIFT | LEADER_HAS_SPOKEN | (query->is_explained ? LEADER_EXPLAINS : 0) |
+		(int) mode << LEADER_MODE_SHIFT | LEADER_STATE_IS_SET | (query->is_explained ? LEADER_EXPLAINS : 0) |
 			(choice.no_counter ? LEADER_AVOIDS_COUNTER : 0));
 	if (setup.segment)
 		SetForRun(SEGMENT_SETTING, (int) dsm_segment_handle(setup.segment));
 	return setup;
 }
 
-/* The workers have ended by the end of the run. */
 void
 CollectWorkerReports(TimedQuery *query, WorkerSetup setup)
 {
@@ -102,7 +105,7 @@ CollectWorkerReports(TimedQuery *query, WorkerSetup setup)
 
 	AtEOXact_GUC(true, setup.guc_level);
 	if (query->is_timed && query->mode != MODE_OFF)
-		TakeWorkersFigures(query);
+		TakeWorkerStats(query);
 	if (report == NULL)
 		return;
 	query->is_estimated |= report->is_estimated;
@@ -117,11 +120,10 @@ CollectWorkerReports(TimedQuery *query, WorkerSetup setup)
 	dsm_detach(setup.segment);
 }
 
-/* Replaces the worker's own choices by its leader's. */
 void
 FollowLeader(TimedQuery *query)
 {
-	if (!(leader_state & LEADER_HAS_SPOKEN))
+	if (!(leader_state & LEADER_STATE_IS_SET))
 		return;
 	query->mode = leader_state >> LEADER_MODE_SHIFT;
 	query->is_explained = (leader_state & LEADER_EXPLAINS) != 0;
@@ -129,14 +131,14 @@ FollowLeader(TimedQuery *query)
 		AbandonCounter(NULL);
 }
 
-/* The segment is gone if the leader has failed. */
 void
 ReportToLeader(const TimedQuery *query)
 {
-	bool has_news = query->is_estimated || query->has_spilled;
-	dsm_segment *segment = has_news && leader_segment != 0 ? dsm_attach((dsm_handle) leader_segment) : NULL;
+	bool has_report = query->is_estimated || query->has_spilled;
+	dsm_segment *segment = has_report && leader_segment != 0 ? dsm_attach((dsm_handle) leader_segment) : NULL;
 	WorkersReport *report = segment ? dsm_segment_address(segment) : NULL;
 
+	/* Either there is nothing to report, or there is no segment. The segment is gone if the leader has failed. */
 	if (report == NULL)
 		return;
 	SpinLockAcquire(&report->lock);

@@ -1,11 +1,15 @@
 /*
  * spills.c
- *	  Divides the process's count of blocks written to temporary files among the nodes that can write any.
+ *	  Works out which plan nodes wrote to temporary files ("spilled"), and how many blocks.
  *
- * Watching each call would slow the plans that never spill. So the count is looked
- * at only with the samples, between frames, and when a loop's first call returns. The
- * first blocks go to the node whose state shows a file, or else to the nearest one
- * that may have. From then on, the calls of all such nodes are watched.
+ * Without BUFFERS, core counts those blocks only for the whole process, in pgBufferUsage.temp_blks_written. Checking
+ * that count around every call of every node would slow down the plans that never spill. So at first it is checked
+ * only at rare moments: in RunSlowPath, when a frame (a run, a function, a trigger) begins or ends, before a
+ * subplan's call, and when the first call of a loop returns.
+ *
+ * For the first blocks of a query we therefore have to guess the writer. It is a node whose executor state shows a
+ * temporary file, or else the nearest running node that may have one without showing it. From then on, the count is
+ * checked around each call of every node of that query that can spill; see MakeSpiller.
  */
 #include "postgres.h"
 
@@ -22,8 +26,9 @@ IsGather(const PlanState *node)
 	return IsA(node, GatherState) || IsA(node, GatherMergeState);
 }
 
+/* Returns the tuplestore in which a node buffers rows, or NULL. */
 static Tuplestorestate *
-FindStore(const PlanState *node)
+FindTuplestore(const PlanState *node)
 {
 	switch (nodeTag(node))
 	{
@@ -38,25 +43,27 @@ FindStore(const PlanState *node)
 	}
 }
 
+/* Does the node's executor state show that it has spilled? */
 static bool
-ShowsFile(const PlanState *node)
+HasVisibleFile(const PlanState *node)
 {
 	if (IsA(node, HashState))
 		return ((const HashState *) node)->hashtable && ((const HashState *) node)->hashtable->nbatch > 1;
 	if (IsA(node, AggState))
 		return ((const AggState *) node)->hash_ever_spilled;
-	return FindStore(node) && !tuplestore_in_memory(FindStore(node));
+	return FindTuplestore(node) && !tuplestore_in_memory(FindTuplestore(node));
 }
 
+/* Does the node sort or store all its rows during the first call of a loop? */
 static bool
 WritesInFirstCall(const PlanState *node)
 {
 	return IsA(node, SortState) || IsA(node, FunctionScanState) || IsA(node, TableFuncScanState);
 }
 
-/* Could it be sorting or storing rows now, without telling where? */
+/* Could the node be sorting or storing rows right now, in a temporary file that HasVisibleFile cannot see? */
 static bool
-MayHideFile(const PlanState *node)
+MayHaveHiddenFile(const PlanState *node)
 {
 	if (WritesInFirstCall(node))
 		return !InstrLoopHasBegun(node->instrument);
@@ -64,13 +71,15 @@ MayHideFile(const PlanState *node)
 		IsA(node, RecursiveUnionState) || IsA(node, CustomScanState);
 }
 
+/* Can temp_blks_written rise because of this node? That includes a Gather, which adds its workers' counts to ours. */
 static bool
 CanSpill(const PlanState *node)
 {
-	return WritesInFirstCall(node) || MayHideFile(node) || IsGather(node) || IsA(node, HashState) ||
+	return WritesInFirstCall(node) || MayHaveHiddenFile(node) || IsGather(node) || IsA(node, HashState) ||
 		IsA(node, HashJoinState) || IsA(node, MaterialState) || IsA(node, WindowAggState) || IsA(node, CteScanState);
 }
 
+/* Returns the node itself or its nearest ancestor that passes the test, or NULL. */
 static TimedNode *
 FindAbove(TimedNode *timed, bool (*test)(const PlanState *node))
 {
@@ -79,15 +88,17 @@ FindAbove(TimedNode *timed, bool (*test)(const PlanState *node))
 	return timed;
 }
 
+/* Returns the node that most likely wrote a query's first blocks, or NULL. */
 static TimedNode *
 GuessFirstWriter(const TimedQuery *query, TimedNode *innermost)
 {
 	for (TimedNode *timed = query->called; timed; timed = timed->next_called)
-		if (ShowsFile(timed->node))
+		if (HasVisibleFile(timed->node))
 			return timed;
-	return FindAbove(innermost, MayHideFile);
+	return FindAbove(innermost, MayHaveHiddenFile);
 }
 
+/* From now on, has the count checked around the calls of all the query's nodes that can spill. */
 static void
 WrapSpillers(TimedQuery *query)
 {
@@ -97,7 +108,6 @@ WrapSpillers(TimedQuery *query)
 			MakeSpiller(timed);
 }
 
-/* A Gather adds its workers' counts to ours, at the latest when the run ends. They report theirs by node. */
 pg_noinline void
 ChargeSpills(TimedNode *innermost)
 {
@@ -107,6 +117,11 @@ ChargeSpills(TimedNode *innermost)
 	TimedNode *writer = FindAbove(innermost, CanSpill);
 
 	charged_spills += blocks;
+
+	/*
+	 * A Gather adds its workers' blocks to this process's count, at the latest when the run ends. Skip those blocks,
+	 * because the workers report them per node; see ReportToLeader.
+	 */
 	if (frame == NULL || (query && !query->is_timed) || (writer ? IsGather(writer->node) : query && query->is_parallel))
 		return;
 	if (query && !query->has_spilled)

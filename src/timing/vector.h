@@ -2,8 +2,12 @@
  * vector.h
  *	  Zeroing, copying and comparing a small struct of 64-bit counters in few instructions.
  *
- * "size" must be a constant multiple of eight, so that the loops unroll. A copy
- * and its comparison move the same pieces, so that stores forward to loads.
+ * Under EXPLAIN (BUFFERS), a wrapper copies pgBufferUsage before each call of a node and compares it afterwards, so
+ * these functions run for every row. The "narrow" versions move 16 bytes at a time, and the "wide" ones 32.
+ *
+ * "size" must be a constant multiple of eight, so that the loops unroll. A Copy function and its Differs function
+ * split the struct into the same pieces, so that the CPU can forward each store of the copy to the load that compares
+ * it.
  */
 #ifndef TSC_VECTOR_H
 #define TSC_VECTOR_H
@@ -12,20 +16,21 @@
 #include <stdint.h>
 #include <string.h>
 
+/* LanesN is N 64-bit words that are loaded or stored as one. */
 typedef uint64_t Lanes1 __attribute__((may_alias));
 typedef uint64_t Lanes2 __attribute__((vector_size(16), aligned(8), may_alias));
 
 #define LANES_AT(type, base, offset) (*(type *) ((char *) (base) + (offset)))
 #define UNROLLED _Pragma("GCC unroll 32")
 
-/* For a function that keeps such a copy on its stack: no input can overrun that. */
+/* For a function that keeps a copy of such a struct on its stack. The size is constant, so no input can overrun it. */
 #if __has_attribute(no_stack_protector)
 #define NO_STACK_PROTECTOR __attribute__((no_stack_protector))
 #else
 #define NO_STACK_PROTECTOR
 #endif
 
-/* Compilers zero a struct of this size by a string instruction, which is slow to start. */
+/* Like memset to zero, for which compilers would use a string instruction that is slow to start. */
 static inline void
 ZeroWords(void *to, size_t size)
 {
@@ -38,7 +43,7 @@ ZeroWords(void *to, size_t size)
 		LANES_AT(Lanes1, to, at) = 0;
 }
 
-/* The narrow pair needs only what every CPU of the platform has. */
+/* CopyNarrow and DiffersNarrow use only instructions that every CPU of the platform has. */
 static inline void
 CopyNarrow(void *to, const void *from, size_t size)
 {
@@ -65,7 +70,10 @@ DiffersNarrow(const void *a, const void *b, size_t size)
 
 #if defined(__x86_64__) && !defined(TSC_NO_COUNTER)
 
-/* The wide pair inlines only into a WIDE_TARGET function, to be called if HasWideVectors. */
+/*
+ * CopyWide and DiffersWide need AVX2. They can be inlined only into a function that is marked WIDE_TARGET, and such a
+ * function may be called only if HasWideVectors() is true.
+ */
 #define WIDE_TARGET __attribute__((target("avx2")))
 #define HasWideVectors() __builtin_cpu_supports("avx2")
 
@@ -95,7 +103,10 @@ DiffersWide(const void *a, const void *b, size_t size)
 	{
 		Lanes4 twice;
 
-		/* The header with the intrinsics would take a second to read, for each file. */
+		/*
+		 * Put the 16-byte difference into both halves. Including immintrin.h would add a second to compiling each
+		 * file.
+		 */
 		__asm__("vinserti128 $1, %x1, %t1, %0" : "=x"(twice) : "x"(LANES_AT(Lanes2, a, at) ^ LANES_AT(Lanes2, b, at)));
 		bits |= twice;
 		at += 16;

@@ -1,21 +1,28 @@
 /*
  * wrappers.c
- *	  An exact and a hot wrapper for each combination of options, so that none tests an option.
+ *	  The functions that stand in for core's ExecProcNodeInstr, and so run for every row of every node.
  *
- * A wrapper turns to Dispatch when its guard fails. The guards also fail on a node
- * of another query, where other modules may have put a wrapper. After changing
- * CallExact or CallHot, read the disassembly.
+ * There are two kinds. CallExact reads the clock before and after the node's call. CallHot reads no clock, and only
+ * stores the node's id in my_position, where the sampler finds it. Both count rows, buffers and WAL as core would.
+ * Macros make a copy of each for every combination of clock, BUFFERS, WAL and vector width, so that no wrapper tests
+ * an option.
+ *
+ * Each wrapper begins by comparing a key (see WrapperKey), and leaves the call to Dispatch if the key does not match.
+ * That happens when the node needs another wrapper, when the sampler has cleared hot_key to announce a sample, and
+ * when some other module has copied the wrapper to a node of another query. state.h explains the model.
+ *
+ * After changing CallExact or CallHot, read the disassembly.
  */
 #include "postgres.h"
 
 #include "timing/timing.h"
-#include "timing/vector.h"
 
+/* The bits of a "usage" argument, and the number of their combinations. */
 #define USE_BUFFERS 1
 #define USE_WAL 2
 #define USAGES 4
 
-/* A hot wrapper's clock is MODE_SAMPLED. */
+/* Numbers the wrappers, for WrapperKey. A hot wrapper reads no clock, and has MODE_SAMPLED in place of one. */
 #define WRAPPER_ID(clock, usage) (USAGES * (clock) + (usage))
 
 StaticAssertDecl(sizeof(BufferUsage) % 8 == 0 && sizeof(WalUsage) % 8 == 0, "usage must consist of 64-bit words");
@@ -23,13 +30,17 @@ StaticAssertDecl(sizeof(BufferUsage) % 8 == 0 && sizeof(WalUsage) % 8 == 0, "usa
 typedef void (*CopyFunction)(void *to, const void *from, size_t size);
 typedef bool (*DiffersFunction)(const void *a, const void *b, size_t size);
 
+/* Core's usage counters as they were when a call began. */
 typedef struct Usage
 {
 	BufferUsage buffers;
 	WalUsage wal;
 } pg_attribute_aligned(64) Usage; /* so that no vector straddles a cache line */
 
-/* Rare work passes the slot through, so that the wrapper need not save a register for it. */
+/*
+ * Adds the buffer usage since "start" to the node. Like the other rarely called functions here, it takes the slot and
+ * returns it, so that the wrapper need not keep the slot in a saved register.
+ */
 static pg_noinline TupleTableSlot *
 ChargeBuffers(const PlanState *node, const Usage *start, TupleTableSlot *slot)
 {
@@ -44,7 +55,10 @@ ChargeWal(const PlanState *node, const Usage *start, TupleTableSlot *slot)
 	return slot;
 }
 
-/* Calls the node itself. Here and below, all arguments from "usage" on are constants. */
+/*
+ * Saves the usage counters in "start", and calls the node itself. In this function and those below, the clock,
+ * "usage", "copy" and "differs" are compile-time constants.
+ */
 static pg_attribute_always_inline TupleTableSlot *
 CallNode(PlanState *node, Usage *start, int usage, CopyFunction copy)
 {
@@ -53,17 +67,18 @@ CallNode(PlanState *node, Usage *start, int usage, CopyFunction copy)
 	if (usage & USE_WAL)
 		copy(&start->wal, &pgWalUsage, sizeof(WalUsage));
 
-	/* Not to be cached: a Parallel Hash Join changes it after start-up. */
+	/* ExecProcNodeReal must not be cached: a Parallel Hash Join changes it after start-up. */
 	return node->ExecProcNodeReal(node);
 }
 
+/* After a call: counts the row, and any buffers and WAL that were used since CallNode. Returns "slot". */
 static pg_attribute_always_inline TupleTableSlot *
 CountCall(PlanState *node, const Usage *start, TupleTableSlot *slot, int usage, DiffersFunction differs)
 {
 	if (likely(!TupIsNull(slot)))
 		InstrCountRow(node->instrument);
 
-	/* Most calls touch no buffer, and no one counter says so for all the others. */
+	/* Most calls touch no buffer. No single counter tells us that, so compare the whole struct. */
 	if ((usage & USE_BUFFERS) && unlikely(differs(&start->buffers, &pgBufferUsage, sizeof(BufferUsage))))
 		slot = ChargeBuffers(node, start, slot);
 	if ((usage & USE_WAL) && unlikely(differs(&start->wal, &pgWalUsage, sizeof(WalUsage))))
@@ -71,13 +86,17 @@ CountCall(PlanState *node, const Usage *start, TupleTableSlot *slot, int usage, 
 	return slot;
 }
 
+/*
+ * Finishes an exact call that took "ns", in two less common cases. The first call of a loop is start-up time. And if
+ * the caller is hot or unwrapped, the callers that read no clock need "ns" added to their totals.
+ */
 static pg_noinline TupleTableSlot *
 CloseFirstOrNestedCall(const PlanState *node, CallStats *stats, int64 ns, TupleTableSlot *slot)
 {
 	if (HasNewSpills())
 		ChargeSpills(FindRunningNode(node));
 
-	/* A loop begins only now: an index scan may rescan itself, and so end one, during the call. */
+	/* Mark the loop as begun only after the call: an index scan may rescan itself in mid-call, which ends a loop. */
 	if (!InstrLoopHasBegun(stats->instr))
 		stats->startup_ns += ns;
 	InstrBeginLoop((NodeInstrumentation *) stats->instr);
@@ -86,9 +105,12 @@ CloseFirstOrNestedCall(const PlanState *node, CallStats *stats, int64 ns, TupleT
 }
 
 /*
- * Samples are collected before the position changes, so that they find it as the
- * sampler did. On some CPUs a read of the counter waits for the loads before it. So
- * both come ahead of our own work, which can then overlap with the node's.
+ * Makes an exact call: charges the time so far to the previous owner, and makes this node the owner (the CallStats
+ * that gets the passing time) until it returns.
+ *
+ * RunSlowPath comes before each change of the position, so that a sample goes to the node that the sampler saw. On
+ * some CPUs, reading the cycle counter waits for all earlier loads. So each of the two clock reads comes before our
+ * own bookkeeping, which the CPU can then overlap with the work that follows.
  */
 static pg_attribute_always_inline TupleTableSlot *
 CallExact(PlanState *node, TimingMode clock, int usage, CopyFunction copy, DiffersFunction differs)
@@ -130,7 +152,7 @@ CallExact(PlanState *node, TimingMode clock, int usage, CopyFunction copy, Diffe
 	return slot;
 }
 
-/* Ends a hot call during which a sample came, or the sampling stopped. */
+/* Ends a hot call during which a sample arrived or sampling stopped. */
 static pg_noinline TupleTableSlot *
 CollectAndCloseHotCall(const PlanState *node, int32 caller, TupleTableSlot *slot)
 {
@@ -142,7 +164,7 @@ CollectAndCloseHotCall(const PlanState *node, int32 caller, TupleTableSlot *slot
 	return slot;
 }
 
-/* Reads no clock and looks nothing up: it only says which node is running. */
+/* Makes a hot call: only stores in the position which node is running. Reads no clock, and needs no TimedNode. */
 static pg_attribute_always_inline TupleTableSlot *
 CallHot(PlanState *node, TimingMode clock, int usage, CopyFunction copy, DiffersFunction differs)
 {
@@ -165,7 +187,11 @@ CallHot(PlanState *node, TimingMode clock, int usage, CopyFunction copy, Differs
 	return slot;
 }
 
-/* For a node that lends, which is worth sparing the way through CallSpecial: many a hash join does little per row. */
+/*
+ * The hot wrapper for a node that is special only because it publishes its children's Instrumentation, which it does
+ * in the first call of each loop. The other calls skip CallSpecial, whose cost shows in a hash join that does little
+ * per row.
+ */
 static pg_attribute_always_inline TupleTableSlot *
 CallHotPublishing(PlanState *node, TimingMode clock, int usage, CopyFunction copy, DiffersFunction differs)
 {
@@ -188,6 +214,7 @@ CallHotPublishing(PlanState *node, TimingMode clock, int usage, CopyFunction cop
 	DEFINE_WRAPPER(name##BuffersWide, call, clock, USE_BUFFERS, Wide, WIDE_TARGET) \
 	DEFINE_WRAPPER(name##BothWide, call, clock, USE_BUFFERS | USE_WAL, Wide, WIDE_TARGET)
 
+/* An initializer for an array that is indexed by vector width (narrow, wide) and then by usage. */
 #define LIST_WRAPPERS(name) \
 	{ \
 		{name, name##Buffers, name##Wal, name##Both}, {name, name##BuffersWide, name##Wal, name##BothWide}, \
@@ -213,7 +240,7 @@ ChooseWrappers(TimedQuery *query)
 		((query->options & INSTRUMENT_BUFFERS) ? USE_BUFFERS : 0) | ((query->options & INSTRUMENT_WAL) ? USE_WAL : 0);
 	int width = usage && HasWideVectors() ? 1 : 0;
 
-	/* A query that only counts rows has no tallies, so no exact wrapper must take its key for its own. */
+	/* A query that only counts rows has no CallStats. MODE_OFF gives its nodes a key that no exact wrapper accepts. */
 	query->clock = query->is_timed ? running.clock : MODE_OFF;
 	query->exact_wrapper = wrappers[query->clock][width][usage];
 	query->exact_wrapper_id = WRAPPER_ID(query->clock, usage);
