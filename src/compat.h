@@ -197,7 +197,7 @@ InstrBaseIsOpen(const Instrumentation *instr)
 #define InstrOpenCallNs(instr) (InstrCallIsOpen(instr) ? ReadCoreClock() - InstrTimeNs(InstrBase(instr)->starttime) : 0)
 
 /* Makes core's InstrStartNode and InstrStopNode time the node. */
-#define InstrHaveCoreTime(instr) (InstrBase(instr)->need_timer = true)
+#define InstrEnableCoreTimer(instr) (InstrBase(instr)->need_timer = true)
 
 #define InstrMarkAsync(instr, is_async) ((instr)->async_mode = (is_async))
 
@@ -256,6 +256,13 @@ GetSettingSource(const char *name)
 	return (*setting)->source;
 #endif
 }
+
+/* Has the backend that has this BackendState not yet told its client that it is ready? */
+#if PG_VERSION_NUM >= 180000
+#define IsStartingUp(state) ((state) == STATE_STARTING || (state) == STATE_UNDEFINED)
+#else
+#define IsStartingUp(state) ((state) == STATE_UNDEFINED)
+#endif
 
 /* Core has InitMaterializedSRF from 15.1. This substitute supports no flags. */
 #if PG_VERSION_NUM < 150001

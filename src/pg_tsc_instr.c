@@ -1,23 +1,21 @@
 /*
  * pg_tsc_instr.c
- *	  Cheap per-node timing, and a profile of where a statement's time went: settings and hooks.
+ *	  The library's settings, and its start-up.
+ *
+ * pg_tsc_instr times plan nodes cheaply, profiles single statements, and keeps a history
+ * of where the server's time went. docs/internals.md is the map of the source. To follow
+ * a statement through the code, begin at hooks/hooks.h.
  */
 #include "postgres.h"
 
 #include "compat.h"
 
-#include "parser/analyze.h"
 #include "tcop/pquery.h"
 
 #include "functions/functions.h"
-#include "history/store.h"
 #include "history/worker.h"
 #include "hooks/hooks.h"
-#include "output/output.h"
-#include "profile/profile.h"
 #include "profile/slot.h"
-#include "sampler/sampler.h"
-#include "timing/timing.h"
 
 PG_MODULE_MAGIC;
 
@@ -33,14 +31,6 @@ static const struct config_enum_entry log_format_options[] = {
 	{"json", LOG_AS_JSON, false},
 	{NULL, 0, false},
 };
-
-static post_parse_analyze_hook_type next_post_parse_analyze;
-static planner_hook_type next_planner;
-static ExecutorStart_hook_type next_ExecutorStart;
-static ExecutorRun_hook_type next_ExecutorRun;
-static ExecutorFinish_hook_type next_ExecutorFinish;
-static ExecutorEnd_hook_type next_ExecutorEnd;
-static ProcessUtility_hook_type next_ProcessUtility;
 
 /*
  * Refuses a SET statement that this CPU can never honour. Stored settings,
@@ -65,12 +55,20 @@ CheckMode(int *newval, void **extra, GucSource source)
 	return obstacle == NULL;
 }
 
-/* A wait of a statement that was not profiled must not pass for the next one's. */
+/* Forgets the last lock wait, which might otherwise be counted in the first profile although it came before that. */
 static void
 AssignProfileScope(int scope, void *extra)
 {
 	if (scope != profile_scope)
 		ForgetLockWait();
+	is_following |= scope == PROFILE_ALL;
+}
+
+static void
+AssignHistory(bool is_on, void *extra)
+{
+	SetHistoryFollowing(is_on);
+	is_following |= history_is_following;
 }
 
 static void
@@ -96,109 +94,20 @@ DefineSettings(void)
 	DefineCustomBoolVariable("pg_tsc_instr.history", "Follows a session's statements, for the history.", NULL,
 		&history_is_on, true, PGC_SUSET, 0, NULL, AssignHistory, NULL);
 
-	DefineCustomIntVariable("pg_tsc_instr.history_interval", "Sets the mean time between the history's looks.",
-		"It is lengthened where the looks would take more than 5% of a core.", &history_interval_ms, 10, 1, 1000,
+	DefineCustomIntVariable("pg_tsc_instr.history_interval", "Sets the mean time between the history's samples.",
+		"It is lengthened where sampling would take more than 5% of a core.", &history_interval_ms, 10, 1, 1000,
 		PGC_SIGHUP, GUC_UNIT_MS, NULL, NULL, NULL);
 
 	DefineLeaderSettings();
 }
 
-static inline bool
-MayBeProfiled(const Query *query)
-{
-	return profile_scope == PROFILE_ALL || open_record || (query->utilityStmt && IsA(query->utilityStmt, ExplainStmt));
-}
-
-static pg_noinline void
-FollowParsing(ParseState *state, Query *query, HookJumbleState *jumble)
-{
-	bool is_for_client = MayBeProfiled(query) && running.frame == NULL && debug_query_string &&
-		state->p_sourcetext == debug_query_string;
-
-	NoteParsed(state->p_sourcetext, query, is_for_client);
-	if (is_for_client)
-		NoteSlowParse(debug_query_string);
-	if (next_post_parse_analyze)
-		next_post_parse_analyze(state, query, jumble);
-}
-
-/* Each hook is a test or two for a statement that is none of our business. The rest must stay out of line. */
-static void
-tsc_post_parse_analyze(ParseState *state, Query *query, HookJumbleState *jumble)
-{
-	if (unlikely(MayBeProfiled(query) || query->stmt_location > 0))
-		FollowParsing(state, query, jumble);
-	else if (next_post_parse_analyze)
-		next_post_parse_analyze(state, query, jumble);
-}
-
-static PlannedStmt *
-tsc_planner(PLANNER_PARAMS)
-{
-	if (MayMatterToProfile())
-		return PlanStatement(PLANNER_ARGS, next_planner);
-	return next_planner(PLANNER_ARGS);
-}
-
-static void
-tsc_ExecutorStart(QueryDesc *queryDesc, int eflags)
-{
-	if (MayMatterToProfile() || unlikely(queryDesc->instrument_options))
-		StartQuery(queryDesc, eflags, next_ExecutorStart);
-	else
-	{
-		next_ExecutorStart(queryDesc, eflags);
-		if (unlikely(queryDesc->estate->es_instrument))
-			NoteInstrumentedQuery(queryDesc, eflags);
-	}
-}
-
-static void
-tsc_ExecutorRun(EXECUTOR_RUN_PARAMS)
-{
-	if (unlikely(followed_queries > 0))
-		RunQuery(EXECUTOR_RUN_ARGS, next_ExecutorRun);
-	else
-		next_ExecutorRun(EXECUTOR_RUN_ARGS);
-}
-
-static void
-tsc_ExecutorFinish(QueryDesc *queryDesc)
-{
-	if (unlikely(followed_queries > 0))
-		FinishQuery(queryDesc, next_ExecutorFinish);
-	else
-		next_ExecutorFinish(queryDesc);
-}
-
-static void
-tsc_ExecutorEnd(QueryDesc *queryDesc)
-{
-	if (unlikely(queryDesc->estate->es_instrument))
-		EndQuery(queryDesc, next_ExecutorEnd);
-	else
-		next_ExecutorEnd(queryDesc);
-}
-
-static void
-tsc_ProcessUtility(PROCESS_UTILITY_PARAMS)
-{
-	if (IsA(pstmt->utilityStmt, TransactionStmt))
-		NoteTransactionStatement((const TransactionStmt *) pstmt->utilityStmt);
-	if (MayMatterToProfile() ||
-		unlikely(enclosing.source || IsA(pstmt->utilityStmt, ExplainStmt) || IsA(pstmt->utilityStmt, DiscardStmt)))
-		RunUtility(PROCESS_UTILITY_ARGS, next_ProcessUtility);
-	else
-		next_ProcessUtility(PROCESS_UTILITY_ARGS);
-}
-
 static long
-TendHistory(void)
+RunHistoryTask(void)
 {
 	return RunHistoryWorker(history_is_on);
 }
 
-/* Touches no clock: every connection and worker comes here, and most time nothing. */
+/* Reads and calibrates no clock, because every connection and worker comes here and most time nothing. */
 void
 _PG_init(void)
 {
@@ -212,26 +121,15 @@ _PG_init(void)
 		RequestPositions();
 		RequestProfileSlots();
 		has_history = RequestHistoryState();
-		RegisterSamplerWorker(has_history ? TendHistory : NULL);
+		RegisterSamplerWorker(has_history ? RunHistoryTask : NULL);
 	}
 	MarkGUCPrefixReserved("pg_tsc_instr");
-
-	/* We may have missed a BEGIN. */
-	block_message = GetCurrentStatementStartTimestamp();
-	InstallErrorHook();
-	next_post_parse_analyze = post_parse_analyze_hook;
-	post_parse_analyze_hook = tsc_post_parse_analyze;
-	INSTALL_HOOK(planner, tsc_planner);
-	INSTALL_HOOK(ExecutorStart, tsc_ExecutorStart);
-	INSTALL_HOOK(ExecutorRun, tsc_ExecutorRun);
-	INSTALL_HOOK(ExecutorFinish, tsc_ExecutorFinish);
-	INSTALL_HOOK(ExecutorEnd, tsc_ExecutorEnd);
-	INSTALL_HOOK(ProcessUtility, tsc_ProcessUtility);
 	if (has_history)
 	{
 		RequestHistorySlots();
 		EnableQueryId();
-		InstallHistoryHooks();
+		AssignHistory(history_is_on, NULL);
 	}
-	TakePluginSlot();
+	InitClient(has_history);
+	InstallHooks();
 }

@@ -29,7 +29,7 @@ TryAffinityCalls(void)
 }
 
 const char *
-WhyCpusAreOffLimits(void)
+WhyCannotSetAffinity(void)
 {
 	return WhyCallIsUnsafe(TryAffinityCalls);
 }
@@ -106,7 +106,7 @@ CompareCpus(int home, int other, CpuOffset *offset)
 #else
 
 const char *
-WhyCpusAreOffLimits(void)
+WhyCannotSetAffinity(void)
 {
 	return "this platform is not Linux";
 }

@@ -191,7 +191,7 @@ typedef struct CpuOffset
  * Returns why this process may not choose its CPU, or NULL if it may. Call this before the next two functions, because
  * a system-call filter may kill the process for the calls that they make.
  */
-extern const char *WhyCpusAreOffLimits(void);
+extern const char *WhyCannotSetAffinity(void);
 
 /*
  * Stores the numbers of the CPUs that this process may run on, ascending, in an array of MAX_CPUS. Returns their count.

@@ -47,7 +47,7 @@ pg_tsc_cycles_to_seconds(PG_FUNCTION_ARGS)
 static void
 RequireAffinityCalls(void)
 {
-	const char *obstacle = WhyCpusAreOffLimits();
+	const char *obstacle = WhyCannotSetAffinity();
 
 	if (obstacle)
 		ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED), errmsg("this backend cannot be moved between CPUs"),

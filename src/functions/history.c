@@ -36,7 +36,7 @@ SQL_FUNCTION(pg_tsc_history_reset_needs_1_2_reconnect_or_restart);
 static void
 RequireHistory(void)
 {
-	NoteReader();
+	MarkStatementAsReader();
 	if (GetHistoryState() == NULL)
 		ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE), errmsg("this server keeps no history"),
 			SharedElementCount() == 0 ? errhint("Add pg_tsc_instr to shared_preload_libraries, and restart the server.")
@@ -245,12 +245,12 @@ pg_tsc_top_needs_1_2_reconnect_or_restart(PG_FUNCTION_ARGS)
 	const Window *window = ReadWindowOfArguments(fcinfo, 0);
 	const uint32 *top_rows = FindTopRows(window);
 	const uint32 *plans = CountPlans(window);
-	uint32 *tops = palloc(window->store.header->used.nodes * sizeof(uint32));
-	uint32 count = ListRootNodes(window, tops);
+	uint32 *roots = palloc(window->store.header->used.nodes * sizeof(uint32));
+	uint32 count = ListRootNodes(window, roots);
 	Rows rows = BeginRows(fcinfo);
 
 	for (uint32 i = 0; i < count; i++)
-		AddStatement(&rows, window, tops[i], top_rows[tops[i]], plans[tops[i]]);
+		AddStatement(&rows, window, roots[i], top_rows[roots[i]], plans[roots[i]]);
 	return (Datum) 0;
 }
 

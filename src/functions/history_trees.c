@@ -60,9 +60,9 @@ ListStatements(const WindowTree *tree, bool wants_all, int64 id)
 	const Window *window = tree->window;
 	List *nodes = NIL;
 
-	for (uint32 i = 0; i < tree->top_count; i++)
-		if (wants_all || window->store.nodes[tree->tops[i]].id == id)
-			nodes = lappend_int(nodes, (int) tree->tops[i]);
+	for (uint32 i = 0; i < tree->root_count; i++)
+		if (wants_all || window->store.nodes[tree->roots[i]].id == id)
+			nodes = lappend_int(nodes, (int) tree->roots[i]);
 	for (uint32 node = 0; !wants_all && node < window->store.header->used.nodes; node++)
 		if (IsOutermostWithId(window, node, id))
 			nodes = lappend_int(nodes, (int) node);

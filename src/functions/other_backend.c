@@ -125,10 +125,10 @@ static BackendProfile
 ReadUnprofiledStatement(int pid, PGPROC *process)
 {
 	uint32 wait_event = LOAD(process->wait_event_info);
-	bool is_in_hook;
-	const Record *record = pid == MyProcPid ? NULL : ReadLiveRecord(process, &is_in_hook);
+	bool is_in_statement;
+	const Record *record = pid == MyProcPid ? NULL : ReadLiveRecord(process, &is_in_statement);
 
-	if (record == NULL || (!is_in_hook && IsParseLockWait(wait_event)))
+	if (record == NULL || (!is_in_statement && IsParseLockWait(wait_event)))
 		return ReadStatementFromStatus(pid, process);
 	if (!MaySeeRole(record->rows[TOP_ROW]->facts.role))
 		return (BackendProfile){FOUND_NO_RIGHTS};

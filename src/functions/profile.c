@@ -67,7 +67,7 @@ FindProfile(FunctionCallInfo fcinfo, BackendProfile *found)
 {
 	static const View nothing = {.innermost = NO_LINE};
 
-	NoteReader();
+	MarkStatementAsReader();
 	if (PG_ARGISNULL(0))
 	{
 		*found = (BackendProfile){.record = GetLastRecord()};
@@ -251,7 +251,7 @@ pg_tsc_activity_needs_1_1_reconnect_or_restart(PG_FUNCTION_ARGS)
 	Rows rows;
 	List *pids;
 
-	NoteReader();
+	MarkStatementAsReader();
 	RequireProfileSlots();
 	rows = BeginRows(fcinfo);
 	pids = ListBusyBackends();

@@ -111,7 +111,7 @@ pg_tsc_status(PG_FUNCTION_ARGS)
 	KernelFacts kernel;
 	double read_ns;
 
-	NoteReader();
+	MarkStatementAsReader();
 	choice = ChooseClock(timing_mode);
 	read_ns = ReadCost(ClockOfMode(timing_mode));
 	GatherKernelFacts(&kernel);

@@ -1,6 +1,6 @@
 /*
  * call_stack.c
- *	  Gives this backend its trail.
+ *	  Keeps this backend's stack of calls, and the two rings in its slot. See backend.h.
  */
 #include "postgres.h"
 
@@ -10,7 +10,7 @@
 #include "profile/record.h"
 #include "shmem.h"
 
-static SharedArray history_slots = {"pg_tsc_instr history slots", 0, sizeof(HistorySlot)};
+static SharedArray history_slots = {"pg_tsc_instr history slots"};
 static HistorySlot private_slot;
 
 HistorySite *my_history_site = &private_slot.at;
@@ -18,22 +18,29 @@ HistorySite *my_history_site = &private_slot.at;
 void
 RequestHistorySlots(void)
 {
+	history_slots.element_size = sizeof(HistorySlot);
 	RequestSharedArray(&history_slots);
 }
 
-/* Does nothing the second time, or in a process that has no trail. Cannot fail. */
+bool
+HasHistorySlots(void)
+{
+	return history_slots.element_size > 0;
+}
+
 void
 TakeHistorySlot(void)
 {
 	HistorySlot *shared =
-		my_history_slot == &private_slot && history_slots.header ? GetMySharedElement(&history_slots) : NULL;
+		unlikely(my_history_slot == &private_slot) && history_slots.header ? GetMySharedElement(&history_slots) : NULL;
 
 	if (shared == NULL)
 		return;
 	STORE(shared->is_followed, true);
-	STORE(shared->is_in_hook, false);
+	STORE(shared->state, SLOT_IDLE);
 	STORE(shared->call, NO_CALL);
-	STORE(shared->at.owner, NO_OWNER);
+	STORE(shared->role, InvalidOid);
+	STORE(shared->at.activation, NO_ACTIVATION);
 	STORE(shared->message, 0);
 	STORE_RELEASE(shared->pid, MyProcPid);
 	my_history_site = &shared->at;
@@ -45,11 +52,7 @@ GetHistorySlot(int number)
 	return GetSharedElement(&history_slots, number);
 }
 
-/*
- * Finds a call by its caller and its key, or adds it to the rings.
- */
-
-/* The index of the calls that this process has added, in their order in the trail. */
+/* A private hash table of the calls that this process has added. entries[i] is that of the slot's calls[i]. */
 typedef struct IndexEntry
 {
 	uint64 key;
@@ -107,7 +110,8 @@ DescriptorAt(uint64 offset)
 	return (Descriptor *) (my_history_slot->descriptors + offset % DESCRIPTOR_RING_BYTES);
 }
 
-/* Returns the first place from this one on that might be free. Open calls keep their outlines. */
+/* Returns "start" if a descriptor of this size fits there. Else returns the offset past the ring's end or the open
+ * call's descriptor that is in the way. */
 static uint64
 SkipObstacle(uint64 start, uint64 size)
 {
@@ -123,6 +127,7 @@ SkipObstacle(uint64 start, uint64 size)
 	return start;
 }
 
+/* Copies a descriptor into the ring. Returns its offset, or NO_DESCRIPTOR if open calls leave no room. */
 static uint64
 AddDescriptor(const Descriptor *descriptor)
 {
@@ -134,7 +139,7 @@ AddDescriptor(const Descriptor *descriptor)
 		if (next + size - end > DESCRIPTOR_RING_BYTES)
 			return NO_DESCRIPTOR;
 
-	/* What was skipped belongs to this round now. */
+	/* The descriptors that we skipped stay where they are, so their offsets move on by one round of the ring. */
 	for (const OpenCall *open = call_stack.open; open < call_stack.open + call_stack.depth; open++)
 		if (open->call->descriptor + DESCRIPTOR_RING_BYTES < start)
 			STORE(open->call->descriptor, open->call->descriptor + DESCRIPTOR_RING_BYTES);
@@ -159,6 +164,7 @@ NoteLoss(int count_class)
 	STORE(my_history_slot->losses[count_class], my_history_slot->losses[count_class] + 1);
 }
 
+/* Overwrites the oldest call that is not on the stack. */
 static Call *
 AddCall(uint64 key, Caller caller, uint64 descriptor, int count_class)
 {
@@ -171,21 +177,21 @@ AddCall(uint64 key, Caller caller, uint64 descriptor, int count_class)
 
 	if (call->count != (LOAD(call->seen_serial) == call->serial ? LOAD(call->seen_count) : 0))
 		NoteLoss(call->count_class);
-	STORE(call->serial, NO_CALL);
-	WriteBarrier();
+	BeginChange(&call->changes);
 	STORE(call->caller, caller.serial);
 	STORE(call->call_site, caller.site);
 	STORE(call->count, 0);
 	STORE(call->count_class, count_class);
 	STORE(call->descriptor, descriptor);
 	STORE(call->outside_nodes, SITE_RUN);
-	STORE_RELEASE(call->serial, serial);
+	STORE(call->serial, serial);
+	EndChange(&call->changes);
 	STORE_RELEASE(my_history_slot->last_serial, serial);
 	ChangeKey(&entries[call - my_history_slot->calls], key);
 	return call;
 }
 
-/* All that is beyond the limits under one item shares a call, which has no outline. */
+/* Adds a call that is not in the index. All callees of one site that are beyond the limits share a call. */
 static pg_noinline Call *
 DescribeCall(const Callee *callee, uint64 key, Caller caller)
 {
@@ -203,29 +209,30 @@ DescribeCall(const Callee *callee, uint64 key, Caller caller)
 	return call ? call : AddCall(key, caller, NO_DESCRIPTOR, count_class);
 }
 
-/* A reader that comes in between finds either call with no item. */
+/* The stores are in such an order that the worker never pairs one call with a site of the other. */
 static inline void
-Show(const Call *call, int32 site, uintptr_t owner)
+Publish(const Call *call, int32 site, uintptr_t activation)
 {
 	HistorySlot *slot = my_history_slot;
 
-	STORE(slot->at.owner, NO_OWNER);
+	STORE(slot->at.activation, NO_ACTIVATION);
 	STORE_RELEASE(slot->at.site, SITE_OWN);
 	STORE_RELEASE(slot->call, call->serial);
 	STORE_RELEASE(slot->at.site, site);
-	STORE_RELEASE(slot->at.owner, owner);
+	STORE_RELEASE(slot->at.activation, activation);
 }
 
 static inline void
-Push(Call *call, int32 site, uintptr_t owner)
+Push(Call *call, int32 site, uintptr_t activation)
 {
-	call_stack.open[call_stack.depth++] = (OpenCall){call, owner, site, GetCurrentTransactionNestLevel()};
-	Show(call, site, owner);
-	STORE(my_history_slot->is_in_hook, true);
+	Assert(call_stack.depth < MAX_OPEN_CALLS);
+	call_stack.open[call_stack.depth++] = (OpenCall){call, activation, site, GetCurrentTransactionNestLevel()};
+	Publish(call, site, activation);
+	STORE_RELEASE(my_history_slot->state, SLOT_IN_STATEMENT);
 }
 
 Call *
-EnterCall(const Callee *callee, uint64 key, int32 site, uintptr_t owner)
+EnterCall(const Callee *callee, uint64 key, int32 site, uintptr_t activation)
 {
 	Caller caller = {NO_CALL, SITE_OWN};
 	Call *call;
@@ -236,25 +243,29 @@ EnterCall(const Callee *callee, uint64 key, int32 site, uintptr_t owner)
 
 		if (unlikely(outer->call->descriptor == NO_DESCRIPTOR))
 			return NULL;
-		KeepTimedNode();
+		SaveNodeAsHistorySite();
 		outer->site = my_history_slot->at.site;
 		caller = (Caller){outer->call->serial, outer->site == SITE_RUN ? outer->call->outside_nodes : outer->site};
 		key = KeyUnder(caller, key);
 	}
-	key = MixKey(key, OidIsValid(callee->role) ? callee->role : GetUserId());
+	key = MixKey(key, callee->role);
 	call = FindCall(key);
 	if (unlikely(call == NULL || !IsDescriptorIntact(my_history_slot, call->descriptor)))
 		call = DescribeCall(callee, key, caller);
-	Push(call, site, owner);
-	if (caller.serial == NO_CALL)
-		STORE_RELEASE(my_history_slot->message, GetCurrentStatementStartTimestamp());
+	Push(call, site, activation);
 	return call;
 }
 
-void
-ReenterTopCall(Site phase)
+bool
+ReenterCall(uint32 serial, Site site)
 {
-	Push(call_stack.open[0].call, phase, NO_OWNER);
+	Call *call = &my_history_slot->calls[serial % MAX_CALLS];
+
+	Assert(call_stack.depth == 0);
+	if (serial == NO_CALL || call->serial != serial || !IsDescriptorIntact(my_history_slot, call->descriptor))
+		return false;
+	Push(call, site, NO_ACTIVATION);
+	return true;
 }
 
 void
@@ -267,16 +278,10 @@ LeaveCalls(int depth)
 	{
 		const OpenCall *open = &call_stack.open[depth - 1];
 
-		Show(open->call, open->site, open->owner);
+		Publish(open->call, open->site, open->activation);
 		return;
 	}
-	Show(call_stack.open[0].call, call_stack.after_top, NO_OWNER);
-	STORE(my_history_slot->is_in_hook, false);
-}
-
-void
-SetPhaseBetweenHooks(Site phase)
-{
-	call_stack.after_top = phase;
-	STORE(my_history_slot->at.site, phase);
+	call_stack.has_client_statement = false;
+	Publish(call_stack.open[0].call, SITE_OWN, NO_ACTIVATION);
+	STORE(my_history_slot->state, SLOT_IDLE);
 }

@@ -125,6 +125,8 @@ FoldEntry(const Pass *pass, const Step *step, Entry *entry)
 			NoteUncounted(&nodes[entry->node], step);
 		return node == entry->node;
 	}
+	if (node == NO_STACK_NODE || node == OTHER_NODE)
+		entry->wait = WaitOfEntry(entry);
 	if (entry->node == OTHER_NODE && entry->wait != RUNNING && entry->value < least_us)
 		entry->wait = OTHER_WAIT;
 	if (node != entry->node && node != NO_STACK_NODE)

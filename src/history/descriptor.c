@@ -26,7 +26,8 @@ StaticAssertDecl(sizeof(Descriptor) + PLAN_ROW * sizeof(ShapeRow) + MAX_SHAPE_LA
 static StatementText
 CutCallee(const Callee *callee)
 {
-	StatementText text = CutStatement(callee->source, callee->location, callee->length);
+	StatementText text =
+		callee->query ? CutQueryText(callee->query) : CutStatement(callee->source, callee->location, callee->length);
 
 	text.length = Min(text.length, MAX_READ_TEXT);
 	return text;
@@ -41,7 +42,7 @@ HashText(const char *text)
 static pg_noinline uint64
 HashCalleesText(const Callee *callee)
 {
-	return callee->kind == CALLEE_LEADERS_PLAN ? HashText(callee->source) : HashStatement(CutCallee(callee));
+	return callee->kind == CALLEE_STATEMENT ? HashStatement(CutCallee(callee)) : HashText(callee->source);
 }
 
 /* A worker gets its leader's source text, and nothing else that tells which of the leader's plans it runs. */
@@ -84,6 +85,8 @@ EnsureCalleeNode(const Callee *callee)
 
 	if (callee->kind == CALLEE_LEADERS_PLAN)
 		return "";
+	if (callee->kind == CALLEE_REQUEST)
+		return callee->source;
 	if (callee->kind == CALLEE_STATEMENT)
 		return pgstat_track_activities ? NormalizeForHistory(CutCallee(callee)) : untracked_label.text;
 	name = get_func_name((Oid) callee->id);
@@ -127,13 +130,14 @@ WriteDescriptor(const Callee *callee)
 		.kind = callee->kind,
 		.query_id = callee->kind == CALLEE_STATEMENT ? callee->id : 0,
 		.database = MyDatabaseId,
-		.role = OidIsValid(callee->role) ? callee->role : GetUserId(),
+		.role = callee->role,
 		.leader = MyProc->lockGroupLeader ? NumberOfProcess(MyProc->lockGroupLeader) : -1,
 		.tag = TagCallee(callee),
 	};
 
 	/* A session whose text is kept out must neither get nor replace another's. */
-	descriptor->key = callee->id != 0 ? (uint64) callee->id + !pgstat_track_activities : HashText(text);
+	descriptor->key =
+		callee->id != 0 ? (uint64) callee->id + !pgstat_track_activities : HashText(text) + callee->is_prepare;
 	if (shape)
 		AppendShape(descriptor, shape);
 	descriptor->text = AppendBytes(descriptor, text, strlen(text) + 1);

@@ -111,7 +111,7 @@ BeginSaving(void)
 	MemoryContextSwitchTo(caller);
 
 	save.is_done = false;
-	save.has_thread = StartQuietThread(&save.thread, RunSave, NULL) == 0;
+	save.has_thread = StartThreadWithoutSignals(&save.thread, RunSave, NULL) == 0;
 	if (!save.has_thread)
 		RunSave(NULL);
 }

@@ -200,7 +200,7 @@ BuildLiveRecord(const SampledBackend *backend)
 }
 
 Record *
-ReadLiveRecord(const PGPROC *process, bool *is_in_hook)
+ReadLiveRecord(const PGPROC *process, bool *is_in_statement)
 {
 	const SampledBackend *shared;
 	SampledBackend backend;
@@ -221,6 +221,6 @@ ReadLiveRecord(const PGPROC *process, bool *is_in_hook)
 		seen = BeginStoreRead();
 		record = BuildLiveRecord(&backend);
 	} while (!ReadWasStable(&GetHistoryState()->changes, seen));
-	*is_in_hook = LOAD(GetHistorySlot(NumberOfProcess(process))->is_in_hook);
+	*is_in_statement = LOAD(GetHistorySlot(NumberOfProcess(process))->state) == SLOT_IN_STATEMENT;
 	return record;
 }

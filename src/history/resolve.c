@@ -4,6 +4,8 @@
  */
 #include "postgres.h"
 
+#include "utils/memutils.h"
+
 #include "history/backend.h"
 #include "history/store.h"
 #include "history/worker.h"
@@ -20,9 +22,6 @@ typedef struct CopiedCall
 	int32 outside_nodes;
 	const Descriptor *descriptor; /* NULL beyond the limits */
 } CopiedCall;
-
-static Label triggers_label = {"AFTER triggers", 0, 1, 13};
-static Label beyond_label = {"Beyond the history's limits", 0, 1, 14};
 
 static const struct
 {
@@ -42,6 +41,32 @@ static const struct
 
 /* Callees come after a statement's first phases. */
 #define CALLEE_RANK (1 << 30)
+
+/* A second way to find a top-level statement's node; see EnsureTopStatement. */
+typedef struct AliasEntry
+{
+	uint64 key;
+	uint32 node;
+	char status;
+} AliasEntry;
+
+#define SH_PREFIX alias
+#define SH_ELEMENT_TYPE AliasEntry
+#define SH_KEY_TYPE uint64
+#define SH_KEY key
+#define SH_HASH_KEY(table, key) ((uint32) (key))
+#define SH_EQUAL(table, a, b) ((a) == (b))
+#define SH_SCOPE static inline
+#define SH_DECLARE
+#define SH_DEFINE
+#include "lib/simplehash.h"
+
+/* The table holds node numbers, so it is built anew after each rewrite of the store. */
+static struct
+{
+	alias_hash *table;
+	uint32 store_changes;
+} aliases;
 
 static uint32 ResolveWithin(const CopiedCall *found, uint32 own, int32 site);
 
@@ -97,18 +122,90 @@ DraftCallee(uint32 parent, RowKind kind, uint64 key, Oid database, Oid role)
 		.key = key, .parent = parent, .database = database, .role = role, .rank = CALLEE_RANK, .kind = kind};
 }
 
-uint32
-EnsureTextNode(uint32 parent, RowKind kind, const char *text, Oid database, Oid role)
+static uint64
+KeyOfAlias(uint64 key, const StackNode *statement)
 {
-	return EnsureNode(DraftCallee(parent, kind, HashText(text), database, role), text, "");
+	return MixKey(key, (uint64) statement->database << 32 | statement->role);
+}
+
+/* Lets a top-level statement that has a query id be found both by that and by its text. */
+static void
+AddAliases(uint32 number)
+{
+	const Store *store = GetSharedStore();
+	const StackNode *node = &store->nodes[number];
+	const char *text = LabelOfNode(store, number);
+	bool found;
+
+	/* All statements of sessions without track_activities have one text, and must not be found by other sessions. */
+	if (node->parent != NO_STACK_NODE || node->id == 0 || strcmp(text, untracked_label.text) == 0)
+		return;
+	alias_insert(aliases.table, KeyOfAlias(HashText(text), node), &found)->node = number;
+	alias_insert(aliases.table, KeyOfAlias((uint64) node->id, node), &found)->node = number;
+}
+
+/* Returns the top-level statement that "wanted" describes, by its query id or its text's hash; or NO_STACK_NODE. */
+static uint32
+FindAlias(const StackNode *wanted, uint64 key)
+{
+	const Store *store = GetSharedStore();
+	const AliasEntry *alias;
+
+	if (aliases.table == NULL || aliases.store_changes != GetHistoryState()->changes.count)
+	{
+		if (aliases.table)
+			alias_destroy(aliases.table);
+		aliases.table = alias_create(TopMemoryContext, 256, NULL);
+		aliases.store_changes = GetHistoryState()->changes.count;
+		for (uint32 number = FIXED_NODES; number < store->header->used.nodes; number++)
+			AddAliases(number);
+	}
+	alias = alias_lookup(aliases.table, KeyOfAlias(key, wanted));
+	return alias && store->nodes[alias->node].role == wanted->role ? alias->node : NO_STACK_NODE;
+}
+
+/*
+ * A statement's query id is not always at hand: not while it is parsed, and not for a prepared
+ * utility statement whose id pg_stat_statements has cleared. It must be one row all the same.
+ * So a statement without an id joins one that has the same text, and the other way round.
+ */
+static uint32
+EnsureTopStatement(StackNode wanted, const char *text)
+{
+	Store *store = GetSharedStore();
+	StackNode by_text = wanted;
+	uint32 node = FindAlias(&wanted, wanted.key);
+
+	if (node != NO_STACK_NODE)
+		return node;
+	by_text.key = HashText(text);
+	if (wanted.id != 0 && strcmp(text, untracked_label.text) != 0 && (node = FindChild(&by_text)) != NO_STACK_NODE &&
+		store->nodes[node].id == 0)
+		STORE(store->nodes[node].id, wanted.id);
+	else
+		node = EnsureNode(wanted, text, "");
+	AddAliases(node);
+	return node;
 }
 
 uint32
 FindTopStatement(int64 query_id, Oid database, Oid role)
 {
-	StackNode wanted = DraftCallee(NO_STACK_NODE, ROW_STATEMENT, (uint64) query_id, database, role);
+	return FindAlias(&(StackNode){.database = database, .role = role}, (uint64) query_id);
+}
 
-	return FindChild(&wanted);
+static uint32
+EnsureCallee(StackNode wanted, const char *label)
+{
+	if (wanted.parent == NO_STACK_NODE && wanted.kind == ROW_STATEMENT)
+		return EnsureTopStatement(wanted, label);
+	return EnsureNode(wanted, label, "");
+}
+
+uint32
+EnsureTextNode(uint32 parent, RowKind kind, const char *text, Oid database, Oid role)
+{
+	return EnsureCallee(DraftCallee(parent, kind, HashText(text), database, role), text);
 }
 
 /* Returns NULL if it has been overwritten. Until that is known, its size may be anything. */
@@ -132,15 +229,17 @@ FindCall(int number, uint32 serial, CopiedCall *found)
 	const HistorySlot *slot = GetHistorySlot(number);
 	const Call *call = &slot->calls[serial % MAX_CALLS];
 
-	for (int tries = 0; tries < 2 && serial != NO_CALL && LOAD_ACQUIRE(call->serial) == serial; tries++)
+	for (int tries = 0; tries < 2 && serial != NO_CALL; tries++)
 	{
+		uint32 seen = BeginRead(&call->changes);
 		uint64 offset = LOAD(call->descriptor);
 
+		if (LOAD(call->serial) != serial)
+			return false;
 		*found = (CopiedCall){number, serial, LOAD(call->caller), LOAD(call->call_site), LOAD(call->outside_nodes)};
 		found->descriptor = offset == NO_DESCRIPTOR ? NULL : CopyDescriptor(slot, offset);
-		ReadBarrier();
 		if (found->descriptor || offset == NO_DESCRIPTOR)
-			return LOAD(call->serial) == serial;
+			return ReadWasStable(&call->changes, seen);
 	}
 	return false;
 }
@@ -161,14 +260,16 @@ FindParallelCall(int leader, uint32 tag, CopiedCall *found)
 static uint32
 EnsureCalleeNode(uint32 parent, const Descriptor *descriptor)
 {
-	RowKind kind = descriptor->kind == CALLEE_FUNCTION ? ROW_FUNCTION : ROW_STATEMENT;
+	RowKind kind = descriptor->kind == CALLEE_FUNCTION ? ROW_FUNCTION
+		: descriptor->kind == CALLEE_REQUEST		   ? ROW_OTHER
+													   : ROW_STATEMENT;
 	StackNode callee = DraftCallee(parent, kind, descriptor->key, descriptor->database, descriptor->role);
 	StackNode plan;
 	uint32 node;
 	char label[32];
 
 	callee.id = descriptor->query_id;
-	node = EnsureNode(callee, DescriptorText(descriptor, descriptor->text), "");
+	node = EnsureCallee(callee, DescriptorText(descriptor, descriptor->text));
 	if (descriptor->plan_id == 0 || node == parent)
 		return node;
 	plan = DraftChild(node, ROW_PLAN, (uint64) descriptor->plan_id, CALLEE_RANK);
@@ -279,7 +380,7 @@ ResolveLeadersWork(int leader)
 
 	if (FindParallelCall(leader, 0, &found))
 		return ResolveSite(leader, found.serial, SITE_START_UP);
-	if (!LOAD(slot->is_in_hook) || !FindCall(leader, LOAD(slot->call), &found))
+	if (LOAD(slot->state) != SLOT_IN_STATEMENT || !FindCall(leader, LOAD(slot->call), &found))
 		return NO_STACK_NODE;
 
 	/* A leader that builds an index may be in a function of that. */

@@ -22,7 +22,7 @@
 /* Room is made while this much is left. */
 #define SPARE_NODES 256
 #define SPARE_TEXT 32768
-#define SPARE_ENTRIES 2
+#define SPARE_ENTRIES 32
 
 int history_memory_mb = 32;
 
@@ -183,6 +183,21 @@ TryToCopy(TimestampTz since, TimestampTz until, Step *steps, EntryRange *ranges)
 	return copy;
 }
 
+/* Takes the marks off held entries. Returns false if one has been moved to a node that is newer than the copy. */
+static bool
+UnmarkEntries(Store *copy)
+{
+	StoreCounts used = copy->header->used;
+	uint32 highest_node = 0;
+
+	for (Entry *entry = copy->entries; entry < copy->entries + used.entries; entry++)
+	{
+		entry->wait = WaitOfEntry(entry);
+		highest_node = Max(highest_node, entry->node);
+	}
+	return highest_node < used.nodes;
+}
+
 Store
 CopyStore(TimestampTz since, TimestampTz until)
 {
@@ -194,7 +209,7 @@ CopyStore(TimestampTz since, TimestampTz until)
 		uint32 seen = BeginStoreRead();
 		Store copy = TryToCopy(since, until, steps, ranges);
 
-		if (ReadWasStable(&GetHistoryState()->changes, seen))
+		if (ReadWasStable(&GetHistoryState()->changes, seen) && UnmarkEntries(&copy))
 		{
 			pfree(steps);
 			pfree(ranges);
@@ -228,12 +243,18 @@ EnsureCounter(CounterSet *set, int64 query_id)
 }
 
 void
-AddToCounters(Counters *counters, WaitType type, int64 query_id, int64 us)
+AddToWaitCounter(Counters *counters, WaitType type, int64 us)
 {
-	StatementCounter *counter =
-		query_id != 0 ? EnsureCounter(&counters->by_statement[(uint64) query_id % COUNTER_SETS], query_id) : NULL;
-
 	STORE(counters->by_type[type], counters->by_type[type] + us);
-	if (counter)
-		STORE_RELEASE(counter->us, counter->us + us);
+}
+
+void
+AddToStatementCounter(Counters *counters, int64 query_id, int64 us)
+{
+	StatementCounter *counter;
+
+	if (query_id == 0 || us == 0)
+		return;
+	counter = EnsureCounter(&counters->by_statement[(uint64) query_id % COUNTER_SETS], query_id);
+	STORE(counter->us, counter->us + us);
 }

@@ -63,11 +63,29 @@ ReadStatus(const PGPROC *process)
 	return CopyStatus(process, NULL);
 }
 
+static char *
+GetTextBuffer(void)
+{
+	static char *buffer;
+
+	if (buffer == NULL)
+		buffer = MemoryContextAlloc(TopMemoryContext, pgstat_track_activity_query_size);
+	return buffer;
+}
+
+const char *
+ReadRawStatusText(const PGPROC *process, const BackendStatus *status)
+{
+	BackendStatus again = CopyStatus(process, GetTextBuffer());
+
+	return again.pid == status->pid && again.message == status->message ? GetTextBuffer() : NULL;
+}
+
 const char *
 ReadStatusText(const PGPROC *process, const BackendStatus *status)
 {
 	static KnownText *texts;
-	static char *raw;
+	char *raw = GetTextBuffer();
 	KnownText *known;
 	BackendStatus again;
 	char *normalized;
@@ -75,18 +93,15 @@ ReadStatusText(const PGPROC *process, const BackendStatus *status)
 	if (status->state == STATE_DISABLED)
 		return untracked_label.text;
 	if (texts == NULL)
-	{
-		raw = MemoryContextAlloc(TopMemoryContext, pgstat_track_activity_query_size);
 		texts = MemoryContextAllocZero(TopMemoryContext, SharedElementCount() * sizeof(KnownText));
-	}
 	again = CopyStatus(process, raw);
 	if (again.pid != status->pid || again.role != status->role)
 		return NULL;
-
-	/* Autovacuum's has no constants, and is no SQL. */
 	known = &texts[NumberOfProcess(process)];
 	if (known->normalized && known->hash == HashText(raw))
 		return known->normalized;
+
+	/* Autovacuum's text is not SQL, and has no constants. */
 	normalized = MemoryContextStrdup(
 		TopMemoryContext, status->type == B_AUTOVAC_WORKER ? raw : NormalizeForHistory(CutStatement(raw, 0, 0)));
 	if (known->normalized)

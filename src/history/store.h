@@ -63,6 +63,31 @@ typedef struct Entry
 	int64 value; /* microseconds, or calls */
 } Entry;
 
+/*
+ * In shared memory, the upper bits of "wait" may say that the worker holds the entry for a
+ * backend, and may yet change its node; see held.c. Copies and the file have no such marks.
+ */
+#define WAIT_BITS 10
+
+static inline bool
+IsHeld(const Entry *entry)
+{
+	return entry->wait != CALL_COUNT && entry->wait >> WAIT_BITS != 0;
+}
+
+static inline uint32
+WaitOfEntry(const Entry *entry)
+{
+	return IsHeld(entry) ? entry->wait & ((1 << WAIT_BITS) - 1) : entry->wait;
+}
+
+static inline uint32
+MarkAsHeld(uint32 wait, int number)
+{
+	Assert(wait < MAX_WAITS);
+	return wait | (uint32) (number + 1) << WAIT_BITS;
+}
+
 /* Steps are in the order in which they were made, which is not that of their times if the clock was set back. */
 typedef struct Step
 {
@@ -203,8 +228,9 @@ typedef struct Counters
 	CounterSet by_statement[COUNTER_SETS];
 } Counters;
 
-/* For the worker. Takes 0 for a statement without an id. */
-extern void AddToCounters(Counters *counters, WaitType type, int64 query_id, int64 us);
+/* For the worker. The second does nothing for the query id 0. */
+extern void AddToWaitCounter(Counters *counters, WaitType type, int64 us);
+extern void AddToStatementCounter(Counters *counters, int64 query_id, int64 us);
 
 /*
  * The history's shared memory. Only the worker writes it, but for the two requests.

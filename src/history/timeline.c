@@ -18,8 +18,8 @@ typedef struct TopTime
 typedef struct Cutter
 {
 	const Window *window;
-	uint32 *steps; /* by their starts */
-	TopTime *tops; /* by name */
+	uint32 *steps;	/* by their starts */
+	TopTime *roots; /* by name */
 	double *waits;
 	WaitType *types; /* by wait */
 } Cutter;
@@ -45,8 +45,8 @@ AddStepToPeriod(const Cutter *cutter, Period *period, int32 number, uint32 step,
 		const Total *total = &cutter->window->totals[entry->node];
 		uint32 node = total->top;
 		uint32 wait = entry->wait != RUNNING && HidesWaits(cutter->window, total->shown_as) ? OTHER_WAIT : entry->wait;
-		TopTime *top = &cutter->tops[node];
-		const TopTime *top_row = &cutter->tops[period->top_statement];
+		TopTime *top = &cutter->roots[node];
+		const TopTime *costliest = &cutter->roots[period->top_statement];
 		double us = share * (double) entry->value;
 
 		if (entry->wait == CALL_COUNT)
@@ -60,7 +60,7 @@ AddStepToPeriod(const Cutter *cutter, Period *period, int32 number, uint32 step,
 			period->top_wait_time = cutter->waits[wait];
 		}
 		*top = (TopTime){number, (top->period == number ? top->us : 0) + us};
-		if (top_row->period != number || top->us > top_row->us)
+		if (costliest->period != number || top->us > costliest->us)
 			period->top_statement = node;
 	}
 }

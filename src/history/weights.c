@@ -48,7 +48,7 @@ BeginWeighing(int64 period_ns, int64 late_ns)
 		accounts = MemoryContextAllocZero(TopMemoryContext, SharedElementCount() * sizeof(Account));
 		delay.descriptor = MayAskForShortSlice() && AskForShortSlice() ? -1 : OpenSchedStat(0);
 	}
-	NoteRound(&delay);
+	UpdateSchedulingDelay(&delay);
 	delayed_rounds = IsDelayed(&delay) ? LINGER_ROUNDS : Max(delayed_rounds - 1, 0);
 	period = period_ns;
 	due_at = GetCurrentTimestamp() - late_ns / ONE_MICROSECOND;
@@ -76,7 +76,7 @@ WeighBackend(int number, pid_t pid, const BackendSample *sample, int64 elapsed_n
 {
 	Account *account = &accounts[number];
 	CpuBalance *balance = &account->balance;
-	bool is_at_work = sample->node != NO_STACK_NODE;
+	bool is_at_work = sample->kind != SAMPLE_IDLE;
 	bool is_running = is_at_work && sample->event == 0;
 	int64 ns;
 
@@ -100,7 +100,7 @@ WeighBackend(int number, pid_t pid, const BackendSample *sample, int64 elapsed_n
 	if (!is_at_work && HasEndedSinceDue(number))
 		return Owe(account, 0, WeighSample(balance, pid, elapsed_ns, period, false));
 	ns = WeighSample(balance, pid, elapsed_ns, period, !is_running);
-	if (is_running)
+	if (is_running && sample->kind == SAMPLE_RESOLVED)
 		account->last_running = GetSharedStore()->nodes[sample->node].key;
 	return Owe(account, ns, balance->missed_ns);
 }

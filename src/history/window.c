@@ -75,6 +75,8 @@ SumStep(Window *window, uint32 number, uint32 *wait_count)
 	{
 		Total *total = &window->totals[entry->node];
 
+		if (entry->value == 0)
+			continue;
 		if (unlikely(total->shown_as != entry->node))
 			total = &window->totals[total->shown_as];
 		total->first = Min(total->first, step->start);
@@ -209,14 +211,14 @@ CompareTotals(const void *a, const void *b, void *totals)
 }
 
 uint32
-ListRootNodes(const Window *window, uint32 *tops)
+ListRootNodes(const Window *window, uint32 *roots)
 {
 	uint32 count = 0;
 
 	for (uint32 node = 0; node < window->store.header->used.nodes; node++)
 		if (window->store.nodes[node].parent == NO_STACK_NODE && IsInWindow(window, node))
-			tops[count++] = node;
-	qsort_arg(tops, count, sizeof(uint32), CompareTotals, window->totals);
+			roots[count++] = node;
+	qsort_arg(roots, count, sizeof(uint32), CompareTotals, window->totals);
 	return count;
 }
 
@@ -241,7 +243,7 @@ BuildWindowTree(const Window *window)
 	WindowTree *tree = palloc(sizeof(WindowTree));
 
 	*tree = (WindowTree){window, memset(palloc(size), 0xFF, size), palloc(size), palloc(size)};
-	tree->top_count = ListRootNodes(window, tree->tops);
+	tree->root_count = ListRootNodes(window, tree->roots);
 	for (uint32 node = 0; node < count; node++)
 		if (nodes[node].parent != NO_STACK_NODE && IsInWindow(window, node))
 			children[child_count++] = node;

@@ -106,12 +106,12 @@ typedef struct WindowTree
 	const Window *window;
 	uint32 *first_children;
 	uint32 *next_siblings;
-	uint32 *tops; /* costliest first */
-	uint32 top_count;
+	uint32 *roots; /* costliest first */
+	uint32 root_count;
 } WindowTree;
 
 extern WindowTree *BuildWindowTree(const Window *window);
-extern uint32 ListRootNodes(const Window *window, uint32 *tops);
+extern uint32 ListRootNodes(const Window *window, uint32 *roots);
 
 /* For any record that is made of samples. */
 extern void BeginSampledRecord(Record *record);
@@ -198,6 +198,6 @@ extern List *ListPlans(const WindowTree *tree, uint32 statement);
 
 /* These are for readers. The second returns NULL if the statement has ended, and else says where it is now. */
 extern bool MayHaveLiveSamples(int number);
-extern Record *ReadLiveRecord(const PGPROC *process, bool *is_in_hook);
+extern Record *ReadLiveRecord(const PGPROC *process, bool *is_in_statement);
 
 #endif

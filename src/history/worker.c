@@ -64,11 +64,16 @@ GetLastStep(void)
 	return store->header->used.steps > 0 ? &store->steps[store->header->used.steps - 1] : NULL;
 }
 
+/* Brings the store up to date with what the backends have counted and identified. */
 static void
-TakeEveryCount(void)
+CatchUpWithBackends(void)
 {
 	for (int number = 0; number < SharedElementCount(); number++)
+	{
+		MakeRoom();
+		SettleHeldSamples(number);
 		TakeAllCounts(number);
+	}
 }
 
 static void
@@ -80,19 +85,21 @@ BeginStepIfDue(bool takes_counts)
 	if (last && last->start == bucket && last->buckets == 1)
 		return;
 	if (last && takes_counts)
-		TakeEveryCount();
+		CatchUpWithBackends();
 	MakeRoom();
 	AppendStep(GetSharedStore(), (Step){.start = bucket, .buckets = 1});
 }
 
-static void
-AddWeight(uint32 node, uint32 wait, int64 us)
+void
+AddSampleToStore(uint32 node, uint32 event, int64 us, int held_by)
 {
 	Store *store = GetSharedStore();
+	Counters *counters = &GetHistoryState()->counters;
+	uint32 wait = FindWait(event);
 
-	AddEntry(store, (Entry){node, wait, us});
-	AddToCounters(&GetHistoryState()->counters, FindWaitType(store->waits[wait].text),
-		store->nodes[FindRootNode(store, node)].id, us);
+	AddEntry(store, (Entry){node, held_by == NOT_HELD ? wait : MarkAsHeld(wait, held_by), us});
+	AddToWaitCounter(counters, FindWaitType(store->waits[wait].text), us);
+	AddToStatementCounter(counters, store->nodes[FindRootNode(store, node)].id, us);
 }
 
 /* Returns whether it was at work. */
@@ -101,7 +108,7 @@ VisitBackend(int number, bool is_on, int64 elapsed_ns)
 {
 	Store *store = GetSharedStore();
 	pid_t pid = LOAD(ProcGlobal->allProcs[number].pid);
-	BackendSample sample = {NO_STACK_NODE, .leader = number};
+	BackendSample sample = {SAMPLE_IDLE, NO_STACK_NODE, .leader = number};
 	Weight weight;
 
 	MakeRoom();
@@ -109,16 +116,16 @@ VisitBackend(int number, bool is_on, int64 elapsed_ns)
 		sample = SampleBackend(number, is_on);
 	weight = WeighBackend(number, pid, &sample, elapsed_ns);
 	if (weight.owed_us > 0)
-		AddWeight(weight.owed_to, RUNNING, weight.owed_us);
-	if (sample.node != NO_STACK_NODE)
-	{
-		AddWeight(sample.node, FindWait(sample.event), weight.us);
+		AddSampleToStore(weight.owed_to, 0, weight.owed_us, NOT_HELD);
+	if (sample.kind == SAMPLE_RESOLVED)
+		AddSampleToStore(sample.node, sample.event, weight.us, NOT_HELD);
+	if (sample.kind != SAMPLE_IDLE)
 		STORE(store->header->samples, store->header->samples + 1);
-	}
+	UpdateHeldSamples(number, &sample, weight.us);
 	AddLiveSample(number, &sample, weight.us);
 	if (HasNewCalls(number))
 		TakeUrgentCounts(number);
-	return sample.node != NO_STACK_NODE;
+	return sample.kind != SAMPLE_IDLE;
 }
 
 static void
@@ -181,7 +188,7 @@ AnswerRequests(void)
 
 	if (requests == state->answered)
 		return;
-	TakeEveryCount();
+	CatchUpWithBackends();
 	if ((reset_at = LOAD(state->reset_wanted)) != 0)
 	{
 		BeginChange(&GetHistoryState()->changes);
@@ -189,6 +196,7 @@ AnswerRequests(void)
 		memset(&state->counters, 0, sizeof(Counters));
 		EndChange(&GetHistoryState()->changes);
 		BeginStepIfDue(false);
+		ForgetHeldSamples();
 		memset(known_events, 0, sizeof(known_events));
 		state->late_us = state->most_late_us = 0;
 		sampled_ns = ReadSystemClock();
@@ -206,7 +214,7 @@ StopHistoryWorker(int code, Datum argument)
 	EndSaving(true);
 	if (IsMidChange(GetHistoryState()->changes.count))
 		return;
-	TakeEveryCount();
+	CatchUpWithBackends();
 	BeginSaving();
 	EndSaving(true);
 }
@@ -226,6 +234,7 @@ StartHistoryWorker(void)
 		LoadHistory(GetSharedStore());
 		EndChange(&GetHistoryState()->changes);
 	}
+	ForgetHeldSamples();
 	BeginStepIfDue(false);
 	sampled_ns = ReadSystemClock();
 	save_due_ns = sampled_ns + SAVE_NS;
@@ -254,101 +263,4 @@ RunHistoryWorker(bool is_on)
 	ms = (long) Max((due_ns - now + ONE_MILLISECOND / 2) / ONE_MILLISECOND, 1);
 	alarm_ns = now + ms * ONE_MILLISECOND;
 	return ms;
-}
-
-/*
- * A backend only adds to a count. The worker notes beside it how much it has taken.
- */
-
-/* All calls are read whenever the ring has moved on by this many. */
-#define URGENT_CALLS (MAX_CALLS / 4)
-
-static void
-NoteLostCounts(int count_class)
-{
-	Store *store = GetSharedStore();
-	Step *step = &store->steps[store->header->used.steps - 1];
-
-	STORE(step->lost_counts, step->lost_counts | 1 << count_class);
-}
-
-static void
-TakeCount(int number, Call *call)
-{
-	Store *store = GetSharedStore();
-	uint32 serial = LOAD_ACQUIRE(call->serial);
-	uint32 count = LOAD(call->count);
-	uint32 fresh = count - (call->seen_serial == serial ? call->seen_count : 0);
-	int count_class = LOAD(call->count_class);
-	uint32 node;
-
-	/* Whoever has overwritten it has owned up to the loss. */
-	ReadBarrier();
-	if (fresh == 0 || serial == NO_CALL || LOAD(call->serial) != serial)
-		return;
-	MakeRoom();
-	node = ResolveCall(number, serial);
-	if (node == NO_STACK_NODE)
-	{
-		NoteLostCounts(count_class);
-		call->node_key = 0;
-	}
-	else
-	{
-		AddEntry(store, (Entry){node, CALL_COUNT, fresh});
-		if (store->nodes[node].kind == ROW_PLAN)
-			AddEntry(store, (Entry){store->nodes[node].parent, CALL_COUNT, fresh});
-	}
-	STORE(call->seen_count, count);
-	STORE(call->seen_serial, serial);
-}
-
-static void
-TakeCounts(int number, uint32 last, uint32 count)
-{
-	HistorySlot *slot = GetHistorySlot(number);
-	SampledBackend *backend = GetSampledBackend(number);
-
-	for (uint32 serial = last - count + 1; count-- > 0; serial++)
-		TakeCount(number, &slot->calls[serial % MAX_CALLS]);
-	backend->seen_serial = last;
-	for (int count_class = 0; count_class < COUNT_CLASSES; count_class++)
-	{
-		uint32 losses = LOAD(slot->losses[count_class]);
-
-		if (losses != backend->seen_losses[count_class])
-			NoteLostCounts(count_class);
-		backend->seen_losses[count_class] = losses;
-	}
-}
-
-static uint32
-ReadLastSerial(int number)
-{
-	return LOAD_ACQUIRE(GetHistorySlot(number)->last_serial);
-}
-
-/* Leaves alone what has never been used, and so takes no memory. */
-void
-TakeAllCounts(int number)
-{
-	uint32 last = ReadLastSerial(number);
-	bool is_first_round = last < MAX_CALLS && LOAD(GetHistorySlot(number)->descriptors_end) < 2 * DESCRIPTOR_RING_BYTES;
-
-	TakeCounts(number, last, is_first_round ? last : MAX_CALLS);
-}
-
-void
-TakeUrgentCounts(int number)
-{
-	uint32 seen = GetSampledBackend(number)->seen_serial;
-	uint32 last = ReadLastSerial(number);
-
-	TakeCounts(number, last, last / URGENT_CALLS != seen / URGENT_CALLS ? MAX_CALLS : last - seen);
-}
-
-bool
-HasNewCalls(int number)
-{
-	return ReadLastSerial(number) != GetSampledBackend(number)->seen_serial;
 }

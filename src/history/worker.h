@@ -1,37 +1,57 @@
 /*
  * worker.h
- *	  One backend's row of pg_stat_activity. Core's own reader would copy them all, and wait for each.
+ *	  The history's worker, which samples all backends and is the only process that writes the store.
+ *
+ * A backend knows what it is doing but must not spend time on recording it. So about a
+ * hundred times a second, the main thread of the sampler's background worker visits each one:
+ *
+ *	  sample.c	reads the backend's slot and its wait event: "site 1 of Call 9, IO:DataFileRead"
+ *	  resolve.c	finds the stack node for that: SELECT f() > Plan > Result > f > line 3 > ... > Seq Scan on t
+ *	  weights.c	says how much time the sample stands for, usually the time since the last round
+ *	  worker.c	adds that time to the node, and takes the counts of executions from the slot
+ *
+ * A backend may wait for a table's lock before any hook has told it which statement it is
+ * parsing. held.c keeps such samples apart until it has. status.c reads pg_stat_activity's
+ * data for what no slot tells. live.c also keeps the samples of each running statement.
+ *
+ * Stack nodes are passed by number. A number is valid until the next MakeRoom, which may compact the store.
  */
 #ifndef TSC_HISTORY_WORKER_H
 #define TSC_HISTORY_WORKER_H
 
-#include "storage/proc.h"
 #include "utils/backend_status.h"
 
-#include "history/backend.h"
 #include "history/store.h"
+
+/*
+ * status.c: one backend's row of pg_stat_activity. Readers of other backends use these too.
+ */
 
 typedef struct BackendStatus
 {
-	pid_t pid; /* 0 if the process has no status, or that kept changing */
+	pid_t pid; /* 0 if the process has no status, or if that kept changing */
 	BackendState state;
 	BackendType type;
 	Oid database;
-	Oid role;
+	Oid role; /* the session's */
 	int64 query_id;
-	TimestampTz message;
+	TimestampTz message; /* query_start */
 	TimestampTz transaction;
 	TimestampTz state_start;
 } BackendStatus;
 
 extern BackendStatus ReadStatus(const PGPROC *process);
 
-/* Also copies the text as it is, into track_activity_query_size bytes. */
+/* Also copies the query's text as it is, to a buffer of track_activity_query_size bytes. */
 extern BackendStatus CopyStatus(const PGPROC *process, char *text);
 
-/* Returns the text without its constants, or NULL if the status has changed. It lasts until that does. */
+/* Returns the query's text as it is, until the next call; or NULL if the status is no longer of this message. */
+extern const char *ReadRawStatusText(const PGPROC *process, const BackendStatus *status);
+
+/* Returns the normalized text, until the next call for this process; or NULL if another session has taken its place. */
 extern const char *ReadStatusText(const PGPROC *process, const BackendStatus *status);
 
+/* With track_activities off, the state does not tell. The caller then goes by the wait event. */
 static inline bool
 IsAtWork(const BackendStatus *status)
 {
@@ -40,82 +60,114 @@ IsAtWork(const BackendStatus *status)
 }
 
 /*
- * One look at one backend. For the worker.
+ * sample.c
  */
+
+typedef enum SampleKind
+{
+	SAMPLE_IDLE,	   /* or not followed */
+	SAMPLE_RESOLVED,   /* "node" has it */
+	SAMPLE_PARSING,	   /* a statement that the backend has not identified yet */
+	SAMPLE_CONNECTING, /* likewise, a connection */
+} SampleKind;
 
 typedef struct BackendSample
 {
-	uint32 node; /* NO_STACK_NODE if it is idle, or not followed */
+	SampleKind kind;
+	uint32 node; /* NO_STACK_NODE unless it is resolved, or held.c has given it a provisional one */
 	uint32 event;
 	int leader; /* its own number, unless it is a parallel worker */
+
+	/* Only for the last two kinds. */
+	uint32 identified_count; /* the slot's; the entry of that number will say whose the sample is */
+	BackendStatus status;	 /* for a connection, only the pid is set */
 } BackendSample;
 
-/* Takes the setting of the sessions that have none of their own. */
+/* "is_followed_by_default" is the server's pg_tsc_instr.history, for processes that have not taken their slots. */
 extern BackendSample SampleBackend(int number, bool is_followed_by_default);
 
+/* Returns the node below "waiter" for the holder of the lock that a backend waits for, or "waiter" if none is known. */
+extern uint32 EnsureBlockerChain(int number, uint32 waiter);
+
 /*
- * From a trail's calls and items to the names of the sums. For the worker.
- *
- * A name's number holds until the next compaction. Where there is no room for one, its parent's is returned.
+ * resolve.c: from a slot's calls and sites to stack nodes, which are added as needed.
+ * If the store has no room for a node, its parent is returned.
  */
 
-/* These return NO_STACK_NODE if the trail has moved on. */
+/* These three return NO_STACK_NODE if the backend has overwritten the call, or it is not known for another reason. */
 extern uint32 ResolveSite(int number, uint32 call, int32 site);
 
-/* For a call that is counted: its plan, or without one its statement. */
+/* Returns the node at which a call is counted: its plan, or without one its statement. */
 extern uint32 ResolveCall(int number, uint32 call);
 
-/* What a leader's workers stand under: its parallel plan, or else where it is. */
+/* Returns the node for a parallel worker outside any hook: under its leader's parallel plan or utility statement. */
 extern uint32 ResolveLeadersWork(int leader);
 
-/* Returns NO_STACK_NODE unless a statement with this id has a name already. */
+/* Returns the top-level statement with this query id, or NO_STACK_NODE. */
 extern uint32 FindTopStatement(int64 query_id, Oid database, Oid role);
 
+/* For a node that has only a normalized text. A top-level statement is the one with an id, if that has the same text.
+ */
 extern uint32 EnsureTextNode(uint32 parent, RowKind kind, const char *text, Oid database, Oid role);
 extern uint32 EnsurePhaseNode(uint32 statement, Site phase);
 
 /*
- * Moving the counts of calls from a trail to the sums. For the worker.
+ * held.c
+ */
+
+/* For each backend in each round, whatever its sample. Takes the time of a sample that is not resolved. */
+extern void UpdateHeldSamples(int number, BackendSample *sample, int64 us);
+
+/* Moves a backend's held samples, if it has said by now whose they are. */
+extern void SettleHeldSamples(int number);
+
+/* For the worker's start, and for a reset. Held samples that are in the store stay where they are. */
+extern void ForgetHeldSamples(void);
+
+/*
+ * counts.c
  */
 
 extern void TakeAllCounts(int number);
 
-/* For each look. Takes only what the rings might soon overwrite, and new calls, whose outlines they might. */
+/* For each round in which HasNewCalls. Takes only the counts that the backend might soon overwrite. */
 extern void TakeUrgentCounts(int number);
-
 extern bool HasNewCalls(int number);
 
 /*
- * How much time a look at a backend stands for.
+ * weights.c
  */
 
 typedef struct Weight
 {
 	int64 us;
-	int64 owed_us; /* running time that no look has come for, and the last name that was seen running */
-	uint32 owed_to;
+	int64 owed_us;	/* CPU time of the backend's that no sample has found */
+	uint32 owed_to; /* the node that gets that: the last in which the backend was found running */
 } Weight;
 
-/* For the start of a round. */
+/* For the start of a round, which is "late_ns" late. */
 extern void BeginWeighing(int64 period_ns, int64 late_ns);
 
 /* For every backend in every round, also one that is idle or gone. */
 extern Weight WeighBackend(int number, pid_t pid, const BackendSample *sample, int64 elapsed_ns);
 
 /*
- * The samples of the statement that each backend is running, for those that have no profile.
+ * live.c, which has its reader's side in window.h
  */
 
-/* For the worker, after each look. */
 extern void AddLiveSample(int number, const BackendSample *sample, int64 us);
 
 /*
- * The history's work in the background worker's main thread.
+ * worker.c
  */
 
 extern int history_interval_ms;
 
-/* Takes the server's setting of the history. Returns the milliseconds until it wants to be called again. */
+/* Adds a sample's time to the present step and to the counters. "held_by" is a backend's number, or NOT_HELD. */
+#define NOT_HELD (-1)
+extern void AddSampleToStore(uint32 node, uint32 event, int64 us, int held_by);
+
+/* "is_on" is the server's pg_tsc_instr.history. Returns the milliseconds until it wants to be called again. */
 extern long RunHistoryWorker(bool is_on);
 
 #endif

@@ -128,14 +128,13 @@ StartTopStatement(const StartUp *start_up, QueryDesc *desc, int eflags, Executor
 }
 
 pg_noinline void
-StartQuery(QueryDesc *desc, int eflags, ExecutorStart_hook_type next)
+StartQuery(QueryDesc *desc, int eflags, bool is_top, ExecutorStart_hook_type next)
 {
 	StartUp start_up;
 
-	BeginCommitIfDue();
-	if (running.frame == NULL && enclosing.source == NULL && IsClientText(desc->sourceText))
-		BeginClientStatement(true);
-	if ((eflags & EXEC_FLAG_EXPLAIN_ONLY) || !PlaceStartUp(desc, &start_up))
+	if (is_top && running.frame == NULL && enclosing.source == NULL)
+		ProfileExecutionBegan(true);
+	if ((eflags & EXEC_FLAG_EXPLAIN_ONLY) || !PlaceStartUp(desc, is_top, &start_up))
 	{
 		next(desc, eflags);
 		NoteInstrumentedQuery(desc, eflags);
@@ -233,16 +232,22 @@ RunWithWorkers(ProfiledQuery *query, EXECUTOR_RUN_PARAMS, ExecutorRun_hook_type 
 	CollectWorkerReports(&query->timed, setup);
 }
 
+/* Is the client waiting for this very query: for its own statement's plan, or for the cursor that it fetches from? */
+static inline bool
+IsClientsQuery(const ProfiledQuery *query)
+{
+	return client.is_in_hook && running.frame == NULL &&
+		(client.query == query->timed.desc || client.utility == T_FetchStmt);
+}
+
+/* Ends the record that a query has of its own. That of a client's query goes on to take the sending and the commit. */
 static void
 EndOwnStatement(const ProfiledQuery *query)
 {
-	Record *record = query->own_record;
-	bool is_held = running.frame == NULL && !IsExpected(record) && HoldForCommit(record);
-
-	EndStatement(record, true);
+	if (IsClientsQuery(query) && !IsExpected(query->own_record))
+		HoldClientsRecord(query->own_record);
+	EndStatement(query->own_record, true);
 	LogEndedRecords();
-	if (is_held)
-		FollowStatementEnd(query->timed.desc->plannedstmt);
 }
 
 /* Over the extended protocol, ExecutorFinish may not come until the client has done something else. */
@@ -270,6 +275,8 @@ RunWithCatch(ProfiledQuery *query, EXECUTOR_RUN_PARAMS, ExecutorRun_hook_type ne
 	CLOSING_FRAMES_ON_ERROR(RunAnyPlan(query, EXECUTOR_RUN_ARGS, next));
 	if (query->own_record && HasNothingLeft(queryDesc, direction, count))
 		EndOwnStatement(query);
+	else if (query->own_record && client.utility == T_FetchStmt && IsClientsQuery(query))
+		HoldClientsRecord(query->own_record);
 }
 
 static inline bool
@@ -284,7 +291,6 @@ RunQuery(EXECUTOR_RUN_PARAMS, ExecutorRun_hook_type next)
 {
 	ProfiledQuery *query = FindQuery(queryDesc);
 
-	BeginCommitIfDue();
 	if (query == NULL || (query->timed.mode == MODE_OFF && !query->timed.is_parallel))
 		next(EXECUTOR_RUN_ARGS);
 	else if (NeedsCatch(query))
@@ -349,7 +355,7 @@ FinishQuery(QueryDesc *desc, ExecutorFinish_hook_type next)
 	if (timed == NULL || !timed->is_timed || !timed->has_run)
 		return;
 
-	if (!timed->is_reader)
+	if (!timed->reads_profiles)
 		CountQuery(timed);
 	if (timed->is_unreliable || timed->is_explained || query->own_record)
 		ReportOnQuery(query);

@@ -1,104 +1,54 @@
 /*
  * hooks.h
- *	  What a client waits for after its statement's last hook: the rest of its message, and the commit.
+ *	  Where PostgreSQL calls this library.
+ *
+ * Three things want to know what a backend does: timing, the profile and the history.
+ * If each hooked core for itself, each would pay for its hooks and draw its own
+ * conclusions. So each hook is installed once, in hooks.c. It first asks client.c whether
+ * the call is for the client's statement, then tells the history, and then calls core,
+ * through executor.c, planner.c or utility.c if the call is timed or profiled:
+ *
+ *	  tsc_ExecutorRun					one test, and on to core if nothing is followed
+ *		ClientEntersRun					the client's statement, or an inner one?
+ *		HistoryEnterRun					publishes the call for the history's worker
+ *		RunQuery						opens a frame, if the query is timed or profiled
+ *		  standard_ExecutorRun
+ *		ClientLeavesRun					moves the client's statement on to sending
+ *
+ * plpgsql.c and languages.c do the same for functions. Nothing but the SQL functions
+ * depends on this directory.
  */
 #ifndef TSC_HOOKS_H
 #define TSC_HOOKS_H
 
-#include "access/xact.h"
-#include "nodes/parsenodes.h"
-#include "nodes/plannodes.h"
 #include "optimizer/planner.h"
 #include "tcop/utility.h"
 
 #include "history/backend.h"
 #include "profile/profile.h"
 
-typedef enum CommitPhase
-{
-	COMMIT_NOT_DUE,
-	COMMIT_AFTER_PORTAL, /* the statement has ended, but its portal or its message has not */
-	COMMIT_IS_NEXT,
-	COMMIT_AFTER_SYNC, /* unless the client sends another statement first */
-	COMMIT_RUNNING,	   /* its frame is open */
-	COMMIT_DONE,	   /* but for releasing locks and removing files */
-} CommitPhase;
-
-extern CommitPhase commit_phase __attribute__((visibility("hidden")));
-
-/* The start of the last message that held a BEGIN or the like; 0 once that block has been ended. */
-extern TimestampTz block_message __attribute__((visibility("hidden")));
-
-/* If a record is that of a client's statement, this keeps it for the commit. For just before it ends. */
-extern bool HoldForCommit(Record *record);
-
-/* For the end of a client's statement, with a record held for it or not. */
-extern void FollowStatementEnd(const PlannedStmt *stmt);
-
-/* Adds no more to the held record, and queues it for the log. */
-extern void SettleStatement(void);
-
-extern void BeginCommit(void);
-extern void NotePreCommit(void);
-extern void NoteCommitted(void);
-
-/* For the abort of a subtransaction too. */
-extern void NoteAborted(bool is_top_level);
-
-static inline void
-NoteTransactionStatement(const TransactionStmt *stmt)
-{
-	bool ends =
-		stmt->kind == TRANS_STMT_COMMIT || stmt->kind == TRANS_STMT_ROLLBACK || stmt->kind == TRANS_STMT_PREPARE;
-
-	block_message = ends && !stmt->chain ? 0 : GetCurrentStatementStartTimestamp();
-}
-
-/* For any sign of work outside a statement. Between messages, only a Sync does any. */
-static inline void
-BeginCommitIfDue(void)
-{
-	if (unlikely(commit_phase == COMMIT_IS_NEXT || (commit_phase == COMMIT_AFTER_SYNC && debug_query_string == NULL)))
-		BeginCommit();
-}
+#define PROCESS_UTILITY_PARAMS \
+	PlannedStmt *pstmt, const char *queryString, bool readOnlyTree, ProcessUtilityContext context, \
+		ParamListInfo params, QueryEnvironment *queryEnv, DestReceiver *dest, QueryCompletion *qc
+#define PROCESS_UTILITY_ARGS pstmt, queryString, readOnlyTree, context, params, queryEnv, dest, qc
 
 /*
- * Errors that no guard sees: before a statement's first hook, and in its commit.
+ * hooks.c
  */
 
 /* For _PG_init. */
-extern void InstallErrorHook(void);
+extern void InstallHooks(void);
 
-/* These two are for the abort that follows. The first returns an SQLSTATE, or 0 if that is unknown. */
-extern int GetReportedError(void);
-extern void ProfileFailedParse(void);
-
-/*
- * The hooks that keep the trail, for the history. They stand outside the others, and only if there is a history.
- */
-
-/* The setting, and whether these hooks are installed. */
-extern bool history_is_on __attribute__((visibility("hidden")));
-extern bool history_has_hooks __attribute__((visibility("hidden")));
-
-extern void InstallHistoryHooks(void);
-extern void AssignHistory(bool is_on, void *extra);
-
-extern void HistoryEnterFunction(const PLpgSQL_execstate *estate, const PLpgSQL_function *function);
-extern void HistoryLeaveFunction(const PLpgSQL_execstate *estate);
-
-/*
- * Closing frames and logging profiles, however a statement ends.
- */
-
-/* Sets up what a session needs only once it times or profiles something. */
+/* Installs the callbacks that a session needs only once it times or profiles something. Cannot fail. */
 extern void InstallLateHooks(void);
-extern void InstallTransactionCallbacks(void);
+
+/* Logs the profiles that are due in the log. */
 extern void LogEndedRecords(void);
 
 /*
- * Executes a statement that enters and leaves a frame: the outermost, or one that
- * opens a record. Frames within those need no guard, which is too large to recurse with.
+ * Executes a C statement that opens and closes a frame, and closes the frames that an
+ * error leaves open. Only the outermost frame, and one that opens a record, need this.
+ * A PG_TRY for every frame would take so much stack that functions could recurse less deep.
  */
 #define CLOSING_FRAMES_ON_ERROR(statement) CLOSING_FRAMES_ON_ERROR_WITH(statement, (void) 0)
 #define CLOSING_FRAMES_ON_ERROR_WITH(statement, cleanup) \
@@ -126,90 +76,82 @@ extern void LogEndedRecords(void);
 	} while (0)
 
 /*
- * What the hooks do for a statement that is timed or profiled. Each takes the next hook in the chain.
+ * client.c: the phases of the client's statement. See statement/statement.h.
  */
 
-#define PROCESS_UTILITY_PARAMS \
-	PlannedStmt *pstmt, const char *queryString, bool readOnlyTree, ProcessUtilityContext context, \
-		ParamListInfo params, QueryEnvironment *queryEnv, DestReceiver *dest, QueryCompletion *qc
-#define PROCESS_UTILITY_ARGS pstmt, queryString, readOnlyTree, context, params, queryEnv, dest, qc
+/*
+ * While this is false, neither the history nor the profile needs the hooks, and they
+ * call core at once. Whatever may change that sets it. It is cleared only at the end of
+ * a message, so a statement whose beginning was followed is followed to its end.
+ */
+extern bool is_following __attribute__((visibility("hidden")));
 
-/* Needs a variable next_NAME. */
-#define INSTALL_HOOK(name, function) \
-	do \
-	{ \
-		next_##name = name##_hook ? name##_hook : standard_##name; \
-		name##_hook = function; \
-	} while (0)
+/* For _PG_init. With a history, it follows each new backend from the phase "connecting" on. */
+extern void InitClient(bool has_history);
+extern void InstallTransactionCallbacks(void);
 
-/* The timed queries that this process has finished. */
+/* For the end of any statement's parse analysis. */
+extern void ClientParsed(const char *source, const Query *query);
+
+/* Each returns whether the hook is for the client's statement. Only then must the matching call below follow. */
+extern bool ClientEntersPlanner(const char *source, const Query *query);
+extern bool ClientEntersExecutor(StatementPhase phase, const QueryDesc *desc);
+extern bool ClientEntersUtility(const PlannedStmt *pstmt, const char *source, ProcessUtilityContext context);
+
+/* "ends_run" says that the executor has no more work to do for this plan in this message. */
+extern void ClientLeavesHook(bool ends_run);
+extern void ClientLeavesUtility(const PlannedStmt *pstmt);
+
+/* For a function or an inner statement that begins while no hook of the client's statement is in progress. */
+extern void ClientWorksBetweenHooks(void);
+
+/* The same for work that is a sign only of a commit, such as looking up a function. */
+extern void ClientMayCommit(void);
+
+/*
+ * executor.c, planner.c and utility.c: what a hook does for a statement that may be timed or profiled.
+ * "is_top" says that the statement is the client's, and "next" is the next hook in the chain.
+ */
+
+/* What pg_tsc_status() tells of the timed queries that this process has finished. */
 typedef struct QueryStats
 {
 	int64 count;
 	TimingMode last_mode;
 	int64 last_samples;
-	const char *why_exact; /* NULL unless samples were withheld from the last */
+	const char *why_exact; /* why the last query was not sampled although its mode allows that; or NULL */
 } QueryStats;
 
 extern QueryStats query_stats;
 
-/* How many queries have state of ours. While none has, the executor's later hooks have nothing to do. */
+/* How many open queries have a ProfiledQuery. While it is 0, RunQuery and FinishQuery have nothing to do. */
 extern int followed_queries __attribute__((visibility("hidden")));
 
-/* Might a statement be profiled, be part of a commit that is, or outdate the last profile? */
-static inline bool
-MayMatterToProfile(void)
-{
-	return unlikely(profile_scope == PROFILE_ALL || open_record || (later_statements | commit_phase) != 0);
-}
-
-/* For the start of a client's statement. One that only steers the session outdates no profile. */
-static inline void
-BeginClientStatement(bool outdates)
-{
-	if (commit_phase != COMMIT_NOT_DUE)
-		SettleStatement();
-	if (outdates && later_statements != LATER_UNPROFILED)
-		later_statements--;
-}
-
 extern bool IsTimedByUs(const QueryDesc *desc);
-extern PlannedStmt *PlanStatement(PLANNER_PARAMS, planner_hook_type next);
-extern void StartQuery(QueryDesc *desc, int eflags, ExecutorStart_hook_type next);
-extern void NoteInstrumentedQuery(QueryDesc *desc, int eflags);
+extern PlannedStmt *PlanStatement(PLANNER_PARAMS, bool is_top, planner_hook_type next);
+extern void StartQuery(QueryDesc *desc, int eflags, bool is_top, ExecutorStart_hook_type next);
 extern void RunQuery(EXECUTOR_RUN_PARAMS, ExecutorRun_hook_type next);
 extern void FinishQuery(QueryDesc *desc, ExecutorFinish_hook_type next);
 extern void EndQuery(QueryDesc *desc, ExecutorEnd_hook_type next);
-extern void RunUtility(PROCESS_UTILITY_PARAMS, ProcessUtility_hook_type next);
+extern void RunUtility(PROCESS_UTILITY_PARAMS, bool is_top, ProcessUtility_hook_type next);
 
-/* A query or a prepared statement has no field for our use, but the callbacks of its memory can carry one. */
-static inline void *
-FindResetCallback(MemoryContext context, MemoryContextCallbackFunction function)
-{
-	for (const MemoryContextCallback *callback = context->reset_cbs; callback; callback = callback->next)
-		if (callback->func == function)
-			return callback->arg;
-	return NULL;
-}
+/* Takes over the timing of a started query that is not profiled, if core or another module has instrumented it. */
+extern void NoteInstrumentedQuery(QueryDesc *desc, int eflags);
 
 /*
- * Rows for functions in procedural languages other than PL/pgSQL.
- */
-
-/* Hooks function calls, for the rest of the session. */
-extern void FollowOtherLanguages(void);
-
-/*
- * Rows for PL/pgSQL's functions and their lines.
+ * plpgsql.c and languages.c: functions
  */
 
 /* For _PG_init. */
 extern void TakePluginSlot(void);
 
-/* Has PL/pgSQL call us, until a function begins outside any profile. */
+/* Gives PL/pgSQL the callbacks that a profile needs. They are taken back when a function begins that none needs. */
 extern void FollowLines(void);
 
-/* For the status. May run an empty block, to find out. */
+/* Says, for pg_tsc_status(), whether PL/pgSQL calls our plugin. It may run an empty block to find out. */
 extern const char *DescribeLines(void);
+
+/* Hooks the calls of functions in other procedural languages, for the rest of the session. */
+extern void FollowOtherLanguages(void);
 
 #endif

@@ -36,7 +36,7 @@ tsc_needs_fmgr(Oid function)
 {
 	if (next_needs_fmgr && next_needs_fmgr(function))
 		return true;
-	BeginCommitIfDue();
+	ClientMayCommit();
 	return open_record && IsInOtherLanguage(function);
 }
 

@@ -4,8 +4,6 @@
  */
 #include "postgres.h"
 
-#include "access/parallel.h"
-
 #include "hooks/hooks.h"
 #include "profile/profile.h"
 
@@ -51,7 +49,7 @@ static pg_noinline PlannedStmt *
 PlanTopStatement(PLANNER_PARAMS, planner_hook_type next)
 {
 	Label *text = LabelStatement(CutStatement(source, query->stmt_location, query->stmt_len));
-	RowPlace place = PlaceTopStatement(text, GetUserId(), source, query->stmt_location);
+	RowPlace place = PlaceTopStatement(text, GetUserId(), true);
 	PlannedStmt *volatile stmt;
 
 	place.record->summary.query_id = (int64) query->queryId;
@@ -60,16 +58,14 @@ PlanTopStatement(PLANNER_PARAMS, planner_hook_type next)
 }
 
 pg_noinline PlannedStmt *
-PlanStatement(PLANNER_PARAMS, planner_hook_type next)
+PlanStatement(PLANNER_PARAMS, bool is_top, planner_hook_type next)
 {
 	RowPlace place;
 	bool is_enclosed;
 
-	BeginCommitIfDue();
-	place = (RowPlace){open_record, FindCallerRow(), enclosing.statement};
-	is_enclosed = enclosing.text && IsEnclosedPlan(source);
-	if (open_record == NULL && profile_scope == PROFILE_ALL && ProfilingIsOn() && !IsParallelWorker() &&
-		IsClientText(source))
+	place = (RowPlace){open_record, FindCallerRow(), enclosing.row};
+	is_enclosed = enclosing.row && IsEnclosedPlan(source);
+	if (open_record == NULL && profile_scope == PROFILE_ALL && ProfilingIsOn() && is_top)
 		return PlanTopStatement(PLANNER_ARGS, next);
 
 	/* PL/pgSQL plans each of its expressions and then evaluates it without the executor. They are no statements. */
@@ -83,7 +79,7 @@ PlanStatement(PLANNER_PARAMS, planner_hook_type next)
 
 		place.statement = PlaceInnerStatement(place.record, parent, text, GetUserId(), 0);
 	}
-	else if (enclosing.statement->facts.role != GetUserId())
-		place.statement = PlaceInnerStatement(place.record, place.caller, enclosing.text, GetUserId(), 0);
+	else if (enclosing.row->facts.role != GetUserId())
+		place.statement = PlaceInnerStatement(place.record, place.caller, enclosing.row->label, GetUserId(), 0);
 	return PlanInPlace(&place, PLANNER_ARGS, next);
 }

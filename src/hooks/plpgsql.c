@@ -235,7 +235,7 @@ static void EndFunction(PLpgSQL_execstate *estate, PLpgSQL_function *function);
 static void
 RestPlugin(void)
 {
-	bool is_needed = history_has_hooks;
+	bool is_needed = HasHistorySlots();
 
 	plugin.func_beg = is_needed ? BeginFunction : NULL;
 	plugin.func_end = is_needed ? EndFunction : NULL;
@@ -251,13 +251,14 @@ BeginFunction(PLpgSQL_execstate *estate, PLpgSQL_function *function)
 	Frame *frame;
 
 	was_called = true;
+	if (is_following && unlikely(!client.is_in_hook))
+		ClientWorksBetweenHooks();
 	HistoryEnterFunction(estate, function);
-	BeginCommitIfDue();
 
 	/* C code can catch an error without a subtransaction, and leave the frame of an earlier call at this address. */
 	if (running.frame && running.frame->activation == estate)
 		AbandonFrames(running.frame->depth);
-	if (open_record == NULL && commit_phase == COMMIT_NOT_DUE && earlier == NULL)
+	if (!MayMatterToProfile() && earlier == NULL)
 		RestPlugin();
 
 	place = (RowPlace){open_record, FindCallerRow(), NULL};

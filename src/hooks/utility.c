@@ -167,19 +167,12 @@ LabelUtility(const PlannedStmt *pstmt, const char *source, bool from_client)
 	return LabelNormalized(text);
 }
 
-static inline bool
-IsFromClient(const char *source, ProcessUtilityContext context)
-{
-	return context == PROCESS_UTILITY_TOPLEVEL && running.frame == NULL && IsClientText(source);
-}
-
 /* Returns a place without a statement if it is not profiled. */
 static RowPlace
-PlaceUtility(
-	const PlannedStmt *pstmt, const char *source, ProcessUtilityContext context, const CachedPlanSource *prepared)
+PlaceUtility(const PlannedStmt *pstmt, const char *source, ProcessUtilityContext context, bool from_client,
+	const CachedPlanSource *prepared)
 {
 	int traits = TraitsOf(pstmt->utilityStmt);
-	bool from_client = IsFromClient(source, context);
 	bool may_begin =
 		enclosing.explains_times || (from_client && profile_scope == PROFILE_ALL && !(traits & STEERS_SESSION));
 	RowPlace place = {open_record, FindCallerRow(), NULL};
@@ -190,7 +183,7 @@ PlaceUtility(
 	text = prepared ? LabelPrepared(prepared) : LabelUtility(pstmt, source, from_client);
 	if (place.caller == NULL)
 	{
-		place = PlaceTopStatement(text, GetUserId(), from_client ? source : NULL, pstmt->stmt_location);
+		place = PlaceTopStatement(text, GetUserId(), from_client);
 		place.record->summary.query_id = from_client ? (int64) pgstat_get_my_query_id() : 0;
 		place.record->ran_plan |= enclosing.explains_times || (traits & ALWAYS_RUNS);
 		place.record->is_copy_from = IsA(pstmt->utilityStmt, CopyStmt) && ((CopyStmt *) pstmt->utilityStmt)->is_from;
@@ -205,76 +198,115 @@ PlaceUtility(
 }
 
 static void
-RunInPlace(const RowPlace *place, PROCESS_UTILITY_PARAMS, ProcessUtility_hook_type next)
+RunInPlace(const RowPlace *place, bool from_client, PROCESS_UTILITY_PARAMS, ProcessUtility_hook_type next)
 {
 	bool opens_cursor = IsA(pstmt->utilityStmt, DeclareCursorStmt);
 	bool copies = IsA(pstmt->utilityStmt, CopyStmt);
 	int64 rows_before = place->statement->stats.rows;
 	Frame *frame = EnterRow(place, place->statement, NULL, timing_mode);
 
-	enclosing.depth = NextFrameDepth();
-	enclosing.statement = place->statement;
-	enclosing.text = place->statement->label;
+	enclosing.frame_depth = NextFrameDepth();
+	enclosing.row = place->statement;
 	next(PROCESS_UTILITY_ARGS);
 	if (copies && qc)
 		place->statement->stats.rows = rows_before + (int64) qc->nprocessed;
 	if (place->caller == NULL && !opens_cursor)
 		place->record->summary.outcome = OUTCOME_FINISHED;
-	if (place->caller == NULL)
-		HoldForCommit(place->record);
+	if (place->caller == NULL && from_client && client.is_known)
+		HoldClientsRecord(place->record);
 	LeaveFrame(frame);
 }
 
-/* A prepared statement may be deallocated while it runs, so the beginning of its text is copied. */
-static void
-RunAsEnclosing(char *source_copy, PROCESS_UTILITY_PARAMS, ProcessUtility_hook_type next)
+/*
+ * Makes a utility statement the enclosing one, or ends the reach of an outer one if it runs no plan of its own.
+ * Returns the prepared statement that it executes, or NULL. That may be deallocated while it
+ * runs, so the beginning of its text is copied to "source_copy".
+ */
+static const CachedPlanSource *
+SetEnclosing(const PlannedStmt *pstmt, const char *source, char *source_copy)
 {
 	const Node *statement = pstmt->utilityStmt;
 	bool encloses = (TraitsOf(statement) & ENCLOSES_PLAN) != 0;
 	const CachedPlanSource *prepared = encloses ? FindPrepared(statement) : NULL;
-	RowPlace place;
 
-	enclosing =
-		(EnclosingStatement){encloses ? queryString : NULL, NextFrameDepth(), NULL, NULL, ExplainsTimes(statement)};
+	enclosing = (EnclosingStatement){encloses ? source : NULL, pstmt->stmt_location, pstmt->stmt_len,
+		nodeTag(statement), ExplainsTimes(statement), NextFrameDepth(), NULL};
 	if (prepared)
 	{
 		size_t length = strnlen(prepared->query_string, COMPARED_BYTES);
 
 		enclosing.source = memcpy(source_copy, prepared->query_string, length);
 		source_copy[length] = '\0';
+		enclosing.location = prepared->raw_parse_tree->stmt_location;
+		enclosing.length = prepared->raw_parse_tree->stmt_len;
 	}
+	return prepared;
+}
 
-	/* Calibrate now if need be, where it is not part of the Execution Time. */
+static void
+RunAndProfile(char *source_copy, bool from_client, PROCESS_UTILITY_PARAMS, ProcessUtility_hook_type next)
+{
+	const CachedPlanSource *prepared = SetEnclosing(pstmt, queryString, source_copy);
+	RowPlace place;
+
+	/* If the counter has to be calibrated, do it now, where it is not part of EXPLAIN's Execution Time. */
 	if (enclosing.explains_times)
 		ChooseClock(timing_mode);
-	place = PlaceUtility(pstmt, queryString, context, prepared);
+	place = PlaceUtility(pstmt, queryString, context, from_client, prepared);
 	if (place.statement)
-		RunInPlace(&place, PROCESS_UTILITY_ARGS, next);
+		RunInPlace(&place, from_client, PROCESS_UTILITY_ARGS, next);
 	else
 		next(PROCESS_UTILITY_ARGS);
 }
 
-pg_noinline void
-RunUtility(PROCESS_UTILITY_PARAMS, ProcessUtility_hook_type next)
+static pg_noinline void
+RunForProfile(PROCESS_UTILITY_PARAMS, bool is_top, ProcessUtility_hook_type next)
 {
-	const Node *statement = pstmt->utilityStmt;
-	volatile bool discards_all =
-		IsA(statement, DiscardStmt) && ((const DiscardStmt *) statement)->target == DISCARD_ALL;
 	EnclosingStatement outer = enclosing;
 	char source_copy[COMPARED_BYTES + 1];
-	volatile bool from_client;
+	volatile bool from_client = is_top && running.frame == NULL;
 
-	BeginCommitIfDue();
-	from_client = IsFromClient(queryString, context);
 	if (from_client)
-		BeginClientStatement(!(TraitsOf(statement) & STEERS_SESSION));
-	CLOSING_FRAMES_ON_ERROR_WITH(RunAsEnclosing(source_copy, PROCESS_UTILITY_ARGS, next), enclosing = outer);
+		ProfileExecutionBegan(!(TraitsOf(pstmt->utilityStmt) & STEERS_SESSION));
+	CLOSING_FRAMES_ON_ERROR_WITH(
+		RunAndProfile(source_copy, from_client, PROCESS_UTILITY_ARGS, next), enclosing = outer);
 	LogEndedRecords();
+}
+
+/* The history needs the enclosing statement too, for the text of its plans. */
+static pg_noinline void
+RunAsEnclosing(PROCESS_UTILITY_PARAMS, ProcessUtility_hook_type next)
+{
+	EnclosingStatement outer = enclosing;
+	char source_copy[COMPARED_BYTES + 1];
+
+	PG_TRY();
+	{
+		SetEnclosing(pstmt, queryString, source_copy);
+		next(PROCESS_UTILITY_ARGS);
+	}
+	PG_FINALLY();
+	{
+		enclosing = outer;
+	}
+	PG_END_TRY();
+}
+
+void
+RunUtility(PROCESS_UTILITY_PARAMS, bool is_top, ProcessUtility_hook_type next)
+{
+	const Node *statement = pstmt->utilityStmt;
+	bool discards_all = IsA(statement, DiscardStmt) && ((const DiscardStmt *) statement)->target == DISCARD_ALL;
+
+	if (MayMatterToProfile() || IsA(statement, ExplainStmt))
+		RunForProfile(PROCESS_UTILITY_ARGS, is_top, next);
+	else if (enclosing.source || (TraitsOf(statement) & ENCLOSES_PLAN))
+		RunAsEnclosing(PROCESS_UTILITY_ARGS, next);
+	else
+		next(PROCESS_UTILITY_ARGS);
 	if (discards_all)
 	{
 		SetLastRecord(NULL);
 		ForgetRecentLabels();
 	}
-	if (from_client)
-		FollowStatementEnd(pstmt);
 }

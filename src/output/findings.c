@@ -119,7 +119,7 @@ FindSlowLine(const ReportPage *page)
 static Finding
 FindCostliestStatement(const ReportPage *page)
 {
-	uint32 top = page->tree->tops[0];
+	uint32 top = page->tree->roots[0];
 	const char *top_row = QuoteTopRow(page, top);
 
 	return (Finding){page->window->totals[top].total_us, TYPE_IO, "The costliest statement",

@@ -184,8 +184,8 @@ WriteStatements(const ReportPage *page)
 	appendStringInfoString(page->out, "<h2>Statements</h2>\n");
 	for (uint32 i = 0; i < MAX_STATEMENTS && rest_us > 0 && page->out->len < limit; i++)
 	{
-		WriteStatement(page, tree->tops[i], i < OPEN_STATEMENTS);
-		rest_us -= page->window->totals[tree->tops[i]].total_us;
+		WriteStatement(page, tree->roots[i], i < OPEN_STATEMENTS);
+		rest_us -= page->window->totals[tree->roots[i]].total_us;
 	}
 	if (rest_us > 0)
 		appendStringInfo(

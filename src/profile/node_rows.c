@@ -112,7 +112,7 @@ static void
 DescribeRemark(NodeInfo *info, PlanInfo *plan, const TimedNode *timed)
 {
 	const PlanState *parent = timed->parent ? timed->parent->node : NULL;
-	const SubPlan *subplan = timed->is_on_demand ? FindSubplan(timed) : NULL;
+	const SubPlan *subplan = timed->has_dynamic_caller ? FindSubplan(timed) : NULL;
 	bool is_appended = parent && (IsA(parent, AppendState) || IsA(parent, MergeAppendState));
 	Oid table = is_appended && subplan == NULL ? FindPartitionedTable(&plan->survey, info->plan) : InvalidOid;
 	NodeLabel remark;
@@ -181,7 +181,8 @@ AddNodeRow(Record *record, const Row *parent, NodeInfo *info, PlanInfo *plan, co
 	row->facts.is_optional = !timed->is_in_tree;
 	row->facts.is_partition = info->is_partition;
 	row->facts.reads_all = ReadsAll(info->plan);
-	row->facts.may_be_cut = timed->is_on_demand || (timed->parent && MayCut(timed->parent->node->plan, info->plan));
+	row->facts.may_be_cut =
+		timed->has_dynamic_caller || (timed->parent && MayCut(timed->parent->node->plan, info->plan));
 	row->plan_rows = timed->plan_rows;
 	SetRemark(record, row, info->remark);
 	return row;

@@ -1,45 +1,50 @@
 /*
  * parsing.c
- *	  Works out from core's timestamps what a statement did before it reached a hook.
+ *	  Works out afterwards, from core's timestamps, how long the client's statement took before its first frame.
  *
- * No sampler has been asked yet. But core keeps the start of the last lock wait, as
- * that of its deadlock timeout. Between two messages the client may have idled, so
- * time before the present message counts only if a lock wait began in it.
+ * That is where parsing is done and most table locks are taken. The sampler has not been
+ * asked for samples then. But core keeps the start of the last lock wait, as the start of its
+ * deadlock timeout, and we count that wait as lasting until the end of the span that holds it.
  */
 #include "postgres.h"
 
 #include "compat.h"
 
 #include "access/xact.h"
-#include "tcop/pquery.h"
 #include "utils/timeout.h"
 #include "utils/timestamp.h"
 
 #include "profile/profile.h"
-#include "sampler/sampler.h"
-#include "statement/statement.h"
 
 /* A Parse message that takes less is not worth remembering. */
 #define SLOW_PARSE_US 200
 
+/* The later statements of a message get a row for their parsing only from this time on, or if they waited for a lock.
+ */
+#define ROW_WORTHY_US 1000
+
 typedef struct Span
 {
 	int64 us;
-	int64 locked_us; /* from the start of its last lock wait to its end */
-	TimestampTz lock_wait;
+	int64 locked_us;	   /* from the start of its last lock wait to its end; 0 if it holds none */
+	TimestampTz lock_wait; /* that start */
 } Span;
 
-/* The start of the last message, and of the last lock wait, whose time has been counted. */
-static TimestampTz counted_message;
-static TimestampTz counted_lock_wait;
-
+/* What has been added to a record already. */
 static struct
 {
+	uint32 serial; /* the parsing of the statement with this client.serial */
 	TimestampTz message;
+	TimestampTz lock_wait;
+} counted;
+
+/* The slow Parse and Bind messages of a statement that has no record yet. */
+static struct
+{
 	TimestampTz transaction;
 	char source[COMPARED_BYTES + 1];
 	Span span;
-} slow_parse;
+} earlier;
 
 TimestampTz
 LastLockWait(void)
@@ -50,13 +55,13 @@ LastLockWait(void)
 void
 ForgetLockWait(void)
 {
-	counted_lock_wait = LastLockWait();
+	counted.lock_wait = LastLockWait();
 }
 
 bool
 HasUncountedLockWait(void)
 {
-	return LastLockWait() != counted_lock_wait && LastLockWait() >= GetCurrentStatementStartTimestamp();
+	return LastLockWait() != counted.lock_wait && LastLockWait() >= GetCurrentStatementStartTimestamp();
 }
 
 static Span
@@ -69,23 +74,35 @@ MeasureSpan(TimestampTz from, TimestampTz to)
 	return (Span){to - from, to - lock_wait, lock_wait};
 }
 
-void
-NoteSlowParse(const char *source)
+/* A Parse message with a Sync of its own may have been sent long before its execution, so only a lock wait counts. */
+static Span
+TakeEarlierSpan(void)
 {
-	TimestampTz message = GetCurrentStatementStartTimestamp();
-	Span span;
+	Span span = earlier.span;
 
-	if (message == counted_message || message == slow_parse.message)
-		return;
-	span = MeasureSpan(message, GetCurrentTimestamp());
-	if (span.us < SLOW_PARSE_US)
-		return;
-	slow_parse.message = message;
-	slow_parse.transaction = GetCurrentTransactionStartTimestamp();
-	slow_parse.span = span;
-	strncpy(slow_parse.source, source, COMPARED_BYTES);
+	earlier.span.us = 0;
+	if (likely(span.us == 0) || !IsSameSource(earlier.source, client.source ? client.source : debug_query_string))
+		return (Span){0};
+	return span.locked_us > 0 || earlier.transaction == GetCurrentTransactionStartTimestamp() ? span : (Span){0};
 }
 
+void
+RememberParsingMessage(void)
+{
+	Span span = MeasureSpan(client.message, GetCurrentTimestamp());
+	Span before;
+
+	if (span.us < SLOW_PARSE_US || client.source == NULL || !IsTransactionState())
+		return;
+	before = TakeEarlierSpan();
+	earlier.span =
+		(Span){before.us + span.us, before.locked_us + span.locked_us, Max(before.lock_wait, span.lock_wait)};
+	earlier.transaction = GetCurrentTransactionStartTimestamp();
+	strncpy(earlier.source, client.source, COMPARED_BYTES);
+	counted.message = client.message;
+}
+
+/* Adds a span to the row with this label, below the top row. Returns its microseconds. */
 static int64
 AddSpanAs(Record *record, Label *label, Span span)
 {
@@ -117,43 +134,38 @@ AddUncountedLockWait(Record *record, Label *label)
 	return HasUncountedLockWait() ? AddSpanAs(record, label, MeasureSpan(LastLockWait(), GetCurrentTimestamp())) : 0;
 }
 
-/* A Parse message that has its own Sync has its own transaction, and may have been sent long before. */
+/*
+ * A Bind message that neither plans nor starts a query reaches no hook, but takes the locks
+ * of its cached plan. We do not know when it ended, so it counts only if it waited for one.
+ */
 static Span
-TakeSlowParse(TimestampTz message)
+MeasureBind(void)
 {
-	Span span = slow_parse.span;
-
-	slow_parse.span.us = 0;
-	if (likely(span.us == 0) || slow_parse.message == message || !IsSameSource(slow_parse.source, debug_query_string))
-		return (Span){0};
-	return span.locked_us > 0 || slow_parse.transaction == GetCurrentTransactionStartTimestamp() ? span : (Span){0};
-}
-
-/* A Bind message that neither plans nor starts a query reaches no hook, but takes the locks of its plan. */
-static Span
-MeasureBind(TimestampTz message)
-{
-	TimestampTz bind = ActivePortal ? ActivePortal->creation_time : message;
-	Span span = bind > counted_message && bind < message ? MeasureSpan(bind, message) : (Span){0};
+	bool was_unseen = client.bind_message > counted.message && client.bind_message < client.message;
+	Span span = was_unseen ? MeasureSpan(client.bind_message, client.message) : (Span){0};
 
 	return span.locked_us > 0 ? span : (Span){0};
 }
 
-/* Of a later statement in a message, only a lock wait is known. Any statement before it has counted its own. */
 int64
-AddTimeBeforeHook(Record *record, const char *source, int location, TimestampTz now)
+AddTimeBeforeHook(Record *record, TimestampTz now)
 {
-	TimestampTz message = GetCurrentStatementStartTimestamp();
-	int64 us = 0;
+	bool is_new = client.is_known && client.serial != counted.serial && client.parsing_since != 0;
+	Span span = is_new ? MeasureSpan(client.parsing_since, now) : (Span){0};
+	int64 us = span.us;
 
-	if (message != counted_message && IsFirstStatement(source, location))
+	if (!is_new)
+		return profile_scope == PROFILE_ALL ? AddUncountedLockWait(record, &parsing_label) : 0;
+	if (client.parsing_since == client.message)
 	{
-		us = AddSpan(record, TakeSlowParse(message));
-		us += AddSpan(record, MeasureBind(message));
-		us += AddSpan(record, MeasureSpan(message, now));
+		us += AddSpan(record, TakeEarlierSpan());
+		us += AddSpan(record, MeasureBind());
 	}
-	else if (profile_scope == PROFILE_ALL)
-		us = AddUncountedLockWait(record, &parsing_label);
-	counted_message = message;
+	if (client.parsing_since == client.message || span.locked_us > 0 || span.us >= ROW_WORTHY_US)
+		AddSpan(record, span);
+	else
+		AddTime(record, record->rows[TOP_ROW], span.us * ONE_MICROSECOND);
+	counted.serial = client.serial;
+	counted.message = client.message;
 	return us;
 }

@@ -39,12 +39,12 @@ extern void HoldRecord(Record **holder, Record *record);
 extern Record *GetLastRecord(void);
 extern void SetLastRecord(Record *record);
 extern void EndRecord(Record *record);
+
+extern void QueueIfSlow(Record *record, int min_duration_ms);
 extern const Record *TakeRecordToLog(void);
 
 /* A client's statement is kept from the log while its commit may follow. */
 extern Record *held_record __attribute__((visibility("hidden")));
-extern void HoldBackRecord(Record *record);
-extern void ReleaseHeldRecord(void);
 
 static inline bool
 ProfilingIsOn(void)
@@ -64,21 +64,11 @@ typedef struct RowPlace
 	Row *statement;
 } RowPlace;
 
-/* The innermost utility statement, if it runs plans that are its own and no inner statements. */
-typedef struct EnclosingStatement
-{
-	const char *source; /* those plans have this source text; NULL if there is no carrier */
-	int depth;			/* and their frames this depth */
-	Label *text;		/* NULL unless it is profiled, as is the next */
-	Row *statement;
-	bool explains_times;
-} EnclosingStatement;
-
-extern EnclosingStatement enclosing __attribute__((visibility("hidden")));
 extern bool IsEnclosedPlan(const char *source);
 
-/* "source" is NULL unless the statement is a client's, whose time so far is to count. */
-extern RowPlace PlaceTopStatement(Label *text, Oid role, const char *source, int location);
+/* "counts_parsing" says that it is the client's statement, whose time before this hook is to be added. */
+extern RowPlace PlaceTopStatement(Label *text, Oid role, bool counts_parsing);
+
 extern Row *PlaceInnerStatement(Record *record, const Row *parent, Label *text, Oid role, uint64 shape);
 
 /* Only what stands in a function's source keeps its constants. */
@@ -87,13 +77,6 @@ extern Row *EnsureStartUp(Record *record, const Row *statement, uint64 shape);
 
 extern void StopExpecting(const Record *record);
 extern bool IsExpected(const Record *record);
-
-/* A portal has a copy of its client's text. */
-static inline bool
-IsClientText(const char *source)
-{
-	return IsSameSource(source, debug_query_string);
-}
 
 /*
  * The record whose clock is running. It runs only while a frame of the record is open.
@@ -111,7 +94,7 @@ extern Frame *EnterRow(const RowPlace *place, Row *row, TimedQuery *query, Timin
 extern void EndStatement(Record *record, bool has_finished);
 
 extern void RepublishRecord(void);
-extern void NoteReader(void);
+extern void MarkStatementAsReader(void);
 
 /* For CLOSING_FRAMES_ON_ERROR: an error context callback, and what its catch does. */
 extern void NoteWhereStopped(void *unused);
@@ -121,11 +104,11 @@ extern void NoteFailure(int depth, int sqlstate);
  * A client's statement before our first hook: parsing, and the locks that it takes.
  */
 
-/* For the end of a client statement's parse analysis, which may be a message of its own and reach no other hook. */
-extern void NoteSlowParse(const char *source);
+/* For the end of a Parse or Bind message that reached no later hook. Its time goes to the statement's next record. */
+extern void RememberParsingMessage(void);
 
-/* Adds the time that the statement has taken so far, as far as it is not counted yet. Returns its microseconds. */
-extern int64 AddTimeBeforeHook(Record *record, const char *source, int location, TimestampTz now);
+/* Adds the time that the client's statement has taken outside any frame before "now". Returns its microseconds. */
+extern int64 AddTimeBeforeHook(Record *record, TimestampTz now);
 
 /* For a lock wait that has begun in this message, and that no record has counted. */
 extern bool HasUncountedLockWait(void);
@@ -159,7 +142,6 @@ typedef struct PlanInfo
 	PlanSurvey survey;
 	NodeInfo **nodes; /* by plan_node_id; may have gaps */
 	Label *text;	  /* NULL until it has been a statement of its own */
-	int location;
 
 	/* Its last rows, for this caller and role in the record with this serial number. */
 	uint64 placed_in;
@@ -223,7 +205,7 @@ typedef struct StartUp
 } StartUp;
 
 /* Both return false, or NULL, for what is not profiled. */
-extern bool PlaceStartUp(const QueryDesc *desc, StartUp *start_up);
+extern bool PlaceStartUp(const QueryDesc *desc, bool is_top, StartUp *start_up);
 extern Row *PlaceRun(ProfiledQuery *query, bool at_finish, RowPlace *place);
 
 /* For the beginning and the end of a start-up, within its frame. */
@@ -238,27 +220,6 @@ static inline bool
 HasValuesToPlanBy(const PlannedStmt *stmt, ParamListInfo params)
 {
 	return params && params->numParams > 0 && stmt->relationOids != NIL;
-}
-
-/* What a run spends outside its top node, it spends on the rows that come out of that. */
-static inline Label *
-DeliveryLabel(const QueryDesc *desc)
-{
-	if (desc->operation != CMD_SELECT && !desc->plannedstmt->hasReturning)
-		return NULL;
-	switch (desc->dest->mydest)
-	{
-		case DestRemote:
-		case DestRemoteExecute:
-		case DestCopyOut:
-			return &sending_label;
-		case DestTuplestore:
-		case DestIntoRel:
-		case DestTransientRel:
-			return &storing_label;
-		default:
-			return IsSerializing(desc->dest->mydest) ? &sending_label : NULL;
-	}
 }
 
 static inline ProfiledQuery *
@@ -294,5 +255,49 @@ MayFireTriggers(const ProfiledQuery *query)
 {
 	return query->triggers != NULL;
 }
+
+/*
+ * client.c: the events of the client's statement, from hooks/client.c
+ */
+
+/* Could a statement be profiled, be part of a commit that is, or make the last profile an earlier statement's? */
+static inline bool
+MayMatterToProfile(void)
+{
+	return unlikely(profile_scope == PROFILE_ALL || open_record || held_record || later_statements != LATER_UNPROFILED);
+}
+
+/* The client's statement starts its plan or its utility command. "outdates" is false for SET, SHOW and the like. */
+extern void ProfileExecutionBegan(bool outdates);
+
+/* Makes a record the held one, which also takes the time of sending and committing. Call it before the record ends. */
+extern void HoldClientsRecord(Record *record);
+
+/* Adds no more to the held record, and queues it for the log. */
+extern void ReleaseClientsRecord(void);
+
+/* The phase has become "sending". "utility" is the client's utility statement, or NULL. */
+extern void ProfileRunEnded(const PlannedStmt *utility);
+
+/* The phase has become "committing". */
+extern void ProfileCommitBegan(StatementPhase before);
+
+/* The commit is doing work. Returns whether that has now opened a frame for it. */
+extern bool OpenCommitFrame(void);
+
+/* The transaction has committed. Cannot fail. */
+extern void ProfileCommitted(void);
+
+/* The statement, or its message, has ended in this phase. Without "may_allocate" this cannot fail. */
+extern void ProfileStatementEnded(StatementPhase phase, bool may_allocate);
+
+/* An error is being logged; see client.sqlstate. Cannot fail. */
+extern void ProfileErrorReported(void);
+
+/* From the abort after an error. "waited_in_parsing" says that the statement waited for a lock before any frame. */
+extern void ProfileStatementFailed(bool waited_in_parsing);
+
+/* From any abort, after ProfileStatementFailed if that applies. */
+extern void ProfileAborted(bool is_subtransaction);
 
 #endif

@@ -15,66 +15,42 @@
 #include "profile/slot.h"
 #include "timing/timing.h"
 
-/* Rules can turn a client's statement into several plans, which share its record. */
-static bool
-PortalHasMorePlans(const PlannedStmt *stmt)
-{
-	const List *stmts = ActivePortal ? ActivePortal->stmts : NIL;
-
-	return list_length(stmts) > 1 && llast(stmts) != stmt && list_member_ptr(stmts, stmt);
-}
-
-/* Of those plans, only the original knows where its text is. */
-static const PlannedStmt *
-FindLocatedPlan(const PlannedStmt *stmt)
-{
-	const ListCell *lc;
-
-	if (stmt->stmt_location < 0 && ActivePortal && list_member_ptr(ActivePortal->stmts, stmt))
-		foreach (lc, ActivePortal->stmts)
-			if (((const PlannedStmt *) lfirst(lc))->stmt_location >= 0)
-				return lfirst(lc);
-	return stmt;
-}
-
 /* Takes no parent for a top statement. A worker's may be an inner one of its leader's. */
 static Label *
 GetPlanText(PlanInfo *plan, const QueryDesc *desc, const Row *parent)
 {
 	if (plan->text == NULL)
 	{
-		const PlannedStmt *located = FindLocatedPlan(desc->plannedstmt);
-		StatementText text = CutStatement(desc->sourceText, located->stmt_location, located->stmt_len);
+		StatementText text = CutQueryText(desc);
 
 		if (parent)
 			plan->text = RetainLabel(LabelInnerStatement(parent, text));
 		else
 			plan->text = RetainLabel(IsParallelWorker() ? LabelNormalized(text) : LabelStatement(text));
-		plan->location = located->stmt_location;
 	}
 	return plan->text;
 }
 
 /* A worker keeps a record only for its leader's watchers. */
 static bool
-MayBeginProfile(const QueryDesc *desc)
+MayBeginProfile(const QueryDesc *desc, bool is_top)
 {
 	if (IsParallelWorker())
 		return running.frame == NULL && desc->dest->mydest == DestTupleQueue && LeaderIsPublished();
-	return profile_scope == PROFILE_ALL && IsClientText(desc->sourceText);
+	return profile_scope == PROFILE_ALL && is_top;
 }
 
 static pg_noinline void
 PlacePlan(PlanInfo *plan, const QueryDesc *desc, RowPlace *place, Oid role)
 {
-	bool is_enclosed = place->caller && enclosing.text && IsEnclosedPlan(desc->sourceText);
+	bool is_enclosed = place->caller && enclosing.row && IsEnclosedPlan(desc->sourceText);
 	Row *parent = place->caller && !is_enclosed ? FindInnerParent(place->record, place->caller) : place->caller;
-	Label *text = is_enclosed ? enclosing.text : GetPlanText(plan, desc, parent);
+	Label *text = is_enclosed ? enclosing.row->label : GetPlanText(plan, desc, parent);
 
 	if (place->caller == NULL)
-		*place = PlaceTopStatement(text, role, desc->sourceText, plan->location);
-	else if (is_enclosed && enclosing.statement->facts.role == role)
-		place->statement = enclosing.statement;
+		*place = PlaceTopStatement(text, role, !IsParallelWorker());
+	else if (is_enclosed && enclosing.row->facts.role == role)
+		place->statement = enclosing.row;
 	else
 		place->statement = PlaceInnerStatement(place->record, parent, text, role, plan->survey.shape);
 	if (RowNumber(place->statement) == TOP_ROW)
@@ -97,7 +73,7 @@ MayBeGeneric(const QueryDesc *desc, const RowPlace *place)
 }
 
 bool
-PlaceStartUp(const QueryDesc *desc, StartUp *start_up)
+PlaceStartUp(const QueryDesc *desc, bool is_top, StartUp *start_up)
 {
 	RowPlace *place = &start_up->place;
 	Oid role = GetUserId();
@@ -105,7 +81,7 @@ PlaceStartUp(const QueryDesc *desc, StartUp *start_up)
 
 	place->record = open_record;
 	place->caller = FindCallerRow();
-	if (open_record ? place->caller == NULL : !ProfilingIsOn() || !MayBeginProfile(desc))
+	if (open_record ? place->caller == NULL : !ProfilingIsOn() || !MayBeginProfile(desc, is_top))
 		return false;
 
 	plan = start_up->plan = GetPlanInfo(desc->plannedstmt);
@@ -182,7 +158,7 @@ KeepPlace(ProfiledQuery *query, const StartUp *start_up)
 	if (RowNumber(place->statement) != TOP_ROW)
 		return;
 	HoldRecord(&query->own_record, place->record);
-	if (!PortalHasMorePlans(query->timed.desc->plannedstmt))
+	if (!(client.query == query->timed.desc && client.has_more_plans))
 		StopExpecting(place->record);
 }
 
@@ -197,7 +173,7 @@ PlaceAgain(ProfiledQuery *query, RowPlace *place)
 		*place = (RowPlace){query->own_record, NULL, query->own_record->rows[TOP_ROW]};
 	else if (profile_scope == PROFILE_ALL)
 	{
-		*place = PlaceTopStatement(query->text, query->role, NULL, 0);
+		*place = PlaceTopStatement(query->text, query->role, false);
 		HoldRecord(&query->own_record, place->record);
 		StopExpecting(place->record);
 	}
@@ -268,7 +244,7 @@ PlaceRun(ProfiledQuery *query, bool at_finish, RowPlace *place)
 		return NULL;
 
 	place->record->ran_plan |= place->caller == NULL || query->own_record == place->record ||
-		RowNumber(enclosing.source ? enclosing.statement : NULL) == TOP_ROW;
+		RowNumber(enclosing.source ? enclosing.row : NULL) == TOP_ROW;
 	if (!query->has_stats)
 		AssignNodeStats(query, place->record);
 	query->timed.statement = at_finish ? NULL : &place->statement->stats;

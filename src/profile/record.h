@@ -133,11 +133,10 @@ typedef struct Record
 	uint64 serial; /* never repeats in a process */
 	int references;
 	TimestampTz message; /* the client's, in which it was last open */
-	bool is_clients;	 /* a client's statement, until that returns */
 	bool is_copy_from;
-	bool ran_plan;	/* of its own, or is a DO, a CALL or a COPY; so it may become the last profile */
-	bool is_reader; /* it called a function that reads profiles */
-	bool has_ended; /* so it has had its chance of the log */
+	bool ran_plan;		 /* of its own, or is a DO, a CALL or a COPY; so it may become the last profile */
+	bool reads_profiles; /* it called a function that reads profiles */
+	bool has_ended;		 /* so it has had its chance of the log */
 	struct Record *next_to_log;
 
 	/* For record.c alone. */

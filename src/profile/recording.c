@@ -54,7 +54,7 @@ NoteLockWait(Row *row, int64 ns)
 
 /* A look that was overtaken by a change of frame still found the process at work. */
 static void
-AddWaits(const SampleBatch *batch)
+AddSampledWaits(const SampleBatch *batch)
 {
 	open_record->summary.was_sampled |= batch->sample_count > 0;
 	open_record->summary.lacks_sampler |= batch->has_ended;
@@ -158,7 +158,7 @@ CloseRecord(int64 ns)
 	summary->outcome = is_over ? outcome : record->has_ended ? OUTCOME_FINISHED : OUTCOME_SUSPENDED;
 	summary->active = outcome == OUTCOME_FAILED || outcome == OUTCOME_TERMINATED ? stopped_row : NO_ROW;
 
-	if (record->ran_plan && !record->is_reader && (is_over || opening_frame->query))
+	if (record->ran_plan && !record->reads_profiles && (is_over || opening_frame->query))
 		SetLastRecord(record);
 	if (is_over)
 	{
@@ -168,7 +168,7 @@ CloseRecord(int64 ns)
 	HoldRecord(&open_record, NULL);
 }
 
-static const Observer record_observer = {AddWaits, RefreshRecord, NoteCall, NoteUnreliable, CloseRecord};
+static const Observer record_observer = {AddSampledWaits, RefreshRecord, NoteCall, NoteUnreliable, CloseRecord};
 
 static pg_noinline Frame *
 OpenRecord(Record *record, Row *row, TimedQuery *query, TimingMode mode)
@@ -218,15 +218,15 @@ EndStatement(Record *record, bool has_finished)
 
 /* Keeps the statement that calls this from replacing the last profile, and its queries from counting as the last. */
 void
-NoteReader(void)
+MarkStatementAsReader(void)
 {
 	if (open_record)
-		open_record->is_reader = true;
+		open_record->reads_profiles = true;
 	if (later_statements == LATER_ONE_BEGUN)
 		later_statements = LATER_NONE;
 	for (const Frame *frame = running.frame; frame; frame = frame->outer)
 		if (frame->query)
-			frame->query->is_reader = true;
+			frame->query->reads_profiles = true;
 }
 
 /* Each message comes here before anything is unwound. An error that is thrown again does not, and so keeps its place.

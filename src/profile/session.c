@@ -18,7 +18,6 @@ Record *held_record;
 static Record *spare; /* so that a short statement allocates nothing */
 static Record *last;
 static Record *to_log;
-static int held_min_duration_ms; /* because the commit undoes SET LOCAL */
 
 /* Returns an empty record, which must be given to HoldRecord before anything can fail. */
 Record *
@@ -65,7 +64,7 @@ SetLastRecord(Record *record)
 	later_statements = record ? LATER_NONE : LATER_UNPROFILED;
 }
 
-static void
+void
 QueueIfSlow(Record *record, int min_duration_ms)
 {
 	if (min_duration_ms < 0 || record->summary.elapsed_ns < min_duration_ms * ONE_MILLISECOND)
@@ -84,23 +83,6 @@ EndRecord(Record *record)
 	record->has_ended = true;
 	if (record != held_record)
 		QueueIfSlow(record, log_min_duration_ms);
-}
-
-void
-HoldBackRecord(Record *record)
-{
-	ReleaseHeldRecord();
-	HoldRecord(&held_record, record);
-	held_min_duration_ms = log_min_duration_ms;
-	record->is_clients = false;
-}
-
-void
-ReleaseHeldRecord(void)
-{
-	if (held_record && held_record->has_ended)
-		QueueIfSlow(held_record, held_min_duration_ms);
-	HoldRecord(&held_record, NULL);
 }
 
 /*

@@ -18,15 +18,13 @@
 #include "profile/profile.h"
 #include "timing/timing.h"
 
-EnclosingStatement enclosing;
-
 static Record *expected;
 static TimestampTz expected_in; /* the transaction's start */
 
 bool
 IsEnclosedPlan(const char *source)
 {
-	return enclosing.source && enclosing.depth == NextFrameDepth() && IsSameSource(enclosing.source, source);
+	return enclosing.source && enclosing.frame_depth == NextFrameDepth() && IsSameSource(enclosing.source, source);
 }
 
 static Row *
@@ -55,7 +53,7 @@ IsExpected(const Record *record)
 
 /* Takes up the expected record, or begins a new one. */
 RowPlace
-PlaceTopStatement(Label *text, Oid role, const char *source, int location)
+PlaceTopStatement(Label *text, Oid role, bool counts_parsing)
 {
 	uint64 key = MixKey(text->key, role);
 	TimestampTz now = GetCurrentTimestamp();
@@ -71,11 +69,10 @@ PlaceTopStatement(Label *text, Oid role, const char *source, int location)
 		HoldRecord(&expected, NewRecord());
 		expected_in = GetCurrentTransactionStartTimestamp();
 		AddStatement(expected, NULL, key, text, role)->stats.loops = 1;
-		expected->is_clients = source && !IsParallelWorker();
 		expected->summary.wants_waits = ModeSamples(timing_mode);
 		expected->has_ended = IsParallelWorker(); /* the leader logs */
 	}
-	before_us = source && expected->is_clients ? AddTimeBeforeHook(expected, source, location, now) : 0;
+	before_us = counts_parsing ? AddTimeBeforeHook(expected, now) : 0;
 	if (is_new)
 		expected->summary.began = now - before_us;
 	return (RowPlace){expected, NULL, expected->rows[TOP_ROW]};

@@ -3,8 +3,9 @@
  *	  Finds out which process blocks a backend that waits for a heavyweight lock.
  *
  * The waiting backend is asleep, so the background worker's main thread does this for it. The worker calls
- * pg_blocking_pids once for each wait that has lasted LONG_WAIT_MS, and again if DoubtBlocker asks for that. It leaves
- * the answer in the waiter's mailbox, the struct in shared memory through which the backend also receives its samples.
+ * pg_blocking_pids once for each wait that has lasted LONG_WAIT_MS, and again if RecheckBlocker asks for that. It
+ *leaves the answer in the waiter's mailbox, the struct in shared memory through which the backend also receives its
+ *samples.
  */
 #include "postgres.h"
 
@@ -24,7 +25,7 @@
  */
 #define LOOKUP_INTERVAL_MS 10
 
-/* The PGPROC indexes of the waiters that were passed to DoubtBlocker, and have had no new answer since. */
+/* The PGPROC indexes of the waiters that were passed to RecheckBlocker, and have had no new answer since. */
 static Bitmapset *waiters_to_recheck;
 
 TimestampTz
@@ -91,7 +92,7 @@ UpdateBlockers(void)
 }
 
 void
-DoubtBlocker(int number)
+RecheckBlocker(int number)
 {
 	MemoryContext caller = MemoryContextSwitchTo(TopMemoryContext);
 
@@ -100,7 +101,7 @@ DoubtBlocker(int number)
 }
 
 int32
-FindPresentBlocker(int number, TimestampTz wait_start)
+FindConfirmedBlocker(int number, TimestampTz wait_start)
 {
 	return bms_is_member(number, waiters_to_recheck) ? NO_BLOCKER : FindBlocker(number, wait_start);
 }

@@ -32,7 +32,7 @@
 #define PERIOD_MARGIN_NS ONE_MILLISECOND
 
 void
-NoteRound(SchedulingDelay *delay)
+UpdateSchedulingDelay(SchedulingDelay *delay)
 {
 	SchedStat schedstat;
 

@@ -9,7 +9,7 @@
  * with a workload that repeats.
  *
  * PostgreSQL is not thread-safe, so the thread calls none of its functions, allocates nothing, and has all signals
- * blocked. The functions from StartQuietThread on are called by other threads.
+ * blocked. The functions from StartThreadWithoutSignals on are called by other threads.
  */
 #include "postgres.h"
 
@@ -286,7 +286,7 @@ RunRounds(const Sampler *sampler, SchedulingDelay *delay)
 
 		/* A round in which the thread was preempted must not inflate the mean, so each round's share is capped. */
 		mean_work_ns += (Min(ReadSystemClock() - round.now, 2 * mean_work_ns + ONE_MICROSECOND) - mean_work_ns) / 8;
-		NoteRound(delay);
+		UpdateSchedulingDelay(delay);
 		pause = Max(round.period_ns, round.sample_count > 1 ? PAUSE_TO_WORK_RATIO * mean_work_ns : 0);
 
 		/* Vary the pause by 25% either way. After a ring, let the first sample fall anywhere within one period. */
@@ -330,7 +330,7 @@ RunSampler(void *argument)
 }
 
 int
-StartQuietThread(pthread_t *thread, void *(*run)(void *), void *argument)
+StartThreadWithoutSignals(pthread_t *thread, void *(*run)(void *), void *argument)
 {
 	pthread_attr_t attributes;
 	sigset_t all;
@@ -354,7 +354,7 @@ StartSampler(Sampler *sampler)
 
 	STORE(sampler->alarm->period_ns, NO_PERIOD);
 	(void) EXCHANGE(sampler->alarm->rings, ALARM_OPEN);
-	error = StartQuietThread(&sampler->thread, RunSampler, sampler);
+	error = StartThreadWithoutSignals(&sampler->thread, RunSampler, sampler);
 	if (error != 0)
 		STORE(sampler->alarm->rings, 0);
 	return error;

@@ -98,20 +98,20 @@ ReadNode(const Position *position, int32 row)
 }
 
 /*
- * HistorySite.owner when neither a plan nor a PL/pgSQL function is running. It is not 0, so it never equals
+ * HistorySite.activation when neither a plan nor a PL/pgSQL function is running. It is not 0, so it never equals
  * Position.run.
  */
-#define NO_OWNER 1
+#define NO_ACTIVATION 1
 
 /*
- * Where a backend is within the innermost call of the history's call stack (see history/backend.h). If "owner" equals
- * Position.run, the plan is one that we time. Its wrappers update only the position, so the true site is then
+ * Where a backend is within the innermost call of the history's call stack (see history/backend.h). If "activation"
+ * equals Position.run, the plan is one that we time. Its wrappers update only the position, so the true site is then
  * Position.node.
  */
 typedef struct HistorySite
 {
-	uintptr_t owner; /* the running QueryDesc or PLpgSQL_execstate, or NO_OWNER; never dereferenced */
-	int32 site;		 /* a plan node, a PL/pgSQL statement, or a phase such as SITE_PLANNING */
+	uintptr_t activation; /* the running QueryDesc or PLpgSQL_execstate, or NO_ACTIVATION; never dereferenced */
+	int32 site;			  /* a plan node, a PL/pgSQL statement, or a phase such as SITE_PLANNING */
 } HistorySite;
 
 /* Points into this backend's history slot. Never NULL. */
@@ -122,9 +122,9 @@ extern HistorySite *my_history_site __attribute__((visibility("hidden")));
  * before a new frame takes over the position, or before reading my_history_site->site.
  */
 static inline void
-KeepTimedNode(void)
+SaveNodeAsHistorySite(void)
 {
-	if (my_history_site->owner == my_position->run)
+	if (my_history_site->activation == my_position->run)
 		STORE(my_history_site->site, my_position->node);
 }
 

@@ -124,6 +124,7 @@ PrepareRequests(void)
 	on_shmem_exit(LeaveMailbox, 0);
 	mailbox = shared ? shared : &private_mailbox;
 	STORE(mailbox->pid, MyProcPid);
+	STORE(mailbox->has_thread, false);
 	STORE(mailbox->cpu_clock, CpuClockOfProcess());
 }
 

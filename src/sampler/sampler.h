@@ -137,7 +137,7 @@ typedef struct CpuBalance
 } CpuBalance;
 
 /* Updates the mean delay. Call it once for each round of sampling. */
-extern void NoteRound(SchedulingDelay *delay);
+extern void UpdateSchedulingDelay(SchedulingDelay *delay);
 
 /* Does the sampler wait for a CPU long enough that its samples should go through WeighSample? */
 extern bool IsDelayed(const SchedulingDelay *delay);
@@ -190,7 +190,7 @@ extern int StartSampler(Sampler *sampler);
 extern void StopSampler(Sampler *sampler);
 
 /* Starts a thread, for any purpose, with a small stack and all signals blocked. Returns 0 or an errno. */
-extern int StartQuietThread(pthread_t *thread, void *(*run)(void *), void *argument);
+extern int StartThreadWithoutSignals(pthread_t *thread, void *(*run)(void *), void *argument);
 
 /* Wakes the sampler, so that it reads the requests again. Returns false if the sampler is not running. */
 extern bool RingAlarm(Alarm *alarm);
@@ -324,12 +324,12 @@ extern bool WorkerMayReturnSoon(void);
 extern long UpdateBlockers(void);
 
 /*
- * DoubtBlocker says that the blocker on record for a waiter may no longer hold the lock, so that UpdateBlockers looks
- * it up again. FindPresentBlocker is like FindBlocker, but returns NO_BLOCKER until that has happened. Both are only
+ * RecheckBlocker says that the blocker on record for a waiter may no longer hold the lock, so that UpdateBlockers looks
+ * it up again. FindConfirmedBlocker is like FindBlocker, but returns NO_BLOCKER until that has happened. Both are only
  * for the worker's main thread.
  */
-extern void DoubtBlocker(int number);
-extern int32 FindPresentBlocker(int number, TimestampTz wait_start);
+extern void RecheckBlocker(int number);
+extern int32 FindConfirmedBlocker(int number, TimestampTz wait_start);
 
 /* Returns when the process began to wait for a heavyweight lock, or 0 if it is not waiting for one. */
 extern TimestampTz FindWaitStart(PGPROC *process);

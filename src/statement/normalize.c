@@ -9,6 +9,7 @@
 #include "parser/scanner.h"
 #include "parser/scansup.h"
 #include "storage/ipc.h"
+#include "utils/memutils.h"
 
 #include "statement/statement.h"
 
@@ -25,6 +26,9 @@ enum
 
 /* A foreign key's queries begin so, and are known by it. */
 #define EXISTENCE_CHECK "SELECT 1 FROM "
+
+/* FindFirstStatement reads no further than this. */
+#define MAX_SEARCHED_BYTES (16 * 1024)
 
 typedef struct Token
 {
@@ -206,14 +210,58 @@ AppendNormalized(StringInfo out, const char *text, bool may_be_block)
 		appendStringInfoString(out, tokens->count > 0 ? " " ELLIPSIS : ELLIPSIS);
 }
 
+/* In a process that is exiting, an error of the scanner cannot be caught. */
+static bool
+MayUseScanner(void)
+{
+	return !ExitOnAnyError && !proc_exit_inprogress;
+}
+
+/* Goes by semicolons that are tokens, and so not by those in strings and comments. */
+static StatementText
+ScanFirstStatement(const char *text, int length)
+{
+	Tokens *tokens = palloc0(sizeof(Tokens));
+	int first = 0;
+	int start;
+
+	tokens->text = pnstrdup(text, length);
+	ListTokensQuietly(tokens);
+	while (first < tokens->count && tokens->all[first].code == ';')
+		first++;
+	start = first > 0 ? tokens->all[first - 1].end : 0;
+	for (int i = first; i < tokens->count; i++)
+		if (tokens->all[i].code == ';')
+			return (StatementText){text + start, tokens->all[i].start - start};
+	return (StatementText){text + start, length - start};
+}
+
+StatementText
+FindFirstStatement(const char *text)
+{
+	const char *start = text + strspn(text, "; \t\r\n");
+	StatementText found = {start, (int) strnlen(start, MAX_SEARCHED_BYTES)};
+	MemoryContext scratch;
+	MemoryContext caller;
+
+	if (found.length == 0 || memchr(start, ';', found.length - 1) == NULL || !MayUseScanner())
+		return found;
+	scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tsc_instr scan", ALLOCSET_DEFAULT_SIZES);
+	caller = MemoryContextSwitchTo(scratch);
+	found = ScanFirstStatement(start, found.length);
+	MemoryContextSwitchTo(caller);
+	MemoryContextDelete(scratch);
+	return found;
+}
+
 char *
 NormalizeText(const char *text, int length)
 {
 	char *copy = pnstrdup(text, length);
 	StringInfoData out;
 
-	/* Where an error of the scanner would end the process, the text ends before anything that can begin a secret. */
-	if (ExitOnAnyError || proc_exit_inprogress)
+	/* Without the scanner, the text ends before the first character that could begin a constant or a comment. */
+	if (!MayUseScanner())
 	{
 		int safe = (int) strcspn(copy, "'$-/0123456789");
 

@@ -5,6 +5,8 @@
 #ifndef TSC_STATEMENT_PLAN_H
 #define TSC_STATEMENT_PLAN_H
 
+#include "compat.h"
+
 #include "lib/stringinfo.h"
 #include "nodes/plannodes.h"
 
@@ -37,6 +39,27 @@ ClassOfNode(const Plan *plan)
 	if (IsA(plan, Gather) || IsA(plan, GatherMerge))
 		return NODE_GATHER;
 	return IsA(plan, BitmapIndexScan) ? NODE_BITMAP_INDEX_SCAN : NODE_PLAIN;
+}
+
+/* Returns the label for the time that a run spends outside its plan, on the rows that the plan returns; or NULL. */
+static inline Label *
+DeliveryLabel(const QueryDesc *desc)
+{
+	if (desc->operation != CMD_SELECT && !desc->plannedstmt->hasReturning)
+		return NULL;
+	switch (desc->dest->mydest)
+	{
+		case DestRemote:
+		case DestRemoteExecute:
+		case DestCopyOut:
+			return &sending_label;
+		case DestTuplestore:
+		case DestIntoRel:
+		case DestTransientRel:
+			return &storing_label;
+		default:
+			return IsSerializing(desc->dest->mydest) ? &sending_label : NULL;
+	}
 }
 
 /* What one walk over a plan finds. */

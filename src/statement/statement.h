@@ -1,12 +1,33 @@
 /*
  * statement.h
- *	  A row's text. It is shared, so that a statement that runs again copies and looks up nothing.
+ *	  The client's statement: what phase it is in, and what its text is.
+ *
+ * A client waits from the moment its message arrives until the last byte of the
+ * answer is sent. Core's hooks cover only parts of that time, and do not say
+ * whether they are called for the client's statement or for one inside a function.
+ * The profile and the history must agree on both questions. So hooks/client.c
+ * answers them once, keeps the answer in "client", and tells the two of each change.
+ *
+ * For example, the message "INSERT INTO t VALUES (1); SELECT 2" takes "client" through:
+ *
+ *	  INSERT: parsing, planning, starting, running, sending
+ *	  SELECT: parsing, planning, starting, running, sending, committing
+ *	  idle
+ *
+ * Over the extended protocol a statement spans several messages, with the phase
+ * "idle" between them, because the client may pause there. Parse reaches parsing, Bind
+ * planning or starting, and Execute sending. The Sync then goes straight to committing.
  */
 #ifndef TSC_STATEMENT_H
 #define TSC_STATEMENT_H
 
+#include "datatype/timestamp.h"
+#include "executor/execdesc.h"
+#include "nodes/memnodes.h"
 #include "nodes/parsenodes.h"
+#include "tcop/tcopprot.h"
 
+/* Adds a value to a 64-bit hash. Saved histories hold such hashes, so the formula must not change. */
 static inline uint64
 MixKey(uint64 key, uint64 value)
 {
@@ -14,28 +35,104 @@ MixKey(uint64 key, uint64 value)
 	return key ^ (key >> 29);
 }
 
+/*
+ * A statement may skip phases, and an error leads from any of them to idle.
+ *
+ *	  connecting --> idle --> parsing --> planning --> starting --> running --> sending --> committing
+ *					 ^  |		 ^												 |	|		  ^	 |	|
+ *					 |  |		 +------ the message holds another statement ----+--|---------|--+	|
+ *					 |  +------------------------------ Sync -----------------------|---------+		|
+ *					 +----------------------- the message has been handled ---------+---------------+
+ */
+typedef enum StatementPhase
+{
+	PHASE_IDLE,		  /* between messages, or in a message of which no hook has told us yet */
+	PHASE_CONNECTING, /* until the backend's first transaction commits */
+	PHASE_PARSING,	  /* with rewriting, and the table locks that both take */
+	PHASE_PLANNING,
+	PHASE_STARTING,	  /* ExecutorStart */
+	PHASE_RUNNING,	  /* ExecutorRun, ExecutorFinish or ProcessUtility */
+	PHASE_SENDING,	  /* the run is over; the portal sends any rows that it stored, and is dropped */
+	PHASE_COMMITTING, /* deferred triggers, held cursors, the WAL flush, a wait for a standby */
+} StatementPhase;
+
+/* Only hooks/client.c changes this. It stays idle in a process without a client. */
+typedef struct ClientStatement
+{
+	StatementPhase phase;
+	bool is_known;	 /* the statement is identified, so the fields of the next group are valid */
+	bool is_in_hook; /* one of its hooks is in progress, so any other hook is for an inner statement */
+	bool has_failed;
+
+	uint32 serial;		/* counts up whenever a statement is identified, once for each of its messages */
+	const char *source; /* NULL for a fast-path call, and for an EXECUTE until its prepared statement is known */
+	int location;		/* of the statement within "source", as core gives it */
+	int length;
+	int64 query_id;			   /* core's, or 0 */
+	Oid role;				   /* the current user outside any function */
+	NodeTag utility;		   /* the type of a utility statement, or T_Invalid */
+	bool is_fast_path;		   /* a function call by the protocol's FunctionCall message */
+	const QueryDesc *query;	   /* the plan that last started or ran; only to compare with */
+	bool has_more_plans;	   /* rules have made further plans of the statement, which run after "query" */
+	TimestampTz message;	   /* when the present message arrived */
+	TimestampTz bind_message;  /* in an Execute message, when the portal's Bind arrived; else "message" */
+	TimestampTz parsing_since; /* "message", or when the previous statement of the message ended; 0 if unknown */
+
+	/* These are set when a run ends. They last through a pause of the client's. */
+	bool stores_rows;	/* the portal holds rows that it sends only now, as for RETURNING and FETCH */
+	bool awaits_sync;	/* the transaction commits when the client sends Sync */
+	bool has_committed; /* and all that is left is to release locks and remove files */
+	int sqlstate;		/* of the error in this message, or 0 if the server does not log errors */
+} ClientStatement;
+
+extern ClientStatement client __attribute__((visibility("hidden")));
+
+/*
+ * The innermost utility statement in progress, if it runs plans of its own: EXPLAIN,
+ * CREATE TABLE AS, DECLARE, COPY, REFRESH, and while profiling also EXECUTE. Core gives
+ * such a plan the whole source text and no location. Only hooks/utility.c changes this.
+ */
+typedef struct EnclosingStatement
+{
+	const char *source; /* of its plans; NULL if there is no enclosing statement */
+	int location;
+	int length;
+	NodeTag utility;
+	bool explains_times; /* an EXPLAIN ANALYZE with TIMING */
+	int frame_depth;	 /* at which the frames of its own plans are opened; those of inner statements are deeper */
+	struct Row *row;	 /* its row in the open profile, or NULL */
+} EnclosingStatement;
+
+extern EnclosingStatement enclosing __attribute__((visibility("hidden")));
+
+/*
+ * text.c: labels, and finding a statement in its source text
+ */
+
 /* A longer statement's text is cut. */
 #define MAX_LABEL_BYTES (1024 * 1024)
 
 #define ELLIPSIS "..."
 #define ELLIPSIS_LENGTH 3
 
+/* The text of a row. It is reference-counted, so that a statement that runs again copies nothing. */
 typedef struct Label
 {
 	const char *text;
 	int32 length;
 	int32 references;
-	uint64 key; /* a statement's is the hash of its whole text */
+	uint64 key; /* tells its row from the siblings; for a statement, HashStatement of the whole text */
 } Label;
 
-/* The labels of rows outside any plan. Their keys are the same in every process. */
+/* The labels of rows outside any plan. Their keys are the same in every process, and in saved histories. */
 extern Label parsing_label, planning_label, start_up_label, jit_label, sending_label, storing_label, overflow_label,
-	no_text_label, commit_label, commit_text_label, prepare_text_label, untracked_label;
+	no_text_label, commit_label, commit_text_label, prepare_text_label, untracked_label, triggers_label, beyond_label,
+	connecting_label, fast_path_label;
 
-/* Returns a label that nothing refers to yet. Without a context, it lasts until its last holder lets go. */
+/* Returns a label without references. With a NULL context, it lasts until its last reference is released. */
 extern Label *MakeLabel(MemoryContext context, const char *text, int length);
 
-/* For a reader, whose memory goes all at once. */
+/* For code that reads a profile, and frees all its memory at once. */
 static inline Label *
 MakeTemporaryLabel(const char *text)
 {
@@ -53,35 +150,20 @@ RetainLabel(Label *label)
 static inline void
 ReleaseLabel(Label *label)
 {
+	Assert(label == NULL || label->references > 0);
 	if (label && --label->references == 0)
 		pfree(label);
 }
 
-/*
- * A statement's own text, out of a source text that may hold several.
- */
-
-/* Texts that begin with the same so many bytes are taken for copies, so that comparing takes constant time. */
-#define COMPARED_BYTES 128
-
+/* One statement within a source text. It has no terminating zero byte. */
 typedef struct StatementText
 {
 	const char *start;
 	int length;
 } StatementText;
 
-extern void NoteParsed(const char *source, const Query *query, bool is_for_client);
-extern StatementText CutStatement(const char *source, int location, int length);
-extern bool IsFirstStatement(const char *source, int location);
-extern bool IsLastStatement(const char *source, int location, int length);
-
-/* Returns the key that LabelStatement gives a text. */
-extern uint64 HashStatement(StatementText text);
-
-/* A label lasts until the next call, unless it is retained. The second has no constants. */
-extern Label *LabelStatement(StatementText text);
-extern Label *LabelNormalized(StatementText text);
-extern void ForgetRecentLabels(void);
+/* Core copies source texts, into portals for one. Two that agree in so many bytes are taken for copies. */
+#define COMPARED_BYTES 128
 
 static inline bool
 IsSameSource(const char *a, const char *b)
@@ -89,20 +171,68 @@ IsSameSource(const char *a, const char *b)
 	return a && b && (a == b || strncmp(a, b, COMPARED_BYTES) == 0);
 }
 
-/*
- * A statement's text without its constants and comments, any of which may be a secret.
- */
+/* Tells CutStatement of a location that the parser has just found, which it then need not check. */
+extern void NoteParsedLocation(const char *source, int location);
 
 /*
- * Returns the text with $n for each constant. What cannot be read safely is left out,
- * with all that follows. Takes any bytes, reads no catalog, and sends no message.
+ * Returns a statement's text, from a location and a length as core has them. A plan
+ * without a location gets the text of the enclosing or the client's statement that
+ * it is part of. Failing that, it gets no text rather than that of several statements.
  */
+extern StatementText CutStatement(const char *source, int location, int length);
+
+/* The same for a query, which may be a cursor's whose DECLARE has ended. */
+extern StatementText CutQueryText(const QueryDesc *desc);
+
+/* Makes the enclosing DECLARE's location known to CutQueryText, for as long as this started query lasts. */
+extern void RememberCursorText(const QueryDesc *desc);
+
+/* Does nothing but white space and comments come before, or after, the statement that the parser found there? */
+extern bool IsFirstStatement(const char *source, int location);
+extern bool IsLastStatement(const char *source, int location, int length);
+
+extern uint64 HashStatement(StatementText text);
+
+/*
+ * Return a label for a text, as it is or normalized. The label lasts until the next
+ * call unless it is retained. The last few are cached, and DISCARD ALL forgets them.
+ */
+extern Label *LabelStatement(StatementText text);
+extern Label *LabelNormalized(StatementText text);
+extern void ForgetRecentLabels(void);
+
+/* A query or a prepared statement has no field for our use, but a reset callback of its memory context can carry one.
+ */
+static inline void *
+FindResetCallback(MemoryContext context, MemoryContextCallbackFunction function)
+{
+	for (const MemoryContextCallback *callback = context->reset_cbs; callback; callback = callback->next)
+		if (callback->func == function)
+			return callback->arg;
+	return NULL;
+}
+
+/*
+ * normalize.c: text without constants and comments, any of which may be a secret
+ *
+ * Both functions take any bytes, read no catalog, and send no message.
+ */
+
+/* Returns the text with $n for each constant. What cannot be read safely is left out, with all that follows. */
 extern char *NormalizeText(const char *text, int length);
 
-/* What the wanted encoding lacks becomes a question mark. */
-extern char *ConvertText(const char *text, int encoding, int wanted);
-/* Likewise, from another database to this one. */
-extern char *ImportText(const char *text, int encoding);
+/* Returns the first statement in the text, for when the parser has not yet told us where that ends. */
+extern StatementText FindFirstStatement(const char *text);
+
+/*
+ * encoding.c: text from other databases. A character that the wanted encoding lacks becomes a question mark.
+ */
+
+/* Returns the encoding that this session's text is in: the database's, or for SQL_ASCII the client's. */
 extern int TextEncoding(void);
+extern char *ConvertText(const char *text, int encoding, int wanted);
+
+/* Converts to TextEncoding(). */
+extern char *ImportText(const char *text, int encoding);
 
 #endif

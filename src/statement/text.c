@@ -1,12 +1,14 @@
 /*
  * text.c
- *	  Makes labels.
+ *	  Finds a statement's own text in a source text that may hold many, and makes labels of texts.
+ *
+ * A script of ten thousand statements may come as one message. So finding a
+ * statement must not take longer the more text comes before it.
  */
 #include "postgres.h"
 
 #include "compat.h"
 
-#include "access/xact.h"
 #include "common/hashfn.h"
 #include "mb/pg_wchar.h"
 #include "parser/scansup.h"
@@ -31,6 +33,13 @@ Label commit_label = CONSTANT_LABEL("Commit", 9);
 Label commit_text_label = CONSTANT_LABEL("COMMIT", 10);
 Label prepare_text_label = CONSTANT_LABEL("PREPARE TRANSACTION", 11);
 Label untracked_label = CONSTANT_LABEL("(track_activities is off)", 12);
+Label triggers_label = CONSTANT_LABEL("AFTER triggers", 13);
+Label beyond_label = CONSTANT_LABEL("Beyond the history's limits", 14);
+Label connecting_label = CONSTANT_LABEL("Connecting", 15);
+Label fast_path_label = CONSTANT_LABEL("Fast-path function call", 16);
+
+ClientStatement client;
+EnclosingStatement enclosing;
 
 Label *
 MakeLabel(MemoryContext context, const char *text, int length)
@@ -45,7 +54,7 @@ MakeLabel(MemoryContext context, const char *text, int length)
 	{
 		length = pg_mbcliplen(text, length, MAX_LABEL_BYTES);
 
-		/* The characters are the client's, and only an ASCII byte is sure to begin one. */
+		/* In SQL_ASCII the text has the client's encoding, in which only an ASCII byte surely ends a character. */
 		while (GetDatabaseEncoding() == PG_SQL_ASCII && length > 0 && IS_HIGHBIT_SET(text[length - 1]))
 			length--;
 	}
@@ -56,11 +65,7 @@ MakeLabel(MemoryContext context, const char *text, int length)
 	return label;
 }
 
-/*
- * Finds statements in source texts, at a cost that does not grow with what comes before them.
- */
-
-/* A statement is labelled for planning and again for starting, and others may be planned in between. */
+/* A statement is labelled when it is planned and again when it starts. Inner ones may be planned in between. */
 #define RECENT_LABELS 4
 
 typedef struct RecentText
@@ -71,27 +76,29 @@ typedef struct RecentText
 
 static RecentText recent[RECENT_LABELS];
 
-/* The statement that was parsed last, and the last of those that a client sent. Sources are only to compare with. */
+/* Where the parser last found a statement. The source may be gone, so it is only compared with. */
 static struct
 {
 	const char *source;
 	int location;
+} parsed;
+
+/* The place of a DECLARE in its source text. It lives in the memory of the cursor's query. */
+typedef struct CursorText
+{
+	MemoryContextCallback tag;
+	int location;
 	int length;
-	TimestampTz message;
-} parsed, parsed_for_client;
+} CursorText;
 
 void
-NoteParsed(const char *source, const Query *query, bool is_for_client)
+NoteParsedLocation(const char *source, int location)
 {
 	parsed.source = source;
-	parsed.location = query->stmt_location;
-	parsed.length = query->stmt_len;
-	parsed.message = GetCurrentStatementStartTimestamp();
-	if (is_for_client)
-		parsed_for_client = parsed;
+	parsed.location = location;
 }
 
-/* The parser's own locations fit their text. Other modules may pass a text that they do not. */
+/* Is the location within the text? Another module may have paired a plan with a shorter text than it was made of. */
 static bool
 FitsSource(const char *source, int location)
 {
@@ -99,29 +106,30 @@ FitsSource(const char *source, int location)
 		strnlen(source, location) == location;
 }
 
-/* A rule's action has no location of its own. */
+/* A plan inside EXPLAIN or the like has the location 0 and no length. A rule's action has the location -1. */
 static inline void
-LocateInClientText(const char *source, int *location, int *length)
+InheritLocation(const char *source, int *location, int *length)
 {
-	if (*location >= 0 || source != parsed_for_client.source ||
-		parsed_for_client.message != GetCurrentStatementStartTimestamp())
-		return;
-	*location = parsed_for_client.location;
-	*length = parsed_for_client.length;
+	if (enclosing.source && (*location < 0 || (*location == 0 && *length == 0)) &&
+		IsSameSource(source, enclosing.source))
+	{
+		*location = enclosing.location;
+		*length = enclosing.length;
+	}
+	else if (*location < 0 && client.is_known && source == client.source)
+	{
+		*location = client.location;
+		*length = client.length;
+	}
 }
 
-/*
- * Takes a statement's location and length as core has them. A rule's action and a
- * worker's plan have none, and get no text rather than that of other statements,
- * which may hold a password.
- */
 StatementText
 CutStatement(const char *source, int location, int length)
 {
 	StatementText text = {source ? source : "", 0};
 	bool is_located;
 
-	LocateInClientText(source, &location, &length);
+	InheritLocation(source, &location, &length);
 	is_located = source && location >= 0 && FitsSource(source, location);
 	text.start += is_located ? location : 0;
 	text.length = (int) (is_located && length > 0 ? strnlen(text.start, length) : strlen(text.start));
@@ -130,38 +138,80 @@ CutStatement(const char *source, int location, int length)
 		text.start++, text.length--;
 	while (text.length > 0 && (scanner_isspace(text.start[text.length - 1]) || text.start[text.length - 1] == ';'))
 		text.length--;
+
+	/* The other statements of the source may hold a password. */
 	if (!is_located && memchr(text.start, ';', text.length))
 		text.length = 0;
 	return text;
 }
 
-/* A semicolon in a leading comment makes it seem a later one, which loses a row but shows no wrong one. */
+/* Only its address matters: FindResetCallback finds a CursorText by it. */
+static void
+TagCursorText(void *unused)
+{
+}
+
+void
+RememberCursorText(const QueryDesc *desc)
+{
+	CursorText *text = MemoryContextAlloc(desc->estate->es_query_cxt, sizeof(CursorText));
+
+	Assert(enclosing.utility == T_DeclareCursorStmt);
+	*text = (CursorText){{TagCursorText, text}, enclosing.location, enclosing.length};
+	MemoryContextRegisterResetCallback(desc->estate->es_query_cxt, &text->tag);
+}
+
+StatementText
+CutQueryText(const QueryDesc *desc)
+{
+	const CursorText *cursor = desc->estate ? FindResetCallback(desc->estate->es_query_cxt, TagCursorText) : NULL;
+
+	if (cursor)
+		return CutStatement(desc->sourceText, cursor->location, cursor->length);
+	return CutStatement(desc->sourceText, desc->plannedstmt->stmt_location, desc->plannedstmt->stmt_len);
+}
+
+/* A semicolon in a leading comment makes the answer false. The profile then lacks the time of parsing. */
 bool
 IsFirstStatement(const char *source, int location)
 {
-	if (location < 0 && source == parsed_for_client.source)
-		location = parsed_for_client.location;
 	return location <= 0 || memchr(source, ';', strnlen(source, location)) == NULL;
 }
 
-/* Does only a comment follow, if anything? The location and length must be the parser's. */
+/* Returns the end of the comment that begins at "text". Such comments nest. */
+static const char *
+SkipBlockComment(const char *text)
+{
+	int depth = 0;
+
+	do
+	{
+		bool opens = text[0] == '/' && text[1] == '*';
+		bool closes = text[0] == '*' && text[1] == '/';
+
+		depth += opens - closes;
+		text += opens || closes ? 2 : 1;
+	} while (depth > 0 && *text != '\0');
+	return text;
+}
+
 bool
 IsLastStatement(const char *source, int location, int length)
 {
-	const char *rest;
+	const char *rest = location < 0 || length <= 0 ? "" : source + location + length;
 
-	LocateInClientText(source, &location, &length);
-	rest = location < 0 || length <= 0 ? "" : source + location + length;
-	for (;;)
+	while (*rest != '\0')
 	{
-		rest += strspn(rest, "; \t\r\n");
-		if (strncmp(rest, "--", 2) == 0)
+		if (*rest == ';' || scanner_isspace(*rest))
+			rest++;
+		else if (rest[0] == '-' && rest[1] == '-')
 			rest += strcspn(rest, "\r\n");
-		else if (strncmp(rest, "/*", 2) == 0 && strstr(rest, "*/"))
-			rest = strstr(rest, "*/") + 2;
+		else if (rest[0] == '/' && rest[1] == '*')
+			rest = SkipBlockComment(rest);
 		else
-			return *rest == '\0';
+			return false;
 	}
+	return true;
 }
 
 uint64
@@ -209,7 +259,7 @@ LabelStatement(StatementText text)
 	return text.length == 0 ? &no_text_label : RememberText(text)->whole;
 }
 
-/* The memory of a statement that fails here goes with its caller's. */
+/* The scratch context is a child of the caller's, so an error here leaks nothing. */
 static pg_noinline Label *
 MakeNormalizedLabel(const Label *whole)
 {

@@ -142,7 +142,7 @@ LeaveToCore(TimedQuery *query, TimedNode *timed)
 	*list = timed;
 	if (!query->is_timed)
 		return;
-	InstrHaveCoreTime(timed->node->instrument);
+	InstrEnableCoreTimer(timed->node->instrument);
 	if (!is_expected && !timed->node->async_capable)
 		query->why_exact = RUN_BY_OTHERS;
 	if (parent == NULL)
@@ -195,8 +195,8 @@ AttachWalker(PlanState *node, void *arg)
 		context->end = &timed->next;
 
 		/* A custom scan may call its children at any time, so they are treated like subplans. */
-		timed->is_on_demand |= parent && IsA(parent->node, CustomScanState);
-		timed->feeds_hash = parent && IsA(parent->node, HashState) && !timed->is_on_demand;
+		timed->has_dynamic_caller |= parent && IsA(parent->node, CustomScanState);
+		timed->feeds_hash = parent && IsA(parent->node, HashState) && !timed->has_dynamic_caller;
 		timed->is_wrapped = !TimesItself(node) && !AwaitsWrapper(timed) && MayWrap(query, node);
 		if (unlikely(!timed->is_wrapped))
 			LeaveToCore(query, timed);
@@ -249,7 +249,7 @@ AttachNodes(TimedQuery *query)
 		TimedNode *timed = lfirst(lc) ? AddNode(query, lfirst(lc)) : NULL;
 
 		if (timed)
-			timed->is_on_demand = true;
+			timed->has_dynamic_caller = true;
 	}
 	AttachWalker(top, &context);
 	context.is_in_tree = false;

@@ -72,8 +72,8 @@ void
 WrapNode(const TimedQuery *query, TimedNode *timed)
 {
 	timed->is_wrapped = true;
-	timed->is_special =
-		query->is_timed && (timed->is_on_demand || timed->feeds_hash || timed->publishes_children || timed->is_spiller);
+	timed->is_special = query->is_timed &&
+		(timed->has_dynamic_caller || timed->feeds_hash || timed->publishes_children || timed->is_spiller);
 	timed->wrapper = Dispatch;
 	timed->node->ExecProcNode = timed->installed = timed->is_special ? CallSpecial : Dispatch;
 }
@@ -99,7 +99,7 @@ Install(const TimedQuery *query, TimedNode *timed, ExecProcNodeMtd wrapper)
 {
 	if (unlikely(timed->is_special))
 	{
-		bool only_publishes = !timed->is_on_demand && !timed->feeds_hash && !timed->is_spiller;
+		bool only_publishes = !timed->has_dynamic_caller && !timed->feeds_hash && !timed->is_spiller;
 
 		timed->wrapper = wrapper;
 		wrapper = only_publishes && wrapper == query->hot_wrapper ? query->hot_publishing_wrapper : CallSpecial;
@@ -362,7 +362,7 @@ CallSpecial(PlanState *node)
 
 	if (unlikely(timed == NULL || timed->key == 0 || !timed->is_special))
 		return BeginSpecialCall(timed, node);
-	if (timed->is_on_demand)
+	if (timed->has_dynamic_caller)
 		return CallOnDemand(timed, node);
 	return timed->feeds_hash ? CallForHash(timed, node) : CallBehindSpecial(timed, node);
 }
@@ -378,7 +378,7 @@ ResetWrappers(TimedQuery *query)
 		 * A subplan's caller may be a private CallStats that is freed after this run. Point to its profile row
 		 * instead.
 		 */
-		if (unlikely(timed->is_on_demand) && timed->stats && timed->stats->caller->charged_to)
+		if (unlikely(timed->has_dynamic_caller) && timed->stats && timed->stats->caller->charged_to)
 			timed->stats->caller = timed->stats->caller->charged_to;
 		if (timed->is_wrapped)
 			Install(query, timed, Dispatch);

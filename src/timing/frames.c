@@ -132,7 +132,7 @@ static pg_attribute_always_inline void
 Push(Frame *frame, CallStats *root, CallStats *caller, TimedQuery *query, TimingMode mode)
 {
 	NoticeSpills();
-	KeepTimedNode();
+	SaveNodeAsHistorySite();
 	frame->nest_level = GetCurrentTransactionNestLevel();
 	frame->activation = NULL;
 	frame->root = root;

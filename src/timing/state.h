@@ -293,7 +293,7 @@ typedef struct TimedNode
 
 	bool is_wrapped;
 	bool is_special;		 /* its calls go through CallSpecial, because one of the next four is set */
-	bool is_on_demand;		 /* a subplan or a custom scan's child: the plan tree does not tell who calls it */
+	bool has_dynamic_caller; /* a subplan or a custom scan's child: the plan tree does not tell who calls it */
 	bool feeds_hash;		 /* its parent is a Hash */
 	bool publishes_children; /* its first call in a loop runs unwrapped children, which are published for it */
 	bool is_spiller;		 /* temporary file writes are checked around each call; see spills.c */
@@ -336,13 +336,13 @@ typedef struct TimedQuery
 {
 	QueryDesc *desc;
 	TimingMode mode;
-	int options;		/* es_instrument: the INSTRUMENT_* flags at executor start-up */
-	bool is_timed;		/* if not, we only count rows and buffers */
-	bool is_explained;	/* it runs under an EXPLAIN that prints times, so messages go to the client */
-	bool is_reader;		/* it called a function that reports on the last query, so it must not become that query */
-	bool is_unreliable; /* the cycle counter misbehaved during a run */
-	bool is_estimated;	/* some of its node calls were hot */
-	bool is_parallel;	/* we lead a parallel plan, and the workers' times have not arrived yet */
+	int options;		 /* es_instrument: the INSTRUMENT_* flags at executor start-up */
+	bool is_timed;		 /* if not, we only count rows and buffers */
+	bool is_explained;	 /* it runs under an EXPLAIN that prints times, so messages go to the client */
+	bool reads_profiles; /* it called a function that reports on the last query, so it must not become that query */
+	bool is_unreliable;	 /* the cycle counter misbehaved during a run */
+	bool is_estimated;	 /* some of its node calls were hot */
+	bool is_parallel;	 /* we lead a parallel plan, and the workers' times have not arrived yet */
 	bool is_running;
 	bool has_run;
 	bool needs_anchor; /* its times must be final when a run ends, so each run gets an anchored frame */

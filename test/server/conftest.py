@@ -1,5 +1,9 @@
 """One cluster with test data serves most tests. It preloads nothing, so each session picks its libraries."""
 
+import faulthandler
+import os
+import sys
+import threading
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -20,6 +24,27 @@ SETTINGS = [
     "max_worker_processes = 16",
     "synchronize_seqscans = off",
 ]
+
+
+def pytest_configure(config):
+    config.real_stderr = os.fdopen(os.dup(sys.stderr.fileno()), "w")
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_protocol(item):
+    """Ends the run if a test hangs. A signal would not do, because libpq goes on waiting after one."""
+    seconds = float(os.environ.get("TEST_SECONDS", 400)) + 5 * float(os.environ.get("STRESS_SECONDS", 0))
+
+    def stop():
+        print(f"\n{item.nodeid} was stopped after {seconds:g} s:", file=item.config.real_stderr, flush=True)
+        faulthandler.dump_traceback(item.config.real_stderr)
+        os._exit(1)
+
+    timer = threading.Timer(seconds, stop)
+    timer.daemon = True
+    timer.start()
+    yield
+    timer.cancel()
 
 
 @contextmanager

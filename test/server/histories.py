@@ -115,14 +115,10 @@ def top(session, window=""):
 
 
 def statement(session, start, window=""):
-    """Returns the row of pg_tsc_top() that starts so, and is not only the parsing of such a statement."""
-    rows = [row for row in top(session, window) if row.query.startswith(start) and not is_only_parsing(row)]
+    """Returns the one row of pg_tsc_top() that starts so."""
+    rows = [row for row in top(session, window) if row.query.startswith(start)]
     assert len(rows) == 1, top(session, window)[:20]
     return rows[0]
-
-
-def is_only_parsing(row):
-    return (row.queryid, row.calls, row.plans) == (None, None, 0) and row.chiefly.startswith("Parsing and locks")
 
 
 def is_named(label, start):
@@ -145,6 +141,10 @@ class History:
         assert all(abs(row.self_ms + row.below_ms - row.total_ms) < 0.01 for row in self.rows), self
         self.total_ms = sum(row.self_ms for row in self.rows)
 
+        # How far sampling can be off for a stretch of time: a sample at each end, and the worker's delays.
+        ((interval_ms, late_ms),) = session.run("SELECT interval_ms, late_ms FROM pg_tsc_history_info()")
+        self.slack_ms = float(4 * interval_ms + late_ms)
+
     def __repr__(self):
         lines = (f"{'  ' * len(r.path)}{r.label[:90]}: {r.self_ms} {r.calls} {r.waits}" for r in self.rows[:80])
         return "\n" + "\n".join(lines)
@@ -164,6 +164,7 @@ class History:
         return sum(ms for row in self.rows for name, ms in (row.waits or {}).items() if name.startswith(wait))
 
     def assert_slept(self, ms, *path):
-        """That row has about so long in pg_sleep, which is nearly all that there is."""
+        """That row has so long in pg_sleep, which is nearly all that there is. A busy machine makes sleeps longer."""
         slept = sum((row.waits or {}).get("Timeout:PgSleep", 0) for row in self.all(*path))
-        assert slept >= 0.6 * ms and slept >= 0.9 * self.waited("Timeout:PgSleep"), self
+        assert 0.9 * ms - self.slack_ms <= slept <= 1.4 * ms + self.slack_ms, self
+        assert slept >= 0.9 * self.waited("Timeout:PgSleep"), self

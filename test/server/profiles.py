@@ -20,6 +20,7 @@ from plans import wait_for_event
 ALL = "-c pg_tsc_instr.profile=all"
 READERS = ["pg_tsc_profile", "pg_tsc_profile_nodes", "pg_tsc_stacks"]
 ERRORS = (psycopg.Error, psycopg2.Error)
+PROTOCOLS = ["simple", "extended", "pipelined"]
 OVERFLOW = "Beyond the profile's limits"
 
 # pg_tsc_profile_nodes() may round each time by this much.
@@ -309,6 +310,7 @@ class Wire:
         self.socket.connect(str(next(cluster.data.glob(".s.PGSQL.*[0-9]"))))
         self.input = self.socket.makefile("rb")
         self.output = b""
+        self.answers_due = 1
         self._put(b"", struct.pack("!i", 3 << 16), "user", "postgres", "options", options, "")
         self.send()
         self.receive()
@@ -336,13 +338,21 @@ class Wire:
         return self._put(b"E", portal, struct.pack("!i", rows))
 
     def query(self, sql):
+        self.answers_due += 1
         return self._put(b"Q", sql)
+
+    def call(self, function, argument):
+        """Calls a function by the fast path, as libpq does for large objects."""
+        self.answers_due += 1
+        self._put(b"F", struct.pack("!Ihhhi", function, 1, 1, 1, len(argument)), argument, struct.pack("!h", 1)).send()
+        self.receive()
 
     def send(self):
         self.socket.sendall(self.output)
         self.output = b""
 
     def sync(self, receive=True):
+        self.answers_due += 1
         self._put(b"S").send()
         return self.receive() if receive else None
 
@@ -350,9 +360,36 @@ class Wire:
         self.query(sql).send()
         return self.receive()
 
+    def send_all(self, protocol, statements):
+        """Sends them as one query, or each with a Sync of its own, or with one Sync after all."""
+        if protocol == "simple":
+            return self.query("; ".join(statements)).send()
+        for sql in statements:
+            self.parse(sql).bind().execute()
+            if protocol == "extended":
+                self.answers_due += 1
+                self._put(b"S")
+        return self.sync(receive=False) if protocol == "pipelined" else self.send()
+
+    def receive_all(self):
+        """Reads the answers to all that has been sent, and then raises the first error."""
+        errors = []
+        while self.answers_due:
+            try:
+                self.receive()
+            except psycopg2.DatabaseError as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
+
+    def run_all(self, protocol, statements):
+        self.send_all(protocol, statements)
+        self.receive_all()
+
     def receive(self):
         """Reads until the server is ready. Returns the rows as text, or raises the error."""
         rows, error = [], None
+        self.answers_due -= 1
         while True:
             tag, length = struct.unpack("!ci", self.input.read(5))
             body = self.input.read(length - 4)

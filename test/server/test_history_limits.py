@@ -25,27 +25,33 @@ def assert_all_there(reader, ms):
     return history
 
 
-def test_distinct_statements_neither_grow_it_nor_push_out_a_costly_one(reader, connect):
-    db = connect(options="-c compute_query_id=off")
-    ms = timed(db, "SELECT pg_sleep(0.5) AS costly")
-    for batch in range(100):
-        ms += timed(db, ";".join(f"SELECT 1 AS n{batch}_{i}{', 1 AS some_column' * (i % 2 * 40)}" for i in range(1000)))
-    ms += timed(db, "SELECT pg_sleep(0.5) AS late")
-    history = assert_all_there(reader, ms)
-    assert info(reader).dealloc > 10 and history.one("other").self_ms > 0
-    for name in ("costly", "late"):
-        row = statement(reader, f"SELECT pg_sleep($1) AS {name}")
-        assert row.seconds > 0.4 and row.calls in (1, None) and row.chiefly.startswith("Result: Timeout:PgSleep")
+def test_distinct_statements_neither_grow_it_nor_push_out_a_costly_one():
+    clock = Clock("distinct")
+    settings = ["pg_tsc_instr.history_memory = 1MB"]
+    with history_server("distinct", *settings, fake=clock.fake) as server, reader_of(server) as reader:
+        with server.connect() as db, server.connect(options="-c compute_query_id=off") as flood:
+            ms = timed(db, "SELECT pg_sleep(0.5) AS costly")
+            for batch in range(100):
+                columns = (f"1 AS n{batch}_{i}{', 1 AS some_column' * (i % 2 * 40)}" for i in range(1000))
+                ms += timed(flood, ";".join(f"SELECT {column}" for column in columns))
+            clock.jump(reader, 20)
+            since = f"'{reader.value('SELECT now()')}'"
+            ms += timed(db, "SELECT pg_sleep(0.5) AS late, 1")
+        history = assert_all_there(reader, ms)
+        assert info(reader).dealloc > 10 and history.one("other").self_ms > 0
+        for name, window in (("costly", ""), ("late", since)):
+            row = statement(reader, f"SELECT pg_sleep($1) AS {name}", window)
+            assert row.seconds > 0.4 and row.calls == 1 and row.chiefly.startswith("Result: Timeout:PgSleep")
 
 
 def test_a_long_statement_keeps_its_rows_while_those_within_it_go_round(reader, connect):
     block = """DO $$ BEGIN FOR i IN 1..30000 LOOP
-        EXECUTE format('SELECT 1 AS %I', repeat('x', i % 50) || i);
-        IF i % 1000 = 0 THEN PERFORM pg_sleep(0.02); END IF;
+        EXECUTE format('UNLISTEN %I', repeat('x', i % 50) || ' ' || i);
+        IF i % 1000 = 1 THEN PERFORM pg_sleep(0.02); PERFORM pg_tsc_history_info(); END IF;
     END LOOP; END $$"""
-    history = assert_all_there(reader, timed(connect(options="-c compute_query_id=off"), block))
+    history = assert_all_there(reader, timed(connect(), block))
     history.assert_slept(600, "DO", "inline_code_block", "line 3: PERFORM", "SELECT pg_sleep", "Plan", "Result")
-    assert history.one("line 3: PERFORM", "SELECT pg_sleep").calls in (30, None)
+    assert history.one("line 3: PERFORM", "SELECT pg_sleep").calls == 30
     assert statement(reader, "DO").calls == 1 and history.one("inline_code_block").total_ms > 0.9 * history.total_ms
 
 

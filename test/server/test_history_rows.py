@@ -146,8 +146,10 @@ def test_a_later_statements_lock_wait_is_not_the_earlier_ones(reader, connect):
     holder.run("BEGIN; LOCK few")
     with waiting(db, "SELECT 1; SELECT * FROM few", reader, "relation"):
         wait_until(lambda: History(reader).waited("Lock:relation") > 300)
-    row = History(reader).one("SELECT $1; SELECT * FROM few", "Parsing and locks")
-    assert row.total_ms > 300 and row.queryid is None
+        row = History(reader).one("SELECT $1; SELECT * FROM few", "Parsing and locks")
+        assert row.total_ms > 300 and row.queryid is None
+    history = History(reader)
+    assert history.one("SELECT * FROM few", "Parsing and locks").total_ms > 300 and not history.all("SELECT $1; ")
 
 
 def test_the_blocker_changes_with_the_locks_holder(reader, connect):

@@ -1,8 +1,11 @@
 """The build, the version number and the manual."""
 
+import graphlib
 import json
+import os
 import re
 import subprocess
+import sys
 
 import pytest
 
@@ -26,6 +29,30 @@ def test_other_versions_are_refused(version):
         ["make", "-n", f"PG_CONFIG=echo PostgreSQL {version}"], cwd=ROOT, capture_output=True, text=True
     )
     assert make.returncode != 0 and "needs PostgreSQL 14 to 19" in make.stderr
+
+
+def test_a_test_that_hangs_is_stopped_with_its_name():
+    hanging = "test/server/test_project.py::test_the_version_is_the_same_everywhere"
+    hang = "import subprocess, time; subprocess.run = lambda *a, **k: time.sleep(600); import pytest; pytest.main()"
+    command = [sys.executable, "-B", "-c", hang, "-o", "addopts=-p no:cacheprovider", hanging]
+    env = os.environ | {"TEST_SECONDS": "1", "STRESS_SECONDS": "0", "PYTEST_ADDOPTS": ""}
+    run = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=120)
+    assert run.returncode == 1 and f"{hanging} was stopped after 1 s" in run.stderr
+
+
+def test_each_subsystem_includes_only_those_below_it():
+    layers = ["clock", "statement", "sampler", "timing", "profile", "history", "output", "hooks", "functions"]
+    assert sorted(layers) == sorted(path.name for path in (ROOT / "src").iterdir() if path.is_dir())
+    includes = {
+        str(path.relative_to(ROOT / "src")): [
+            name for name in re.findall(r'^#include "(.*)"', path.read_text(), re.M) if (ROOT / "src" / name).exists()
+        ]
+        for path in (ROOT / "src").glob("*/*.[ch]")
+    }
+    for file, names in includes.items():
+        above = layers[layers.index(file.split("/")[0]) + 1 :]
+        assert [name for name in names if name.split("/")[0] in above] == [], file
+    assert len(list(graphlib.TopologicalSorter(includes).static_order())) >= len(includes)
 
 
 def paste(cluster, database, sql, cwd):

@@ -1,0 +1,269 @@
+/*
+ * held.c
+ *	  Holds the samples of a statement that its backend has not identified yet, and moves them once it has.
+ *
+ * A statement is parsed, and waits for its tables' locks, before any hook of ours runs. All
+ * that the worker can see then is the first kilobyte of the message, in pg_stat_activity.
+ * When the backend learns which statement it is, it adds an entry to the ring "identified"
+ * in its slot. A held sample knows which entry will be the next, so it can be settled later.
+ *
+ * Most parsing is over before the next round. So samples first stay pending in the worker's
+ * memory, and then go straight to the right node. If the wait lasts, they are shown: added to
+ * the store under the message's text, in entries that are marked as held by this backend.
+ * Moving them then means changing those entries' nodes, so each keeps its step of time.
+ * If no statement is ever identified, as after a syntax error, they stay under that text.
+ *
+ * The samples of a backend that is still connecting are held in the same way.
+ */
+#include "postgres.h"
+
+#include "catalog/pg_authid.h"
+#include "utils/memutils.h"
+
+#include "history/worker.h"
+
+/* Pending samples are shown once there are so many, or once they stand for so long. */
+#define MAX_PENDING 8
+#define MAX_PENDING_US (50 * 1000)
+
+typedef struct PendingSample
+{
+	uint32 event;
+	int64 us;
+} PendingSample;
+
+/* The samples of one backend, in one message, since it last identified a statement. */
+typedef struct HeldSamples
+{
+	BackendStatus status; /* at the first sample; its pid is 0 if nothing is held */
+	char *text;			  /* the message as it is, with its constants; NULL for a connection */
+	uint32 identified_count;
+
+	int pending_count;
+	int64 pending_us;
+	PendingSample pending[MAX_PENDING];
+
+	bool is_shown;
+	uint64 provisional_key; /* of the node under which they are shown */
+	uint32 first_entry;		/* no entry before this one is ours, unless the store has been rewritten since */
+	uint32 store_changes;
+	int64 uncounted_us; /* shown time that no statement's counter has, because the provisional node had no query id */
+} HeldSamples;
+
+/* By backend. */
+static HeldSamples *all_held;
+
+static void
+ClearHeld(HeldSamples *held)
+{
+	if (held->text)
+		pfree(held->text);
+	*held = (HeldSamples){0};
+}
+
+void
+ForgetHeldSamples(void)
+{
+	Store *store = GetSharedStore();
+
+	if (all_held == NULL)
+		all_held = MemoryContextAllocZero(TopMemoryContext, SharedElementCount() * sizeof(HeldSamples));
+	for (int number = 0; number < SharedElementCount(); number++)
+		ClearHeld(&all_held[number]);
+	for (Entry *entry = store->entries; entry < store->entries + store->header->used.entries; entry++)
+		if (IsHeld(entry))
+			STORE(entry->wait, WaitOfEntry(entry));
+}
+
+/* The whole message is its session's, as in pg_stat_activity: it may change the role halfway. */
+static uint32
+EnsureProvisionalNode(const HeldSamples *held)
+{
+	const BackendStatus *status = &held->status;
+	uint32 node = held->is_shown ? FindStackNode(GetSharedStore(), held->provisional_key) : NO_STACK_NODE;
+
+	if (node != NO_STACK_NODE)
+		return node;
+	if (held->text == NULL)
+		return EnsureTextNode(NO_STACK_NODE, ROW_OTHER, connecting_label.text, InvalidOid, BOOTSTRAP_SUPERUSERID);
+	node = EnsureTextNode(NO_STACK_NODE, ROW_STATEMENT, NormalizeForHistory(CutStatement(held->text, 0, 0)),
+		status->database, status->role);
+	return EnsurePhaseNode(node, SITE_PARSING);
+}
+
+static int64
+FindQueryId(uint32 node)
+{
+	return GetSharedStore()->nodes[FindRootNode(GetSharedStore(), node)].id;
+}
+
+static void
+AddPendingSamples(HeldSamples *held, uint32 node, int held_by)
+{
+	for (int i = 0; i < held->pending_count; i++)
+		AddSampleToStore(node, held->pending[i].event, held->pending[i].us, held_by);
+	held->pending_count = 0;
+	held->pending_us = 0;
+}
+
+/* Adds the pending samples to the store under the provisional node, and returns that. */
+static uint32
+ShowPendingSamples(int number, HeldSamples *held)
+{
+	const Store *store = GetSharedStore();
+	uint32 node = EnsureProvisionalNode(held);
+
+	if (!held->is_shown)
+	{
+		held->first_entry = store->header->used.entries;
+		held->store_changes = GetHistoryState()->changes.count;
+	}
+	held->is_shown = true;
+	held->provisional_key = store->nodes[node].key;
+	held->uncounted_us += FindQueryId(node) == 0 ? held->pending_us : 0;
+	AddPendingSamples(held, node, number);
+	return node;
+}
+
+/* Returns the node below "target" that corresponds to a provisional one: the same chain of blockers, if any. */
+static uint32
+Regraft(uint32 provisional, uint32 target)
+{
+	const Store *store = GetSharedStore();
+	StackNode node = store->nodes[provisional];
+
+	if (node.kind != ROW_BLOCKER)
+		return target;
+	return EnsureTextNode(
+		Regraft(node.parent, target), ROW_BLOCKER, LabelOfNode(store, provisional), node.database, node.role);
+}
+
+/* Takes the mark off a backend's entries. Moves them to "target" unless that is NO_STACK_NODE, or empties them. */
+static void
+ReleaseEntries(int number, const HeldSamples *held, uint32 target, bool drops)
+{
+	Store *store = GetSharedStore();
+	uint32 first = held->store_changes == GetHistoryState()->changes.count ? held->first_entry : 0;
+
+	if (!held->is_shown)
+		return;
+	for (Entry *entry = store->entries + first; entry < store->entries + store->header->used.entries; entry++)
+	{
+		if (!IsHeld(entry) || entry->wait != MarkAsHeld(WaitOfEntry(entry), number))
+			continue;
+		if (target != NO_STACK_NODE)
+			STORE_RELEASE(entry->node, Regraft(entry->node, target));
+		if (drops)
+			STORE(entry->value, 0);
+		STORE(entry->wait, WaitOfEntry(entry));
+	}
+}
+
+/* With NO_STACK_NODE for "target", the samples stay under the message's text for good. */
+static void
+ReleaseSamples(int number, HeldSamples *held, uint32 target)
+{
+	if (target != NO_STACK_NODE)
+	{
+		AddPendingSamples(held, target, NOT_HELD);
+		AddToStatementCounter(&GetHistoryState()->counters, FindQueryId(target), held->uncounted_us);
+	}
+	else if (held->pending_count > 0)
+		ShowPendingSamples(number, held);
+	ReleaseEntries(number, held, target, false);
+	ClearHeld(held);
+}
+
+/*
+ * Returns the node for the held samples, from the entry that the backend has added since. Returns
+ * NO_STACK_NODE if that entry has been overwritten, or is of another message than the samples.
+ */
+static uint32
+FindIdentified(int number, const HeldSamples *held)
+{
+	const HistorySlot *slot = GetHistorySlot(number);
+	const Identified *entry = &slot->identified[held->identified_count % MAX_IDENTIFIED];
+	uint32 ours = held->text ? (uint32) held->status.message : (uint32) held->status.pid;
+	bool is_ours = LOAD(entry->message) == ours || LOAD(entry->bind_message) == ours;
+	uint32 call = LOAD(entry->call);
+
+	ReadBarrier();
+	if (!is_ours || LOAD(slot->identified_count) - held->identified_count >= MAX_IDENTIFIED)
+		return NO_STACK_NODE;
+	return ResolveSite(number, call, held->text ? SITE_PARSING : SITE_OWN);
+}
+
+void
+SettleHeldSamples(int number)
+{
+	const HistorySlot *slot = GetHistorySlot(number);
+	HeldSamples *held = &all_held[number];
+
+	if (held->status.pid == 0)
+		return;
+
+	/* A session that has pg_tsc_instr.history off can say so only once it has connected. */
+	if (held->text == NULL && LOAD_ACQUIRE(slot->pid) == held->status.pid && !LOAD(slot->is_followed))
+	{
+		ReleaseEntries(number, held, NO_STACK_NODE, true);
+		ClearHeld(held);
+	}
+	else if (LOAD_ACQUIRE(slot->identified_count) != held->identified_count)
+		ReleaseSamples(number, held, FindIdentified(number, held));
+}
+
+/* Is a sample of the same statement as those that are held? Its Bind and its Execute are two messages with one text. */
+static bool
+Continues(const HeldSamples *held, const BackendSample *sample, const char *text)
+{
+	if (held->status.pid != sample->status.pid || held->identified_count != sample->identified_count)
+		return false;
+	if (held->text == NULL || sample->kind == SAMPLE_CONNECTING)
+		return held->text == NULL && sample->kind == SAMPLE_CONNECTING;
+	return held->status.message == sample->status.message || strcmp(held->text, text) == 0;
+}
+
+static void
+HoldSample(int number, BackendSample *sample, int64 us)
+{
+	HeldSamples *held = &all_held[number];
+	bool is_parsing = sample->kind == SAMPLE_PARSING;
+	const char *text = is_parsing ? ReadRawStatusText(&ProcGlobal->allProcs[number], &sample->status) : NULL;
+
+	/* The message has ended in the moment since the sample. Its statement has been identified, or never will be. */
+	if (is_parsing && text == NULL)
+		text = "";
+	if (!Continues(held, sample, text))
+	{
+		ReleaseSamples(number, held, NO_STACK_NODE);
+		held->status = sample->status;
+		held->text = text ? MemoryContextStrdup(TopMemoryContext, text) : NULL;
+		held->identified_count = sample->identified_count;
+	}
+
+	if (!held->is_shown && held->pending_count < MAX_PENDING && held->pending_us + us < MAX_PENDING_US)
+	{
+		held->pending[held->pending_count++] = (PendingSample){sample->event, us};
+		held->pending_us += us;
+		return;
+	}
+	sample->node = ShowPendingSamples(number, held);
+	if (IsLockWait(sample->event))
+		sample->node = EnsureBlockerChain(number, sample->node);
+	held->uncounted_us += FindQueryId(sample->node) == 0 ? us : 0;
+	AddSampleToStore(sample->node, sample->event, us, number);
+}
+
+void
+UpdateHeldSamples(int number, BackendSample *sample, int64 us)
+{
+	HeldSamples *held = &all_held[number];
+
+	SettleHeldSamples(number);
+	if (sample->kind == SAMPLE_PARSING || sample->kind == SAMPLE_CONNECTING)
+		HoldSample(number, sample, us);
+
+	/* The backend has paused or failed. An Execute may yet identify what its Bind did, so the samples stay held. */
+	else if (held->pending_count > 0)
+		ShowPendingSamples(number, held);
+}
