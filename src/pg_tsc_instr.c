@@ -33,8 +33,8 @@ static const struct config_enum_entry log_format_options[] = {
 };
 
 /*
- * Refuses a SET statement that this CPU can never honour. Stored settings,
- * function SET clauses and parallel workers get a fallback instead, so that a
+ * The check hook of pg_tsc_instr.mode. Refuses a SET statement that asks for a mode which this CPU cannot support.
+ * Stored settings, SET clauses of functions and parallel workers fall back to another clock instead, so that a
  * database still works after it has moved to another machine.
  */
 static bool
@@ -55,7 +55,10 @@ CheckMode(int *newval, void **extra, GucSource source)
 	return obstacle == NULL;
 }
 
-/* Forgets the last lock wait, which might otherwise be counted in the first profile although it came before that. */
+/*
+ * The assign hook of pg_tsc_instr.profile. A change forgets the last lock wait, which the next profile might otherwise
+ * count although the wait came before the change. With "all", the hooks must follow every statement.
+ */
 static void
 AssignProfileScope(int scope, void *extra)
 {
@@ -64,6 +67,7 @@ AssignProfileScope(int scope, void *extra)
 	is_following |= scope == PROFILE_ALL;
 }
 
+/* The assign hook of pg_tsc_instr.history. While the history is on, the hooks must follow every statement. */
 static void
 AssignHistory(bool is_on, void *extra)
 {
@@ -101,13 +105,17 @@ DefineSettings(void)
 	DefineLeaderSettings();
 }
 
+/* Does the history's work in the background worker's main loop. Returns the milliseconds until more is due. */
 static long
 RunHistoryTask(void)
 {
 	return RunHistoryWorker(history_is_on);
 }
 
-/* Reads and calibrates no clock, because every connection and worker comes here and most time nothing. */
+/*
+ * Defines the settings, requests shared memory if the library is being preloaded, and installs the hooks. No clock is
+ * measured or calibrated here: every connection and parallel worker may load the library, and most time nothing.
+ */
 void
 _PG_init(void)
 {

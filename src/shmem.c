@@ -1,6 +1,9 @@
 /*
  * shmem.c
- *	  Allocates the shared arrays, and retries reads that met a change. See shmem.h.
+ *	  Allocates the library's arrays in shared memory, and retries reads that overlapped a writer's change.
+ *
+ * Each subsystem that needs shared memory describes it in a SharedArray, so only this file has to install core's
+ * shared memory hooks. shmem.h documents the exported functions, and explains how the memory is read without locks.
  */
 #include "postgres.h"
 
@@ -11,9 +14,13 @@
 
 #include "shmem.h"
 
+/* The number of calls of RequestSharedArray in the library. */
 #define MAX_ARRAYS 5
 
-/* A change takes microseconds, unless its writer has lost the CPU. So a reader retries at once, then after naps. */
+/*
+ * A change takes microseconds, unless its writer has lost the CPU. So a reader first retries at once, and after
+ * QUICK_ATTEMPTS sleeps for NAP_US before each further attempt.
+ */
 #define QUICK_ATTEMPTS 50
 #define MAX_ATTEMPTS 500
 #define NAP_US 1000
@@ -25,13 +32,17 @@ static int element_count;
 static ShmemRequestHook next_shmem_request;
 static shmem_startup_hook_type next_shmem_startup;
 
+/* Each element begins on a cache line of its own, so that backends do not slow each other down by writing. */
 static Size
 SizeOfArray(const SharedArray *array)
 {
 	return add_size(CACHELINEALIGN(array->header_size), mul_size(CountBackends(), CACHELINEALIGN(array->element_size)));
 }
 
-/* On PostgreSQL 14, RequestSharedArray calls this for each array. Later versions call it once, as a hook. */
+/*
+ * Asks core for the space of the arrays that have not been requested yet. On PostgreSQL 14, RequestSharedArray calls
+ * this function for each array. Later versions call it once, as shmem_request_hook.
+ */
 static void
 tsc_shmem_request(void)
 {
@@ -43,7 +54,7 @@ tsc_shmem_request(void)
 		RequestAddinShmemSpace(SizeOfArray(arrays[requested]));
 }
 
-/* Runs in the postmaster, again after a crash. */
+/* Allocates the arrays. This runs in the postmaster at start-up, and again after a crash. */
 static void
 tsc_shmem_startup(void)
 {

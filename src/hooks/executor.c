@@ -1,11 +1,19 @@
 /*
  * executor.c
- *	  Starts, runs, finishes and ends a query.
+ *	  What the executor hooks do for a query that may be timed or profiled.
  *
- * A query may run many times (a cursor), inside another (a function), or never
- * finish (an error). So all state belongs to the query, and a frame points at it
- * only for the length of one run. What stays on the C stack while a query runs
- * limits how deep functions recurse, so the work before and after is out of line.
+ * A "run" is one call of ExecutorRun or ExecutorFinish. A query may have many runs (a cursor), may run inside another
+ * query (in a function), and may never finish (after an error). So all our state for a query is in a ProfiledQuery,
+ * which lasts as long as the query's memory context. Each run enters a "frame", which is one level of our stack of
+ * things being timed, and the frame points to the query only until that run ends.
+ *
+ * A "record" is the profile of one top-level statement, and is a tree of "rows" for inner statements, plan nodes and
+ * so on. A query that is profiled has its rows either in the record that is open already, or in a record of its own. A
+ * query that is only timed, as for auto_explain, has a ProfiledQuery too, but no rows.
+ *
+ * What stays on the C stack during a run limits how deep functions can recurse. So the work before and after a run is
+ * in functions that are not inlined, and most inner queries get no PG_TRY. The exported functions are declared in
+ * hooks.h.
  */
 #include "postgres.h"
 
@@ -13,24 +21,26 @@
 #include "utils/memutils.h"
 
 #include "hooks/hooks.h"
-#include "profile/profile.h"
 #include "profile/slot.h"
-#include "timing/timing.h"
 
 QueryStats query_stats;
 int followed_queries;
 
-/* In the query's own memory, our state would cost many a short one a further block from malloc. */
+/*
+ * ProfiledQuery structs are allocated in TopMemoryContext, and a few are kept for reuse. In the query's own memory
+ * context, the struct would often make a short query get a further block from malloc.
+ */
 #define MAX_SPARE_QUERIES 4
 static ProfiledQuery *spare_queries[MAX_SPARE_QUERIES];
 static int spare_count;
 
-/* Runs when the query's memory goes, also after an error or in an abort. */
+/* Releases a ProfiledQuery. This is a reset callback of the query's memory context, so it also runs in an abort. */
 static void
 ForgetQuery(void *argument)
 {
 	ProfiledQuery *query = argument;
 
+	Assert(followed_queries > 0);
 	followed_queries--;
 	AbandonFramesOfQuery(&query->timed);
 	ReleaseLabel(query->text);
@@ -45,6 +55,7 @@ ForgetQuery(void *argument)
 		pfree(query);
 }
 
+/* Returns the ProfiledQuery of a started query, or NULL if it has none. */
 static inline ProfiledQuery *
 FindQuery(const QueryDesc *desc)
 {
@@ -59,7 +70,7 @@ IsTimedByUs(const QueryDesc *desc)
 	return query && query->timed.mode != MODE_OFF;
 }
 
-/* In mode "off" it is needed only to pass that on to workers. */
+/* Gives a started query its ProfiledQuery. In mode "off", its only use is to pass that mode on to parallel workers. */
 static ProfiledQuery *
 FollowQuery(QueryDesc *desc, bool is_profiled, bool is_explained)
 {
@@ -79,13 +90,17 @@ FollowQuery(QueryDesc *desc, bool is_profiled, bool is_explained)
 	return query;
 }
 
+/* Is this the plan of an EXPLAIN ANALYZE that prints times, and not that of a statement inside that plan? */
 static inline bool
 IsExplained(const QueryDesc *desc)
 {
 	return enclosing.explains_times && IsEnclosedPlan(desc->sourceText);
 }
 
-/* Where core's clock is quick, its four reads for a lookup cost less than our taking over. */
+/*
+ * Is this a lookup of one row by an index, which core can time more cheaply than we can? Core reads its clock only
+ * four times for such a plan. Unless that clock is slow, the four reads cost less than setting up our wrapper.
+ */
 static inline bool
 IsBestLeftToCore(const QueryDesc *desc)
 {
@@ -96,7 +111,7 @@ IsBestLeftToCore(const QueryDesc *desc)
 		(CoreUsesCounter() || !IsSlowClock(MODE_SYSTEM));
 }
 
-/* For a query that is not profiled. Looks at the options after the other hooks, because auto_explain adds to them. */
+/* Call this after the other ExecutorStart hooks, because auto_explain asks for instrumentation in its hook. */
 pg_noinline void
 NoteInstrumentedQuery(QueryDesc *desc, int eflags)
 {
@@ -105,13 +120,14 @@ NoteInstrumentedQuery(QueryDesc *desc, int eflags)
 		FollowQuery(desc, false, IsExplained(desc));
 }
 
-/* Workers hand their figures back only in a query that asks for them. */
+/* Starts a profiled query, within a frame for its "Start-up" row. */
 static inline void
-StartInPlace(const StartUp *start_up, QueryDesc *desc, int eflags, ExecutorStart_hook_type next)
+StartInFrame(const StartUp *start_up, QueryDesc *desc, int eflags, ExecutorStart_hook_type next)
 {
 	bool is_explained = IsExplained(desc);
 	Frame *frame = EnterRow(&start_up->place, start_up->row, NULL, timing_mode);
 
+	/* Parallel workers send their times to the leader only if the query asks core for instrumentation. */
 	if (unlikely(desc->plannedstmt->parallelModeNeeded))
 		desc->instrument_options |= INSTRUMENT_TIMER;
 	if (unlikely(desc->plannedstmt->jitFlags))
@@ -121,12 +137,14 @@ StartInPlace(const StartUp *start_up, QueryDesc *desc, int eflags, ExecutorStart
 	LeaveFrame(frame);
 }
 
+/* Calls StartInFrame when no record is open yet. The frame then opens one, which must be closed after an error. */
 static pg_noinline void
 StartTopStatement(const StartUp *start_up, QueryDesc *desc, int eflags, ExecutorStart_hook_type next)
 {
-	CLOSING_FRAMES_ON_ERROR(StartInPlace(start_up, desc, eflags, next));
+	CLOSING_FRAMES_ON_ERROR(StartInFrame(start_up, desc, eflags, next));
 }
 
+/* Calls the next ExecutorStart hook, and decides whether the query is profiled, only timed, or neither. */
 pg_noinline void
 StartQuery(QueryDesc *desc, int eflags, bool is_top, ExecutorStart_hook_type next)
 {
@@ -140,12 +158,15 @@ StartQuery(QueryDesc *desc, int eflags, bool is_top, ExecutorStart_hook_type nex
 		NoteInstrumentedQuery(desc, eflags);
 	}
 	else if (open_record)
-		StartInPlace(&start_up, desc, eflags, next);
+		StartInFrame(&start_up, desc, eflags, next);
 	else
 		StartTopStatement(&start_up, desc, eflags, next);
 }
 
-/* Returns NULL if the run is neither profiled nor instrumented, as a cursor's may cease to be. */
+/*
+ * Enters the frame for a run. at_finish says that the run is ExecutorFinish. Returns NULL if the run is neither
+ * profiled nor instrumented, which can happen to a cursor that was profiled when it was opened.
+ */
 static pg_noinline Frame *
 BeginRun(ProfiledQuery *query, bool at_finish)
 {
@@ -170,7 +191,7 @@ BeginRun(ProfiledQuery *query, bool at_finish)
 	return EnterFrame(root, GetInnermostStats(), timed, timed->mode);
 }
 
-/* Takes the most rows that the run was to return, or 0. */
+/* Leaves the frame that BeginRun returned, if any. "count" is the limit on rows that ExecutorRun got, or 0 for none. */
 static pg_noinline void
 EndRun(ProfiledQuery *query, Frame *frame, uint64 count)
 {
@@ -192,10 +213,13 @@ RunInFrame(ProfiledQuery *query, EXECUTOR_RUN_PARAMS, ExecutorRun_hook_type next
 	EndRun(query, frame, count);
 }
 
-/* The leader gets a worker's figures only when all have ended. Until then, its watchers find them in the worker's slot.
+/*
+ * Runs a parallel worker's part of its leader's plan. The leader gets the workers' times only when all workers have
+ * ended. Until then, a backend that reads the leader's profile finds them in each worker's slot of shared memory, so
+ * the worker publishes its final times there.
  */
 static void
-RunLeadersPlan(ProfiledQuery *query, EXECUTOR_RUN_PARAMS, ExecutorRun_hook_type next)
+RunAsWorker(ProfiledQuery *query, EXECUTOR_RUN_PARAMS, ExecutorRun_hook_type next)
 {
 	Frame *frame = BeginRun(query, false);
 
@@ -209,9 +233,13 @@ RunLeadersPlan(ProfiledQuery *query, EXECUTOR_RUN_PARAMS, ExecutorRun_hook_type 
 	ReportToLeader(&query->timed);
 }
 
-/* In mode "off" we leave the plan alone, but its workers must do so too, whatever the setting has become. */
+/*
+ * Runs a parallel plan in its leader. Passes the query's mode to the workers, and publishes which statement they work
+ * for, so that readers of our profile can add the workers' times. In mode "off" we do not time the plan, but still
+ * pass the mode on: the workers must not time it either, even if the setting has changed since the query started.
+ */
 static pg_noinline void
-RunWithWorkers(ProfiledQuery *query, EXECUTOR_RUN_PARAMS, ExecutorRun_hook_type next)
+RunAsLeader(ProfiledQuery *query, EXECUTOR_RUN_PARAMS, ExecutorRun_hook_type next)
 {
 	Frame *frame = query->timed.mode == MODE_OFF ? NULL : BeginRun(query, false);
 	WorkerSetup setup = PassModeToWorkers(&query->timed);
@@ -240,9 +268,13 @@ IsClientsQuery(const ProfiledQuery *query)
 		(client.query == query->timed.desc || client.utility == T_FetchStmt);
 }
 
-/* Ends the record that a query has of its own. That of a client's query goes on to take the sending and the commit. */
+/*
+ * Ends query->own_record, because the query has no more work to do. If the client is waiting for the query, the record
+ * is held back from the log, so that the time of sending and committing can still be added. A record that IsExpected
+ * neither ends nor is held yet, because rules have made further plans of its statement.
+ */
 static void
-EndOwnStatement(const ProfiledQuery *query)
+EndOwnRecord(const ProfiledQuery *query)
 {
 	if (IsClientsQuery(query) && !IsExpected(query->own_record))
 		HoldClientsRecord(query->own_record);
@@ -250,7 +282,10 @@ EndOwnStatement(const ProfiledQuery *query)
 	LogEndedRecords();
 }
 
-/* Over the extended protocol, ExecutorFinish may not come until the client has done something else. */
+/*
+ * After ExecutorRun: has a SELECT returned its last row, with no work left for ExecutorFinish? We then end its record
+ * at once. Over the extended protocol, ExecutorFinish may not come until the client has sent something else.
+ */
 static bool
 HasNothingLeft(const QueryDesc *desc, ScanDirection direction, uint64 count)
 {
@@ -258,27 +293,36 @@ HasNothingLeft(const QueryDesc *desc, ScanDirection direction, uint64 count)
 		ScanDirectionIsForward(direction) && (count == 0 || desc->estate->es_processed < count);
 }
 
+/* Runs a plan as a parallel leader, as a parallel worker, or as neither. */
 static void
 RunAnyPlan(ProfiledQuery *query, EXECUTOR_RUN_PARAMS, ExecutorRun_hook_type next)
 {
 	if (unlikely(query->timed.is_parallel))
-		RunWithWorkers(query, EXECUTOR_RUN_ARGS, next);
+		RunAsLeader(query, EXECUTOR_RUN_ARGS, next);
 	else if (unlikely(queryDesc->dest->mydest == DestTupleQueue))
-		RunLeadersPlan(query, EXECUTOR_RUN_ARGS, next);
+		RunAsWorker(query, EXECUTOR_RUN_ARGS, next);
 	else
 		RunInFrame(query, EXECUTOR_RUN_ARGS, next);
 }
 
+/*
+ * Runs a plan, and closes its frames after an error. Then ends the query's own record if the query is done. After a
+ * FETCH that leaves rows in the cursor, holds that record instead, so that it gets the time of sending the rows.
+ */
 static pg_noinline void
 RunWithCatch(ProfiledQuery *query, EXECUTOR_RUN_PARAMS, ExecutorRun_hook_type next)
 {
 	CLOSING_FRAMES_ON_ERROR(RunAnyPlan(query, EXECUTOR_RUN_ARGS, next));
 	if (query->own_record && HasNothingLeft(queryDesc, direction, count))
-		EndOwnStatement(query);
+		EndOwnRecord(query);
 	else if (query->own_record && client.utility == T_FetchStmt && IsClientsQuery(query))
 		HoldClientsRecord(query->own_record);
 }
 
+/*
+ * Must this run go through RunWithCatch or FinishWithCatch? A PG_TRY is needed if the run's frame is the outermost or
+ * may open a record. Also, only RunWithCatch deals with a query's own record and with parallel plans.
+ */
 static inline bool
 NeedsCatch(const ProfiledQuery *query)
 {
@@ -286,6 +330,7 @@ NeedsCatch(const ProfiledQuery *query)
 		query->timed.is_parallel;
 }
 
+/* Calls the next ExecutorRun hook, within a frame if the query is timed or profiled. */
 pg_noinline void
 RunQuery(EXECUTOR_RUN_PARAMS, ExecutorRun_hook_type next)
 {
@@ -314,6 +359,7 @@ FinishWithCatch(ProfiledQuery *query, ExecutorFinish_hook_type next)
 	CLOSING_FRAMES_ON_ERROR(FinishInFrame(query, next));
 }
 
+/* Makes a finished query the last one in query_stats. */
 static inline void
 CountQuery(const TimedQuery *query)
 {
@@ -324,6 +370,7 @@ CountQuery(const TimedQuery *query)
 		(QueryStats){query_stats.count + 1, is_sampled ? MODE_SAMPLED : query->clock, query->samples, why_exact};
 }
 
+/* Sends any message that a finished query's times are unreliable or estimated, and ends the query's own record. */
 static pg_noinline void
 ReportOnQuery(const ProfiledQuery *query)
 {
@@ -334,16 +381,20 @@ ReportOnQuery(const ProfiledQuery *query)
 	if (timed->is_explained && timed->is_estimated && !IsParallelWorker())
 		ReportEstimates(timed);
 	if (query->own_record)
-		EndOwnStatement(query);
+		EndOwnRecord(query);
 }
 
+/* Calls the next ExecutorFinish hook, within a frame if that has work to do. Then counts and reports the query. */
 pg_noinline void
 FinishQuery(QueryDesc *desc, ExecutorFinish_hook_type next)
 {
 	ProfiledQuery *query = FindQuery(desc);
 	const TimedQuery *timed = query && query->timed.mode != MODE_OFF ? &query->timed : NULL;
 
-	/* Only writable CTEs and AFTER triggers have work left. A foreign key's queries leave theirs to the outer one. */
+	/*
+	 * Only writable CTEs and AFTER triggers have work left. A foreign key's queries have EXEC_FLAG_SKIP_TRIGGERS, and
+	 * leave their AFTER triggers to the outer query.
+	 */
 	if (timed == NULL ||
 		(desc->estate->es_auxmodifytables == NIL &&
 			(!HasTriggers(query) || (desc->estate->es_top_eflags & EXEC_FLAG_SKIP_TRIGGERS))))
@@ -361,6 +412,7 @@ FinishQuery(QueryDesc *desc, ExecutorFinish_hook_type next)
 		ReportOnQuery(query);
 }
 
+/* Calls the next ExecutorEnd hook. Any plan that is logged meanwhile gets a note that its times are estimates. */
 static pg_noinline void
 EndWithNote(const TimedQuery *query, ExecutorEnd_hook_type next)
 {
@@ -372,7 +424,10 @@ EndWithNote(const TimedQuery *query, ExecutorEnd_hook_type next)
 	error_context_stack = context.previous;
 }
 
-/* A module that was loaded before us logs its plan within this, and so gets our note. */
+/*
+ * Calls the next ExecutorEnd hook. A module such as auto_explain logs the plan in its own hook. If that module was
+ * loaded before us, its hook runs within this function, so we can add our note about estimates to its message.
+ */
 pg_noinline void
 EndQuery(QueryDesc *desc, ExecutorEnd_hook_type next)
 {

@@ -1,8 +1,13 @@
 /*
  * languages.c
- *	  Asks core to report the calls of such a function, if it is looked up within a profile.
+ *	  Profiles the calls of functions in procedural languages other than PL/pgSQL, such as PL/Python.
  *
- * Never for one in SQL, which the planner would then not inline.
+ * When core looks a function up, it asks needs_fmgr_hook whether to call fmgr_hook around each call of the function.
+ * We say yes only while a statement is being profiled, that is, while open_record is set. Each call then gets a frame
+ * (a level in our stack of things being timed), and its time goes to the function's row in the profile.
+ *
+ * We never say yes for a function in SQL, because the planner would then not inline the function. PL/pgSQL has a
+ * plugin interface that tells us more; see plpgsql.c.
  */
 #include "postgres.h"
 
@@ -19,6 +24,7 @@
 static needs_fmgr_hook_type next_needs_fmgr;
 static fmgr_hook_type next_fmgr;
 
+/* Is the function written in a procedural language other than PL/pgSQL? */
 static bool
 IsInOtherLanguage(Oid function)
 {
@@ -31,6 +37,7 @@ IsInOtherLanguage(Oid function)
 		language != get_language_oid("plpgsql", true);
 }
 
+/* Our needs_fmgr_hook. Looking up a function may also be the first sign that a commit is running deferred triggers. */
 static bool
 tsc_needs_fmgr(Oid function)
 {
@@ -40,6 +47,10 @@ tsc_needs_fmgr(Oid function)
 	return open_record && IsInOtherLanguage(function);
 }
 
+/*
+ * Enters a frame for a call of the function, unless the function gets no row. EnsureRowOfRole without a name only
+ * finds an existing row, so the catalog is not read again once the function has its row.
+ */
 static pg_noinline void
 BeginCall(const FmgrInfo *info)
 {
@@ -58,7 +69,12 @@ BeginCall(const FmgrInfo *info)
 	frame->activation = info;
 }
 
-/* Every SECURITY DEFINER function comes here too. Only procedural ones have that level of statistics. */
+/*
+ * Our fmgr_hook. Core also calls it for every function that is SECURITY DEFINER or has a SET clause, in any language.
+ * Only functions in procedural languages have fn_stats set to TRACK_FUNC_OFF, so that test cheaply skips the others.
+ *
+ * FHET_ABORT is ignored, because the frames that an error leaves open are closed by whatever catches the error.
+ */
 static void
 tsc_fmgr(FmgrHookEventType event, FmgrInfo *info, Datum *private)
 {

@@ -1,15 +1,22 @@
 /*
  * planner.c
- *	  Gives planning a row of its own under its statement.
+ *	  What the planner hook does for a statement that may be profiled.
+ *
+ * A statement's profile is a "record", which is a tree of "rows". The time of planning goes to a row "Planning" under
+ * the row of the statement that is planned. That statement may be the top of a new record, an inner statement such as
+ * one in a function, or an enclosing utility statement such as EXPLAIN. A RowPlace says which row it has.
  */
 #include "postgres.h"
 
 #include "hooks/hooks.h"
-#include "profile/profile.h"
 
-/* Only the finished plan tells which of an inner statement's rows the planning was for. */
+/*
+ * An inner statement has one row for each different plan, but only the finished plan tells which row the planning was
+ * for. So the planning is first timed under place->statement. If "stmt" turns out to belong to another row, this
+ * function moves the one call of the planner and its "ns" there. Returns the statement's row for this plan.
+ */
 static Row *
-MoveToShape(const RowPlace *place, Row *planning, int64 ns, const PlannedStmt *stmt)
+MoveToRowOfPlan(const RowPlace *place, Row *planning, int64 ns, const PlannedStmt *stmt)
 {
 	Row *statement = place->statement;
 	Row *moved;
@@ -27,8 +34,9 @@ MoveToShape(const RowPlace *place, Row *planning, int64 ns, const PlannedStmt *s
 	return statement;
 }
 
+/* Calls the next planner hook, and times it in the "Planning" row under place->statement. */
 static PlannedStmt *
-PlanInPlace(const RowPlace *place, PLANNER_PARAMS, planner_hook_type next)
+PlanInFrame(const RowPlace *place, PLANNER_PARAMS, planner_hook_type next)
 {
 	Row *planning = EnsureRow(place->record, place->statement, ROW_PLANNING, &planning_label);
 	Frame *frame = EnterRow(place, planning, NULL, timing_mode);
@@ -40,11 +48,14 @@ PlanInPlace(const RowPlace *place, PLANNER_PARAMS, planner_hook_type next)
 	stmt = next(PLANNER_ARGS);
 	LeaveFrame(frame);
 	if (place->caller)
-		statement = MoveToShape(place, planning, planning->stats.self_ns - before_ns, stmt);
+		statement = MoveToRowOfPlan(place, planning, planning->stats.self_ns - before_ns, stmt);
+
+	/* Each execution with parameters adds 1 to generic_runs. Cancel that for an execution that gets a custom plan. */
 	statement->stats.diagnostics.generic_runs -= HasValuesToPlanBy(stmt, params);
 	return stmt;
 }
 
+/* Begins the record of a top-level statement, and plans the statement. Its execution goes on with the same record. */
 static pg_noinline PlannedStmt *
 PlanTopStatement(PLANNER_PARAMS, planner_hook_type next)
 {
@@ -53,10 +64,11 @@ PlanTopStatement(PLANNER_PARAMS, planner_hook_type next)
 	PlannedStmt *volatile stmt;
 
 	place.record->summary.query_id = (int64) query->queryId;
-	CLOSING_FRAMES_ON_ERROR(stmt = PlanInPlace(&place, PLANNER_ARGS, next));
+	CLOSING_FRAMES_ON_ERROR(stmt = PlanInFrame(&place, PLANNER_ARGS, next));
 	return stmt;
 }
 
+/* Calls the next planner hook. If the statement is profiled, first finds or adds its row. */
 pg_noinline PlannedStmt *
 PlanStatement(PLANNER_PARAMS, bool is_top, planner_hook_type next)
 {
@@ -68,10 +80,18 @@ PlanStatement(PLANNER_PARAMS, bool is_top, planner_hook_type next)
 	if (open_record == NULL && profile_scope == PROFILE_ALL && ProfilingIsOn() && is_top)
 		return PlanTopStatement(PLANNER_ARGS, next);
 
-	/* PL/pgSQL plans each of its expressions and then evaluates it without the executor. They are no statements. */
+	/*
+	 * Without a calling row, nothing is being profiled. An inner query without tables or subqueries gets no row
+	 * either, because PL/pgSQL plans each of its expressions as such a query, and then evaluates it without the
+	 * executor.
+	 */
 	if (place.caller == NULL || (!is_enclosed && query->rtable == NIL && !query->hasSubLinks))
 		return next(PLANNER_ARGS);
 
+	/*
+	 * The plan of an enclosing statement uses that statement's row, unless it runs as another role, as in REFRESH
+	 * MATERIALIZED VIEW. A row has only one role, which decides who may see it.
+	 */
 	if (!is_enclosed)
 	{
 		const Row *parent = FindInnerParent(place.record, place.caller);
@@ -81,5 +101,5 @@ PlanStatement(PLANNER_PARAMS, bool is_top, planner_hook_type next)
 	}
 	else if (enclosing.row->facts.role != GetUserId())
 		place.statement = PlaceInnerStatement(place.record, place.caller, enclosing.row->label, GetUserId(), 0);
-	return PlanInPlace(&place, PLANNER_ARGS, next);
+	return PlanInFrame(&place, PLANNER_ARGS, next);
 }

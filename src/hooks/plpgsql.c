@@ -1,10 +1,19 @@
 /*
  * plpgsql.c
- *	  PL/pgSQL's plugin. A call has one frame, whose root moves from line to line.
+ *	  A PL/pgSQL plugin, which tells the profile and the history which function and which line are running.
  *
- * An error skips the callbacks at the ends, and after a load in mid-function those come
- * alone. So each callback acts only if the innermost frame is that of its own call.
- * plugin_info stays with the slot's earlier owner, to which every callback is passed on.
+ * A "line" here is one PL/pgSQL statement. In a profile, a function has a "row" under its caller, and each of its
+ * lines has a row under that. A call of the function enters one "frame", which is a level in our stack of things being
+ * timed. Lines get no frames. Instead frame->root, the CallStats that the frame's time goes to, moves from line to
+ * line. A line is timed exactly at first, by reading the clock. Once it has run often it may turn "hot": it then only
+ * stores its row in my_position, where the sampler reads it.
+ *
+ * The callbacks do not always come in pairs. An error skips those for the ends of lines and functions. If the library
+ * is loaded in the middle of a function, ends come without their beginnings. So a callback changes the innermost frame
+ * only if frame->activation shows that the frame belongs to the same call.
+ *
+ * PL/pgSQL has one slot for a plugin. If another plugin had the slot before us, we pass every callback on to that
+ * plugin. We never use estate->plugin_info, so the other plugin can.
  */
 #include "postgres.h"
 
@@ -20,28 +29,33 @@
 #include "hooks/hooks.h"
 #include "profile/slot.h"
 
+/* What a function's row remembers about one of its lines. */
 typedef struct LineSlot
 {
-	CallStats *stats;
-	CallStats *outer; /* the line that it returns to */
+	CallStats *stats; /* of the line's row, or &no_line */
+	CallStats *outer; /* becomes frame->root when the line ends: the line around it, or the function */
 } LineSlot;
 
+/* The LineSlots of one function's row, indexed by stmtid. */
 typedef struct LineSlots
 {
-	ItemPointerData definition; /* the function may be replaced between calls */
+	ItemPointerData definition; /* the TID in pg_proc, to notice when the function is replaced between calls */
 	unsigned int count;
 	LineSlot by_id[FLEXIBLE_ARRAY_MEMBER];
 } LineSlots;
 
-/* In a slot until its line has run. It is never hot, so it needs no test on the fast path. */
+/*
+ * Both fields of a LineSlot point here while the line has no row. This CallStats is never hot, so the fast paths test
+ * only is_hot, and need no test for NULL.
+ */
 static CallStats no_line;
 
 static PLpgSQL_plugin plugin;
-static PLpgSQL_plugin *earlier;
-static PLpgSQL_plugin **plugin_slot;
-static bool was_called;
+static PLpgSQL_plugin *next_plugin;	 /* the plugin that had the slot before us, or NULL */
+static PLpgSQL_plugin **plugin_slot; /* the rendezvous variable in which PL/pgSQL finds its plugin */
+static bool was_called;				 /* set by BeginFunction, for IsPassedOnToUs */
 
-/* Returns the SQL that a statement chiefly runs, if that stands in the function's source. */
+/* Returns a statement's main query or expression, if that is written out in the function's source; otherwise NULL. */
 static const PLpgSQL_expr *
 FindStaticQuery(const PLpgSQL_stmt *stmt)
 {
@@ -70,7 +84,13 @@ FindStaticQuery(const PLpgSQL_stmt *stmt)
 	}
 }
 
-/* A DO block may itself have been put together from a secret, so nothing in it counts as static. */
+/*
+ * Finds or adds a line's row, and returns its CallStats. If the profile is full, returns frame->function instead.
+ *
+ * The row's static_key identifies the query that is written out on the line. That query may be shown with its
+ * constants, whereas any other query under the line is normalized. The text of a DO block may itself have been built
+ * from a secret, so its lines get no static_key.
+ */
 static CallStats *
 AddLineRow(const Frame *frame, const PLpgSQL_function *function, PLpgSQL_stmt *stmt)
 {
@@ -87,13 +107,17 @@ AddLineRow(const Frame *frame, const PLpgSQL_function *function, PLpgSQL_stmt *s
 	return &row->stats;
 }
 
-/* The outermost block, and what the compiler has added, are the function's own. */
+/*
+ * Does the statement get a row? The outermost block does not, nor does a statement that the compiler has added, such
+ * as a final RETURN. Their time stays with the function.
+ */
 static inline bool
 IsLine(const PLpgSQL_execstate *estate, const PLpgSQL_stmt *stmt)
 {
 	return stmt->lineno > 0 && stmt != (const PLpgSQL_stmt *) estate->func->action;
 }
 
+/* Begins a line that TryHotLine has refused. Adds the line's row when the line first runs. */
 static pg_noinline void
 BeginColdLine(PLpgSQL_execstate *estate, PLpgSQL_stmt *stmt, Frame *frame, LineSlot *slot)
 {
@@ -101,6 +125,8 @@ BeginColdLine(PLpgSQL_execstate *estate, PLpgSQL_stmt *stmt, Frame *frame, LineS
 		return;
 	if (slot->stats == &no_line)
 		slot->stats = AddLineRow(frame, estate->func, stmt);
+
+	/* If the profile has no room for the row, no_line in slot->outer makes the end of the line do nothing either. */
 	if (slot->stats == frame->function)
 	{
 		slot->stats = slot->outer = &no_line;
@@ -112,6 +138,7 @@ BeginColdLine(PLpgSQL_execstate *estate, PLpgSQL_stmt *stmt, Frame *frame, LineS
 	slot->stats->loops++;
 }
 
+/* The slow path of BeginLine, which handles every case. */
 static pg_noinline void
 BeginAnyLine(PLpgSQL_execstate *estate, PLpgSQL_stmt *stmt)
 {
@@ -132,6 +159,7 @@ BeginAnyLine(PLpgSQL_execstate *estate, PLpgSQL_stmt *stmt)
 		BeginColdLine(estate, stmt, frame, slot);
 }
 
+/* The slow path of EndLine, which handles every case. */
 static pg_noinline void
 EndAnyLine(PLpgSQL_execstate *estate, PLpgSQL_stmt *stmt)
 {
@@ -145,7 +173,14 @@ EndAnyLine(PLpgSQL_execstate *estate, PLpgSQL_stmt *stmt)
 		SwitchLine(frame, outer);
 }
 
-/* These two run for every statement. After changing them, read the disassembly. */
+/*
+ * The stmt_beg and stmt_end callbacks while a profile may need them. BeginLine and EndLine run for every PL/pgSQL
+ * statement, so read their disassembly after changing them.
+ *
+ * Each has a fast path from one hot line to another. TryHotLine sets hot_key to "estate", and hot_key is overwritten
+ * when the innermost frame changes, a line is timed exactly, or a sample arrives. So one comparison shows that the
+ * innermost frame belongs to this call, and that no clock has to be read.
+ */
 static void
 BeginLine(PLpgSQL_execstate *estate, PLpgSQL_stmt *stmt)
 {
@@ -180,7 +215,7 @@ EndLine(PLpgSQL_execstate *estate, PLpgSQL_stmt *stmt)
 		EndAnyLine(estate, stmt);
 }
 
-/* The same two, outside any profile. */
+/* The stmt_beg and stmt_end callbacks while only the history needs them. */
 static void
 BeginLineForHistory(PLpgSQL_execstate *estate, PLpgSQL_stmt *stmt)
 {
@@ -193,7 +228,10 @@ EndLineForHistory(PLpgSQL_execstate *estate, PLpgSQL_stmt *stmt)
 	HistoryLeaveLine(estate, stmt);
 }
 
-/* Slots that are replaced stay allocated, and count toward the record's limit. */
+/*
+ * Gives a function's row empty LineSlots. An array of another length is replaced but not freed, so every array that is
+ * allocated counts toward the profile's limit on memory.
+ */
 static pg_noinline void
 ResetLineSlots(Row *row, const PLpgSQL_function *function)
 {
@@ -211,6 +249,10 @@ ResetLineSlots(Row *row, const PLpgSQL_function *function)
 		row->lines->by_id[id] = (LineSlot){&no_line, &no_line};
 }
 
+/*
+ * Returns the function's row under "caller", with LineSlots that fit the function's present definition. If the profile
+ * is full, returns its overflow row. The function's name is looked up only when the row is new.
+ */
 static Row *
 EnsureFunctionRow(const Row *caller, const PLpgSQL_function *function)
 {
@@ -231,9 +273,9 @@ EnsureFunctionRow(const Row *caller, const PLpgSQL_function *function)
 static void BeginFunction(PLpgSQL_execstate *estate, PLpgSQL_function *function);
 static void EndFunction(PLpgSQL_execstate *estate, PLpgSQL_function *function);
 
-/* Leaves only the callbacks that the history needs. */
+/* Leaves only the callbacks that the history needs, or none if there is no history. FollowLines undoes this. */
 static void
-RestPlugin(void)
+UseHistoryCallbacks(void)
 {
 	bool is_needed = HasHistorySlots();
 
@@ -243,6 +285,7 @@ RestPlugin(void)
 	plugin.stmt_end = is_needed ? EndLineForHistory : NULL;
 }
 
+/* The func_beg callback. Tells the history of the call, and enters a frame for it if the caller is being profiled. */
 static void
 BeginFunction(PLpgSQL_execstate *estate, PLpgSQL_function *function)
 {
@@ -255,11 +298,14 @@ BeginFunction(PLpgSQL_execstate *estate, PLpgSQL_function *function)
 		ClientWorksBetweenHooks();
 	HistoryEnterFunction(estate, function);
 
-	/* C code can catch an error without a subtransaction, and leave the frame of an earlier call at this address. */
+	/*
+	 * C code can catch an error without a subtransaction, which leaves frames open. If the innermost frame has our
+	 * "estate", it is left over from an earlier call whose estate was at the same address.
+	 */
 	if (running.frame && running.frame->activation == estate)
 		AbandonFrames(running.frame->depth);
-	if (!MayMatterToProfile() && earlier == NULL)
-		RestPlugin();
+	if (!MayMatterToProfile() && next_plugin == NULL)
+		UseHistoryCallbacks();
 
 	place = (RowPlace){open_record, FindCallerRow(), NULL};
 	if (place.caller == NULL || (row = EnsureFunctionRow(place.caller, function)) == open_record->overflow)
@@ -272,6 +318,7 @@ BeginFunction(PLpgSQL_execstate *estate, PLpgSQL_function *function)
 	frame->activation = estate;
 }
 
+/* The func_end callback. Ends any line that is still running, and leaves the call's frame. */
 static void
 EndFunction(PLpgSQL_execstate *estate, PLpgSQL_function *function)
 {
@@ -286,15 +333,22 @@ EndFunction(PLpgSQL_execstate *estate, PLpgSQL_function *function)
 	HistoryLeaveFunction(estate);
 }
 
-#define PASS_ON(callback, subject) (earlier->callback ? earlier->callback(estate, subject) : (void) 0)
+/*
+ * The callbacks for when there is a next_plugin. Each of its callbacks runs between our beginning and our end.
+ */
 
-/* PL/pgSQL has just put the addresses of its helpers into our struct. */
+#define PASS_ON(callback, subject) (next_plugin->callback ? next_plugin->callback(estate, subject) : (void) 0)
+
+/*
+ * The func_setup callback. PL/pgSQL has just stored the addresses of its helper functions in our struct, from
+ * error_callback on. next_plugin expects to find them in its own struct, so they are copied there.
+ */
 static void
 PassOnSetUp(PLpgSQL_execstate *estate, PLpgSQL_function *function)
 {
 	size_t helpers = offsetof(PLpgSQL_plugin, error_callback);
 
-	memcpy((char *) earlier + helpers, (char *) &plugin + helpers, sizeof(plugin) - helpers);
+	memcpy((char *) next_plugin + helpers, (char *) &plugin + helpers, sizeof(plugin) - helpers);
 	PASS_ON(func_setup, function);
 }
 
@@ -330,19 +384,19 @@ void
 TakePluginSlot(void)
 {
 	plugin_slot = (PLpgSQL_plugin **) find_rendezvous_variable("PLpgSQL_plugin");
-	earlier = *plugin_slot;
-	if (earlier)
+	next_plugin = *plugin_slot;
+	if (next_plugin)
 		plugin = (PLpgSQL_plugin){
 			PassOnSetUp, BeginFunctionAndPassOn, PassOnAndEndFunction, BeginLineAndPassOn, PassOnAndEndLine};
 	else
-		RestPlugin();
+		UseHistoryCallbacks();
 	*plugin_slot = &plugin;
 }
 
 void
 FollowLines(void)
 {
-	if (likely(plugin.stmt_beg == BeginLine || earlier))
+	if (likely(plugin.stmt_beg == BeginLine || next_plugin))
 		return;
 	plugin.func_beg = BeginFunction;
 	plugin.func_end = EndFunction;
@@ -350,6 +404,7 @@ FollowLines(void)
 	plugin.stmt_end = EndLine;
 }
 
+/* Does the plugin that took the slot after us pass its callbacks on? Runs an empty DO block to find out. */
 static bool
 IsPassedOnToUs(void)
 {

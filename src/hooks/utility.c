@@ -1,6 +1,14 @@
 /*
  * utility.c
- *	  Profiles utility statements, and tells the plans that one runs for itself from the statements within it.
+ *	  What the ProcessUtility hook does: it profiles utility statements, and keeps "enclosing" up to date.
+ *
+ * A statement's profile is a "record", which is a tree of "rows". A utility statement either is the top row of a new
+ * record, or gets a row in the record that is open, as when a function runs it.
+ *
+ * Some utility statements run plans of their own. In EXPLAIN ANALYZE SELECT f(), the plan of the SELECT is part of the
+ * EXPLAIN, whereas the queries within f() are inner statements. Core calls the same planner and executor hooks for
+ * both. So while such an "enclosing statement" runs, the global variable "enclosing" describes it, and those hooks
+ * recognize its own plans by their source text and depth of nesting.
  */
 #include "postgres.h"
 
@@ -10,12 +18,20 @@
 #include "utils/backend_status.h"
 
 #include "hooks/hooks.h"
-#include "profile/profile.h"
 
-#define ENCLOSES_PLAN 1	 /* a plan with its text is its own, and no inner statement */
-#define ALWAYS_RUNS 2	 /* it is a profile even if it fails before any plan */
-#define STEERS_SESSION 4 /* it begins no profile: it only steers the session, or its cursor has a record already */
+/* The statement runs plans of its own. A plan with the statement's source text is not an inner statement. */
+#define ENCLOSES_PLAN 1
 
+/* The statement's record may become the session's last profile even if no plan runs, as after an early failure. */
+#define COUNTS_AS_RUN 2
+
+/*
+ * The statement begins no record, and does not make the last profile out of date. Either it only controls the session
+ * or the transaction, or it works on a cursor, which has a record of its own.
+ */
+#define BEGINS_NO_RECORD 4
+
+/* Returns the flags above that apply to a utility statement. */
 static int
 TraitsOf(const Node *statement)
 {
@@ -23,24 +39,25 @@ TraitsOf(const Node *statement)
 	{
 		case T_DoStmt:
 		case T_CallStmt:
-			return ALWAYS_RUNS;
+			return COUNTS_AS_RUN;
 		case T_ExecuteStmt:
 		case T_CopyStmt:
-			return ENCLOSES_PLAN | ALWAYS_RUNS;
+			return ENCLOSES_PLAN | COUNTS_AS_RUN;
 		case T_ExplainStmt:
 		case T_DeclareCursorStmt:
 		case T_CreateTableAsStmt:
 		case T_RefreshMatViewStmt:
 			return ENCLOSES_PLAN;
 		case T_TransactionStmt:
-			return ((const TransactionStmt *) statement)->kind >= TRANS_STMT_COMMIT_PREPARED ? 0 : STEERS_SESSION;
+			/* Only COMMIT PREPARED and ROLLBACK PREPARED finish a transaction within the hook. */
+			return ((const TransactionStmt *) statement)->kind >= TRANS_STMT_COMMIT_PREPARED ? 0 : BEGINS_NO_RECORD;
 		case T_FetchStmt:
 		case T_ClosePortalStmt:
 		case T_VariableSetStmt:
 		case T_VariableShowStmt:
 		case T_DiscardStmt:
 		case T_DeallocateStmt:
-			return STEERS_SESSION;
+			return BEGINS_NO_RECORD;
 		default:
 			return 0;
 	}
@@ -67,7 +84,7 @@ ExplainsTimes(const Node *statement)
 	return analyze && timing;
 }
 
-/* Returns the prepared statement that this one executes, perhaps within EXPLAIN or CREATE TABLE AS; or NULL. */
+/* If the statement is an EXECUTE, perhaps in EXPLAIN or CREATE TABLE AS, returns what it executes; otherwise NULL. */
 static const CachedPlanSource *
 FindPrepared(const Node *statement)
 {
@@ -86,15 +103,20 @@ FindPrepared(const Node *statement)
 	return prepared && prepared->plansource->raw_parse_tree ? prepared->plansource : NULL;
 }
 
+/* Removes this many bytes from the start of the text, and any white space after them. */
 static void
-Skip(StatementText *text, int bytes)
+SkipBytes(StatementText *text, int bytes)
 {
+	Assert(bytes <= text->length);
 	while (bytes < text->length && scanner_isspace(text->start[bytes]))
 		bytes++;
 	text->start += bytes;
 	text->length -= bytes;
 }
 
+/*
+ * If the text begins with this word, in upper or lower case, and goes on after it, removes the word and returns true.
+ */
 static bool
 SkipWord(StatementText *text, const char *word)
 {
@@ -102,11 +124,14 @@ SkipWord(StatementText *text, const char *word)
 
 	if (text->length <= length || pg_strncasecmp(text->start, word, length) != 0)
 		return false;
-	Skip(text, length);
+	SkipBytes(text, length);
 	return true;
 }
 
-/* A profile is of the statement that was explained. With a comment in the way, the text stays whole. */
+/*
+ * Removes "EXPLAIN ANALYZE [VERBOSE]" or "EXPLAIN (options)" from the start of the text, because a profile is labelled
+ * with the statement that was explained. If a comment comes before the options, the text is left as it is.
+ */
 static void
 SkipExplain(StatementText *text)
 {
@@ -118,12 +143,13 @@ SkipExplain(StatementText *text)
 	if (SkipWord(&rest, "analyze") || SkipWord(&rest, "analyse"))
 		SkipWord(&rest, "verbose");
 	else if (rest.start[0] == '(' && (end = memchr(rest.start, ')', rest.length)) != NULL)
-		Skip(&rest, (int) (end + 1 - rest.start));
+		SkipBytes(&rest, (int) (end + 1 - rest.start));
 	else
 		return;
 	*text = rest;
 }
 
+/* A prepared statement's label. It is kept in that statement's memory context, and found by FindResetCallback. */
 typedef struct PreparedText
 {
 	MemoryContextCallback on_free;
@@ -136,8 +162,10 @@ ForgetPreparedText(void *argument)
 	ReleaseLabel(((PreparedText *) argument)->label);
 }
 
-/* EXECUTE goes by the prepared text, which a function may have put together. Its label is kept in the statement's
- * memory. */
+/*
+ * Returns the label for an EXECUTE, which is the text of the prepared statement. The text is normalized, because a
+ * function may have built it from values that the caller must not see. The label is made once, and then cached.
+ */
 static Label *
 LabelPrepared(const CachedPlanSource *prepared)
 {
@@ -153,7 +181,10 @@ LabelPrepared(const CachedPlanSource *prepared)
 	return text->label;
 }
 
-/* What a client explains is labelled as if it had been sent by itself. */
+/*
+ * Returns the label for a utility statement. Its text is normalized, because it may hold a password. But a query that
+ * the client explains keeps its constants, as it would if the client had sent it without EXPLAIN.
+ */
 static Label *
 LabelUtility(const PlannedStmt *pstmt, const char *source, bool from_client)
 {
@@ -167,14 +198,17 @@ LabelUtility(const PlannedStmt *pstmt, const char *source, bool from_client)
 	return LabelNormalized(text);
 }
 
-/* Returns a place without a statement if it is not profiled. */
+/*
+ * Finds or adds the row of a utility statement, and begins a record for the statement if none is open. "prepared" is
+ * the result of FindPrepared. If the utility statement is not profiled, the result's "statement" is NULL.
+ */
 static RowPlace
 PlaceUtility(const PlannedStmt *pstmt, const char *source, ProcessUtilityContext context, bool from_client,
 	const CachedPlanSource *prepared)
 {
 	int traits = TraitsOf(pstmt->utilityStmt);
 	bool may_begin =
-		enclosing.explains_times || (from_client && profile_scope == PROFILE_ALL && !(traits & STEERS_SESSION));
+		enclosing.explains_times || (from_client && profile_scope == PROFILE_ALL && !(traits & BEGINS_NO_RECORD));
 	RowPlace place = {open_record, FindCallerRow(), NULL};
 	Label *text;
 
@@ -185,7 +219,7 @@ PlaceUtility(const PlannedStmt *pstmt, const char *source, ProcessUtilityContext
 	{
 		place = PlaceTopStatement(text, GetUserId(), from_client);
 		place.record->summary.query_id = from_client ? (int64) pgstat_get_my_query_id() : 0;
-		place.record->ran_plan |= enclosing.explains_times || (traits & ALWAYS_RUNS);
+		place.record->ran_plan |= enclosing.explains_times || (traits & COUNTS_AS_RUN);
 		place.record->is_copy_from = IsA(pstmt->utilityStmt, CopyStmt) && ((CopyStmt *) pstmt->utilityStmt)->is_from;
 	}
 	else
@@ -197,8 +231,9 @@ PlaceUtility(const PlannedStmt *pstmt, const char *source, ProcessUtilityContext
 	return place;
 }
 
+/* Calls the next ProcessUtility hook, within a frame that charges the time to the statement's row. */
 static void
-RunInPlace(const RowPlace *place, bool from_client, PROCESS_UTILITY_PARAMS, ProcessUtility_hook_type next)
+RunInFrame(const RowPlace *place, bool from_client, PROCESS_UTILITY_PARAMS, ProcessUtility_hook_type next)
 {
 	bool opens_cursor = IsA(pstmt->utilityStmt, DeclareCursorStmt);
 	bool copies = IsA(pstmt->utilityStmt, CopyStmt);
@@ -210,6 +245,8 @@ RunInPlace(const RowPlace *place, bool from_client, PROCESS_UTILITY_PARAMS, Proc
 	next(PROCESS_UTILITY_ARGS);
 	if (copies && qc)
 		place->statement->stats.rows = rows_before + (int64) qc->nprocessed;
+
+	/* A top-level statement is now finished, but the record of a DECLARE goes on with the fetches from its cursor. */
 	if (place->caller == NULL && !opens_cursor)
 		place->record->summary.outcome = OUTCOME_FINISHED;
 	if (place->caller == NULL && from_client && client.is_known)
@@ -218,9 +255,12 @@ RunInPlace(const RowPlace *place, bool from_client, PROCESS_UTILITY_PARAMS, Proc
 }
 
 /*
- * Makes a utility statement the enclosing one, or ends the reach of an outer one if it runs no plan of its own.
- * Returns the prepared statement that it executes, or NULL. That may be deallocated while it
- * runs, so the beginning of its text is copied to "source_copy".
+ * Sets "enclosing" for a utility statement that is about to run. If the statement runs no plan of its own,
+ * enclosing.source becomes NULL, so that no plan within the statement is taken for that of an outer one. The caller
+ * must restore "enclosing" afterwards, also after an error.
+ *
+ * Returns the prepared statement that the utility statement executes, or NULL. A prepared statement may be deallocated
+ * while it runs. So enclosing.source then points to source_copy, which gets the first COMPARED_BYTES of the text.
  */
 static const CachedPlanSource *
 SetEnclosing(const PlannedStmt *pstmt, const char *source, char *source_copy)
@@ -243,37 +283,39 @@ SetEnclosing(const PlannedStmt *pstmt, const char *source, char *source_copy)
 	return prepared;
 }
 
+/* Sets "enclosing" and runs a utility statement, within a frame if the statement is profiled. */
 static void
-RunAndProfile(char *source_copy, bool from_client, PROCESS_UTILITY_PARAMS, ProcessUtility_hook_type next)
+EncloseAndRun(char *source_copy, bool from_client, PROCESS_UTILITY_PARAMS, ProcessUtility_hook_type next)
 {
 	const CachedPlanSource *prepared = SetEnclosing(pstmt, queryString, source_copy);
 	RowPlace place;
 
-	/* If the counter has to be calibrated, do it now, where it is not part of EXPLAIN's Execution Time. */
+	/* If the cycle counter has to be calibrated, do it now, so that the time is not in EXPLAIN's Execution Time. */
 	if (enclosing.explains_times)
 		ChooseClock(timing_mode);
 	place = PlaceUtility(pstmt, queryString, context, from_client, prepared);
 	if (place.statement)
-		RunInPlace(&place, from_client, PROCESS_UTILITY_ARGS, next);
+		RunInFrame(&place, from_client, PROCESS_UTILITY_ARGS, next);
 	else
 		next(PROCESS_UTILITY_ARGS);
 }
 
+/* Runs a utility statement that may be profiled. Closes its frames and restores "enclosing", also after an error. */
 static pg_noinline void
-RunForProfile(PROCESS_UTILITY_PARAMS, bool is_top, ProcessUtility_hook_type next)
+RunWithCatch(PROCESS_UTILITY_PARAMS, bool is_top, ProcessUtility_hook_type next)
 {
 	EnclosingStatement outer = enclosing;
 	char source_copy[COMPARED_BYTES + 1];
 	volatile bool from_client = is_top && running.frame == NULL;
 
 	if (from_client)
-		ProfileExecutionBegan(!(TraitsOf(pstmt->utilityStmt) & STEERS_SESSION));
+		ProfileExecutionBegan(!(TraitsOf(pstmt->utilityStmt) & BEGINS_NO_RECORD));
 	CLOSING_FRAMES_ON_ERROR_WITH(
-		RunAndProfile(source_copy, from_client, PROCESS_UTILITY_ARGS, next), enclosing = outer);
+		EncloseAndRun(source_copy, from_client, PROCESS_UTILITY_ARGS, next), enclosing = outer);
 	LogEndedRecords();
 }
 
-/* The history needs the enclosing statement too, for the text of its plans. */
+/* Runs a statement that is not profiled. The history still needs "enclosing", to find the text of its plans. */
 static pg_noinline void
 RunAsEnclosing(PROCESS_UTILITY_PARAMS, ProcessUtility_hook_type next)
 {
@@ -292,6 +334,10 @@ RunAsEnclosing(PROCESS_UTILITY_PARAMS, ProcessUtility_hook_type next)
 	PG_END_TRY();
 }
 
+/*
+ * Calls the next ProcessUtility hook, with no more of our work around it than the statement needs. DISCARD ALL also
+ * discards the last profile and the cached labels, since a connection pooler may give the session to another client.
+ */
 void
 RunUtility(PROCESS_UTILITY_PARAMS, bool is_top, ProcessUtility_hook_type next)
 {
@@ -299,7 +345,7 @@ RunUtility(PROCESS_UTILITY_PARAMS, bool is_top, ProcessUtility_hook_type next)
 	bool discards_all = IsA(statement, DiscardStmt) && ((const DiscardStmt *) statement)->target == DISCARD_ALL;
 
 	if (MayMatterToProfile() || IsA(statement, ExplainStmt))
-		RunForProfile(PROCESS_UTILITY_ARGS, is_top, next);
+		RunWithCatch(PROCESS_UTILITY_ARGS, is_top, next);
 	else if (enclosing.source || (TraitsOf(statement) & ENCLOSES_PLAN))
 		RunAsEnclosing(PROCESS_UTILITY_ARGS, next);
 	else

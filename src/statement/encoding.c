@@ -1,5 +1,10 @@
 /*
  * encoding.c
+ *	  Converts text that was recorded in another database, whose encoding may differ from ours.
+ *
+ * The history and other backends' profiles hold text from every database. Core's usual conversion functions raise an
+ * error at the first character that is invalid or has no equivalent, so one such statement would make a whole result
+ * unreadable. Here that character becomes a question mark. The exported functions are documented in statement.h.
  */
 #include "postgres.h"
 
@@ -9,14 +14,17 @@
 
 #include "statement/statement.h"
 
-/* SQL_ASCII passes bytes through, which then have to make sense to the client. */
+/* A SQL_ASCII database sends bytes to the client unconverted, so they have to be valid in the client's encoding. */
 int
 TextEncoding(void)
 {
 	return GetDatabaseEncoding() == PG_SQL_ASCII ? pg_get_client_encoding() : GetDatabaseEncoding();
 }
 
-/* Appends as much as can be had in the wanted encoding, and returns how many bytes that took. */
+/*
+ * Appends "text" in the wanted encoding, up to the first character that cannot be converted. Returns how many bytes of
+ * "text" were consumed. "conversion" is the function that converts between the two encodings, or InvalidOid.
+ */
 static int
 AppendConverted(StringInfo out, const char *text, int length, int encoding, int wanted, Oid conversion)
 {
@@ -31,6 +39,7 @@ AppendConverted(StringInfo out, const char *text, int length, int encoding, int 
 		return taken;
 	}
 
+	/* Text that may be in the wanted encoding already is only verified. Of any other text, only ASCII can be kept. */
 	if (encoding == PG_SQL_ASCII || encoding == wanted)
 		taken = pg_encoding_verifymbstr(wanted, text, length);
 	else

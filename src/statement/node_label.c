@@ -1,9 +1,12 @@
 /*
  * node_label.c
- *	  Labels nodes and triggers as EXPLAIN does, without the suffixes that make aliases unique.
+ *	  Labels plan nodes as EXPLAIN does, but without the suffixes such as "_1" that make aliases unique.
  *
- * EXPLAIN's own code cannot be run on an unfinished plan: it ends loops, and
- * calls into other modules.
+ * We cannot call EXPLAIN's own code, because we need labels for plans that have not finished. That code ends each
+ * node's current loop with InstrEndLoop, and calls into foreign data wrappers and custom scans.
+ *
+ * A label has up to three parts, from AddNodeType, AddIndex and AddTarget: "Index Scan", " using orders_pkey" and
+ * " on orders o". The exported functions are documented in plan.h.
  */
 #include "postgres.h"
 
@@ -23,6 +26,7 @@
 		T_##type, name \
 	}
 
+/* The types of node that have a fixed name. AddJoinType completes the names of joins, as in "Hash Left Join". */
 static const struct
 {
 	NodeTag tag;
@@ -40,7 +44,6 @@ static const struct
 	NAME(Material, "Materialize"), NAME(Memoize, "Memoize"), NAME(IncrementalSort, "Incremental Sort"),
 	NAME(Group, "Group"), NAME(WindowAgg, "WindowAgg"), NAME(Unique, "Unique"), NAME(LockRows, "LockRows")};
 
-/* Takes a text whole or not at all, so that no character is split. */
 void
 AppendToLabel(NodeLabel *label, const char *text)
 {
@@ -60,6 +63,7 @@ AppendIdentifier(NodeLabel *label, const char *before, const char *name)
 	AppendToLabel(label, quote_identifier(name ? name : "?"));
 }
 
+/* Returns the word by which EXPLAIN names the operation of a ModifyTable or a ForeignScan. */
 static const char *
 CommandName(CmdType command)
 {
@@ -97,6 +101,7 @@ AddSetOperation(NodeLabel *label, const SetOp *operation)
 	AppendToLabel(label, commands[operation->cmd]);
 }
 
+/* Appends " Join", " Left Join" or the like. As in EXPLAIN, an inner Nested Loop gets nothing. */
 static void
 AddJoinType(NodeLabel *label, const Join *join)
 {
@@ -114,6 +119,7 @@ AddJoinType(NodeLabel *label, const Join *join)
 	AppendToLabel(label, "Join");
 }
 
+/* Appends the name of the type of a node, such as "Seq Scan" or "Partial HashAggregate". */
 static void
 AddNodeType(NodeLabel *label, const Plan *plan)
 {
@@ -142,7 +148,11 @@ AddNodeType(NodeLabel *label, const Plan *plan)
 	}
 }
 
-/* Finding a partition's index's parent would take a scan of the catalog. The planner has had this one open. */
+/*
+ * Appends "before" and an index's columns, as in " using (customer_id, day)". This gives the matching indexes of all
+ * partitions the same label. Their parent index's name would do so too, but finding the parent takes a scan of the
+ * catalog, whereas the planner has already loaded this index into the relation cache.
+ */
 static void
 AddIndexColumns(NodeLabel *label, const char *before, Oid oid)
 {
@@ -156,6 +166,7 @@ AddIndexColumns(NodeLabel *label, const char *before, Oid oid)
 		RelationClose(index);
 }
 
+/* Appends the direction of an index scan, if that is backward, and the index's name or columns. */
 static void
 AddIndex(NodeLabel *label, const Plan *plan, bool is_of_partition)
 {
@@ -186,6 +197,7 @@ ObjectName(const Plan *plan, const RangeTblEntry *target)
 	return call && IsA(call, FuncExpr) ? get_func_name(((const FuncExpr *) call)->funcid) : target->ctename;
 }
 
+/* Appends " on ", the name of what a node reads or writes, and any alias. The alias is left out of shape_length. */
 static void
 AddTarget(NodeLabel *label, const Plan *plan, const RangeTblEntry *target, Oid partitioned_table)
 {
@@ -199,13 +211,13 @@ AddTarget(NodeLabel *label, const Plan *plan, const RangeTblEntry *target, Oid p
 		AppendIdentifier(label, " ", alias);
 }
 
+/* Returns the range table entry of what a node reads or writes, or NULL. */
 static const RangeTblEntry *
 FindTarget(const Plan *plan, const PlannedStmt *stmt)
 {
 	return ScannedRangeIndex(plan) > 0 ? rt_fetch(ScannedRangeIndex(plan), stmt->rtable) : NULL;
 }
 
-/* Returns the length of the part that says what type of node it is. */
 int
 WriteNodeLabel(NodeLabel *label, const Plan *plan, const PlannedStmt *stmt, Oid partitioned_table)
 {

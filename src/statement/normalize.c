@@ -1,6 +1,15 @@
 /*
  * normalize.c
- *	  Rebuilds a text from the tokens of core's scanner.
+ *	  Removes the constants and comments from a statement's text, and finds the end of a statement without parsing it.
+ *
+ * Constants and comments may hold secrets. pg_stat_statements replaces the constants whose locations parse analysis
+ * has recorded. That keeps comments, and does not work for a statement that failed or for most utility statements. So
+ * we split the text into tokens with core's scanner, and build a new text from the tokens:
+ *
+ *	  ALTER ROLE joe PASSWORD 'secret' -- new      becomes      ALTER ROLE joe PASSWORD $1
+ *
+ * The text need not be valid SQL. If the scanner fails, or we cannot be sure where a string ends, the rest of the text
+ * is replaced by "...". The exported functions are documented in statement.h.
  */
 #include "postgres.h"
 
@@ -13,7 +22,10 @@
 
 #include "statement/statement.h"
 
-/* scanner.h promises these numbers, but only the grammar's private header names them. */
+/*
+ * The scanner's token codes. scanner.h promises these numbers, but only the grammar's private header names them. The
+ * codes from TOKEN_FCONST to TOKEN_XCONST are all constants, and those of keywords are above TOKEN_PARAM.
+ */
 enum
 {
 	TOKEN_IDENT = 258,
@@ -24,7 +36,7 @@ enum
 	TOKEN_PARAM = 267,
 };
 
-/* A foreign key's queries begin so, and are known by it. */
+/* The queries that check a foreign key begin with this. We keep the 1, because people recognize those queries by it. */
 #define EXISTENCE_CHECK "SELECT 1 FROM "
 
 /* FindFirstStatement reads no further than this. */
@@ -33,28 +45,36 @@ enum
 typedef struct Token
 {
 	int code;
-	int start;
-	int end;
+	int start; /* the offset of its first byte in the text */
+	int end;   /* the offset just past its last byte */
 	core_YYSTYPE value;
 } Token;
 
+/* A text and the tokens that were found in it. */
 typedef struct Tokens
 {
 	const char *text;
 	Token *all;
 	int count;
-	bool is_whole;
+	bool is_complete; /* the scan reached the end of the text */
 } Tokens;
 
 static void AppendNormalized(StringInfo out, const char *text, bool may_be_block);
 
-/* Where a string with \' ends depends on a setting, which may have changed since the text was parsed. */
+/*
+ * Could this string constant end somewhere else than the scanner thinks? "raw" is the token as it was written. Whether
+ * \' ends a string depends on standard_conforming_strings, which may have changed since the text was parsed.
+ */
 static bool
-IsAmbiguous(const Token *token, const char *spelling)
+IsAmbiguous(const Token *token, const char *raw)
 {
-	return token->code == TOKEN_SCONST && spelling[0] == '\'' && strstr(spelling, "\\'");
+	return token->code == TOKEN_SCONST && raw[0] == '\'' && strstr(raw, "\\'");
 }
 
+/*
+ * Scans tokens->text up to its end or its first ambiguous string. If the scanner raises an error, the tokens that were
+ * found before the error remain valid.
+ */
 static void
 ListTokens(Tokens *tokens)
 {
@@ -72,17 +92,23 @@ ListTokens(Tokens *tokens)
 			tokens->all = repalloc(tokens->all, (capacity *= 2) * sizeof(Token));
 		token = &tokens->all[tokens->count];
 		token->code = core_yylex(&token->value, &token->start, scanner);
-		tokens->is_whole = token->code == 0;
+		tokens->is_complete = token->code == 0;
 
-		/* The scanner ends each token with a zero byte in its own copy. */
-		if (tokens->is_whole || IsAmbiguous(token, extra.scanbuf + token->start))
+		/* In scanbuf, its own copy of the text, the scanner has put a zero byte after the current token. */
+		if (tokens->is_complete || IsAmbiguous(token, extra.scanbuf + token->start))
 			return;
 		token->end = token->start + (int) strlen(extra.scanbuf + token->start);
 		tokens->count++;
 	}
 }
 
-/* The scanner's errors quote the text, and it has nothing but memory to clean up. So they are dropped. */
+/*
+ * Calls ListTokens, and discards any error. The scanner's messages quote the text, so its errors and notices must not
+ * reach the client. No subtransaction is needed, because the scanner holds nothing but memory.
+ *
+ * Interrupts are held so that we cannot discard a cancel request by mistake. An error sets InterruptHoldoffCount to 0,
+ * so we restore the count by assignment.
+ */
 static void
 ListTokensQuietly(Tokens *tokens)
 {
@@ -109,6 +135,9 @@ ListTokensQuietly(Tokens *tokens)
 	error_context_stack = callbacks;
 }
 
+/*
+ * Is the token at "index" this lower-case word, as a keyword, an identifier or a string? "index" may be past the end.
+ */
 static bool
 IsWord(const Tokens *tokens, int index, const char *word)
 {
@@ -120,19 +149,23 @@ IsWord(const Tokens *tokens, int index, const char *word)
 		pg_strncasecmp(tokens->text + token->start, word, strlen(word)) == 0;
 }
 
+/* Is this a plain string constant with a backslash? Its value then depends on standard_conforming_strings. */
 static bool
-MayHaveEscapes(const char *spelling, int length)
+MayHaveEscapes(const char *raw, int length)
 {
-	return spelling[0] == '\'' && memchr(spelling, '\\', length);
+	return raw[0] == '\'' && memchr(raw, '\\', length);
 }
 
-/* Returns the body of a DO block in PL/pgSQL, whose tokens are those of SQL; or NULL. */
+/*
+ * If the text is a DO block in PL/pgSQL, returns the string constant that is its body; otherwise NULL. PL/pgSQL has
+ * the same tokens as SQL, so such a body can be normalized instead of being replaced as a whole.
+ */
 static const Token *
 FindBlockBody(const Tokens *tokens)
 {
 	const Token *body = NULL;
 
-	if (!tokens->is_whole || !IsWord(tokens, 0, "do"))
+	if (!tokens->is_complete || !IsWord(tokens, 0, "do"))
 		return NULL;
 	for (int i = 1; i < tokens->count; i++)
 	{
@@ -146,6 +179,7 @@ FindBlockBody(const Tokens *tokens)
 		: NULL;
 }
 
+/* Is the token a constant that is to be replaced by $n? */
 static bool
 IsConstant(const Tokens *tokens, const Token *token)
 {
@@ -154,7 +188,7 @@ IsConstant(const Tokens *tokens, const Token *token)
 	return (token->code >= TOKEN_FCONST && token->code <= TOKEN_XCONST) || token->code == TOKEN_ICONST;
 }
 
-/* What lies between two tokens is kept unless it holds a comment. */
+/* Appends the text between two tokens. If that holds a comment, appends one space instead. */
 static void
 AppendGap(StringInfo out, const char *gap, int length)
 {
@@ -165,6 +199,7 @@ AppendGap(StringInfo out, const char *gap, int length)
 	appendBinaryStringInfo(out, blanks == length ? gap : " ", blanks == length ? length : 1);
 }
 
+/* Returns the highest n of any $n in the text, or 0. The replaced constants are numbered on from there. */
 static int64
 FindHighestParameter(const Tokens *tokens)
 {
@@ -176,6 +211,7 @@ FindHighestParameter(const Tokens *tokens)
 	return highest;
 }
 
+/* Appends the tokens, with $n for each constant. "body" is the result of FindBlockBody, or NULL. */
 static void
 AppendTokens(StringInfo out, const Tokens *tokens, const Token *body)
 {
@@ -198,6 +234,7 @@ AppendTokens(StringInfo out, const Tokens *tokens, const Token *body)
 	}
 }
 
+/* Appends the normalized form of a text. may_be_block is false within a DO block's body, which ends the recursion. */
 static void
 AppendNormalized(StringInfo out, const char *text, bool may_be_block)
 {
@@ -206,18 +243,18 @@ AppendNormalized(StringInfo out, const char *text, bool may_be_block)
 	tokens->text = text;
 	ListTokensQuietly(tokens);
 	AppendTokens(out, tokens, may_be_block ? FindBlockBody(tokens) : NULL);
-	if (!tokens->is_whole)
+	if (!tokens->is_complete)
 		appendStringInfoString(out, tokens->count > 0 ? " " ELLIPSIS : ELLIPSIS);
 }
 
-/* In a process that is exiting, an error of the scanner cannot be caught. */
+/* Could we catch an error of the scanner? In a process that is exiting, core turns every ERROR into a FATAL. */
 static bool
 MayUseScanner(void)
 {
 	return !ExitOnAnyError && !proc_exit_inprogress;
 }
 
-/* Goes by semicolons that are tokens, and so not by those in strings and comments. */
+/* Does the work of FindFirstStatement with the scanner, so that semicolons in strings and comments do not count. */
 static StatementText
 ScanFirstStatement(const char *text, int length)
 {
@@ -244,6 +281,7 @@ FindFirstStatement(const char *text)
 	MemoryContext scratch;
 	MemoryContext caller;
 
+	/* Most texts have no semicolon before their last byte, and so need no scan. */
 	if (found.length == 0 || memchr(start, ';', found.length - 1) == NULL || !MayUseScanner())
 		return found;
 	scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tsc_instr scan", ALLOCSET_DEFAULT_SIZES);

@@ -1,5 +1,9 @@
 /*
  * plan.c
+ *	  Walks a Plan tree, hashes it, and finds the tables and indexes that its nodes read.
+ *
+ * Everything here works on the PlannedStmt alone. It needs no executor state and reads no catalog. The exported
+ * functions are documented in plan.h.
  */
 #include "postgres.h"
 
@@ -10,10 +14,9 @@
 
 #include "statement/plan.h"
 
-/* Planners number nodes densely. A larger id is some module's invention. */
+/* The planner numbers nodes densely from 0. A larger id was made up by some extension, and must not size an array. */
 #define MAX_NODE_ID (1 << 20)
 
-/* Returns the range table index of what EXPLAIN names after "on", or 0. */
 Index
 ScannedRangeIndex(const Plan *plan)
 {
@@ -52,7 +55,7 @@ ScannedIndex(const Plan *plan)
 	return IsA(plan, BitmapIndexScan) ? ((const BitmapIndexScan *) plan)->indexid : InvalidOid;
 }
 
-/* Returns what, besides its type and its objects, makes a difference to a node's label. */
+/* Returns a node's join type, strategy or scan direction as a small number, because these change its label too. */
 static int
 PlanVariant(const Plan *plan)
 {
@@ -75,7 +78,6 @@ PlanVariant(const Plan *plan)
 	}
 }
 
-/* Tells a node from the others of its plan, and is the same in a parallel worker. */
 uint64
 PlanNodeKey(const PlannedStmt *stmt, const Plan *plan)
 {
@@ -86,6 +88,7 @@ PlanNodeKey(const PlannedStmt *stmt, const Plan *plan)
 	return MixKey(MixKey(kind << 32 | (uint32) plan->plan_node_id, 0), (uint64) relation << 32 | ScannedIndex(plan));
 }
 
+/* Returns the children that a node keeps in a list of its own, rather than in lefttree and righttree. */
 static const List *
 ListedChildren(const Plan *plan)
 {
@@ -123,6 +126,7 @@ WalkPlanChildren(const Plan *plan, PlanVisitor visit, void *context)
 		visit(lfirst(lc), CHILD_LISTED, context);
 }
 
+/* A PlanVisitor that adds a node and all nodes below it to the PlanSurvey in "context". */
 static void
 SurveyNode(const Plan *plan, ChildRole role, void *context)
 {
@@ -155,7 +159,6 @@ HashPlanShape(const PlannedStmt *stmt)
 	return SurveyPlan(stmt).shape;
 }
 
-/* For a child of an Append. Returns the table that the query names, if the child reads a partition of that. */
 Oid
 FindPartitionedTable(PlanSurvey *survey, const Plan *plan)
 {
@@ -172,6 +175,7 @@ FindPartitionedTable(PlanSurvey *survey, const Plan *plan)
 		{
 			const AppendRelInfo *link = lfirst(lc);
 
+			/* Each link that we accept leads to a lower index, so the climb below cannot loop forever. */
 			if (link->parent_relid < link->child_relid && link->child_relid <= (Index) list_length(rtable))
 				survey->parents[link->child_relid] = link->parent_relid;
 		}
@@ -179,6 +183,8 @@ FindPartitionedTable(PlanSurvey *survey, const Plan *plan)
 	while (plan->lefttree && ScannedRangeIndex(plan) == 0)
 		plan = plan->lefttree;
 	scanned = IsA(plan, BitmapIndexScan) ? ((const Scan *) plan)->scanrelid : ScannedRangeIndex(plan);
+
+	/* Climb to the topmost table. A parent may also be a UNION ALL subquery, which does not count. */
 	for (Index above = survey->parents[scanned]; above != 0; above = survey->parents[above])
 		if (rt_fetch(above, rtable)->rtekind == RTE_RELATION)
 			table = rt_fetch(above, rtable)->relid;

@@ -1,6 +1,19 @@
 /*
  * plan.h
- *	  A plan without what changes from one execution to the next: constants, costs, partitions, temporary tables.
+ *	  Walking a Plan tree, labelling its nodes, and recognizing a plan that has been seen before.
+ *
+ * The profile and the history both add up the times of many executions, and show them as a tree of "rows", one for
+ * each node. So they must tell whether two PlannedStmts are the same plan, although constants and costs differ. They
+ * also need each node's label, and cannot get it from EXPLAIN while the plan is running.
+ *
+ * There are two degrees of sameness. The profile compares HashPlanShape, which covers every node and the table and
+ * index that it reads. The history compares Shape.id, which also ignores aliases, the names of temporary tables, and
+ * which partitions are read. For example, these two plans differ in HashPlanShape, but have the same Shape.id:
+ *
+ *	  Aggregate                          Aggregate
+ *	    Append                             Seq Scan on orders_2025
+ *	      Seq Scan on orders_2023
+ *	      Seq Scan on orders_2024
  */
 #ifndef TSC_STATEMENT_PLAN_H
 #define TSC_STATEMENT_PLAN_H
@@ -11,6 +24,10 @@
 #include "nodes/plannodes.h"
 
 #include "statement/statement.h"
+
+/*
+ * plan.c: walking a plan, and what its nodes read
+ */
 
 /* How a plan node refers to a child. Plan ids in saved histories depend on these numbers. */
 typedef enum ChildRole
@@ -25,7 +42,7 @@ typedef enum ChildRole
 typedef void (*PlanVisitor)(const Plan *child, ChildRole role, void *context);
 extern void WalkPlanChildren(const Plan *plan, PlanVisitor visit, void *context);
 
-/* The types of node that readers treat specially. A row keeps its class, so that nobody has to parse its label. */
+/* The types of node that the output treats specially. A row stores its class, so that nobody has to parse its label. */
 typedef enum NodeClass
 {
 	NODE_PLAIN,
@@ -41,7 +58,10 @@ ClassOfNode(const Plan *plan)
 	return IsA(plan, BitmapIndexScan) ? NODE_BITMAP_INDEX_SCAN : NODE_PLAIN;
 }
 
-/* Returns the label for the time that a run spends outside its plan, on the rows that the plan returns; or NULL. */
+/*
+ * Returns the label for the time that a query spends on its result rows outside any plan node: "Sending rows" or
+ * "Storing rows". Returns NULL if the query returns no rows, or if their destination gets no label of its own.
+ */
 static inline Label *
 DeliveryLabel(const QueryDesc *desc)
 {
@@ -62,67 +82,124 @@ DeliveryLabel(const QueryDesc *desc)
 	}
 }
 
-/* What one walk over a plan finds. */
+/* What one walk over a plan and its subplans finds. */
 typedef struct PlanSurvey
 {
 	const PlannedStmt *stmt;
-	uint64 shape; /* takes no notice of pruning at run time, so that a generic plan keeps it */
+	uint64 shape; /* see HashPlanShape */
 	bool has_custom_scan;
-	uint32 id_limit;
-	Index *parents; /* of partitions and other children, by range table index; NULL until it is needed */
+	uint32 id_limit; /* the highest plausible plan_node_id, plus 1 */
+
+	/* The parent of each partition or other child, both as range table indexes. NULL until it is needed. */
+	Index *parents;
 } PlanSurvey;
 
-/* These two keep nothing. */
+/* Walks the whole plan. Allocates no memory, and caches nothing. */
 extern PlanSurvey SurveyPlan(const PlannedStmt *stmt);
+
+/*
+ * Returns a hash of the PlanNodeKey of every node, from a fresh SurveyPlan. Pruning at run time does not change the
+ * Plan tree, so a generic plan has the same hash whichever partitions it reads.
+ */
 extern uint64 HashPlanShape(const PlannedStmt *stmt);
-extern Oid FindPartitionedTable(PlanSurvey *info, const Plan *plan);
-extern Index ScannedRangeIndex(const Plan *plan);
-extern Oid ScannedIndex(const Plan *plan);
+
+/* Returns a key that tells a node from the others of its plan. A parallel worker computes the same key. */
 extern uint64 PlanNodeKey(const PlannedStmt *stmt, const Plan *plan);
 
-/* Room for three quoted names and the longest node type. */
+/* Returns the range table index of what EXPLAIN names after "on", or 0. For a Bitmap Index Scan it is 0. */
+extern Index ScannedRangeIndex(const Plan *plan);
+
+/* Returns the index that an Index Scan, Index Only Scan or Bitmap Index Scan reads; otherwise InvalidOid. */
+extern Oid ScannedIndex(const Plan *plan);
+
+/*
+ * If the node reads a partition or an inheritance child, returns the parent table that the query names; otherwise
+ * InvalidOid. For a node such as a Sort, the answer is that of the first scan on its outer side.
+ *
+ * "survey" must point to the start of a palloc'd chunk, because survey->parents is allocated in that chunk's context.
+ */
+extern Oid FindPartitionedTable(PlanSurvey *survey, const Plan *plan);
+
+/*
+ * node_label.c: labels such as "Index Scan using orders_pkey on orders o"
+ */
+
+/* A label that is being built. It has room for three quoted names and the longest node type. */
 typedef struct NodeLabel
 {
 	char text[8 * NAMEDATALEN];
 	int length;
-	int shape_length; /* without aliases, and the names of temporary tables */
+	int shape_length; /* of the leading part that counts toward Shape.id, which has no alias in it */
 } NodeLabel;
 
+/*
+ * Appends a text, which may be NULL, without a terminating zero byte. A text that does not fit is left out whole, so
+ * that no multibyte character is split.
+ */
 extern void AppendToLabel(NodeLabel *label, const char *text);
+
+/* Appends "before" and then the name, quoted if necessary. A NULL name, as of a dropped object, becomes "?". */
 extern void AppendIdentifier(NodeLabel *label, const char *before, const char *name);
 
-/* For the history, where a partition goes by its table's name, and its index by its columns. */
-extern NodeLabel *LabelNodeInShape(const Plan *plan, const PlannedStmt *stmt, Oid partitioned_table);
+/*
+ * Replaces the contents of "label" by a node's label, with a terminating zero byte. Returns the length of the leading
+ * part that names the type of the node.
+ *
+ * If partitioned_table is valid, the label names that table instead of the partition, and lists the columns of an
+ * index instead of its name. Partitions that are read in the same way then have the same label.
+ */
 extern int WriteNodeLabel(NodeLabel *label, const Plan *plan, const PlannedStmt *stmt, Oid partitioned_table);
+
+/*
+ * Returns a palloc'd label from WriteNodeLabel, for use in a Shape. If the node reads a temporary table, shape_length
+ * covers only the type of the node, because such a table may have another name in each execution.
+ */
+extern NodeLabel *LabelNodeInShape(const Plan *plan, const PlannedStmt *stmt, Oid partitioned_table);
+
+/* Returns the table that a node reads or writes, or the index of a Bitmap Index Scan; otherwise InvalidOid. */
 extern Oid FindRelation(const Plan *plan, const PlannedStmt *stmt);
 
-/* Neither is a row's number. */
+/*
+ * shape.c: a plan as the history shows it
+ */
+
+/*
+ * Two values that may take the place of an index into Shape.rows. PLAN_ROW means the plan as a whole, which is the
+ * parent of the top node. It is also the limit on the number of rows. BEYOND_ROW means the one row that is shared by
+ * all nodes for which a Shape has no room.
+ */
 #define PLAN_ROW 254
 #define BEYOND_ROW 255
 
-/* All the nodes of a plan that are shown as one. */
+/* One row of a shape. It stands for one node, or for several that are shown as one, such as scans of partitions. */
 typedef struct ShapeRow
 {
-	uint64 key;	  /* is the same in all plans of this shape */
-	uint16 label; /* an offset into the outline. A remark follows it */
-	uint8 parent;
-	uint8 node_class;
+	uint64 key; /* identifies the row, and is the same in all plans of this shape */
+
+	/*
+	 * The offset of the row's label in Shape.labels, or in the history's Descriptor once the row is copied there. A
+	 * remark such as "SubPlan 1", which may be empty, follows the label's zero byte.
+	 */
+	uint16 label;
+	uint8 parent;	  /* an earlier row, or PLAN_ROW */
+	uint8 node_class; /* a NodeClass */
 } ShapeRow;
 
-/* The nodes past either limit, or past PLAN_ROW rows, share one row. */
+/* Limits on Shape.node_count and Shape.labels. The nodes past either limit count as BEYOND_ROW. */
 #define MAX_SHAPE_NODES 14000
 #define MAX_SHAPE_LABEL_BYTES 12000
 
 typedef struct Shape
 {
-	int64 id; /* never 0 */
+	int64 id; /* the history's plan id; never 0 */
 	int row_count;
 	ShapeRow rows[PLAN_ROW];
-	StringInfoData labels;
-	uint8 *node_rows; /* by plan_node_id */
-	int node_count;
+	StringInfoData labels; /* each row's label and remark */
+	uint8 *node_rows;	   /* each node's row, by plan_node_id; PLAN_ROW for an id that no node has */
+	int node_count;		   /* the length of node_rows */
 } Shape;
 
+/* Computes a plan's shape. Reads catalogs, and leaves the result and its working space in the current context. */
 extern const Shape *FindShape(const PlannedStmt *stmt);
 
 #endif

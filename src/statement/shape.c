@@ -1,10 +1,20 @@
 /*
  * shape.c
- *	  Walks a plan, and gives each node a key from its name and its place. Nodes with one key are one row.
+ *	  Reduces a plan to its shape: the tree of rows that the history shows for the plan, and an id for that tree.
  *
- * All partitions of a table have that table's name and one place. The planner leaves
- * out an Append with a single child, so an Append of partitions is no part of the
- * shape: its row stands beside its children's.
+ * Each node gets a key, which is a hash of its parent's key, its place among its siblings, and its label without any
+ * alias. Nodes with the same key are shown as one row. The id is the sum of the rows' keys, so it does not depend on
+ * the order in which the rows are found.
+ *
+ * A statement should keep its id whichever partitions it reads. So all partitions of a table are labelled with that
+ * table's name, and have the same place. Also, the planner leaves out an Append that has only one child. So an Append
+ * of partitions does not count toward the id, and its row is shown as a sibling of its children:
+ *
+ *	  plan                               shape
+ *	  Aggregate                          Aggregate
+ *	    Append                             Append
+ *	      Seq Scan on orders_2023          Seq Scan on orders (its partitions)
+ *	      Seq Scan on orders_2024
  */
 #include "postgres.h"
 
@@ -15,28 +25,33 @@
 
 #include "statement/plan.h"
 
-/* The place of all subplans, whose numbers can depend on the partitions that are read. */
+/* All subplans have this one place, because a subplan's number can depend on how many partitions are read. */
 #define SUBPLAN_PLACE (-1)
 
+/* The state of one call of FindShape. */
 typedef struct Walk
 {
 	Shape *shape;
-	PlanSurvey *plan;
+	PlanSurvey *survey;
 	bool *is_subplan_done; /* by plan_id */
 } Walk;
 
-/* Where a node hangs. */
+/* Where in the shape a node is to be attached. */
 typedef struct Parent
 {
 	Walk *walk;
-	uint64 key; /* its parent's */
-	uint8 row;	/* likewise */
-	int place;	/* among its siblings */
-	int listed; /* how many listed children have had a place of their own */
+	uint64 key; /* of the parent row; 0 at the top */
+	uint8 row;	/* the parent row; PLAN_ROW at the top */
+	int place;	/* of the node among its siblings: a ChildRole, a higher number in a list, or SUBPLAN_PLACE */
+	int listed; /* how many children from a list WalkChild has given a place of their own */
 } Parent;
 
 static void WalkNode(Parent parent, const Plan *plan, const char *remark);
 
+/*
+ * Returns the index of the row with this key, and adds the row if it is new. Returns BEYOND_ROW if the shape has no
+ * room for the row, or had none for its parent. With is_part_of_id, a new key is added to the shape's id even then.
+ */
 static uint8
 EnsureShapeRow(
 	Parent parent, uint64 key, NodeClass node_class, const NodeLabel *name, const char *remark, bool is_part_of_id)
@@ -52,6 +67,7 @@ EnsureShapeRow(
 		shape->labels.len + strlen(name->text) + strlen(remark) + 2 > MAX_SHAPE_LABEL_BYTES)
 		return BEYOND_ROW;
 
+	Assert(parent.row == PLAN_ROW || parent.row < shape->row_count);
 	shape->rows[shape->row_count] = (ShapeRow){key, shape->labels.len, parent.row, node_class};
 	appendBinaryStringInfo(&shape->labels, name->text, (int) strlen(name->text) + 1);
 	appendBinaryStringInfo(&shape->labels, remark, (int) strlen(remark) + 1);
@@ -61,7 +77,7 @@ EnsureShapeRow(
 static bool
 ReadsPartition(const Walk *walk, const Plan *plan)
 {
-	return OidIsValid(FindPartitionedTable(walk->plan, plan));
+	return OidIsValid(FindPartitionedTable(walk->survey, plan));
 }
 
 typedef struct PartitionCount
@@ -71,6 +87,7 @@ typedef struct PartitionCount
 	int partitions;
 } PartitionCount;
 
+/* A PlanVisitor that counts a child in the PartitionCount in "context". */
 static void
 CountPartition(const Plan *child, ChildRole role, void *context)
 {
@@ -80,6 +97,7 @@ CountPartition(const Plan *child, ChildRole role, void *context)
 	count->partitions += ReadsPartition(count->walk, child);
 }
 
+/* Is this an Append or a Merge Append, all of whose children read partitions? */
 static bool
 AppendsPartitions(const Walk *walk, const Plan *plan)
 {
@@ -90,10 +108,11 @@ AppendsPartitions(const Walk *walk, const Plan *plan)
 	return count.children > 0 && count.partitions == count.children;
 }
 
+/* Adds the subplan with this plan_id to the shape, unless it has been added already or the planner has dropped it. */
 static void
 WalkSubplan(Parent parent, int id, const char *remark)
 {
-	const Plan *plan = list_nth(parent.walk->plan->stmt->subplans, id - 1);
+	const Plan *plan = list_nth(parent.walk->survey->stmt->subplans, id - 1);
 
 	if (plan == NULL || parent.walk->is_subplan_done[id])
 		return;
@@ -102,6 +121,7 @@ WalkSubplan(Parent parent, int id, const char *remark)
 	WalkNode(parent, plan, remark);
 }
 
+/* An expression walker that adds each subplan in an expression to the shape. */
 static bool
 WalkSubplansIn(Node *expression, void *parent)
 {
@@ -114,7 +134,10 @@ WalkSubplansIn(Node *expression, void *parent)
 	return expression_tree_walker(expression, WalkSubplansIn, parent);
 }
 
-/* A subplan in any other expression ends up beside the plan's top node. */
+/*
+ * Adds a node's subplans to the shape. Only the expressions that most often have subplans are searched. FindShape adds
+ * any other subplan at the end, as a sibling of the plan's top node.
+ */
 static void
 WalkSubplans(Parent parent, const Plan *plan)
 {
@@ -125,7 +148,10 @@ WalkSubplans(Parent parent, const Plan *plan)
 		WalkSubplansIn((Node *) ((const Join *) plan)->joinqual, &parent);
 }
 
-/* All partitions take their Append's place, so that pruning some of them does not change the shape. */
+/*
+ * A PlanVisitor that chooses the place of a child, and adds the child to the shape. "context" is a Parent. The
+ * children of an Append that read partitions all get the same place, so that pruning some does not change the shape.
+ */
 static void
 WalkChild(const Plan *child, ChildRole role, void *context)
 {
@@ -137,27 +163,30 @@ WalkChild(const Plan *child, ChildRole role, void *context)
 	WalkNode((Parent){parent->walk, parent->key, parent->row, place}, child, "");
 }
 
+/* Adds a node, its subplans and its children to the shape. "remark" is shown after the label, and may be empty. */
 static void
 WalkNode(Parent parent, const Plan *plan, const char *remark)
 {
 	Shape *shape = parent.walk->shape;
 	Oid table = ScannedRangeIndex(plan) > 0 || IsA(plan, BitmapIndexScan)
-		? FindPartitionedTable(parent.walk->plan, plan)
+		? FindPartitionedTable(parent.walk->survey, plan)
 		: InvalidOid;
-	bool is_passed_over = AppendsPartitions(parent.walk, plan);
-	NodeLabel *name = LabelNodeInShape(plan, parent.walk->plan->stmt, table);
+	bool appends_partitions = AppendsPartitions(parent.walk, plan);
+	NodeLabel *name = LabelNodeInShape(plan, parent.walk->survey->stmt, table);
 	uint64 key =
 		MixKey(MixKey(parent.key, parent.place), HashStatement((StatementText){name->text, name->shape_length}));
 	uint8 row = EnsureShapeRow(
-		parent, key, ClassOfNode(plan), name, OidIsValid(table) ? "its partitions" : remark, !is_passed_over);
+		parent, key, ClassOfNode(plan), name, OidIsValid(table) ? "its partitions" : remark, !appends_partitions);
 
 	check_stack_depth();
 	pfree(name);
 	if ((uint32) plan->plan_node_id < (uint32) shape->node_count)
 		shape->node_rows[plan->plan_node_id] = row;
-	if (!is_passed_over)
+
+	/* An Append of partitions passes its own parent and place on to its children. */
+	if (!appends_partitions)
 		parent = (Parent){parent.walk, key, row, 0};
-	if (parent.walk->plan->stmt->subplans != NIL)
+	if (parent.walk->survey->stmt->subplans != NIL)
 		WalkSubplans(parent, plan);
 	WalkPlanChildren(plan, WalkChild, &parent);
 }
@@ -169,9 +198,9 @@ FindShape(const PlannedStmt *stmt)
 	Walk walk = {shape, palloc(sizeof(PlanSurvey)), palloc0((list_length(stmt->subplans) + 1) * sizeof(bool))};
 	Parent top = {&walk, 0, PLAN_ROW, 0};
 
-	*walk.plan = SurveyPlan(stmt);
+	*walk.survey = SurveyPlan(stmt);
 	shape->id = shape->row_count = 0;
-	shape->node_count = (int) Min(walk.plan->id_limit, MAX_SHAPE_NODES);
+	shape->node_count = (int) Min(walk.survey->id_limit, MAX_SHAPE_NODES);
 	shape->node_rows = memset(palloc(shape->node_count), PLAN_ROW, shape->node_count);
 	initStringInfo(&shape->labels);
 
