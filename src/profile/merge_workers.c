@@ -1,8 +1,14 @@
 /*
  * merge_workers.c
- *	  Finds the slots of a parallel run's workers, and adds their rows to the leader's.
+ *	  Adds the progress of parallel workers to a reader's copy of their leader's profile.
  *
- * A worker that has finished counts until another process takes its slot.
+ * A leader learns its workers' times only when they have all finished. Until then, each worker publishes a record (a
+ * tree of rows) of its own in its slot in shared memory; see slot.h. A backend that reads the leader's profile finds
+ * those slots, and adds each of their rows to the matching row of the leader. Plan nodes are matched by their keys,
+ * which are the same in every process.
+ *
+ * A worker's slot keeps its contents when the worker exits, so a finished worker is included until another process uses
+ * the slot.
  */
 #include "postgres.h"
 
@@ -12,11 +18,11 @@
 
 typedef struct Merge
 {
-	Record *record;
-	int32 statement;
-	int32 *nodes; /* the rows of that statement's plan, by key */
+	Record *record;	 /* the copy of the leader's record */
+	int32 statement; /* the row of the statement that runs the parallel plan */
+	int32 *nodes;	 /* the row numbers of that plan's nodes, sorted by key */
 	int32 node_count;
-	int32 *processes; /* for each row, how many have run it */
+	int32 *processes; /* for each row, how many processes have run it */
 } Merge;
 
 static bool
@@ -35,7 +41,7 @@ CompareKeys(const void *a, const void *b, void *argument)
 	return (first > second) - (first < second);
 }
 
-/* Marks the nodes of a statement's own plan, and not those of statements within it. */
+/* Returns an array that is true for the nodes of a statement's own plan, but not for those of statements inside it. */
 static bool *
 MarkPlan(const Record *record, int32 statement)
 {
@@ -66,6 +72,7 @@ BeginMerge(Record *record, int32 statement)
 	return merge;
 }
 
+/* Returns the leader's row for the plan node with this key, or NO_ROW. */
 static int32
 FindNode(const Merge *merge, uint64 key)
 {
@@ -87,7 +94,10 @@ FindNode(const Merge *merge, uint64 key)
 	return NO_ROW;
 }
 
-/* For what the leader has not run, or has left out of its slot. */
+/*
+ * Finds or adds the leader's row for a worker's row. The row is missing if the leader has not run the same thing
+ * itself, or has left the row out of its slot.
+ */
 static int32
 EnsureCounterpart(Record *record, int32 parent, const Row *source)
 {
@@ -107,6 +117,7 @@ EnsureCounterpart(Record *record, int32 parent, const Row *source)
 	return RowNumber(row);
 }
 
+/* Adds the times, counts and waits of a worker's row to the leader's row "number". */
 static void
 AddMeasures(Merge *merge, int32 number, const Row *source)
 {
@@ -114,7 +125,7 @@ AddMeasures(Merge *merge, int32 number, const Row *source)
 	CallStats *stats = &row->stats;
 	int64 seen_ns = row->seen_ns + source->seen_ns;
 
-	/* Without a loop, planned rows are those of one loop to come. */
+	/* If the row has no loop yet, its planned_rows is the estimate for a loop that has not run, and is dropped. */
 	stats->planned_rows = source->stats.planned_rows + (stats->loops > 0 ? stats->planned_rows : 0);
 	stats->loops += Max(source->stats.loops, 1);
 	stats->rows += source->stats.rows;
@@ -129,13 +140,17 @@ AddMeasures(Merge *merge, int32 number, const Row *source)
 	row->seen_ns = seen_ns;
 }
 
-/* Takes the worker's plan and all under it. Its own start-up and sending are no part of the leader's plan. */
+/*
+ * Adds a worker's plan nodes, and all rows below them, to the leader's record. The worker's other rows, such as its
+ * start-up, are not part of the leader's plan and are skipped.
+ */
 static void
 MergeWorker(Merge *merge, Record *worker)
 {
 	const bool *in_plan = MarkPlan(worker, TOP_ROW);
 	int32 *counterparts = palloc(worker->count * sizeof(int32));
 
+	/* A call in progress counts as a loop, even if the worker has not counted it yet. */
 	for (int32 i = worker->summary.active; i != NO_ROW; i = worker->rows[i]->facts.parent)
 		worker->rows[i]->stats.loops = Max(worker->rows[i]->stats.loops, 1);
 
@@ -173,7 +188,7 @@ MergeWorkers(Record *record, int32 statement, ParallelRun run, uint32 workers)
 	{
 		SlotSnapshot snapshot;
 
-		/* The first look is only to save copying every slot. */
+		/* This unprotected check only avoids copying every slot. It is repeated on the consistent copy. */
 		if (!WorksFor(GetProfileSlot(number), run))
 			continue;
 		CHECK_FOR_INTERRUPTS();

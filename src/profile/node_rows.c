@@ -1,13 +1,13 @@
 /*
  * node_rows.c
- *	  Walks a Plan tree, for which core has no walker, and keeps what it found for as long as the plan lasts.
+ *	  Describes plans and their nodes, and adds the rows for plan nodes to a profile.
+ *
+ * Making a node's label takes catalog lookups, which should not be repeated for each execution of a cached plan. So
+ * what we learn is kept in a PlanInfo, in the plan's own memory context. A PlannedStmt has no field for our use, so a
+ * hash table leads from its address to the PlanInfo.
  */
 #include "postgres.h"
 
-#include "miscadmin.h"
-#include "nodes/pathnodes.h"
-#include "parser/parsetree.h"
-#include "utils/builtins.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
 
@@ -32,9 +32,9 @@ typedef struct PlanEntry
 #include "lib/simplehash.h"
 
 static plantable_hash *plans;
-static PlanInfo *latest;
+static PlanInfo *latest; /* the last result of GetPlanInfo, or NULL */
 
-/* Runs when the plan's memory goes, after which another plan may have its address. */
+/* Removes a plan from the hash table when its memory is freed, because another plan may then get the same address. */
 static void
 ForgetPlan(void *argument)
 {
@@ -79,7 +79,6 @@ GetPlanInfo(const PlannedStmt *stmt)
 	return latest = entry ? entry->info : AddPlanInfo(stmt);
 }
 
-/* Returns NULL for a node that is not the planner's. */
 NodeInfo *
 GetNodeInfo(PlanInfo *info, const Plan *plan)
 {
@@ -94,6 +93,7 @@ GetNodeInfo(PlanInfo *info, const Plan *plan)
 	return FindNodeInfo(info, plan);
 }
 
+/* Returns the SubPlan whose top node this is, or NULL if it is not the top of an InitPlan or SubPlan of its parent. */
 static const SubPlan *
 FindSubplan(const TimedNode *timed)
 {
@@ -108,6 +108,10 @@ FindSubplan(const TimedNode *timed)
 	return NULL;
 }
 
+/*
+ * Sets a node's remark, if it needs one: the name of the subplan that it is the top of, or the name of the partitioned
+ * table if it scans a partition under an Append or Merge Append.
+ */
 static void
 DescribeRemark(NodeInfo *info, PlanInfo *plan, const TimedNode *timed)
 {
@@ -131,6 +135,7 @@ DescribeRemark(NodeInfo *info, PlanInfo *plan, const TimedNode *timed)
 	info->remark = RetainLabel(MakeLabel(NULL, remark.text, remark.length));
 }
 
+/* Sets a node's label and relation. */
 static pg_noinline void
 DescribeNode(NodeInfo *info, const PlannedStmt *stmt)
 {
@@ -141,6 +146,7 @@ DescribeNode(NodeInfo *info, const PlannedStmt *stmt)
 	info->label = RetainLabel(MakeLabel(NULL, label.text, label.length));
 }
 
+/* Does the node read all of its input, even if its parent fetches only one tuple? */
 static bool
 ReadsAll(const Plan *plan)
 {
@@ -149,7 +155,7 @@ ReadsAll(const Plan *plan)
 	return IsA(plan, Sort) || IsA(plan, Hash) || IsA(plan, BitmapHeapScan);
 }
 
-/* Can a parent that runs to its own end leave rows of this child unread? */
+/* Can "parent" stop fetching before the last tuple of "child", even if "parent" itself is read to its end? */
 static bool
 MayCut(const Plan *parent, const Plan *child)
 {

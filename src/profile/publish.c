@@ -1,6 +1,10 @@
 /*
  * publish.c
- *	  Asks for the slots.
+ *	  Copies the profile of this backend's running statement to shared memory, where other backends can read it.
+ *
+ * The profile is a "record", a tree of "rows". Each process has a slot of fixed size, in which the copy of a row is an
+ * "item". If the record does not fit, the most important rows get regular items, and a row that was left out gets a
+ * temporary item when it runs. slot.h describes the layout and the protocol.
  */
 #include "postgres.h"
 
@@ -47,28 +51,33 @@ GetMyProfileSlot(void)
 }
 
 /*
- * Copies this backend's record to its slot. See slot.h for the protocol.
+ * Writing this process's slot
  */
 
-/* A record that comes back to the slot is copied again if it has run this much longer. */
+/*
+ * When a record is opened again, its items are out of date if it has run for longer than this since they were copied.
+ */
 #define MAX_REOPENED_LAG ONE_MILLISECOND
 
-#define MAX_SHOWN_TEXT 1024
+/* Longer labels and remarks are cut to this many bytes. */
+#define MAX_PUBLISHED_TEXT 1024
 
-/* Rows are ranked by their subtree's time, four ranks to each doubling. Calls in progress rank highest. */
+/* A refresh keeps the rows with the highest ranks. Calls in progress have this rank; for the others see RankOfTime. */
 #define ACTIVE_RANK 255
 
-/* One such part of a slot is kept for guests, and a refresh leaves another for new rows. */
+/*
+ * One of this many parts of a slot is reserved for temporary items. A refresh leaves a second part free for new rows.
+ */
 #define SLOT_PARTS 8
 
 int32 complete_count;
 
-static ProfileSlot *my_slot;
-static uint32 sorted_free_end; /* without the guests */
-static uint64 shown_serial;	   /* of the record that the slot holds */
-static int64 shown_elapsed_ns; /* that record's time when it was last copied whole */
+static ProfileSlot *my_slot;	   /* NULL until TakeSlot, and after LeaveSlot */
+static uint32 sorted_free_end;	   /* what my_slot->free_end would be without the temporary items */
+static uint64 published_serial;	   /* of the record that the slot holds */
+static int64 published_elapsed_ns; /* that record's elapsed time when all its items were last written */
 
-/* Nothing may fail between these two, or the slot would stay unreadable. */
+/* An error in the middle of a change would leave the slot unreadable, so a change is a critical section. */
 static inline void
 BeginSlotChange(void)
 {
@@ -83,7 +92,7 @@ EndSlotChange(void)
 	END_CRIT_SECTION();
 }
 
-/* Runs before the PGPROC, and with it the slot, can go to another process. */
+/* Closes the slot at process exit, before the PGPROC and its slot can be given to another process. */
 static void
 LeaveSlot(int code, Datum argument)
 {
@@ -91,7 +100,7 @@ LeaveSlot(int code, Datum argument)
 	my_slot = NULL;
 }
 
-/* Returns the run that this process works for, if it is a worker and its leader has announced one. */
+/* In a parallel worker, returns the run that the leader has published. Otherwise the result's number is 0. */
 static ParallelRun
 FindLeadersRun(void)
 {
@@ -101,7 +110,7 @@ FindLeadersRun(void)
 	if (!HasProfileSlots() || !IsParallelWorker() || MyProc->lockGroupLeader == NULL)
 		return (ParallelRun){0};
 
-	/* The leader wrote this before it launched us. */
+	/* The leader published the run before it launched this worker, so the change counter is not needed. */
 	number = NumberOfProcess(MyProc->lockGroupLeader);
 	leader = GetProfileSlot(number);
 	if (!leader->is_open || leader->parallel_run.statement == NO_ROW)
@@ -117,9 +126,9 @@ EmptySlot(void)
 	my_slot->free_end = sorted_free_end = SlotSize();
 }
 
-/* Says that all the items so far are regular ones. */
+/* Makes all current items regular ones, and notes that the record had "row_count" rows when they were chosen. */
 static void
-KeepItems(int32 row_count)
+MakeItemsRegular(int32 row_count)
 {
 	complete_count = my_slot->item_count == row_count ? row_count : -1;
 	my_slot->row_count = row_count;
@@ -134,6 +143,7 @@ DropTemporaryItems(void)
 	my_slot->free_end = sorted_free_end;
 }
 
+/* Sets up the slot on this process's first use. Returns false if the process has no slot. */
 static pg_noinline bool
 TakeSlot(void)
 {
@@ -163,71 +173,75 @@ FreeBytes(const ProfileSlot *slot)
 	return slot->free_end - offsetof(ProfileSlot, items) - slot->item_count * sizeof(SlotItem);
 }
 
-/* A row's shown_at may be left from earlier contents, so the item has to agree. */
+/* Returns a row's item, or NULL. row->item_index may be left from earlier contents of the slot, so it is checked. */
 static inline SlotItem *
 FindItem(const Row *row)
 {
-	int32 at = row->shown_at;
+	int32 at = row->item_index;
 
 	return at < my_slot->item_count && my_slot->items[at].number == row->stats.row ? &my_slot->items[at] : NULL;
 }
 
+/* A row can get an item only if its parent has one, so that the items form a tree. */
 static inline bool
-HasPlaceFor(const Record *record, const Row *row)
+ParentHasItem(const Record *record, const Row *row)
 {
 	return row->facts.parent == NO_ROW || FindItem(record->rows[row->facts.parent]);
 }
 
+/* Returns the label to publish. With track_activities off, other backends must not see a statement's text. */
 static inline const Label *
-GetShownLabel(const Row *row)
+GetPublishedLabel(const Row *row)
 {
 	return likely(pgstat_track_activities) || row->facts.kind != ROW_STATEMENT ? row->label : &untracked_label;
 }
 
 static inline void
-ShowSummary(const Record *record)
+PublishSummary(const Record *record)
 {
 	my_slot->summary = record->summary;
 	if (unlikely(!pgstat_track_activities))
 		my_slot->summary.query_id = 0;
 }
 
-/* Returns the most that a row's item takes. */
+/* Returns an upper bound on the bytes that a row's item takes, including its text, diagnostics and waits. */
 static inline uint32
 MeasureItem(const Row *row)
 {
-	uint32 bytes = sizeof(SlotItem) + Min(GetShownLabel(row)->length, MAX_SHOWN_TEXT) + 1;
+	uint32 bytes = sizeof(SlotItem) + Min(GetPublishedLabel(row)->length, MAX_PUBLISHED_TEXT) + 1;
 
 	if (HasDiagnostics(&row->stats.diagnostics))
 		bytes += sizeof(Diagnostics);
 	if (row->remark)
-		bytes += Min(row->remark->length, MAX_SHOWN_TEXT) + 1;
+		bytes += Min(row->remark->length, MAX_PUBLISHED_TEXT) + 1;
 	for (const Wait *wait = row->waits; wait; wait = wait->next)
 		bytes += sizeof(SlotWait);
 	return bytes;
 }
 
-/* Copies to just before "end", and returns where the copy begins. */
+/* Copies bytes so that they end at "end". Returns where the copy begins. */
 static inline char *
 PushBytes(char *end, const void *bytes, uint32 length)
 {
 	return memcpy(end - length, bytes, length);
 }
 
+/* Like PushBytes for a label's text and its terminator. A long text is cut, and ends in an ellipsis. */
 static inline char *
 PushLabel(char *end, const Label *label)
 {
-	if (likely(label->length <= MAX_SHOWN_TEXT))
+	if (likely(label->length <= MAX_PUBLISHED_TEXT))
 		return PushBytes(end, label->text, label->length + 1);
 	end = PushBytes(end, ELLIPSIS, sizeof(ELLIPSIS));
-	return PushBytes(end, label->text, pg_mbcliplen(label->text, label->length, MAX_SHOWN_TEXT - ELLIPSIS_LENGTH));
+	return PushBytes(end, label->text, pg_mbcliplen(label->text, label->length, MAX_PUBLISHED_TEXT - ELLIPSIS_LENGTH));
 }
 
+/* Appends an item for a row. The caller must have begun a change, and have checked that the item fits. */
 static pg_attribute_always_inline SlotItem *
 AddItem(ProfileSlot *slot, Row *row)
 {
-	SlotItem *item = &slot->items[row->shown_at = slot->item_count++];
-	char *end = PushLabel((char *) slot + slot->free_end, GetShownLabel(row));
+	SlotItem *item = &slot->items[row->item_index = slot->item_count++];
+	char *end = PushLabel((char *) slot + slot->free_end, GetPublishedLabel(row));
 
 	item->facts = row->facts;
 	item->self_ns = row->stats.self_ns;
@@ -251,6 +265,10 @@ AddItem(ProfileSlot *slot, Row *row)
 	return item;
 }
 
+/*
+ * Drops the temporary items, and adds regular items for the rows that are new in the record. Stops at the first row
+ * that would take space reserved for temporary items.
+ */
 static void
 AddNewItems(Record *record)
 {
@@ -265,13 +283,14 @@ AddNewItems(Record *record)
 
 		if (MeasureItem(row) + reserve > FreeBytes(slot))
 			break;
-		if (likely(slot->item_count == number) || HasPlaceFor(record, row))
+		if (likely(slot->item_count == number) || ParentHasItem(record, row))
 			AddItem(slot, row);
 	}
-	KeepItems(count);
+	MakeItemsRegular(count);
 	slot->summary.has_several_roles = record->summary.has_several_roles;
 }
 
+/* Did every row have a regular item when items were last added? */
 static inline bool
 HoldsAllRows(void)
 {
@@ -282,21 +301,23 @@ bool
 OpenSlot(Record *record, CpuReading cpu)
 {
 	int64 elapsed_ns = record->summary.elapsed_ns;
-	bool is_stale = record->serial != shown_serial || elapsed_ns - shown_elapsed_ns > MAX_REOPENED_LAG;
+	bool is_stale = record->serial != published_serial || elapsed_ns - published_elapsed_ns > MAX_REOPENED_LAG;
 
 	if (unlikely(my_slot == NULL) && !(HasProfileSlots() && TakeSlot()))
 		return true;
 
 	BeginSlotChange();
-	if (record->serial != shown_serial || (is_stale && HoldsAllRows()))
+
+	/* If the record did not fit, keep even stale items: copying from the start would lose the last refresh's choice. */
+	if (record->serial != published_serial || (is_stale && HoldsAllRows()))
 	{
 		EmptySlot();
-		shown_serial = record->serial;
-		shown_elapsed_ns = elapsed_ns;
+		published_serial = record->serial;
+		published_elapsed_ns = elapsed_ns;
 	}
 	AddNewItems(record);
-	ShowSummary(record);
-	my_slot->shown_ns = ReadSystemClock();
+	PublishSummary(record);
+	my_slot->published_ns = ReadSystemClock();
 	my_slot->cpu = cpu;
 	my_slot->parallel_run.statement = NO_ROW;
 	my_slot->is_open = true;
@@ -310,7 +331,7 @@ CloseSlot(void)
 	if (my_slot)
 		my_slot->is_open = false;
 
-	/* A reader that still finds it open must not see the wait or the position that follows the statement. */
+	/* A reader that still finds the slot open must not see a wait event or position from after the statement. */
 	WriteBarrier();
 }
 
@@ -320,7 +341,10 @@ SlotIsOpen(void)
 	return my_slot && my_slot->is_open;
 }
 
-/* A guest's earlier time is among what was left out. Returns whether it fitted. */
+/*
+ * Gives a row and its ancestors temporary items, where they have no item. Returns false if they do not fit. A temporary
+ * item starts without time, because left_out_ns already includes the row's time up to the last refresh.
+ */
 static bool
 AddTemporaryItem(Record *record, Row *row)
 {
@@ -338,13 +362,13 @@ AddTemporaryItem(Record *record, Row *row)
 }
 
 pg_noinline void
-ShowRowSlowly(Record *record, Row *row)
+PublishMissingRows(Record *record, Row *row)
 {
 	if (my_slot == NULL)
 		complete_count = record->count;
 	else if (my_slot->row_count != record->count || !FindItem(row))
 	{
-		Assert(record->serial == shown_serial);
+		Assert(record->serial == published_serial);
 		BeginSlotChange();
 		AddNewItems(record);
 		if (!HoldsAllRows())
@@ -354,7 +378,7 @@ ShowRowSlowly(Record *record, Row *row)
 }
 
 void
-ShowCaller(const Row *row)
+PublishCaller(const Row *row)
 {
 	SlotItem *item = my_slot ? FindItem(row) : NULL;
 
@@ -362,6 +386,7 @@ ShowCaller(const Row *row)
 		STORE(item->facts.caller, row->facts.caller);
 }
 
+/* Returns a rank that grows with the logarithm of the time, by four for each doubling. */
 static uint8
 RankOfTime(uint64 ns)
 {
@@ -370,7 +395,10 @@ RankOfTime(uint64 ns)
 	return 4 * doublings + (ns >> doublings);
 }
 
-/* No row ranks above its parent, so those from any rank upwards form a tree. */
+/*
+ * Returns each row's rank, which comes from the time of its whole subtree. No row ranks above its parent, so the rows
+ * from any rank upwards form a tree.
+ */
 static uint8 *
 RankRows(const Record *record, int32 active)
 {
@@ -386,6 +414,8 @@ RankRows(const Record *record, int32 active)
 		if (i != TOP_ROW)
 			totals[row->facts.parent] += totals[i];
 	}
+
+	/* Give the highest rank to the active row, its callers and their ancestors. The limit guards against a cycle. */
 	for (int32 steps = 0; active != NO_ROW && steps < record->count; steps++)
 	{
 		for (int32 i = active; i != NO_ROW && ranks[i] != ACTIVE_RANK; i = record->rows[i]->facts.parent)
@@ -396,7 +426,10 @@ RankRows(const Record *record, int32 active)
 	return ranks;
 }
 
-/* Returns the rank at which the room runs out, and leaves in *room what the higher ranks do not need. */
+/*
+ * Returns the highest rank whose rows do not all fit in *room bytes, or 0 if all higher ranks fit. Subtracts from *room
+ * what the ranks above the result need.
+ */
 static int
 FindLowestRank(const Record *record, const uint8 *ranks, uint32 *room)
 {
@@ -410,7 +443,10 @@ FindLowestRank(const Record *record, const uint8 *ranks, uint32 *room)
 	return rank;
 }
 
-/* The elapsed time becomes the sum of the rows, so that no drift between two clocks passes for the running row's. */
+/*
+ * The published elapsed time is the sum of the rows' self times. A reader gives any difference between the two to the
+ * running row, so a drift between the system clock and the clock that times the rows must not cause one.
+ */
 void
 RefreshSlot(Record *record, int32 active)
 {
@@ -418,19 +454,19 @@ RefreshSlot(Record *record, int32 active)
 	uint32 room = (SlotSize() - sizeof(ProfileSlot)) / SLOT_PARTS * (SLOT_PARTS - 2);
 	int lowest = FindLowestRank(record, ranks, &room);
 
-	Assert(record->serial == shown_serial);
+	Assert(record->serial == published_serial);
 	BeginSlotChange();
 	EmptySlot();
-	ShowSummary(record);
+	PublishSummary(record);
 	my_slot->summary.elapsed_ns = 0;
-	my_slot->shown_ns = ReadSystemClock();
+	my_slot->published_ns = ReadSystemClock();
 	for (int32 i = 0; i < record->count; i++)
 	{
 		Row *row = record->rows[i];
 		uint32 bytes = ranks[i] == lowest ? MeasureItem(row) : 0;
 
 		my_slot->summary.elapsed_ns += Max(row->stats.self_ns, 0);
-		if (ranks[i] >= lowest && bytes <= room && HasPlaceFor(record, row))
+		if (ranks[i] >= lowest && bytes <= room && ParentHasItem(record, row))
 		{
 			AddItem(my_slot, row);
 			room -= bytes;
@@ -438,10 +474,10 @@ RefreshSlot(Record *record, int32 active)
 		else
 			my_slot->left_out_ns += Max(row->stats.self_ns, 0);
 	}
-	KeepItems(record->count);
+	MakeItemsRegular(record->count);
 	EndSlotChange();
 
-	shown_elapsed_ns = my_slot->summary.elapsed_ns;
+	published_elapsed_ns = my_slot->summary.elapsed_ns;
 	pfree(ranks);
 }
 

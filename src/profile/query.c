@@ -1,9 +1,12 @@
 /*
  * query.c
- *	  Finds the rows of a query's start-up, runs and nodes.
+ *	  Finds the rows of a profile for a query's executor start-up, its runs and its plan nodes.
  *
- * A plan remembers the rows that it had last. So a statement that repeats under one
- * caller finds them by a few comparisons, and their tallies carry on and turn hot.
+ * A profile is a "record", a tree of "rows"; see record.h. To "place" a query is to find or add its rows in a record.
+ *
+ * A function may run the same plan millions of times. So a plan remembers the rows that it had last, and when it runs
+ * again under the same caller, it finds them with a few comparisons. All those executions add to the same CallStats, so
+ * even a short query's nodes can reach the number of calls after which they are sampled rather than timed exactly.
  */
 #include "postgres.h"
 
@@ -13,9 +16,11 @@
 
 #include "profile/profile.h"
 #include "profile/slot.h"
-#include "timing/timing.h"
 
-/* Takes no parent for a top statement. A worker's may be an inner one of its leader's. */
+/*
+ * Returns the label for a plan's statement, and caches it. "parent" is NULL for a top statement. In a parallel worker
+ * that label is normalized, because the worker's top statement may be an inner statement in the leader.
+ */
 static Label *
 GetPlanText(PlanInfo *plan, const QueryDesc *desc, const Row *parent)
 {
@@ -31,7 +36,10 @@ GetPlanText(PlanInfo *plan, const QueryDesc *desc, const Row *parent)
 	return plan->text;
 }
 
-/* A worker keeps a record only for its leader's watchers. */
+/*
+ * Is a query that starts while no record is open to get a record? A parallel worker keeps a record only of its part of
+ * the leader's plan, and only so that backends which read the leader's profile can include the worker's progress.
+ */
 static bool
 MayBeginProfile(const QueryDesc *desc, bool is_top)
 {
@@ -40,6 +48,10 @@ MayBeginProfile(const QueryDesc *desc, bool is_top)
 	return profile_scope == PROFILE_ALL && is_top;
 }
 
+/*
+ * Finds or adds the rows for a plan's statement and start-up, and caches them in the PlanInfo. The plan of an enclosing
+ * utility statement, such as EXPLAIN, uses that statement's row, unless it runs as another role.
+ */
 static pg_noinline void
 PlacePlan(PlanInfo *plan, const QueryDesc *desc, RowPlace *place, Oid role)
 {
@@ -56,6 +68,7 @@ PlacePlan(PlanInfo *plan, const QueryDesc *desc, RowPlace *place, Oid role)
 	if (RowNumber(place->statement) == TOP_ROW)
 		place->record->summary.query_id = (int64) desc->plannedstmt->queryId;
 
+	/* Keep the cache invalid until EnsureStartUp has returned, in case that fails. */
 	plan->placed_in = 0;
 	plan->start_up = EnsureStartUp(place->record, place->statement, plan->survey.shape);
 	plan->placed_in = place->record->serial;
@@ -64,7 +77,12 @@ PlacePlan(PlanInfo *plan, const QueryDesc *desc, RowPlace *place, Oid role)
 	plan->role = role;
 }
 
-/* A portal's custom plan may have been made for a Bind whose record has gone. Nothing else refers to such a plan. */
+/*
+ * Should this execution be added to generic_runs? The planner hook subtracts one for each custom plan that it makes,
+ * which leaves the executions of generic plans. But a portal's custom plan may have been made in a Bind message whose
+ * record is gone, so that nothing was subtracted in this record. We recognize such a plan by the portal having the only
+ * reference to it.
+ */
 static inline bool
 MayBeGeneric(const QueryDesc *desc, const RowPlace *place)
 {
@@ -91,16 +109,15 @@ PlaceStartUp(const QueryDesc *desc, bool is_top, StartUp *start_up)
 		PlacePlan(plan, desc, place, role);
 	start_up->row = plan->start_up;
 
-	/* A top statement, and a utility statement whose plan this is, have counted their one execution. */
+	/* Count the execution, unless PlaceTopStatement or the enclosing utility statement has counted it already. */
 	if (place->caller && place->statement != place->caller)
 		place->statement->stats.loops++;
 	place->statement->stats.diagnostics.generic_runs += MayBeGeneric(desc, place);
 	return true;
 }
 
-/* Takes what JIT has done since the last call out of a row, and gives it to JIT's own. */
 void
-SetJitApart(ProfiledQuery *query, CallStats *from)
+MoveJitTime(ProfiledQuery *query, CallStats *from)
 {
 	int64 ns;
 
@@ -113,7 +130,10 @@ SetJitApart(ProfiledQuery *query, CallStats *from)
 	query->jit_seen_ns += ns;
 }
 
-/* Loading the compiler comes with a process's first expression, but is in none of JIT's figures. So we make one. */
+/*
+ * Core loads the JIT provider when a process compiles its first expression, and includes that time in none of its JIT
+ * figures. So we compile a dummy expression first, in a frame for the JIT row.
+ */
 void
 LoadJit(const QueryDesc *desc, const RowPlace *place)
 {
@@ -149,20 +169,29 @@ KeepPlace(ProfiledQuery *query, const StartUp *start_up)
 	query->caller = place->caller;
 	query->statement = place->statement;
 
-	/* Code generation is JIT's share of the start-up. */
+	/*
+	 * Move the time of code generation from the start-up row to the JIT row. RunSlowPath first brings the start-up's
+	 * self time up to date.
+	 */
 	if (unlikely(query->timed.desc->estate->es_jit))
 	{
 		RunSlowPath();
-		SetJitApart(query, &start_up->row->stats);
+		MoveJitTime(query, &start_up->row->stats);
 	}
 	if (RowNumber(place->statement) != TOP_ROW)
 		return;
 	HoldRecord(&query->own_record, place->record);
+
+	/* If rules have made more plans of this statement, the record stays expected so that they continue it. */
 	if (!(client.query == query->timed.desc && client.has_more_plans))
 		StopExpecting(place->record);
 }
 
-/* A cursor may be fetched by another statement or function than opened it, and then stands under that one. */
+/*
+ * Places a query again for a run. A cursor may be fetched from by another statement or function than the one that
+ * opened it, and then goes under that caller. If no record is open, the query continues its own record, or gets a new
+ * one. Returns false if the run is not to be profiled.
+ */
 static pg_noinline bool
 PlaceAgain(ProfiledQuery *query, RowPlace *place)
 {
@@ -191,6 +220,10 @@ PlaceAgain(ProfiledQuery *query, RowPlace *place)
 	return true;
 }
 
+/*
+ * Finds or adds a node's row, caches it in the NodeInfo, and returns its CallStats. A node that cannot have a row gets
+ * a private CallStats, whose time is charged to the nearest row above it or to the overflow row.
+ */
 static pg_noinline CallStats *
 FindNodeStats(ProfiledQuery *query, Record *record, TimedNode *timed)
 {
@@ -213,7 +246,7 @@ FindNodeStats(ProfiledQuery *query, Record *record, TimedNode *timed)
 	return &row->stats;
 }
 
-/* Every node gets its row at once, so that those which never run are shown too, and all in EXPLAIN's order. */
+/* Gives all nodes their rows before the run, so that nodes which never run are shown too, and in EXPLAIN's order. */
 static inline void
 AssignNodeStats(ProfiledQuery *query, Record *record)
 {
@@ -229,13 +262,13 @@ AssignNodeStats(ProfiledQuery *query, Record *record)
 	query->has_stats = true;
 }
 
-/* Returns the row of the run itself. The nodes must have been attached. */
 Row *
 PlaceRun(ProfiledQuery *query, bool at_finish, RowPlace *place)
 {
 	Label *delivery;
 	Row *root;
 
+	Assert(query->timed.by_id != NULL);
 	*place = (RowPlace){open_record, FindCallerRow(), query->statement};
 	if (open_record ? place->caller == NULL : !ProfilingIsOn())
 		return NULL;
@@ -251,12 +284,13 @@ PlaceRun(ProfiledQuery *query, bool at_finish, RowPlace *place)
 	delivery = at_finish ? NULL : DeliveryLabel(query->timed.desc);
 	root = delivery ? EnsureRow(place->record, place->statement, ROW_OTHER, delivery) : place->statement;
 
-	/* The overflow row must not call a node that has a row, which may call it in turn. */
+	/*
+	 * The overflow row must not be the root of the run. It would be the caller of the top node, and anything below that
+	 * node may be charged to the overflow row too, so the callers would form a cycle.
+	 */
 	return root == place->record->overflow ? place->statement : root;
 }
 
-/* For a timed run that is not profiled. Returns its root. If a record is open, all its time stays with its caller
- * there. */
 CallStats *
 UsePrivateQueryStats(ProfiledQuery *query)
 {

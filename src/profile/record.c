@@ -1,6 +1,10 @@
 /*
  * record.c
- *	  Grows a record, within its limits, and finds rows by parent and key.
+ *	  Adds rows to a record, within its limits, and finds them by parent and key.
+ *
+ * A record is the tree that holds one statement's profile, and a row is a node of that tree; see record.h. Most records
+ * are small, so the first FIRST_ROWS rows and their hash table are inside the Record itself. Later rows are allocated
+ * in blocks and never move, because the timing code keeps pointers to them.
  */
 #include "postgres.h"
 
@@ -14,7 +18,6 @@ BucketOf(const Record *record, int32 parent, uint64 key)
 	return &record->buckets[MixKey(key, parent) & (record->capacity - 1)];
 }
 
-/* Empties a record. Cannot fail. */
 void
 ClearRecord(Record *record)
 {
@@ -57,6 +60,7 @@ FreeRecord(Record *record)
 	pfree(record);
 }
 
+/* Inserts a row into the record's hash table. */
 static inline void
 LinkRow(Record *record, Row *row)
 {
@@ -66,12 +70,16 @@ LinkRow(Record *record, Row *row)
 	*bucket = row;
 }
 
-/* Rows come in blocks, of which the pointers beyond the count are the stock. */
+/*
+ * Returns the memory for the next row, once first_rows is full. Rows are allocated in blocks. The entries of
+ * record->rows beyond record->count point to the unused rows of the latest block, and after those are NULL.
+ */
 static pg_noinline Row *
 AllocateRow(Record *record)
 {
 	int32 count = record->count;
 
+	/* Double the capacity. One allocation holds the new "rows" and, after it, the new "buckets". */
 	if (count == record->capacity)
 	{
 		Row **rows = MemoryContextAllocZero(record->context, 4 * count * sizeof(Row *));
@@ -87,15 +95,16 @@ AllocateRow(Record *record)
 	}
 	if (record->rows[count] == NULL)
 	{
-		int32 stock = Min(count, 128);
-		Row *block = MemoryContextAlloc(record->context, stock * sizeof(Row));
+		int32 block_rows = Min(count, 128);
+		Row *block = MemoryContextAlloc(record->context, block_rows * sizeof(Row));
 
-		for (int32 i = 0; i < stock; i++)
+		for (int32 i = 0; i < block_rows; i++)
 			record->rows[count + i] = &block[i];
 	}
 	return record->rows[count];
 }
 
+/* Adds a row without checking the record's limits. */
 static inline Row *
 AppendRow(Record *record, const Row *parent, uint64 key, RowKind kind, Label *label)
 {
@@ -114,7 +123,6 @@ AppendRow(Record *record, const Row *parent, uint64 key, RowKind kind, Label *la
 	return record->rows[record->count++] = row;
 }
 
-/* Returns NULL if there is no such row yet. */
 Row *
 FindRow(const Record *record, const Row *parent, uint64 key)
 {
@@ -128,10 +136,6 @@ FindRow(const Record *record, const Row *parent, uint64 key)
 	return row;
 }
 
-/*
- * Anyone can forge a hash, and must not get another role's plan under a statement
- * of their own by it. Leaves in *key what to add the row with, if there is none.
- */
 Row *
 FindRowOfRole(const Record *record, const Row *parent, uint64 *key, RowKind kind, Oid role)
 {
@@ -165,7 +169,7 @@ EnsureRow(Record *record, const Row *parent, RowKind kind, Label *constant_label
 	return row ? row : AddRow(record, parent, constant_label->key, kind, constant_label);
 }
 
-/* For a name that is needed only once. */
+/* Like AddRow, but makes the label from a string. The label is a copy in the memory of the record. */
 static Row *
 AddNamedRow(Record *record, const Row *parent, uint64 key, RowKind kind, const char *name)
 {
@@ -176,7 +180,6 @@ AddNamedRow(Record *record, const Row *parent, uint64 key, RowKind kind, const c
 	return row;
 }
 
-/* Without a name, returns NULL rather than add the row. */
 Row *
 EnsureRowOfRole(Record *record, const Row *parent, uint64 key, RowKind kind, Oid role, const char *name)
 {
@@ -200,7 +203,6 @@ SetRemark(Record *record, Row *row, Label *remark)
 	row->remark = RetainLabel(remark);
 }
 
-/* Without memory, the time names no wait. */
 void
 AddSampledWait(Record *record, Row *row, uint32 event, int64 ns)
 {
@@ -219,6 +221,7 @@ AddSampledWait(Record *record, Row *row, uint32 event, int64 ns)
 	(*link)->ns += ns;
 }
 
+/* Adds a copy of another record's row, without its children, under "parent". */
 static Row *
 CopyRow(Record *record, const Row *parent, const Row *source)
 {

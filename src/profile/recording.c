@@ -1,6 +1,14 @@
 /*
  * recording.c
- *	  Opens and closes a record, and observes its frames meanwhile: for waits, JIT and watchers.
+ *	  Opens and closes a record, and keeps it current while it is open.
+ *
+ * A record is the tree of rows that holds one statement's profile; see record.h. A frame is one level of nesting that
+ * is being timed, such as planning or a run of a plan; see timing/state.h. A record is open from when its outermost
+ * frame is entered until that frame ends.
+ *
+ * The timing code adds times and counts to the rows by itself. For everything else it calls record_observer, whose
+ * functions add the sampled wait events, move JIT time to a row of its own, publish the record in this backend's slot
+ * in shared memory, and close the record.
  */
 #include "postgres.h"
 
@@ -11,24 +19,27 @@
 
 #include "profile/profile.h"
 #include "profile/slot.h"
-#include "sampler/sampler.h"
-#include "timing/timing.h"
 
-/* A watcher gives the time since the last look to the running row. Looks are rarer where they have many rows to copy.
+/*
+ * The interval between calls of RefreshRecord. A reader gives all the time since the last refresh to the running row,
+ * so the interval should be short. But a refresh copies the rows, so the interval grows with their number.
  */
 #define SHORTEST_REFRESH_NS ONE_MILLISECOND
 #define LONGEST_REFRESH_NS (100 * ONE_MILLISECOND)
 #define REFRESH_NS_PER_ROW (20 * ONE_MICROSECOND)
 
-/* The CPU clock takes a system call. So it is read at most this often, and counts only for spans that dwarf that. */
+/*
+ * Reading the CPU clock takes a system call. So opening a record reuses a reading that is up to CPU_READ_NS old. CPU
+ * time is counted only if the record stays open for CPU_SPAN_NS, which is long enough for that error to be small.
+ */
 #define CPU_READ_NS (2 * ONE_MILLISECOND)
 #define CPU_SPAN_NS (20 * ONE_MILLISECOND)
 
 Record *open_record;
 
-static const Frame *opening_frame;
-static int32 stopped_row;
-static CpuReading own_cpu_reading; /* for a record that no sampler takes one for */
+static const Frame *opening_frame; /* the frame that opened open_record */
+static int32 stopped_row;		   /* the row in which the latest error was raised, or NO_ROW */
+static CpuReading own_cpu_reading; /* where CPU time counts from, if no sampler takes that reading */
 
 Row *
 FindCallerRow(void)
@@ -45,14 +56,20 @@ FindCallerRow(void)
 	return (Row *) stats;
 }
 
-/* The last lock wait may be a short one straight after that which the samples found. */
+/*
+ * Notes who blocked a lock wait that samples found for "ns". The backend's last lock wait may be a short one directly
+ * after the sampled one, so we accept a blocker from up to "ns" before the last wait began.
+ */
 static void
 NoteLockWait(Row *row, int64 ns)
 {
 	NoteBlocker(&row->stats.diagnostics, FindMyBlocker(LastLockWait() - ns / ONE_MICROSECOND));
 }
 
-/* A look that was overtaken by a change of frame still found the process at work. */
+/*
+ * Adds a batch of samples to the rows that they found. A sample that names another row than the innermost frame's was
+ * taken just as the frame changed. The backend was running then, so the sample counts for the current row, as no wait.
+ */
 static void
 AddSampledWaits(const SampleBatch *batch)
 {
@@ -73,8 +90,9 @@ AddSampledWaits(const SampleBatch *batch)
 	}
 }
 
+/* COPY FROM has no plan that counts its rows, so take the count so far from its progress report. */
 static void
-TakeCopiedRows(void)
+UpdateCopyRowCount(void)
 {
 	if (unlikely(open_record->is_copy_from) && MyBEEntry && MyBEEntry->st_progress_command == PROGRESS_COMMAND_COPY)
 		open_record->rows[TOP_ROW]->stats.rows = MyBEEntry->st_progress_param[PROGRESS_COPY_TUPLES_PROCESSED];
@@ -87,17 +105,22 @@ RepublishRecord(void)
 		return;
 	for (const Frame *frame = running.frame; frame != opening_frame->outer; frame = frame->outer)
 		UpdateFrameStats(frame);
-	TakeCopiedRows();
+	UpdateCopyRowCount();
 	RefreshSlot(open_record, GetInnermostStats()->row);
 }
 
-/* JIT takes long enough for a look to be due when it is done, while the node that set it off is still running. */
+/*
+ * Does the periodic work for the open record, and returns the time until that is due again.
+ *
+ * JIT compilation takes so long that a refresh is due as soon as it ends. The node that caused the compilation is then
+ * still the innermost call, so that is the node to take the JIT time from.
+ */
 static int64
 RefreshRecord(void)
 {
 	if (running.frame->query)
 	{
-		SetJitApart(AsProfiled(running.frame->query), GetInnermostStats());
+		MoveJitTime(AsProfiled(running.frame->query), GetInnermostStats());
 		NoticeTriggers(AsProfiled(running.frame->query));
 	}
 	RepublishRecord();
@@ -105,6 +128,10 @@ RefreshRecord(void)
 						: SHORTEST_REFRESH_NS;
 }
 
+/*
+ * Publishes the row of a node that is about to be called. If its caller is another node than last time, as can happen
+ * to a subplan, publishes the new caller too.
+ */
 static void
 NoteCall(const CallStats *stats)
 {
@@ -117,7 +144,7 @@ NoteCall(const CallStats *stats)
 	if (caller->stats.row != row->facts.caller && !caller->stats.charged_to && caller->facts.kind == ROW_NODE)
 	{
 		row->facts.caller = caller->stats.row;
-		ShowCaller(row);
+		PublishCaller(row);
 	}
 }
 
@@ -133,6 +160,7 @@ HasSampler(const Summary *summary)
 	return summary->wants_waits && !summary->lacks_sampler;
 }
 
+/* Adds the CPU time that this process has used while the record was open. */
 static pg_noinline void
 AddCpuTime(Summary *summary)
 {
@@ -141,7 +169,10 @@ AddCpuTime(Summary *summary)
 	AddCpuTimeSince(summary, from, GetMyMailbox());
 }
 
-/* Whoever leaves the opening frame has set the outcome, unless the statement may go on. */
+/*
+ * Closes the record when opening_frame ends, after "ns". If the statement has finished or failed, the code that leaves
+ * the frame has set the outcome. An outcome that is still OUTCOME_RUNNING means that the statement may continue later.
+ */
 static void
 CloseRecord(int64 ns)
 {
@@ -170,12 +201,16 @@ CloseRecord(int64 ns)
 
 static const Observer record_observer = {AddSampledWaits, RefreshRecord, NoteCall, NoteUnreliable, CloseRecord};
 
+/*
+ * Opens a record by entering a frame for "row". The frame is anchored, which means that its times are final when it
+ * ends.
+ */
 static pg_noinline Frame *
 OpenRecord(Record *record, Row *row, TimedQuery *query, TimingMode mode)
 {
 	Frame *frame = AnchorFrame(&row->stats, GetInnermostStats(), query, mode);
 	Summary *summary = &record->summary;
-	bool is_shown;
+	bool is_published;
 
 	HoldRecord(&open_record, record);
 	opening_frame = frame;
@@ -188,8 +223,8 @@ OpenRecord(Record *record, Row *row, TimedQuery *query, TimingMode mode)
 		summary->lacks_sampler = true;
 	if (!HasSampler(summary) && ReadSystemClock() - own_cpu_reading.read_ns > CPU_READ_NS)
 		own_cpu_reading = TakeCpuReading(GetMyMailbox());
-	is_shown = OpenSlot(record, HasSampler(summary) ? (CpuReading){0, 0} : own_cpu_reading);
-	ObserveFrame(&record_observer, is_shown ? SHORTEST_REFRESH_NS : 0);
+	is_published = OpenSlot(record, HasSampler(summary) ? (CpuReading){0, 0} : own_cpu_reading);
+	ObserveFrame(&record_observer, is_published ? SHORTEST_REFRESH_NS : 0);
 	ShowRow(record, row);
 	return frame;
 }
@@ -199,6 +234,7 @@ EnterRow(const RowPlace *place, Row *row, TimedQuery *query, TimingMode mode)
 {
 	Frame *frame;
 
+	Assert(place->caller != NULL || open_record == NULL);
 	if (place->caller == NULL)
 		return OpenRecord(place->record, row, query, mode);
 	frame = EnterFrame(&row->stats, &place->caller->stats, query, mode);
@@ -216,7 +252,6 @@ EndStatement(Record *record, bool has_finished)
 	EndRecord(record);
 }
 
-/* Keeps the statement that calls this from replacing the last profile, and its queries from counting as the last. */
 void
 MarkStatementAsReader(void)
 {
@@ -229,7 +264,9 @@ MarkStatementAsReader(void)
 			frame->query->reads_profiles = true;
 }
 
-/* Each message comes here before anything is unwound. An error that is thrown again does not, and so keeps its place.
+/*
+ * Core calls this for every message, before an error has unwound anything. Notices and warnings are ignored. Core does
+ * not call it for PG_RE_THROW, so an error that is thrown again keeps the row in which it was first raised.
  */
 void
 NoteWhereStopped(void *unused)
@@ -240,13 +277,13 @@ NoteWhereStopped(void *unused)
 		stopped_row = GetInnermostStats()->row;
 }
 
+/* Is the row a phase of the top statement, such as its planning or start-up? */
 static bool
 IsPhaseOfTop(const Row *row)
 {
 	return row->facts.parent == TOP_ROW && (row->facts.kind == ROW_PLANNING || row->facts.kind == ROW_OTHER);
 }
 
-/* For an error that is leaving the frames from this depth on. */
 void
 NoteFailure(int depth, int sqlstate)
 {
@@ -255,10 +292,10 @@ NoteFailure(int depth, int sqlstate)
 	if (stopped_row == NO_ROW)
 		stopped_row = GetInnermostStats()->row;
 
-	/* Failing to plan or to start counts as much as failing to run. */
+	/* A statement that fails in planning or start-up becomes the last profile, just like one that fails in its run. */
 	for (const Frame *frame = running.frame; frame != opening_frame->outer; frame = frame->outer)
 		open_record->ran_plan |= frame->root->row != NO_ROW && IsPhaseOfTop(open_record->rows[frame->root->row]);
 	open_record->summary.outcome = OUTCOME_FAILED;
 	open_record->summary.sqlstate = sqlstate;
-	TakeCopiedRows();
+	UpdateCopyRowCount();
 }

@@ -2,8 +2,9 @@
  * rights.c
  *	  Decides which rows of a profile or of the history a reader may see.
  *
- * A statement or a function has the role that it ran as. A reader who lacks that role's
- * privileges sees one row with the total time in place of it and all below it.
+ * Both are trees, whose nodes are called rows here. The row of a statement or a function has the role that it ran as.
+ * If the reader lacks that role's privileges, the row and all rows below it are replaced by one row that shows only
+ * their total time.
  */
 #include "postgres.h"
 
@@ -14,18 +15,18 @@
 
 typedef struct RowVisibility
 {
-	int32 shown_as;
-	int32 first_hidden; /* the list of its children that each stand for a hidden group, or NO_ROW */
-	int32 next_hidden;	/* the next in its parent's list */
+	int32 shown_as;		/* the result of DecideVisibility for this row */
+	int32 first_hidden; /* list of its hidden children, with only the first of each group; or NO_ROW */
+	int32 next_hidden;	/* link in the parent's first_hidden */
 	uint32 group;
 	bool is_hidden;
 } RowVisibility;
 
 struct Visibility
 {
-	Oid last_role; /* rows come in runs of one role, so the last answer is kept */
+	Oid last_role; /* consecutive rows mostly have the same role, so the last result of MaySeeRole is cached */
 	bool may_see_last_role;
-	int32 count;
+	int32 count; /* the number of rows decided so far */
 	RowVisibility rows[FLEXIBLE_ARRAY_MEMBER];
 };
 
@@ -63,7 +64,10 @@ MustHide(Visibility *visibility, Oid role)
 	return OidIsValid(role) && !visibility->may_see_last_role;
 }
 
-/* Returns the child of "parent" that stands for a hidden group. If there is none yet, "row" becomes that. */
+/*
+ * Returns the child of "parent" that represents the group of the hidden "row". If the group has none yet, "row" itself
+ * becomes its representative.
+ */
 static int32
 JoinHiddenGroup(RowVisibility *rows, int32 parent, int32 row)
 {

@@ -1,8 +1,12 @@
 /*
  * session.c
- *	  Keeps records for as long as something refers to them.
+ *	  Keeps the session's records for as long as something refers to them, and queues slow ones for the log.
  *
- * Only NewRecord allocates; the rest may run while an error is on its way out.
+ * A record is the profile of one statement; see record.h. Several things may need the same record, and each may be the
+ * last to finish with it: the statement's query, the session's last profile, the queue for the log, and others. So
+ * records are reference-counted, and live in TopMemoryContext.
+ *
+ * Only NewRecord allocates memory. The other functions may run during error cleanup.
  */
 #include "postgres.h"
 
@@ -15,11 +19,10 @@ int log_min_duration_ms = -1;
 LaterStatements later_statements = LATER_UNPROFILED;
 Record *held_record;
 
-static Record *spare; /* so that a short statement allocates nothing */
-static Record *last;
-static Record *to_log;
+static Record *spare;  /* an empty record kept for reuse, so that a short statement allocates nothing */
+static Record *last;   /* the session's last profile */
+static Record *to_log; /* list of the records to log, newest first; it holds a reference to each */
 
-/* Returns an empty record, which must be given to HoldRecord before anything can fail. */
 Record *
 NewRecord(void)
 {
@@ -29,6 +32,7 @@ NewRecord(void)
 	return likely(record) ? record : CreateRecord(TopMemoryContext);
 }
 
+/* Disposes of a record that has lost its last reference. It becomes the spare if there is none. */
 static pg_noinline void
 DropRecord(Record *record)
 {
@@ -38,12 +42,12 @@ DropRecord(Record *record)
 		ClearRecord(spare = record);
 }
 
-/* Makes "holder" refer to a record, or with NULL to none, and lets go of what it held. */
 void
 HoldRecord(Record **holder, Record *record)
 {
 	Record *old = *holder;
 
+	Assert(old == NULL || old->references > 0);
 	if (record)
 		record->references++;
 	*holder = record;
@@ -74,7 +78,6 @@ QueueIfSlow(Record *record, int min_duration_ms)
 	to_log = record;
 }
 
-/* Says that a statement is over. One that was only planned is not worth the log. */
 void
 EndRecord(Record *record)
 {
@@ -85,10 +88,6 @@ EndRecord(Record *record)
 		QueueIfSlow(record, log_min_duration_ms);
 }
 
-/*
- * Returns NULL, or a record that lasts until the next call. It has left the queue,
- * so that one which cannot be logged is not tried again by the abort.
- */
 const Record *
 TakeRecordToLog(void)
 {
@@ -99,7 +98,7 @@ TakeRecordToLog(void)
 	HoldRecord(&logging, to_log);
 	if (logging)
 	{
-		logging->references--;
+		logging->references--; /* the queue's reference */
 		to_log = logging->next_to_log;
 	}
 	return logging;

@@ -1,18 +1,23 @@
 /*
  * snapshot.c
- *	  Copies a slot without disturbing its owner, and makes a record of the copy.
+ *	  Copies another backend's profile slot without disturbing that backend, and rebuilds a record from the copy.
+ *
+ * A record is the tree of rows that holds a statement's profile. The slot, in shared memory, has an "item" for each row
+ * that fitted, with the times as of the backend's last refresh; see slot.h. The time since then is assigned with the
+ * help of the backend's "position", which names the running row and plan node, and its "mailbox", which holds the
+ * samples that it has not yet collected.
  */
 #include "postgres.h"
 
-#include "miscadmin.h"
-
 #include "profile/slot.h"
-#include "sampler/sampler.h"
 
-/* Nobody looks that row up. */
+/* The key of the row that AddLeftOutRow adds. Any value will do, because that row is never looked up. */
 #define LEFT_OUT_KEY 0
 
-/* The sizes may be torn, in which case the caller throws the copy away. */
+/*
+ * Copies the used parts of a slot. The backend may be changing the slot, so the sizes may be wrong and are clamped. The
+ * caller then finds that the slot has changed, and discards the copy.
+ */
 static void
 CopySlot(ProfileSlot *copy, const ProfileSlot *slot)
 {
@@ -29,7 +34,7 @@ CopySlot(ProfileSlot *copy, const ProfileSlot *slot)
 	}
 }
 
-/* Copies what the process and its sampler have stored outside the slot since they last wrote that. */
+/* Copies what is newer than the slot: the backend's position, its uncollected samples and its current wait event. */
 static void
 ReadProgress(int number, SlotSnapshot *snapshot)
 {
@@ -54,6 +59,7 @@ ReadProgress(int number, SlotSnapshot *snapshot)
 	snapshot->taken_ns = ReadSystemClock();
 }
 
+/* Makes one attempt at a snapshot. Returns false if the slot changed meanwhile. */
 static bool
 TrySnapshot(int number, SlotSnapshot *snapshot)
 {
@@ -63,7 +69,10 @@ TrySnapshot(int number, SlotSnapshot *snapshot)
 	CopySlot(snapshot->slot, slot);
 	ReadProgress(number, snapshot);
 
-	/* If it is still open, then all of that was this statement's. */
+	/*
+	 * CloseSlot bypasses the change counter, so read is_open again. If the slot is still open, all that ReadProgress
+	 * found belongs to this statement.
+	 */
 	ReadBarrier();
 	snapshot->slot->is_open = slot->is_open;
 	if (!snapshot->slot->is_open)
@@ -84,42 +93,48 @@ TakeSlotSnapshot(int number, SlotSnapshot *snapshot)
 }
 
 static int
-CompareIds(const void *id, const void *item)
+CompareRowNumbers(const void *number, const void *item)
 {
-	int32 first = *(const int32 *) id;
+	int32 first = *(const int32 *) number;
 	int32 second = ((const SlotItem *) item)->number;
 
 	return (first > second) - (first < second);
 }
 
-/* The rebuilt record has its rows in the items' order. */
+/*
+ * Returns the index of the item for a row number of the backend's record, or "otherwise" if the row has no item. The
+ * rebuilt record has its rows in the order of the items, so the index is also the row's number there.
+ */
 static int32
-IndexOfId(const ProfileSlot *slot, int32 id, int32 otherwise)
+FindItemIndex(const ProfileSlot *slot, int32 number, int32 otherwise)
 {
 	int32 sorted = Min(slot->sorted_count, slot->item_count);
-	const SlotItem *item = bsearch(&id, slot->items, sorted, sizeof(SlotItem), CompareIds);
+	const SlotItem *item = bsearch(&number, slot->items, sorted, sizeof(SlotItem), CompareRowNumbers);
 
 	for (int32 i = sorted; i < slot->item_count && item == NULL; i++)
-		item = slot->items[i].number == id ? &slot->items[i] : NULL;
+		item = slot->items[i].number == number ? &slot->items[i] : NULL;
 	return item ? (int32) (item - slot->items) : otherwise;
 }
 
+/* Does every row of the backend's record have a regular item? */
 static bool
-HoldsAllItems(const ProfileSlot *slot)
+HoldsAllRows(const ProfileSlot *slot)
 {
 	return Min(slot->sorted_count, slot->item_count) == slot->row_count;
 }
 
+/* Makes a label from a string in the slot, converted to this session's encoding. */
 static Label *
 ImportLabel(const ProfileSlot *slot, uint32 offset)
 {
 	return MakeTemporaryLabel(ImportText((const char *) slot + offset, slot->encoding));
 }
 
+/* Adds an item to the record as its next row. A relation's OID is dropped if it is from another database. */
 static void
 RebuildRow(Record *record, const ProfileSlot *slot, const SlotItem *item)
 {
-	int32 parent = IndexOfId(slot, item->facts.parent, NO_ROW);
+	int32 parent = FindItemIndex(slot, item->facts.parent, NO_ROW);
 	Row *row = AddRow(record, parent == NO_ROW ? NULL : record->rows[parent], item->facts.key, item->facts.kind,
 		ImportLabel(slot, item->label));
 
@@ -129,7 +144,7 @@ RebuildRow(Record *record, const ProfileSlot *slot, const SlotItem *item)
 
 	row->facts = item->facts;
 	row->facts.parent = parent;
-	row->facts.caller = IndexOfId(slot, item->facts.caller, parent);
+	row->facts.caller = FindItemIndex(slot, item->facts.caller, parent);
 	row->facts.relation = slot->database == MyDatabaseId ? item->facts.relation : InvalidOid;
 	row->stats.workers_ns = item->workers_ns;
 	row->stats.loops = item->loops;
@@ -150,7 +165,10 @@ RebuildRow(Record *record, const ProfileSlot *slot, const SlotItem *item)
 	row->seen_ns = item->seen_ns;
 }
 
-/* Their number would tell of statements that the reader may not see. */
+/*
+ * Adds one row for the time of all rows that did not fit in the slot. If several roles were involved, only a reader who
+ * may see all roles is told the number of those rows, because it could reveal something about hidden statements.
+ */
 static Row *
 AddLeftOutRow(Record *record, const ProfileSlot *slot)
 {
@@ -164,6 +182,7 @@ AddLeftOutRow(Record *record, const ProfileSlot *slot)
 	return row;
 }
 
+/* Returns the nearest statement at or above a row. */
 static int32
 StatementOf(const Record *record, int32 number)
 {
@@ -172,21 +191,29 @@ StatementOf(const Record *record, int32 number)
 	return number;
 }
 
-/* Returns the row of a position, or NULL. Of several plans of one statement, the last is the one that runs. */
+/*
+ * Returns the rebuilt row for the "row" and "node" of a position or a sample, or NULL if that row may have been left
+ * out of the slot. If a statement has several plans, as rules can cause, node ids repeat. The plan that was added last
+ * is the one that is running, so the search goes backwards.
+ */
 static Row *
 FindRowAt(const Record *record, const ProfileSlot *slot, int32 frame_row, int32 node)
 {
-	int32 root = IndexOfId(slot, frame_row, NO_ROW);
+	int32 root = FindItemIndex(slot, frame_row, NO_ROW);
 
 	if (root == NO_ROW || node == NO_NODE)
 		return root == NO_ROW ? NULL : record->rows[root];
 	for (int32 i = record->count - 1; i > TOP_ROW; i--)
 		if (record->rows[i]->facts.node == node && StatementOf(record, i) == StatementOf(record, root))
 			return record->rows[i];
-	return HoldsAllItems(slot) ? record->rows[root] : NULL;
+	return HoldsAllRows(slot) ? record->rows[root] : NULL;
 }
 
-/* Gives the bitmap index scans on loan what core has measured since the slot was written. Returns what is left. */
+/*
+ * Core times Bitmap Index Scans, and the backend publishes their Instrumentation in its position while they may run.
+ * Adds to their rows what core has measured since the slot was written, up to unclaimed_ns. Returns the rest of
+ * unclaimed_ns.
+ */
 static int64
 AddPublishedTimes(Record *record, const SlotSnapshot *snapshot, int64 unclaimed_ns)
 {
@@ -210,10 +237,13 @@ AddPublishedTimes(Record *record, const SlotSnapshot *snapshot, int64 unclaimed_
 	return unclaimed_ns;
 }
 
-/* The slot is written at the first boundary after a millisecond or so. So nearly all the time since is the active
- * row's. */
+/*
+ * Adds the time and the samples since the slot was written. Once a refresh is due, the backend does it at its next call
+ * or return. So if much time has passed, nearly all of it was spent in the row that is running now, and that row gets
+ * it. "fallback" gets the time if the running row is not found.
+ */
 static void
-BringUpToDate(Record *record, const SlotSnapshot *snapshot, Row *elsewhere)
+BringUpToDate(Record *record, const SlotSnapshot *snapshot, Row *fallback)
 {
 	const ProfileSlot *slot = snapshot->slot;
 	const Position *position = &snapshot->position;
@@ -221,10 +251,10 @@ BringUpToDate(Record *record, const SlotSnapshot *snapshot, Row *elsewhere)
 	Row *active = FindRowAt(record, slot, position->row, ReadNode(position, position->row));
 	int64 unclaimed_ns;
 
-	active = active ? active : elsewhere;
+	active = active ? active : fallback;
 	summary->outcome = OUTCOME_RUNNING;
 	summary->active = RowNumber(active);
-	summary->elapsed_ns += Max(snapshot->taken_ns - slot->shown_ns, 0);
+	summary->elapsed_ns += Max(snapshot->taken_ns - slot->published_ns, 0);
 	AddCpuTimeSince(summary, snapshot->cpu, GetSharedMailbox(snapshot->number));
 
 	unclaimed_ns = summary->elapsed_ns;
@@ -247,26 +277,29 @@ RebuildRecord(SlotSnapshot *snapshot)
 {
 	ProfileSlot *slot = snapshot->slot;
 	Record *record = CreateRecord(CurrentMemoryContext);
-	Row *elsewhere;
+	Row *fallback;
 
 	Assert(slot->item_count > 0);
 	for (int32 i = 0; i < slot->item_count; i++)
 	{
 		RebuildRow(record, slot, &slot->items[i]);
 
-		/* Only a huge slot can reach a record's limits. From there on, numbers would not be the items'. */
+		/*
+		 * Only a huge slot can reach a record's limits. The overflow row would make the later rows' numbers differ from
+		 * their items' indexes, so ignore the remaining items.
+		 */
 		if (record->overflow)
 			slot->item_count = i;
 	}
 	for (int32 i = 0; i < record->count; i++)
 		if (record->rows[i]->facts.caller >= slot->item_count)
 			record->rows[i]->facts.caller = record->rows[i]->facts.parent;
-	elsewhere = HoldsAllItems(slot) ? record->rows[TOP_ROW] : AddLeftOutRow(record, slot);
+	fallback = HoldsAllRows(slot) ? record->rows[TOP_ROW] : AddLeftOutRow(record, slot);
 
 	record->summary = slot->summary;
 	record->summary.active = NO_ROW;
 	if (slot->is_open)
-		BringUpToDate(record, snapshot, elsewhere);
-	snapshot->parallel_statement = IndexOfId(slot, slot->parallel_run.statement, NO_ROW);
+		BringUpToDate(record, snapshot, fallback);
+	snapshot->parallel_statement = FindItemIndex(slot, slot->parallel_run.statement, NO_ROW);
 	return record;
 }

@@ -1,11 +1,13 @@
 /*
  * statement_rows.c
- *	  Follows a client's statement from hook to hook, and finds inner statements' rows.
+ *	  Finds the record and the row for a statement, whether it is the client's or one inside a function.
  *
- * Nothing ties planning to the execution that follows, and other messages may
- * come between them. So the newest record is "expected" to go on, and the next
- * hook takes it up if it has the same text. From ExecutorStart on, the query
- * holds it.
+ * A record is the tree that holds one statement's profile, and a row is a node of that tree; see record.h.
+ *
+ * Core does not tie the planning of a statement to the execution that follows, and other protocol messages may come
+ * between the two. So the newest record is kept as the "expected" one, and the next hook continues that record if its
+ * statement has the same text and role, in the same transaction. From ExecutorStart on, the query itself refers to the
+ * record.
  */
 #include "postgres.h"
 
@@ -16,10 +18,9 @@
 #include "utils/timestamp.h"
 
 #include "profile/profile.h"
-#include "timing/timing.h"
 
 static Record *expected;
-static TimestampTz expected_in; /* the transaction's start */
+static TimestampTz expected_in; /* the start time of the transaction in which "expected" was created */
 
 bool
 IsEnclosedPlan(const char *source)
@@ -51,7 +52,6 @@ IsExpected(const Record *record)
 	return record == expected;
 }
 
-/* Takes up the expected record, or begins a new one. */
 RowPlace
 PlaceTopStatement(Label *text, Oid role, bool counts_parsing)
 {
@@ -70,7 +70,7 @@ PlaceTopStatement(Label *text, Oid role, bool counts_parsing)
 		expected_in = GetCurrentTransactionStartTimestamp();
 		AddStatement(expected, NULL, key, text, role)->stats.loops = 1;
 		expected->summary.wants_waits = ModeSamples(timing_mode);
-		expected->has_ended = IsParallelWorker(); /* the leader logs */
+		expected->has_ended = IsParallelWorker(); /* only the leader logs a profile */
 	}
 	before_us = counts_parsing ? AddTimeBeforeHook(expected, now) : 0;
 	if (is_new)
@@ -79,8 +79,9 @@ PlaceTopStatement(Label *text, Oid role, bool counts_parsing)
 }
 
 /*
- * The first shape to run takes the row that the text alone leads to, which is
- * where planning starts out, with shape 0. A row's shape is the key of its start-up.
+ * A statement's first row has a key made from only its text and role. Planning, which knows no shape yet, always finds
+ * that row, and the first plan shape to run keeps it. Any other shape gets a row whose key includes the shape. A row
+ * does not store its shape, but EnsureStartUp uses the shape as the key of the start-up row below it.
  */
 Row *
 PlaceInnerStatement(Record *record, const Row *parent, Label *text, Oid role, uint64 shape)
@@ -115,18 +116,24 @@ EnsureStartUp(Record *record, const Row *statement, uint64 shape)
 }
 
 /*
- * Takes a SQL function's name from the line that it would add to an error's context.
+ * Functions in the language SQL
  *
- * needs_fmgr_hook would tell too, but would keep the planner from inlining the function.
+ * Core has no hook for the call of such a function. needs_fmgr_hook would provide one, but would keep the planner from
+ * inlining the function. However, a running SQL function has an error context callback. So when an inner statement
+ * begins, we call the innermost callback, and look for the function's name in the line that it produces.
  */
 
 #define MAX_OTHER_CALLBACKS 16
 
 typedef void (*ContextFunction)(void *arg);
 
-/* Those that have turned out not to be a SQL function's. SPI's copies its whole text, so none is asked twice. */
+/*
+ * The callbacks that have turned out not to belong to SQL functions. We call none of them a second time, because a call
+ * can be expensive: SPI's callback copies the whole text of its statement.
+ */
 static ContextFunction other_callbacks[MAX_OTHER_CALLBACKS];
 
+/* Returns the palloc'd context line of the innermost callback alone, or NULL if the callback adds none. */
 static char *
 AskCallback(ErrorContextCallback *callback)
 {
@@ -139,7 +146,10 @@ AskCallback(ErrorContextCallback *callback)
 	return line;
 }
 
-/* Returns where the name begins, having ended the line after it; or NULL. The words are in the server's language. */
+/*
+ * If the context line is that of a SQL function, truncates the line after the function's name and returns a pointer to
+ * the name. Otherwise returns NULL. The line is in the server's language, so the pattern is translated too.
+ */
 static const char *
 CutOutName(char *line)
 {
@@ -158,8 +168,12 @@ CutOutName(char *line)
 	return NULL;
 }
 
+/*
+ * Returns the row of the SQL function that the innermost callback belongs to. If the callback is of another kind,
+ * stores it in *free_entry, which is in other_callbacks, and returns "caller".
+ */
 static pg_noinline Row *
-FindFunctionRow(Record *record, Row *caller, ContextFunction *verdict)
+FindFunctionRow(Record *record, Row *caller, ContextFunction *free_entry)
 {
 	char *line = AskCallback(error_context_stack);
 	const char *name = line ? CutOutName(line) : NULL;
@@ -173,7 +187,7 @@ FindFunctionRow(Record *record, Row *caller, ContextFunction *verdict)
 		row->is_sql_function = row != record->overflow;
 	}
 	else
-		*verdict = error_context_stack->callback;
+		*free_entry = error_context_stack->callback;
 	if (line)
 		pfree(line);
 	return row;

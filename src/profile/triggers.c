@@ -1,18 +1,21 @@
 /*
  * triggers.c
- *	  Triggers have no hook, so a shim takes the place of each one's function.
+ *	  Gives each trigger that a profiled query fires a row in the profile.
  *
- * A partition that a row is routed to, or a table that a cascade reaches, is opened
- * and fires its triggers with no chance for us in between. Until those have their
- * shims, we go by the Instrumentation that core keeps of them. A cascade's triggers
- * fire in the outermost statement, so they stand side by side.
+ * Core has no hook for triggers, but calls each one through an FmgrInfo in its ResultRelInfo. We "hook" a trigger by
+ * filling in that FmgrInfo first, with a shim, CallTrigger, which times the real function.
+ *
+ * That comes too late for a partition that a tuple is routed to, or for a table that a foreign key's cascade reaches.
+ * Core opens such a relation and fires its triggers without calling us in between. Until we notice the relation and can
+ * hook its triggers, we take their times from the Instrumentation that core keeps for them.
+ *
+ * Core fires the triggers of a cascade in the outermost statement, so their rows are siblings, and are not nested.
  */
 #include "postgres.h"
 
 #include "catalog/pg_trigger.h"
 #include "commands/trigger.h"
 #include "pgstat.h"
-#include "utils/builtins.h"
 #include "utils/lsyscache.h"
 #include "utils/rel.h"
 
@@ -48,25 +51,32 @@ EnsureTriggerRow(Record *record, const Row *parent, const Trigger *trigger, Rela
 	return row ? row : AddTriggerRow(record, parent, key, trigger, relation);
 }
 
-/* A trigger without a shim, and what we have taken of its Instrumentation. */
-typedef struct BareTrigger
+/* A trigger that core has called without our shim. */
+typedef struct UnhookedTrigger
 {
 	ResultRelInfo *relation;
-	int index;
+	int index; /* of the trigger within the relation */
 	Row *row;
-	CallStats *payer;
-	int64 seen_ns;
+	CallStats *fired_by; /* the firing node or statement, which was charged with the trigger's time at first */
+	int64 seen_ns;		 /* the time and calls already taken from core's Instrumentation */
 	int64 seen_calls;
-} BareTrigger;
+} UnhookedTrigger;
 
 typedef struct HookedTriggers
 {
-	int relations_seen[3];
+	int relations_seen[3]; /* for each of the lists in NoticeTriggers, how many entries are done */
 	bool has_triggers;
-	BareTrigger running; /* its FmgrInfo is in use, and cannot be replaced yet; no relation if there is none */
+
+	/*
+	 * A trigger that is in mid-call, so that its FmgrInfo cannot be replaced yet. If there is none, "relation" is NULL.
+	 */
+	UnhookedTrigger running;
 } HookedTriggers;
 
-/* Does what core does for the real function, which is looked up only if it fires. */
+/*
+ * The shim. Calls the trigger's real function and charges the time to the trigger's row. As in core's
+ * ExecCallTriggerFunc, the function is looked up when it first fires, and is counted for track_functions.
+ */
 static Datum
 CallTrigger(PG_FUNCTION_ARGS)
 {
@@ -96,6 +106,7 @@ CallTrigger(PG_FUNCTION_ARGS)
 	return result;
 }
 
+/* Hooks a trigger. The shim's fn_extra is the FmgrInfo for the real function. */
 static void
 InstallShim(const ProfiledQuery *query, ResultRelInfo *relation, int index)
 {
@@ -104,12 +115,13 @@ InstallShim(const ProfiledQuery *query, ResultRelInfo *relation, int index)
 	relation->ri_TrigFunctions[index] = (FmgrInfo){
 		.fn_addr = CallTrigger,
 		.fn_oid = relation->ri_TrigDesc->triggers[index].tgfoid,
-		.fn_stats = TRACK_FUNC_ALL, /* never: the shim counts for the real function */
+		.fn_stats = TRACK_FUNC_ALL, /* this value means "never track"; CallTrigger tracks the real function */
 		.fn_extra = MemoryContextAllocZero(context, sizeof(FmgrInfo)),
 		.fn_mcxt = context,
 	};
 }
 
+/* Is the node a ModifyTable that writes to this relation, directly or by routing tuples to it? */
 static bool
 Writes(const PlanState *node, const ResultRelInfo *relation)
 {
@@ -120,7 +132,7 @@ Writes(const PlanState *node, const ResultRelInfo *relation)
 			(relation >= modify->resultRelInfo && relation < modify->resultRelInfo + modify->mt_nrels));
 }
 
-/* An AFTER trigger is fired by the statement, and others by the node that writes. */
+/* Returns the row that fires a trigger: the statement for an AFTER trigger, and otherwise the node that writes. */
 static Row *
 FindFiringRow(const ProfiledQuery *query, const ResultRelInfo *relation, const Trigger *trigger)
 {
@@ -135,26 +147,34 @@ FindFiringRow(const ProfiledQuery *query, const ResultRelInfo *relation, const T
 	return timed && !timed->stats->charged_to ? (Row *) timed->stats : query->statement;
 }
 
-/* Its total holds the inner statements, whose time is not its own. Returns whether it has its shim now. */
+/*
+ * Moves the time that core has measured for an unhooked trigger to the trigger's row, and adds its calls. Then hooks
+ * the trigger, unless it is in mid-call. Returns true if the trigger is now hooked.
+ *
+ * Core's time includes the statements and functions that the trigger ran. Those have rows of their own, and their time
+ * has been added to stats->total_ns, so that is subtracted. Core counts a call only when it ends, so any excess stays
+ * in total_ns, to be subtracted next time.
+ */
 static bool
-CatchUp(const ProfiledQuery *query, BareTrigger *bare)
+TakeTriggerTime(const ProfiledQuery *query, UnhookedTrigger *unhooked)
 {
-	const Instrumentation *instr = TriggerInstr(bare->relation, bare->index);
-	CallStats *stats = &bare->row->stats;
-	int64 calls = TriggerCalls(bare->relation, bare->index) + InstrBaseIsOpen(instr);
-	int64 own_ns = InstrBaseTotalNs(instr) - bare->seen_ns - stats->total_ns;
+	const Instrumentation *instr = TriggerInstr(unhooked->relation, unhooked->index);
+	CallStats *stats = &unhooked->row->stats;
+	int64 calls = TriggerCalls(unhooked->relation, unhooked->index) + InstrBaseIsOpen(instr);
+	int64 own_ns = InstrBaseTotalNs(instr) - unhooked->seen_ns - stats->total_ns;
 
 	ChargeOwner(ReadNow(running.clock));
-	bare->seen_ns = InstrBaseTotalNs(instr);
+	unhooked->seen_ns = InstrBaseTotalNs(instr);
 	stats->total_ns = Max(-own_ns, 0);
-	MoveSelfTime(bare->payer, stats, own_ns);
-	stats->loops += calls - bare->seen_calls;
-	bare->seen_calls = calls;
+	MoveSelfTime(unhooked->fired_by, stats, own_ns);
+	stats->loops += calls - unhooked->seen_calls;
+	unhooked->seen_calls = calls;
 	if (!InstrBaseIsOpen(instr))
-		InstallShim(query, bare->relation, bare->index);
+		InstallShim(query, unhooked->relation, unhooked->index);
 	return !InstrBaseIsOpen(instr);
 }
 
+/* Hooks a relation's triggers. For those that core has called already, first takes the time from core. */
 static void
 NoticeRelation(ProfiledQuery *query, ResultRelInfo *relation)
 {
@@ -165,25 +185,25 @@ NoticeRelation(ProfiledQuery *query, ResultRelInfo *relation)
 	{
 		const Trigger *trigger = &relation->ri_TrigDesc->triggers[i];
 		Row *firing;
-		BareTrigger bare;
+		UnhookedTrigger unhooked;
 
 		if (!OidIsValid(relation->ri_TrigFunctions[i].fn_oid))
 			InstallShim(query, relation, i);
 		else if (relation->ri_TrigInstrument && relation->ri_TrigFunctions[i].fn_addr != CallTrigger)
 		{
 			firing = FindFiringRow(query, relation, trigger);
-			bare = (BareTrigger){
+			unhooked = (UnhookedTrigger){
 				relation, i, EnsureTriggerRow(open_record, firing, trigger, relation->ri_RelationDesc), &firing->stats};
-			if (bare.row == open_record->overflow)
+			if (unhooked.row == open_record->overflow)
 				continue;
-			bare.row->stats.total_ns = 0;
-			if (!CatchUp(query, &bare))
-				query->triggers->running = bare;
+			unhooked.row->stats.total_ns = 0;
+			if (!TakeTriggerTime(query, &unhooked))
+				query->triggers->running = unhooked;
 		}
 	}
 }
 
-/* The lists only grow. */
+/* Core only appends to its lists of relations, so each call continues where the last one stopped. */
 void
 NoticeTriggers(ProfiledQuery *query)
 {
@@ -194,14 +214,18 @@ NoticeTriggers(ProfiledQuery *query)
 
 	if (hooked == NULL || open_record == NULL || query->placed_in != open_record->serial)
 		return;
-	if (hooked->running.relation && CatchUp(query, &hooked->running))
+	if (hooked->running.relation && TakeTriggerTime(query, &hooked->running))
 		hooked->running.relation = NULL;
 	for (int i = 0; i < (int) lengthof(lists); i++)
 		while (hooked->relations_seen[i] < list_length(lists[i]))
 			NoticeRelation(query, list_nth(lists[i], hooked->relations_seen[i]++));
 }
 
-/* A custom scan may take es_instrument to mean EXPLAIN ANALYZE. Beside one, a trigger without a shim has no row. */
+/*
+ * Core keeps Instrumentation for a relation's triggers only if es_instrument is set when it opens the relation. But a
+ * custom scan may take es_instrument to mean EXPLAIN ANALYZE. So we do not turn it on for a plan with a custom scan,
+ * where a trigger that fires before it is hooked therefore gets no row.
+ */
 void
 HookTriggers(ProfiledQuery *query)
 {
@@ -228,13 +252,13 @@ HookTriggers(ProfiledQuery *query)
 Row *
 FindTriggerCaller(ProfiledQuery *query, Row *innermost)
 {
-	const BareTrigger *bare = &query->triggers->running;
+	const UnhookedTrigger *unhooked = &query->triggers->running;
 
 	NoticeTriggers(query);
-	if (bare->relation == NULL || query->placed_in != open_record->serial)
+	if (unhooked->relation == NULL || query->placed_in != open_record->serial)
 		return innermost;
-	bare->row->stats.caller = &innermost->stats;
-	return bare->row;
+	unhooked->row->stats.caller = &innermost->stats;
+	return unhooked->row;
 }
 
 bool

@@ -1,37 +1,44 @@
 /*
  * view.c
- *	  The arithmetic of a profile: from self times in nanoseconds to lines that add up.
+ *	  Turns a profile's record into a view, from which it can be shown in any format.
  *
- * A row comes after its parent, so one pass forwards hands something down the
- * tree and one pass backwards sums it up.
+ * A record is a tree of rows that have only self times, in nanoseconds. A view has a line for each row that is to be
+ * shown, in tree order, with self times and totals in microseconds that add up exactly. On the way, rows that the
+ * reader may not see are merged, and the time of parallel workers is turned into shares of the elapsed time. record.h
+ * has an example.
+ *
+ * A row always comes after its parent. So a forward pass over the rows can pass values down the tree, and a backward
+ * pass can sum them up.
  */
 #include "postgres.h"
 
 #include <math.h>
 
 #include "profile/record.h"
-#include "sampler/sampler.h"
 #include "timing/timing.h"
 
-/* What is worked out for each row on the way to its line. */
+/* Working state for one row while the view is built. The array of drafts is indexed by row number. */
 typedef struct Draft
 {
-	int32 shown_as; /* itself, or the hidden row that stands for it */
+	int32 shown_as; /* the row that shows this row's time; see DecideVisibility */
 	int32 first_child;
 	int32 next_sibling;
-	int32 line;
+	int32 line; /* the index of its line; 0 for the top row, and for a row without a line */
 	bool is_hidden;
 	bool is_active;
-	int64 own_ns;
-	int64 workers_ns;
+	int64 own_ns;	  /* self time in the profiled process itself */
+	int64 workers_ns; /* self time in its parallel workers */
 	double variance;
 
-	/* Rounded, and in the end summed over the subtree. */
+	/* The two times above, rounded. SumTotals then adds those of the subtree. */
 	int64 own_us;
 	int64 workers_us;
 } Draft;
 
-/* Self times were counted by a clock that may have drifted from the system's, or misbehaved. */
+/*
+ * Returns the factor that makes the self times add up to the elapsed time. The two can differ, because the clock that
+ * measured the self times may have drifted from the system clock, or misbehaved.
+ */
 static double
 FindCorrection(const Record *record)
 {
@@ -42,6 +49,7 @@ FindCorrection(const Record *record)
 	return counted_ns > 0 ? (double) record->summary.elapsed_ns / counted_ns : 0;
 }
 
+/* Makes the drafts. Decides which rows are hidden, and adds each row's corrected time to the row that shows it. */
 static Draft *
 StartDrafts(const Record *record, bool checks_rights)
 {
@@ -68,7 +76,10 @@ StartDrafts(const Record *record, bool checks_rights)
 	return drafts;
 }
 
-/* Callers read from a running statement may form a cycle, hence the count of steps. */
+/*
+ * Marks the row "call", its callers and all their ancestors as active. Callers that were read from a running backend
+ * may form a cycle, so the number of steps is limited.
+ */
 static void
 MarkActive(const Record *record, Draft *drafts, int32 call)
 {
@@ -80,7 +91,10 @@ MarkActive(const Record *record, Draft *drafts, int32 call)
 	}
 }
 
-/* A function's lines were added as they first ran, and are shown as they stand in its source. */
+/*
+ * Must a row be shown after this sibling, although the sibling was added later? The rows of a PL/pgSQL function's lines
+ * are added as they first run, but are shown in the order of the source.
+ */
 static bool
 ComesAfter(const Row *row, const Row *other)
 {
@@ -88,7 +102,10 @@ ComesAfter(const Row *row, const Row *other)
 		(other->facts.kind != ROW_LINE || row->facts.key >> LINE_NUMBER_SHIFT > other->facts.key >> LINE_NUMBER_SHIFT);
 }
 
-/* Leaves out what another row stands for, and subplans outside the tree that never ran. */
+/*
+ * Builds each draft's list of children. Leaves out rows whose time is shown in another row, and optional rows that
+ * never ran.
+ */
 static void
 LinkChildren(const Record *record, Draft *drafts)
 {
@@ -109,7 +126,7 @@ LinkChildren(const Record *record, Draft *drafts)
 	}
 }
 
-/* Returns the row after this one in tree order. */
+/* Returns the row after "index" in tree order, or NO_ROW after the last. */
 static int32
 NextRow(const Record *record, const Draft *drafts, int32 index)
 {
@@ -120,7 +137,10 @@ NextRow(const Record *record, const Draft *drafts, int32 index)
 	return drafts[index].next_sibling;
 }
 
-/* Rounds a running sum rather than its terms, so that rounding errors do not pile up. */
+/*
+ * Adds "ns" to *sum_ns, and returns "ns" in microseconds. The running sum is rounded rather than each term, so that
+ * rounding errors do not accumulate.
+ */
 static int64
 RoundTerm(int64 *sum_ns, int64 ns)
 {
@@ -149,7 +169,10 @@ AddLineWait(ViewLine *line, uint32 event, int64 us)
 	line->waits[at] = (LineWait){event, us};
 }
 
-/* A wait has the share of the self time that it has of the row's looks. */
+/*
+ * Gives each wait the same fraction of the line's self time as it has of the row's sampled time. If the samples have
+ * missed some running time, that fraction is too large, so no wait is then made longer than it was sampled.
+ */
 static void
 FillWaits(ViewLine *line, const Summary *summary, const Row *row)
 {
@@ -164,13 +187,17 @@ FillWaits(ViewLine *line, const Summary *summary, const Row *row)
 	}
 }
 
+/* Does the row have a lock wait that parsing.c found from core's timestamps? That is known without a sampler. */
 static bool
 HasUnsampledWait(const Row *row)
 {
 	return row->waits && row->waits->event == SOME_LOCK_WAIT;
 }
 
-/* Nothing counts the calls of a function in SQL. */
+/*
+ * Sets the counts that have a meaning for the row's kind. A function without loops is one in the language SQL, whose
+ * calls are not counted.
+ */
 static void
 FillCounts(ViewLine *line, const Row *row)
 {
@@ -183,7 +210,7 @@ FillCounts(ViewLine *line, const Row *row)
 		line->planned_rows = PlannedRows(row) < (double) PG_INT64_MAX ? llrint(PlannedRows(row)) : PG_INT64_MAX;
 }
 
-/* Fills in all that a hidden line goes without. */
+/* Fills in the fields that are withheld from a hidden line. */
 static void
 FillDetails(ViewLine *line, const Summary *summary, const Row *row)
 {
@@ -209,6 +236,7 @@ FillDetails(ViewLine *line, const Summary *summary, const Row *row)
 		FillWaits(line, summary, row);
 }
 
+/* Appends the line for the row "index". total_us and share_us are set later. */
 static void
 AddViewLine(View *view, const Record *record, Draft *drafts, int32 index)
 {
@@ -234,12 +262,15 @@ AddViewLine(View *view, const Record *record, Draft *drafts, int32 index)
 	if (index != TOP_ROW)
 		line->is_parallel =
 			view->lines[line->parent].is_parallel || row->stats.processes > 0 || row->stats.workers_ns > 0;
-	line->was_cut = row->facts.may_be_cut || (row->facts.kind == ROW_NODE && view->lines[line->parent].cuts);
-	line->cuts = line->was_cut && !row->facts.reads_all;
+	line->was_cut = row->facts.may_be_cut || (row->facts.kind == ROW_NODE && view->lines[line->parent].cuts_children);
+	line->cuts_children = line->was_cut && !row->facts.reads_all;
 
 	if (draft->is_hidden)
 	{
-		/* A hidden line has no parts, so its self time is its total. */
+		/*
+		 * A hidden line has no children, so its self time must equal its total. Like a total, it includes workers' time
+		 * only within the parallel part of a plan.
+		 */
 		line->hidden_role = row->facts.role;
 		if (!line->is_parallel)
 		{
@@ -251,7 +282,10 @@ AddViewLine(View *view, const Record *record, Draft *drafts, int32 index)
 		FillDetails(line, &record->summary, row);
 }
 
-/* Workers run beside the nodes above their part of the plan, so their time stays out of those totals. */
+/*
+ * Sets each line's total_us. Workers run at the same time as the nodes above the parallel part of the plan, so the
+ * totals of those nodes leave out the workers' time.
+ */
 static void
 SumTotals(View *view, const Record *record, Draft *drafts)
 {
@@ -261,7 +295,7 @@ SumTotals(View *view, const Record *record, Draft *drafts)
 		ViewLine *line = &view->lines[draft->line];
 
 		if (i != TOP_ROW && draft->line == 0)
-			continue; /* it has no line */
+			continue; /* the row has no line */
 		line->total_us = draft->own_us + (line->is_parallel ? draft->workers_us : 0);
 		if (i != TOP_ROW)
 		{
@@ -271,7 +305,10 @@ SumTotals(View *view, const Record *record, Draft *drafts)
 	}
 }
 
-/* A Gather's wait for its workers is their time over again. */
+/*
+ * Returns a Gather's self time without its IPC waits. It spends those waiting for its workers, whose time is counted in
+ * the nodes below it.
+ */
 static double
 WeighGather(const ViewLine *gather)
 {
@@ -282,7 +319,9 @@ WeighGather(const ViewLine *gather)
 	return (double) Max(us, 0);
 }
 
-/* Shares the elapsed time of a Gather and its parallel part by their self times. An InitPlan beside that keeps its own.
+/*
+ * Divides a Gather's elapsed time among the Gather and the parallel lines below it, in proportion to their self times.
+ * A child that is not parallel, such as an InitPlan, keeps its own time, which is not divided.
  */
 static void
 ShareOutGather(View *view, int32 index)
@@ -310,6 +349,7 @@ ShareOutGather(View *view, int32 index)
 	}
 }
 
+/* Sets each line's share_us. */
 static void
 ShareOutTime(View *view)
 {
