@@ -1,16 +1,22 @@
 /*
  * call_stack.c
- *	  Keeps this backend's stack of calls, and the two rings in its slot. See backend.h.
+ *	  Keeps this backend's stack of calls for the history, and publishes it in the backend's slot of shared memory.
+ *
+ * A Call is a statement or function as called from one site (a plan node, line or phase) of another Call. Its
+ * Descriptor has its text and plan. The slot has a ring buffer of each, which the history worker reads without a lock;
+ * see backend.h. The first execution of a call adds to both rings. Later executions find the Call in a private hash
+ * table, and only publish its serial number. Calls that are on the stack are "open", and neither they nor their
+ * descriptors are ever overwritten.
  */
 #include "postgres.h"
 
 #include "access/xact.h"
 
 #include "history/backend.h"
-#include "profile/record.h"
-#include "shmem.h"
 
 static SharedArray history_slots = {"pg_tsc_instr history slots"};
+
+/* Takes this process's writes while it has no shared slot, so that writers need not test for one. */
 static HistorySlot private_slot;
 
 HistorySite *my_history_site = &private_slot.at;
@@ -52,24 +58,29 @@ GetHistorySlot(int number)
 	return GetSharedElement(&history_slots, number);
 }
 
-/* A private hash table of the calls that this process has added. entries[i] is that of the slot's calls[i]. */
+/*
+ * An element of the private, chained hash table of the calls that this process has added. index_entries[i] belongs to
+ * the slot's calls[i].
+ */
 typedef struct IndexEntry
 {
 	uint64 key;
 	struct IndexEntry *next;
 } IndexEntry;
 
+/* The place from which a call is made: the calling Call, or NO_CALL, and the site within it. */
 typedef struct Caller
 {
 	uint32 serial;
 	int32 site;
 } Caller;
 
-static IndexEntry entries[MAX_CALLS];
-static IndexEntry *buckets[MAX_CALLS];
+static IndexEntry index_entries[MAX_CALLS];
+static IndexEntry *index_buckets[MAX_CALLS];
 
 CallStack call_stack;
 
+/* Mixes the caller into a callee's key, so that the same callee has a separate Call for each place that calls it. */
 static inline uint64
 KeyUnder(Caller caller, uint64 key)
 {
@@ -79,23 +90,24 @@ KeyUnder(Caller caller, uint64 key)
 static inline Call *
 FindCall(uint64 key)
 {
-	for (const IndexEntry *entry = buckets[key % MAX_CALLS]; entry; entry = entry->next)
+	for (const IndexEntry *entry = index_buckets[key % MAX_CALLS]; entry; entry = entry->next)
 		if (entry->key == key)
-			return &my_history_slot->calls[entry - entries];
+			return &my_history_slot->calls[entry - index_entries];
 	return NULL;
 }
 
+/* Moves an entry of the hash table to the chain for a new key, when its Call is reused. */
 static void
 ChangeKey(IndexEntry *entry, uint64 key)
 {
-	IndexEntry **link = &buckets[entry->key % MAX_CALLS];
+	IndexEntry **link = &index_buckets[entry->key % MAX_CALLS];
 
 	while (*link && *link != entry)
 		link = &(*link)->next;
 	if (*link)
 		*link = entry->next;
-	*entry = (IndexEntry){key, buckets[key % MAX_CALLS]};
-	buckets[key % MAX_CALLS] = entry;
+	*entry = (IndexEntry){key, index_buckets[key % MAX_CALLS]};
+	index_buckets[key % MAX_CALLS] = entry;
 }
 
 static uint64
@@ -110,8 +122,10 @@ DescriptorAt(uint64 offset)
 	return (Descriptor *) (my_history_slot->descriptors + offset % DESCRIPTOR_RING_BYTES);
 }
 
-/* Returns "start" if a descriptor of this size fits there. Else returns the offset past the ring's end or the open
- * call's descriptor that is in the way. */
+/*
+ * Returns "start" if a descriptor of this size can be written at that offset. Otherwise returns the offset just past
+ * what is in the way: the end of the ring, or the descriptor of an open call.
+ */
 static uint64
 SkipObstacle(uint64 start, uint64 size)
 {
@@ -127,7 +141,10 @@ SkipObstacle(uint64 start, uint64 size)
 	return start;
 }
 
-/* Copies a descriptor into the ring. Returns its offset, or NO_DESCRIPTOR if open calls leave no room. */
+/*
+ * Copies a descriptor into the ring, and returns its offset. Returns NO_DESCRIPTOR if the descriptors of open calls
+ * leave no room. Offsets begin at DESCRIPTOR_RING_BYTES, so that none equals NO_DESCRIPTOR.
+ */
 static uint64
 AddDescriptor(const Descriptor *descriptor)
 {
@@ -139,7 +156,7 @@ AddDescriptor(const Descriptor *descriptor)
 		if (next + size - end > DESCRIPTOR_RING_BYTES)
 			return NO_DESCRIPTOR;
 
-	/* The descriptors that we skipped stay where they are, so their offsets move on by one round of the ring. */
+	/* The descriptors that we skipped stay in place. Advance their offsets by one lap, so that they count as intact. */
 	for (const OpenCall *open = call_stack.open; open < call_stack.open + call_stack.depth; open++)
 		if (open->call->descriptor + DESCRIPTOR_RING_BYTES < start)
 			STORE(open->call->descriptor, open->call->descriptor + DESCRIPTOR_RING_BYTES);
@@ -158,13 +175,14 @@ IsOpen(const Call *call)
 	return false;
 }
 
+/* Tells the worker that some executions of this ClassOfCount will never reach the store. */
 static void
 NoteLoss(int count_class)
 {
 	STORE(my_history_slot->losses[count_class], my_history_slot->losses[count_class] + 1);
 }
 
-/* Overwrites the oldest call that is not on the stack. */
+/* Adds a call to the ring and to the hash table, in place of the oldest call that is not open. */
 static Call *
 AddCall(uint64 key, Caller caller, uint64 descriptor, int count_class)
 {
@@ -187,11 +205,14 @@ AddCall(uint64 key, Caller caller, uint64 descriptor, int count_class)
 	STORE(call->serial, serial);
 	EndChange(&call->changes);
 	STORE_RELEASE(my_history_slot->last_serial, serial);
-	ChangeKey(&entries[call - my_history_slot->calls], key);
+	ChangeKey(&index_entries[call - my_history_slot->calls], key);
 	return call;
 }
 
-/* Adds a call that is not in the index. All callees of one site that are beyond the limits share a call. */
+/*
+ * The slow path of EnterCall, for a callee that has no Call yet or whose descriptor has been overwritten. If the stack
+ * is too deep or the ring has no room, the callee gets no descriptor. All such callees of one site share one Call.
+ */
 static pg_noinline Call *
 DescribeCall(const Callee *callee, uint64 key, Caller caller)
 {
@@ -209,7 +230,11 @@ DescribeCall(const Callee *callee, uint64 key, Caller caller)
 	return call ? call : AddCall(key, caller, NO_DESCRIPTOR, count_class);
 }
 
-/* The stores are in such an order that the worker never pairs one call with a site of the other. */
+/*
+ * Makes this call and site the backend's current ones. The worker may read between any two of the stores. So the site
+ * is SITE_OWN, which is valid in any call, while the call changes, and the slot never pairs one call with a site of the
+ * other.
+ */
 static inline void
 Publish(const Call *call, int32 site, uintptr_t activation)
 {

@@ -1,10 +1,22 @@
 /*
  * compact.c
- *	  Merges old steps, and folds what took the least time into its parent.
+ *	  Makes room in the history's store, by lowering the resolution of what is old or took little time.
  *
- * Every pass adds the cells again, over themselves, and so never needs a second copy.
- * Time is weighed by its step's length, so that the last hour counts for as much as
- * the last month, and a statement that is costly now pushes out one that was.
+ * The store (see store.h) has a tree of stack nodes, and for each step of time the entries that say how long each node
+ * took. CompactStore shrinks it in three stages:
+ *
+ *	  1. WidenSteps gives old steps a longer interval, so that neighbors merge. The oldest steps are dropped.
+ *	  2. FoldNodes removes unused nodes. If too many remain, it also removes those that took the least time.
+ *	  3. FoldEntries, if too many entries remain, folds each node in those steps in which it took little time.
+ *
+ * To fold a node is to give its time to an ancestor, or to OTHER_NODE if no ancestor remains. Counts of calls cannot be
+ * given to another node. They are dropped, and the range of time is noted so that readers show no count rather than a
+ * wrong one.
+ *
+ * The "weight" that decides what is folded is time divided by the length of its step. A short, recent step therefore
+ * counts for as much as a long, old one, and a statement that is costly now pushes out one that used to be.
+ *
+ * Each stage rewrites the entries by RunPass, which works in place and needs no second copy of the store.
  */
 #include "postgres.h"
 
@@ -14,14 +26,21 @@
 
 #include "history/store.h"
 
-/* A compaction leaves this much of the room in use at most, so that the next is far off. */
+/* A compaction leaves at most this fraction of the room in use, so that the next one is not needed soon. */
 #define FILL 0.7
 
-/* Names and cells are sorted by weight into classes. */
+/*
+ * To find a cutoff without sorting, weights are counted in a histogram. Its classes are on a logarithmic scale; see
+ * ClassOfWeight.
+ */
 #define CLASSES_PER_DOUBLING 16
 #define WEIGHT_CLASSES (44 * CLASSES_PER_DOUBLING)
 
-/* A step's age is the length of those after it, so no change of the clock can make the history old. */
+/*
+ * The length that a step is given, by its age; both are in buckets. A step that is too old for the last tier is
+ * dropped. A step's age is the total length of the steps after it, so a jump of the system clock cannot make the
+ * history expire.
+ */
 static const struct
 {
 	int32 until_age;
@@ -33,23 +52,31 @@ static const struct
 	{31 * 24 * BUCKETS_PER_HOUR, BUCKETS_PER_HOUR},
 };
 
-/* What a name and those below it took in one step. */
+/* The time of a node and all its descendants in one step. */
 typedef struct Subtotal
 {
-	uint32 step;
+	uint32 step; /* the step's index plus one; "us" is stale if this is not the current step */
 	int64 us;
 } Subtotal;
 
-/* What a pass does besides merging steps: either, or neither. */
+/*
+ * The arguments of RunPass. Every pass merges steps. A pass may also either fold entries or renumber them, but not
+ * both.
+ */
 typedef struct Pass
 {
 	Store *store;
-	int64 threshold_us;
-	Subtotal *subtotals;
-	const uint32 *new_nodes; /* for one that goes, that of the nearest above it that stays */
-	const bool *stays;
+
+	/* For folding, if "subtotals" is not NULL. */
+	int64 threshold_us;	 /* a subtree with less time than this per bucket is folded */
+	Subtotal *subtotals; /* by node */
+
+	/* For renumbering, if "new_nodes" is not NULL. Both arrays are indexed by a node's old number. */
+	const uint32 *new_nodes; /* its new number; for a removed node, that of the node which takes its time */
+	const bool *stays;		 /* false for a removed node */
 } Pass;
 
+/* Returns a zeroed array with an element of this size for each stack node. */
 static void *
 AllocatePerNode(const Store *store, Size size)
 {
@@ -62,7 +89,10 @@ HaveSameTimes(const Step *a, const Step *b)
 	return a->start == b->start && a->buckets == b->buckets;
 }
 
-/* Returns the first step that is young enough to keep. */
+/*
+ * Widens each step's interval to the length for its age. Neighbors can end up with the same interval, and the next pass
+ * merges those. Returns the index of the first step that is young enough to keep.
+ */
 static uint32
 WidenSteps(Store *store)
 {
@@ -85,6 +115,10 @@ WidenSteps(Store *store)
 	return 0;
 }
 
+/*
+ * Adds the times of one step's entries to the subtotals of their nodes and of all those nodes' ancestors. "step" is as
+ * in Subtotal.
+ */
 static void
 SumSubtrees(const Pass *pass, uint32 step, const Entry *entry, const Entry *end)
 {
@@ -100,6 +134,7 @@ SumSubtrees(const Pass *pass, uint32 step, const Entry *entry, const Entry *end)
 	}
 }
 
+/* Extends the range of buckets in which a node's counts of calls are incomplete, so that it includes this step. */
 static void
 NoteUncounted(StackNode *node, const Step *step)
 {
@@ -109,7 +144,11 @@ NoteUncounted(StackNode *node, const Step *step)
 	node->uncounted_until = Max(is_first ? PG_INT32_MIN : node->uncounted_until, step->start + step->buckets);
 }
 
-/* Returns false if the cell is a count that goes. */
+/*
+ * Moves an entry to the nearest node, starting with its own, whose subtree reaches the threshold in this step; or to
+ * OTHER_NODE if none does. Returns false if the entry is to be dropped, because it is a count of calls that would have
+ * to move.
+ */
 static bool
 FoldEntry(const Pass *pass, const Step *step, Entry *entry)
 {
@@ -125,6 +164,8 @@ FoldEntry(const Pass *pass, const Step *step, Entry *entry)
 			NoteUncounted(&nodes[entry->node], step);
 		return node == entry->node;
 	}
+
+	/* In OTHER_NODE, an entry loses any mark of being held. A short wait that was already there also loses its name. */
 	if (node == NO_STACK_NODE || node == OTHER_NODE)
 		entry->wait = WaitOfEntry(entry);
 	if (entry->node == OTHER_NODE && entry->wait != RUNNING && entry->value < least_us)
@@ -135,6 +176,10 @@ FoldEntry(const Pass *pass, const Step *step, Entry *entry)
 	return true;
 }
 
+/*
+ * Gives an entry its node's new number. Returns false if the entry is to be dropped, because it is a count of calls of
+ * a removed node.
+ */
 static bool
 RenumberEntry(const Pass *pass, const Step *step, Entry *entry)
 {
@@ -147,6 +192,7 @@ RenumberEntry(const Pass *pass, const Step *step, Entry *entry)
 	return !goes;
 }
 
+/* Appends a step to the rewritten store, or merges it into the last step if the two have the same interval. */
 static void
 MergeStep(Store *store, const Step *step)
 {
@@ -162,6 +208,11 @@ MergeStep(Store *store, const Step *step)
 	last->covered_us += step->covered_us;
 }
 
+/*
+ * Empties the arrays of steps and entries, and adds their old contents again from "first_step" on. AddEntry combines
+ * the entries that now have the same step, node and wait. This is safe in place, because the pass never writes more
+ * elements than it has read.
+ */
 static void
 RunPass(const Pass *pass, uint32 first_step)
 {
@@ -188,13 +239,20 @@ RunPass(const Pass *pass, uint32 first_step)
 	}
 }
 
+/*
+ * Returns a weight's class in the histogram. The highest class is left for the fixed nodes, which must never be
+ * removed.
+ */
 static int
 ClassOfWeight(double weight)
 {
 	return (int) Min(CLASSES_PER_DOUBLING * log2(1 + weight), WEIGHT_CLASSES - 2);
 }
 
-/* Returns the least time per beat that at most so many cells' names have. */
+/*
+ * Returns the lowest value for Pass.threshold_us, to the precision of a class, at which no more than "most" entries
+ * would stay with their own nodes.
+ */
 static int64
 FindThreshold(Store *store, uint32 most)
 {
@@ -216,7 +274,11 @@ FindThreshold(Store *store, uint32 most)
 	return (int64) exp2((double) lowest / CLASSES_PER_DOUBLING);
 }
 
-/* Folding makes some cells too, so it may take another round. In the end a step has two cells, which always fit. */
+/*
+ * Folds entries until at most "most" remain, and returns whether any folding was needed. Folding creates entries for
+ * the ancestors, so one pass may not be enough, and each further pass at least doubles the threshold. At worst a step
+ * is left with two entries, OTHER_NODE's running and waiting, and those always fit.
+ */
 static bool
 FoldEntries(Store *store, uint32 most)
 {
@@ -233,13 +295,18 @@ FoldEntries(Store *store, uint32 most)
 	return threshold_us > 0;
 }
 
+/* Returns the bytes that a node's label and remark take, with their terminators. */
 static uint32
 SizeOfText(const Store *store, uint32 node)
 {
 	return strlen(LabelOfNode(store, node)) + strlen(RemarkOfNode(store, node)) + 2;
 }
 
-/* Class 0 is for names without a cell below them, and 1 for those with only counts. A parent's is never lower. */
+/*
+ * Returns each node's class, by the weight of its subtree over all steps. Class 0 is for a subtree without entries, and
+ * class 1 for one with entries but no time, such as only counts of calls. A parent's class is never lower than its
+ * child's, so a node that is kept keeps its ancestors.
+ */
 static uint16 *
 ClassifyNodes(const Store *store)
 {
@@ -272,7 +339,10 @@ ClassifyNodes(const Store *store)
 	return classes;
 }
 
-/* Returns the lowest class that fits, with all above it. */
+/*
+ * Returns the lowest class to keep, such that its nodes and those of all higher classes fit in FILL of the room. Class
+ * 0 is never kept.
+ */
 static int
 FindLowestClass(const Store *store, const uint16 *classes, StoreCounts room)
 {
@@ -294,7 +364,10 @@ FindLowestClass(const Store *store, const uint16 *classes, StoreCounts room)
 	return 1;
 }
 
-/* Returns whether a name went that was in use. */
+/*
+ * Removes the nodes of the lowest classes, closes the gaps in the arrays of nodes and text, and renumbers the entries.
+ * Returns whether nodes that still had entries had to be removed.
+ */
 static bool
 FoldNodes(Store *store, StoreCounts room)
 {

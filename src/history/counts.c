@@ -1,16 +1,25 @@
 /*
  * counts.c
- *	  Moves the counts of executions from the backends' slots to the store.
+ *	  Moves the counts of executions from the backends' history slots to the store. Runs in the history worker.
  *
- * A backend only ever adds to a Call's count. The worker notes beside it how much it has taken.
+ * Times are sampled, but executions are counted exactly. A backend's slot has a ring of Calls (see backend.h), and the
+ * backend increments a Call's count at each execution. The worker never resets that count. It records in
+ * Call.seen_count how much it has taken, and adds the difference to the store's last step.
+ *
+ * If the backend reuses a Call before the worker has taken its count, the backend reports that in HistorySlot.losses.
+ * The step is then marked, so that readers show no count rather than one that is too low.
  */
 #include "postgres.h"
 
 #include "history/worker.h"
 
-/* All calls are read whenever the ring has moved on by this many. */
+/*
+ * TakeUrgentCounts reads the whole ring each time the backend has added this many calls, and otherwise only the new
+ * calls.
+ */
 #define URGENT_CALLS (MAX_CALLS / 4)
 
+/* Marks the last step's counts of this ClassOfCount as incomplete. */
 static void
 NoteLostCounts(int count_class)
 {
@@ -20,6 +29,7 @@ NoteLostCounts(int count_class)
 	STORE(step->lost_counts, step->lost_counts | 1 << count_class);
 }
 
+/* Adds a call's executions since its count was last taken to the store. Those of a plan count for its statement too. */
 static void
 TakeCount(int number, Call *call)
 {
@@ -39,7 +49,7 @@ TakeCount(int number, Call *call)
 	if (node == NO_STACK_NODE)
 	{
 		NoteLostCounts(count_class);
-		call->node_key = 0;
+		call->node_key = 0; /* may be an earlier call's, and would pass for this one's once seen_serial is set */
 	}
 	else
 	{
@@ -51,6 +61,10 @@ TakeCount(int number, Call *call)
 	STORE(call->seen_serial, serial);
 }
 
+/*
+ * Takes the counts of "count" calls of the ring, ending with the serial "last", and notes any losses that the backend
+ * has reported.
+ */
 static void
 TakeCounts(int number, uint32 last, uint32 count)
 {
@@ -76,14 +90,18 @@ ReadLastSerial(int number)
 	return LOAD_ACQUIRE(GetHistorySlot(number)->last_serial);
 }
 
-/* Leaves alone what has never been used, and so takes no memory. */
+/*
+ * Until the ring has been filled once, this reads only the part that is in use, because untouched pages of shared
+ * memory take no RAM. A low serial could also mean that the serials have wrapped around, which the test of
+ * descriptors_end rules out.
+ */
 void
 TakeAllCounts(int number)
 {
 	uint32 last = ReadLastSerial(number);
-	bool is_first_round = last < MAX_CALLS && LOAD(GetHistorySlot(number)->descriptors_end) < 2 * DESCRIPTOR_RING_BYTES;
+	bool is_first_lap = last < MAX_CALLS && LOAD(GetHistorySlot(number)->descriptors_end) < 2 * DESCRIPTOR_RING_BYTES;
 
-	TakeCounts(number, last, is_first_round ? last : MAX_CALLS);
+	TakeCounts(number, last, is_first_lap ? last : MAX_CALLS);
 }
 
 void

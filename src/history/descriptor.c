@@ -1,28 +1,37 @@
 /*
  * descriptor.c
- *	  Writes outlines. Constants are replaced here, so that none ever reaches the history's shared memory.
+ *	  Builds Descriptors, by which a backend tells the history worker the text and plan of a statement, or the name of a
+ *	  function.
+ *
+ * The worker has no catalog access, so the backend looks up all names here. It also replaces the constants in a
+ * statement's text here, so that none ever reaches the history's shared memory. A descriptor (see backend.h) is one
+ * piece of memory:
+ *
+ *	  the fixed fields
+ *	  rows[], the plan's shape: one row for each plan node, or for a group of nodes that are shown as one
+ *	  the rows' labels
+ *	  for each plan_node_id, one byte with the index of its row
+ *	  the statement's text, or the function's name
+ *
+ * A callee without a plan has only the first and the last part.
  */
 #include "postgres.h"
 
 #include "compat.h"
 
-#include "access/parallel.h"
 #include "mb/pg_wchar.h"
 #include "utils/backend_status.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
 
 #include "history/backend.h"
-#include "profile/profile.h"
-#include "shmem.h"
-#include "statement/plan.h"
-#include "statement/statement.h"
 
 StaticAssertDecl(sizeof(Descriptor) + PLAN_ROW * sizeof(ShapeRow) + MAX_SHAPE_LABEL_BYTES + MAX_SHAPE_NODES +
 			MAX_KEPT_TEXT + 2 * MAXIMUM_ALIGNOF <=
 		MAX_DESCRIPTOR_BYTES,
 	"the largest outline must fit");
 
+/* Returns the statement's part of its source text, up to MAX_READ_TEXT bytes. */
 static StatementText
 CutCallee(const Callee *callee)
 {
@@ -45,7 +54,11 @@ HashCalleesText(const Callee *callee)
 	return callee->kind == CALLEE_STATEMENT ? HashStatement(CutCallee(callee)) : HashText(callee->source);
 }
 
-/* A worker gets its leader's source text, and nothing else that tells which of the leader's plans it runs. */
+/*
+ * Returns Descriptor.tag, by which the history worker matches a parallel worker to one of its leader's plans. The tag
+ * is a hash of the source text, because a parallel worker receives nothing else that tells which of those plans it
+ * runs.
+ */
 static pg_noinline uint32
 TagCallee(const Callee *callee)
 {
@@ -78,8 +91,9 @@ NormalizeForHistory(StatementText text)
 	return kept;
 }
 
+/* Returns the text under which the history shows a callee. */
 static const char *
-EnsureCalleeNode(const Callee *callee)
+LabelCallee(const Callee *callee)
 {
 	const char *name;
 
@@ -93,6 +107,7 @@ EnsureCalleeNode(const Callee *callee)
 	return name ? name : pnstrdup(callee->source, NAMEDATALEN);
 }
 
+/* Appends to a descriptor, which must have been allocated large enough. Returns the offset of the new bytes. */
 static uint16
 AppendBytes(Descriptor *descriptor, const void *data, size_t size)
 {
@@ -103,11 +118,13 @@ AppendBytes(Descriptor *descriptor, const void *data, size_t size)
 	return offset;
 }
 
+/* Appends a plan's shape. It must come first, because its rows are the descriptor's flexible array. */
 static void
 AppendShape(Descriptor *descriptor, const Shape *shape)
 {
 	uint16 labels;
 
+	Assert(descriptor->size == offsetof(Descriptor, rows));
 	descriptor->plan_id = shape->id;
 	AppendBytes(descriptor, shape->rows, shape->row_count * sizeof(ShapeRow));
 	labels = AppendBytes(descriptor, shape->labels.data, shape->labels.len);
@@ -121,7 +138,7 @@ static Descriptor *
 WriteDescriptor(const Callee *callee)
 {
 	const Shape *shape = callee->plan ? FindShape(callee->plan) : NULL;
-	const char *text = EnsureCalleeNode(callee);
+	const char *text = LabelCallee(callee);
 	size_t shape_bytes = shape ? shape->row_count * sizeof(ShapeRow) + shape->labels.len + shape->node_count : 0;
 	Descriptor *descriptor = palloc(sizeof(Descriptor) + shape_bytes + strlen(text) + 2);
 
@@ -135,7 +152,11 @@ WriteDescriptor(const Callee *callee)
 		.tag = TagCallee(callee),
 	};
 
-	/* A session whose text is kept out must neither get nor replace another's. */
+	/*
+	 * A session with track_activities off gets a different key for the same query id. Otherwise it would share a stack
+	 * node with other sessions, and whichever came first would decide the text for all. A PREPARE likewise differs from
+	 * the statement that it prepares, which has the same text.
+	 */
 	descriptor->key =
 		callee->id != 0 ? (uint64) callee->id + !pgstat_track_activities : HashText(text) + callee->is_prepare;
 	if (shape)
@@ -145,7 +166,9 @@ WriteDescriptor(const Callee *callee)
 	return descriptor;
 }
 
-/* The context keeps its first block, so that the usual outline takes no call of malloc. */
+/*
+ * The scratch context keeps its first block across resets, so a descriptor of the usual size needs no call of malloc.
+ */
 const Descriptor *
 MakeDescriptor(const Callee *callee)
 {

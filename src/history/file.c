@@ -1,24 +1,30 @@
 /*
  * file.c
- *	  The file is a header, and then a block as sums.h lays it out, in the machine's byte order.
+ *	  Saves the history's store to a file, and loads it when the history worker starts.
  *
- * It is written under another name, synced and renamed, so a crash leaves the last one whole.
+ * The file is a FileHeader followed by the store's block (see LayOutBlock in store.h), in the machine's byte order. It
+ * is written under another name, synced and renamed, so a crash leaves the previous file intact.
+ *
+ * Loading checks every count, index and offset even if the checksum is right, because the rest of the history follows
+ * them without checking.
  */
 #include "postgres.h"
 
 #include <fcntl.h>
 #include <sys/stat.h>
 
-#include "common/file_perm.h"
 #include "port/pg_crc32c.h"
 #include "storage/fd.h"
 #include "utils/memutils.h"
 #include "utils/timestamp.h"
 
 #include "history/store.h"
-#include "sampler/sampler.h"
 
-/* pg_basebackup and pg_rewind skip names that begin so. Core removes them only from its own directories for such. */
+/*
+ * pg_basebackup and pg_rewind skip files whose names begin with "pgsql_tmp", so a standby does not inherit its
+ * primary's history. Core deletes such files only from its own directories for temporary files, so this one survives a
+ * restart.
+ */
 #define DIRECTORY "pg_stat"
 #define HISTORY_FILE DIRECTORY "/pgsql_tmp.pg_tsc_instr.history"
 #define NEW_FILE HISTORY_FILE ".new"
@@ -27,7 +33,7 @@
 #define MAGIC "TSCHIST"
 #define FORMAT_VERSION 2
 
-/* No sum of all cells can overflow below this. */
+/* A file is rejected if its entries add up to more than this, so that no arithmetic on their totals can overflow. */
 #define MAX_TOTAL (PG_INT64_MAX / 4096)
 
 typedef struct FileHeader
@@ -41,18 +47,19 @@ StaticAssertDecl(sizeof(FileHeader) == 16 && sizeof(StoreHeader) == 48 && sizeof
 		sizeof(StackNode) == 48 && sizeof(WaitLabel) == 128 && ROW_PLAN == 8,
 	"a change of the format needs a new version, and a reader for this one");
 
+/* The save that is under way. The thread sets "error" and then is_done, and only reads the block. */
 static struct
 {
 	MemoryContext context;
-	StoreHeader *block; /* NULL unless a save is under way */
+	StoreHeader *block; /* the copy that is being written, in "context"; NULL unless a save is under way */
 	pthread_t thread;
-	bool has_thread;
+	bool has_thread; /* false if no thread could be started, so that the worker wrote the file itself */
 	bool is_done;
-	int error;
+	int error; /* 0 or an errno */
 } save;
 
 static pg_crc32c
-FindCrc(const void *block, Size size)
+ComputeCrc(const void *block, Size size)
 {
 	pg_crc32c crc;
 
@@ -62,12 +69,12 @@ FindCrc(const void *block, Size size)
 	return crc;
 }
 
-/* Returns 0 or an errno. */
+/* Writes and syncs NEW_FILE. Returns 0 or an errno. */
 static int
 WriteNewFile(const StoreHeader *block)
 {
 	Size size = SizeOfBlock(block->used);
-	FileHeader file_header = {MAGIC, FORMAT_VERSION, FindCrc(block, size)};
+	FileHeader file_header = {MAGIC, FORMAT_VERSION, ComputeCrc(block, size)};
 	FILE *file = fopen(NEW_FILE, "wb");
 	int error = 0;
 
@@ -79,7 +86,10 @@ WriteNewFile(const StoreHeader *block)
 	return fclose(file) != 0 && error == 0 ? errno : error;
 }
 
-/* Calls nothing of PostgreSQL's that has state. */
+/*
+ * Writes the file and renames it into place. This runs on a thread of its own, so it must not call anything in
+ * PostgreSQL that has state, such as palloc, ereport or durable_rename.
+ */
 static void *
 RunSave(void *unused)
 {
@@ -134,13 +144,17 @@ EndSaving(bool waits)
 	return true;
 }
 
+/* Is the bucket near enough to the epoch that arithmetic on it cannot overflow? */
 static bool
 IsValidBucket(int64 bucket)
 {
 	return bucket >= -(1 << 30) && bucket <= 1 << 30;
 }
 
-/* Texts follow each other without a gap. */
+/*
+ * Checks the stack nodes, their text and the names of the waits. A parent must come before its children. The nodes'
+ * labels and remarks must fill the text in the order of the nodes, without a gap.
+ */
 static bool
 AreNodesValid(const Store *store)
 {
@@ -167,6 +181,7 @@ AreNodesValid(const Store *store)
 	return text == store->text + used.text;
 }
 
+/* Checks the steps and their entries. */
 static bool
 AreStepsValid(const Store *store)
 {
@@ -197,7 +212,10 @@ StartsWith(const char *label, const char *start)
 	return strncmp(label, start, strlen(start)) == 0;
 }
 
-/* Format 1 tells blockers and the classes of plan nodes by their labels only. Its has_folded is 16 bits wide. */
+/*
+ * Converts the nodes of a file in format 1. That format had no ROW_BLOCKER and no node_class, so both are derived from
+ * the labels. Its has_folded was 16 bits wide, and included the byte that is now node_class.
+ */
 static void
 UpgradeFormat1(Store *store)
 {
@@ -217,9 +235,12 @@ UpgradeFormat1(Store *store)
 	}
 }
 
-/* The file may have been written with more memory. */
+/*
+ * Copies a store that was read from the file into "store". It is compacted first if it does not fit, as when
+ * pg_tsc_instr.history_memory has been lowered.
+ */
 static void
-TakeOver(Store *store, Store *saved)
+InstallSavedStore(Store *store, Store *saved)
 {
 	const StoreCounts *used = &saved->header->used;
 
@@ -234,7 +255,10 @@ TakeOver(Store *store, Store *saved)
 	IndexNodes(store);
 }
 
-/* Returns NULL, or what is wrong. Nothing is trusted for having the right checksum. */
+/*
+ * Reads and checks the file, and fills "store" from it. Returns NULL on success. Otherwise returns a sentence that says
+ * what is wrong, and leaves "store" unchanged.
+ */
 static const char *
 ReadStore(FILE *file, Store *store)
 {
@@ -258,7 +282,7 @@ ReadStore(FILE *file, Store *store)
 		palloc_extended(SizeWithIndexes(header.used), MCXT_ALLOC_HUGE | MCXT_ALLOC_ZERO), header.used);
 	*saved.header = header;
 	if (fread(saved.entries, 1, size - sizeof(header), file) != size - sizeof(header) ||
-		!EQ_CRC32C(FindCrc(saved.header, size), file_header.crc))
+		!EQ_CRC32C(ComputeCrc(saved.header, size), file_header.crc))
 		return "It has the wrong checksum.";
 	if (header.used.nodes < FIXED_NODES || header.used.waits < FIXED_WAITS || header.used.waits > MAX_WAITS ||
 		header.used.steps > MAX_STEPS || !IS_VALID_TIMESTAMP(header.reset_at) || !AreNodesValid(&saved) ||
@@ -266,7 +290,7 @@ ReadStore(FILE *file, Store *store)
 		return "Its parts do not fit together.";
 	if (file_header.version == 1)
 		UpgradeFormat1(&saved);
-	TakeOver(store, &saved);
+	InstallSavedStore(store, &saved);
 	return NULL;
 }
 

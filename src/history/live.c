@@ -1,6 +1,13 @@
 /*
  * live.c
- *	  Keeps a backend's latest samples under a change counter, and makes a record of them.
+ *	  Shows where a running statement has spent its time so far, from the history's samples, even if it is not being
+ *	  profiled.
+ *
+ * The history's store adds all executions of a statement together. So the history worker also keeps the samples of each
+ * backend's current statement apart, in that backend's SampledBackend (store.h). Another backend copies them under a
+ * change counter and turns them into a Record, the tree of rows that also holds a profile.
+ *
+ * AddLiveSample, the worker's side, is declared in worker.h. The rest is declared in window.h.
  */
 #include "postgres.h"
 
@@ -8,10 +15,8 @@
 #include "utils/timestamp.h"
 
 #include "clock/clock.h"
-#include "history/store.h"
 #include "history/window.h"
 #include "history/worker.h"
-#include "shmem.h"
 
 void
 BeginSampledRecord(Record *record)
@@ -40,13 +45,18 @@ AddSampledTime(Record *record, Row *row, uint32 event, int64 us, int64 period_us
 	row->stats.variance += (double) us * (double) period_us * ONE_MICROSECOND * ONE_MICROSECOND;
 }
 
+/* Returns the key of the root above a stack node, which is its top-level statement. */
 static uint64
 FindTopKey(uint32 node)
 {
 	return GetSharedStore()->nodes[FindRootNode(GetSharedStore(), node)].key;
 }
 
-/* Without room, the least sample makes way. */
+/*
+ * Adds a sample to the element for the same node and wait event, or else to a new one. If the array is full, the
+ * element with the least time is evicted. Its time goes to rest_us, unless it is that of parallel workers, which is no
+ * part of the elapsed time.
+ */
 static void
 AddSample(SampledBackend *backend, LiveSample seen)
 {
@@ -68,6 +78,10 @@ AddSample(SampledBackend *backend, LiveSample seen)
 	*least = seen;
 }
 
+/*
+ * Discards the samples so far if the backend has moved on to another message, or to another top-level statement. A
+ * later statement of the same message has no start time in pg_stat_activity, so it is taken to begin now.
+ */
 static void
 FollowStatement(SampledBackend *backend, const PGPROC *process, uint64 top)
 {
@@ -84,6 +98,7 @@ FollowStatement(SampledBackend *backend, const PGPROC *process, uint64 top)
 	backend->rest_us = 0;
 }
 
+/* A parallel worker's sample is added to its leader's samples, if it belongs to the same top-level statement. */
 void
 AddLiveSample(int number, const BackendSample *sample, int64 us)
 {
@@ -113,7 +128,13 @@ MayHaveLiveSamples(int number)
 	return GetHistoryState() && LOAD(GetSampledBackend(number)->pid) != 0;
 }
 
-/* Reads the shared names, which a compaction may be rewriting. So it takes nothing in them on trust. */
+/*
+ * Returns the row for a stack node, adding it and its ancestors as needed. A plan's stack node gets no row, because a
+ * profile has none for it.
+ *
+ * This reads the shared store, which a compaction may be rewriting. The caller then discards the record, but until then
+ * nothing that is read can be trusted. So the parent, the label's offset and the kind are all kept within bounds.
+ */
 static Row *
 EnsureLiveRow(Record *record, uint32 number)
 {
@@ -145,7 +166,9 @@ EnsureLiveRow(Record *record, uint32 number)
 	return row;
 }
 
-/* What has been folded stays with the statement. */
+/*
+ * Returns the row for the stack node with this key, or the statement's top row if a compaction has removed that node.
+ */
 static Row *
 FindLiveRow(Record *record, uint64 key)
 {
@@ -154,7 +177,11 @@ FindLiveRow(Record *record, uint64 key)
 	return node == NO_STACK_NODE ? record->rows[TOP_ROW] : EnsureLiveRow(record, node);
 }
 
-/* As in a profile, workers count only below a Gather. The Gather's child has to show that it is parallel. */
+/*
+ * Adds a sample of parallel workers to a row. As in a profile, their time counts only below a Gather, and is otherwise
+ * ignored. The Gather's child is given at least 1 ns of workers' time, because that is how BuildView recognizes the
+ * parallel part of a plan.
+ */
 static void
 AddWorkersTime(Record *record, Row *row, const LiveSample *sample)
 {
@@ -171,6 +198,10 @@ AddWorkersTime(Record *record, Row *row, const LiveSample *sample)
 	}
 }
 
+/*
+ * Builds a record from a private copy of a backend's samples. Returns NULL if the statement's node is no longer in the
+ * store.
+ */
 static Record *
 BuildLiveRecord(const SampledBackend *backend)
 {

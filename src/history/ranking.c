@@ -1,11 +1,13 @@
 /*
  * ranking.c
- *	  Gives each name of a kind its time, and ranks them.
+ *	  Ranks the blockers, changed plans and PL/pgSQL lines of a window of the history. See window.h.
+ *
+ * Each ranking fills an array with a time for every stack node, which is 0 for nodes of other kinds, and passes it to
+ * Rank.
  */
 #include "postgres.h"
 
 #include "history/window.h"
-#include "sampler/sampler.h"
 
 static int64 *
 AllocateTimes(const Window *window)
@@ -13,7 +15,7 @@ AllocateTimes(const Window *window)
 	return palloc0(window->store.header->used.nodes * sizeof(int64));
 }
 
-/* Takes the times by name, and frees them. */
+/* Returns the MAX_RANKED nodes with the highest positive times. "times" is indexed by node, and is freed. */
 static Ranking
 Rank(const Window *window, int64 *times)
 {
@@ -38,6 +40,7 @@ Rank(const Window *window, int64 *times)
 	return ranking;
 }
 
+/* Orders node numbers by label, and those with equal labels by descending self time. */
 static int
 CompareLabels(const void *a, const void *b, void *window)
 {
@@ -50,7 +53,10 @@ CompareLabels(const void *a, const void *b, void *window)
 	return order != 0 ? order : (difference > 0) - (difference < 0);
 }
 
-/* The one that was waited for longest stands for its equals. */
+/*
+ * A lock wait is stored under a chain of blockers, each blocked by the next. Only the last of the chain gets self time,
+ * so self time picks out the heads of the queues.
+ */
 Ranking
 FindBlockers(const Window *window)
 {
@@ -107,6 +113,10 @@ FindChangedPlans(const WindowTree *tree)
 	return Rank(window, times);
 }
 
+/*
+ * Returns a node's self time less its waits for heavyweight locks. If its waits are hidden from the user, nothing is
+ * subtracted.
+ */
 static int64
 TimeWithoutLocks(const Window *window, uint32 node)
 {
@@ -125,7 +135,10 @@ FindSlowLines(const Window *window)
 	const StackNode *nodes = window->store.nodes;
 	int64 *times = AllocateTimes(window);
 
-	/* What is no line hands its time up. */
+	/*
+	 * Add the time of statements and plan nodes to the PL/pgSQL line that ran them. Children are visited before their
+	 * parents.
+	 */
 	for (uint32 node = window->store.header->used.nodes; node-- > 0;)
 	{
 		times[node] += TimeWithoutLocks(window, node);

@@ -1,34 +1,46 @@
 /*
  * resolve.c
- *	  Copies calls and outlines from a trail, and finds or adds their names.
+ *	  Finds or adds the stack node for a place in a backend's call stack. Runs in the history worker.
+ *
+ * A backend's slot (backend.h) says where the backend is as a Call and a site. A Call is a statement or function, and a
+ * site is a plan node, line or phase within it. Each Call names its caller and the site that called it, and has a
+ * Descriptor with its labels. The store (store.h) has a tree with one stack node for each call path. To resolve a site,
+ * we resolve the site that called its Call, recursively, and then descend:
+ *
+ *	  for a statement:   caller's node > statement > plan > plan node > ... > plan node
+ *	  for a function:    caller's node > function > line
+ *
+ * The backend may overwrite a Call or a Descriptor at any time, so both are copied and checked before they are used. A
+ * Call's own node is cached in Call.node_key, which usually ends the recursion at once.
+ *
+ * The Ensure functions return a node, adding it if it is new. The Draft functions only fill in a StackNode for them.
  */
 #include "postgres.h"
 
 #include "utils/memutils.h"
 
-#include "history/backend.h"
-#include "history/store.h"
 #include "history/worker.h"
 
 #define LAST_RANK PG_UINT32_MAX
 
-/* A call, and its outline. */
+/* A private copy of a Call and its Descriptor. */
 typedef struct CopiedCall
 {
-	int number;
+	int number; /* the backend's PGPROC number */
 	uint32 serial;
 	uint32 caller;
 	int32 call_site;
 	int32 outside_nodes;
-	const Descriptor *descriptor; /* NULL beyond the limits */
+	const Descriptor *descriptor; /* NULL if the call was too deep, or its descriptor had no room */
 } CopiedCall;
 
+/* The stack node for each phase, indexed by the negated Site. */
 static const struct
 {
 	const Label *label;
 	RowKind kind;
 	uint32 rank;
-	bool is_of_plan;
+	bool is_of_plan; /* goes under the statement's plan, rather than directly under the statement */
 } phases[] = {
 	[-SITE_PARSING] = {&parsing_label, ROW_OTHER, 0, false},
 	[-SITE_PLANNING] = {&planning_label, ROW_PLANNING, 1, false},
@@ -39,7 +51,10 @@ static const struct
 	[-SITE_COMMIT] = {&commit_label, ROW_OTHER, LAST_RANK, false},
 };
 
-/* Callees come after a statement's first phases. */
+/*
+ * The rank of statements, functions, plans and blockers. They are shown after parsing, planning, start-up and plan
+ * nodes, and before the later phases.
+ */
 #define CALLEE_RANK (1 << 30)
 
 /* A second way to find a top-level statement's node; see EnsureTopStatement. */
@@ -61,16 +76,22 @@ typedef struct AliasEntry
 #define SH_DEFINE
 #include "lib/simplehash.h"
 
-/* The table holds node numbers, so it is built anew after each rewrite of the store. */
+/* The table of aliases holds node numbers, so it is rebuilt after each rewrite of the store. */
 static struct
 {
 	alias_hash *table;
-	uint32 store_changes;
+	uint32 store_changes; /* HistoryState.changes.count when the table was built */
 } aliases;
 
 static uint32 ResolveWithin(const CopiedCall *found, uint32 own, int32 site);
 
-/* Anyone can forge a hash, and must not get at another role's names by it. */
+/*
+ * Returns the node that "wanted" describes, or NO_STACK_NODE. On entry, wanted->key need only tell the node from its
+ * siblings. It is replaced by the hash of the whole path, under which the caller can add the node.
+ *
+ * A user can craft a statement whose hash collides with another, and must not reach another role's nodes that way. So a
+ * node with a different parent or role is no match, and the key is hashed again.
+ */
 static uint32
 FindChild(StackNode *wanted)
 {
@@ -86,7 +107,7 @@ FindChild(StackNode *wanted)
 	return found;
 }
 
-/* Takes the key that tells it from its siblings. Nothing stands under the name for what had no room. */
+/* Finds or adds a node; wanted.key is as for FindChild. OTHER_NODE never gets children, and takes their time itself. */
 static uint32
 EnsureNode(StackNode wanted, const char *label, const char *remark)
 {
@@ -95,6 +116,10 @@ EnsureNode(StackNode wanted, const char *label, const char *remark)
 	return found != NO_STACK_NODE ? found : AddStackNode(GetSharedStore(), wanted, label, remark);
 }
 
+/*
+ * Describes a node that is part of its parent, such as a plan node or a line. It has no role, so whoever may see the
+ * parent may see it.
+ */
 static StackNode
 DraftChild(uint32 parent, RowKind kind, uint64 key, uint32 rank)
 {
@@ -109,12 +134,14 @@ EnsurePhaseNode(uint32 statement, Site phase)
 		phases[-phase].label->text, "");
 }
 
+/* Returns the child of "parent" that takes the time of whatever exceeds the limits on depth or on a plan's size. */
 static uint32
 EnsureBeyondNode(uint32 parent)
 {
 	return EnsureNode(DraftChild(parent, ROW_OTHER, beyond_label.key, LAST_RANK), beyond_label.text, "");
 }
 
+/* Describes a node that has a database and a role of its own, such as a statement or a function. */
 static StackNode
 DraftCallee(uint32 parent, RowKind kind, uint64 key, Oid database, Oid role)
 {
@@ -122,6 +149,7 @@ DraftCallee(uint32 parent, RowKind kind, uint64 key, Oid database, Oid role)
 		.key = key, .parent = parent, .database = database, .role = role, .rank = CALLEE_RANK, .kind = kind};
 }
 
+/* "key" is a query id or the hash of a text. Each database and role has separate aliases. */
 static uint64
 KeyOfAlias(uint64 key, const StackNode *statement)
 {
@@ -137,7 +165,10 @@ AddAliases(uint32 number)
 	const char *text = LabelOfNode(store, number);
 	bool found;
 
-	/* All statements of sessions without track_activities have one text, and must not be found by other sessions. */
+	/*
+	 * With track_activities off, all statements have the same placeholder text. Other sessions must not find those
+	 * nodes, so they get no aliases.
+	 */
 	if (node->parent != NO_STACK_NODE || node->id == 0 || strcmp(text, untracked_label.text) == 0)
 		return;
 	alias_insert(aliases.table, KeyOfAlias(HashText(text), node), &found)->node = number;
@@ -165,9 +196,12 @@ FindAlias(const StackNode *wanted, uint64 key)
 }
 
 /*
- * A statement's query id is not always at hand: not while it is parsed, and not for a prepared
- * utility statement whose id pg_stat_statements has cleared. It must be one row all the same.
- * So a statement without an id joins one that has the same text, and the other way round.
+ * Finds or adds the node of a top-level statement.
+ *
+ * A statement's query id is not always known: not while it is parsed, and not for a prepared utility statement whose id
+ * pg_stat_statements has cleared. The statement must have a single node all the same. So a statement without an id uses
+ * the node of one that has an id and the same text. Conversely, a statement with an id takes over a node that has the
+ * same text and no id yet.
  */
 static uint32
 EnsureTopStatement(StackNode wanted, const char *text)
@@ -208,7 +242,10 @@ EnsureTextNode(uint32 parent, RowKind kind, const char *text, Oid database, Oid 
 	return EnsureCallee(DraftCallee(parent, kind, HashText(text), database, role), text);
 }
 
-/* Returns NULL if it has been overwritten. Until that is known, its size may be anything. */
+/*
+ * Returns a palloc'd copy of the descriptor at this offset, or NULL if it has been overwritten. That is known only
+ * after copying, so the size that we read may be garbage and must be clamped.
+ */
 static const Descriptor *
 CopyDescriptor(const HistorySlot *slot, uint64 offset)
 {
@@ -222,9 +259,14 @@ CopyDescriptor(const HistorySlot *slot, uint64 offset)
 	return IsDescriptorIntact(slot, offset) ? copy : NULL;
 }
 
-/* An open call's outline can pass into the ring's next round while it is read, and is then good at a second try. */
+/*
+ * Copies a backend's call and its descriptor to *found. Returns false if either has been overwritten.
+ *
+ * When the ring of descriptors comes round to that of a call on the stack, the backend leaves the descriptor in place
+ * and advances the call's offset by one lap. The old offset then looks overwritten, so we try a second time.
+ */
 static bool
-FindCall(int number, uint32 serial, CopiedCall *found)
+CopyCall(int number, uint32 serial, CopiedCall *found)
 {
 	const HistorySlot *slot = GetHistorySlot(number);
 	const Call *call = &slot->calls[serial % MAX_CALLS];
@@ -244,19 +286,26 @@ FindCall(int number, uint32 serial, CopiedCall *found)
 	return false;
 }
 
-/* Returns the innermost call with a parallel plan: with this tag, unless that is 0. */
+/*
+ * Copies the innermost call on a leader's stack that has a parallel plan with this Descriptor.tag. A tag of 0 matches
+ * any parallel plan. Returns false if there is no such call.
+ */
 static bool
 FindParallelCall(int leader, uint32 tag, CopiedCall *found)
 {
 	uint32 serial = LOAD_ACQUIRE(GetHistorySlot(leader)->call);
 
-	for (int depth = 0; depth < MAX_OPEN_CALLS && FindCall(leader, serial, found); depth++, serial = found->caller)
+	for (int depth = 0; depth < MAX_OPEN_CALLS && CopyCall(leader, serial, found); depth++, serial = found->caller)
 		if (found->descriptor && found->descriptor->kind == CALLEE_STATEMENT && found->descriptor->tag != 0 &&
 			(tag == 0 || tag == found->descriptor->tag))
 			return true;
 	return false;
 }
 
+/*
+ * Adds the node for a descriptor's statement or function, and below it the node for its plan, if it has one. Returns
+ * the lower of the two.
+ */
 static uint32
 EnsureCalleeNode(uint32 parent, const Descriptor *descriptor)
 {
@@ -278,6 +327,9 @@ EnsureCalleeNode(uint32 parent, const Descriptor *descriptor)
 	return EnsureNode(plan, label, "");
 }
 
+/*
+ * Returns the node that is cached in Call.node_key, or NO_STACK_NODE if there is none or a compaction has removed it.
+ */
 static uint32
 RecallNode(int number, uint32 serial)
 {
@@ -287,7 +339,10 @@ RecallNode(int number, uint32 serial)
 															  : NO_STACK_NODE;
 }
 
-/* A call's name is remembered only if it had room. */
+/*
+ * Returns a call's own node, as ResolveCall does, and caches it in the Call. If the store has no room for the node,
+ * this returns NO_STACK_NODE and caches nothing, so a later sample tries again.
+ */
 static uint32
 ResolveCopiedCall(const CopiedCall *found)
 {
@@ -308,6 +363,7 @@ ResolveCopiedCall(const CopiedCall *found)
 		(found->descriptor->plan_id != 0 && store->nodes[node].kind != ROW_PLAN))
 		return NO_STACK_NODE;
 
+	/* seen_serial also covers seen_count, which may still be that of the Call's previous occupant. */
 	if (call->seen_serial != found->serial)
 		STORE(call->seen_count, 0);
 	STORE(call->seen_serial, found->serial);
@@ -321,9 +377,12 @@ ResolveCall(int number, uint32 call)
 	uint32 node = RecallNode(number, call);
 	CopiedCall found;
 
-	return node == NO_STACK_NODE && FindCall(number, call, &found) ? ResolveCopiedCall(&found) : node;
+	return node == NO_STACK_NODE && CopyCall(number, call, &found) ? ResolveCopiedCall(&found) : node;
 }
 
+/*
+ * Returns the node for a row of the plan's shape (see ShapeRow), adding it and the rows above it under the node "plan".
+ */
 static uint32
 EnsurePlanRowNode(const Descriptor *descriptor, uint32 plan, uint8 row)
 {
@@ -340,7 +399,10 @@ EnsurePlanRowNode(const Descriptor *descriptor, uint32 plan, uint8 row)
 	return EnsureNode(wanted, label, label + strlen(label) + 1);
 }
 
-/* What the compiler has added to a function has no number. */
+/*
+ * Returns the node for a line of a function. A statement that PL/pgSQL's compiler added, such as a final RETURN, has
+ * line number 0, and its time goes to the function.
+ */
 static uint32
 EnsureLineNode(uint32 function, int32 site)
 {
@@ -350,7 +412,7 @@ EnsureLineNode(uint32 function, int32 site)
 	return node != NO_STACK_NODE ? node : AddStackNode(GetSharedStore(), line, LabelLineSite(site), "");
 }
 
-/* Takes the name of the call itself. */
+/* Returns the node for a site of a call that has a descriptor. "own" is the call's own node, from ResolveCopiedCall. */
 static uint32
 ResolveWithin(const CopiedCall *found, uint32 own, int32 site)
 {
@@ -380,26 +442,32 @@ ResolveLeadersWork(int leader)
 
 	if (FindParallelCall(leader, 0, &found))
 		return ResolveSite(leader, found.serial, SITE_START_UP);
-	if (LOAD(slot->state) != SLOT_IN_STATEMENT || !FindCall(leader, LOAD(slot->call), &found))
+	if (LOAD(slot->state) != SLOT_IN_STATEMENT || !CopyCall(leader, LOAD(slot->call), &found))
 		return NO_STACK_NODE;
 
-	/* A leader that builds an index may be in a function of that. */
+	/*
+	 * A leader that builds an index may be inside a function that the index calls. Its workers belong under the
+	 * statement.
+	 */
 	for (int depth = 0; depth < MAX_OPEN_CALLS && found.descriptor && found.descriptor->kind == CALLEE_FUNCTION;
 		 depth++)
-		if (!FindCall(leader, found.caller, &found))
+		if (!CopyCall(leader, found.caller, &found))
 			return NO_STACK_NODE;
 	return found.descriptor && found.descriptor->kind != CALLEE_LEADERS_PLAN ? ResolveCopiedCall(&found)
 																			 : NO_STACK_NODE;
 }
 
-/* A parallel worker's plan has its leader's node ids. Its rows go to the leader, and not to the client. */
+/*
+ * A parallel worker's plan has the same plan_node_ids as its leader's, so its sites are resolved in the leader's call.
+ * But a worker sends its rows to the leader and not to the client, so its time outside the nodes stays with the plan.
+ */
 uint32
 ResolveSite(int number, uint32 call, int32 site)
 {
 	CopiedCall found;
 	uint32 own;
 
-	if (!FindCall(number, call, &found))
+	if (!CopyCall(number, call, &found))
 		return NO_STACK_NODE;
 	if (found.descriptor && found.descriptor->kind == CALLEE_LEADERS_PLAN)
 	{

@@ -1,23 +1,26 @@
 /*
  * sample.c
- *	  Takes one sample of one backend: decides whether it is at work, and for which stack node.
+ *	  Takes one sample of one backend for the history: decides whether it is at work, and in which stack node.
  *
- * Within a statement, the backend's slot says where it is. Outside one, the backend may be
- * idle, or busy with a message of which no hook has told it yet. Core's status tells those apart.
+ * Within a statement, the backend's history slot says where it is, as a Call and a site (a plan node, line or phase);
+ * see backend.h. Outside a statement, the backend may be idle, or busy with a message that has not reached any of our
+ * hooks yet. Its status in pg_stat_activity tells those cases apart.
+ *
+ * A sample that finds a lock wait goes to a further node, below the waiter's, which names the lock's holder.
+ *
+ * Throughout, "number" is the index of the backend's PGPROC.
  */
 #include "postgres.h"
 
 #include "storage/procarray.h"
 #include "utils/memutils.h"
 
-#include "history/store.h"
 #include "history/worker.h"
-#include "sampler/sampler.h"
-#include "shmem.h"
 
+/* How often ReadSlot tries to get a consistent reading. */
 #define MAX_TRIES 3
 
-/* A queue is named through to the session at its head, if that is no further than this. */
+/* A blocker may itself be blocked. The chain is followed for at most this many blockers. */
 #define MAX_BLOCKERS 3
 
 /* A backend's slot and its wait event, at one moment. */
@@ -31,29 +34,36 @@ typedef struct SlotReading
 	TimestampTz message;
 } SlotReading;
 
-/* The blocker of a backend's wait, as it was when the worker had just been told of it. */
+/* The process that blocks a backend's lock wait, as it was when we first learned of it from sampler/blockers.c. */
 typedef struct KnownBlocker
 {
-	TimestampTz wait_start;
+	TimestampTz wait_start; /* identifies the wait */
 	int32 pid;
-	const PGPROC *process;
-	TimestampTz transaction;
+	const PGPROC *process;	 /* NULL for a prepared transaction, or if the process has exited */
+	TimestampTz transaction; /* the blocker's xact_start */
 } KnownBlocker;
 
+/* The server's pg_tsc_instr.history, as last passed to SampleBackend. */
 static bool is_default_followed;
 
+/* Has the process in this PGPROC taken its history slot? Until it does, the slot has the data of an earlier process. */
 static bool
 OwnsSlot(int number)
 {
 	return LOAD_ACQUIRE(GetHistorySlot(number)->pid) == LOAD(ProcGlobal->allProcs[number].pid);
 }
 
+/* Is pg_tsc_instr.history on for this backend? */
 static bool
 IsFollowed(int number)
 {
 	return OwnsSlot(number) ? LOAD(GetHistorySlot(number)->is_followed) : is_default_followed;
 }
 
+/*
+ * Returns the backend's site within its innermost call. A plan that we time keeps its current node in the backend's
+ * Position rather than in the slot; see HistorySite in sampler/position.h.
+ */
 static int32
 ReadSite(int number)
 {
@@ -66,7 +76,10 @@ ReadSite(int number)
 																						  : LOAD_ACQUIRE(slot->at.site);
 }
 
-/* A backend that keeps changing its call is counted under the last one that we read, at no particular site. */
+/*
+ * Reads a backend's slot and wait event, trying again if they change meanwhile. If they keep changing, the sample
+ * counts for the last call that we read, at no particular site.
+ */
 static SlotReading
 ReadSlot(int number)
 {
@@ -92,7 +105,11 @@ ReadSlot(int number)
 	return reading;
 }
 
-/* A holder that has ended its transaction may have passed the lock to another. Returns NULL if that is in doubt. */
+/*
+ * Returns the blocker of a backend's lock wait, or NULL if none is known. A blocker that has ended its transaction
+ * since we learned of it may have passed the lock to another process. In that case we return NULL, and ask for a new
+ * lookup.
+ */
 static const KnownBlocker *
 FindKnownBlocker(int number)
 {
@@ -120,6 +137,10 @@ FindKnownBlocker(int number)
 	return NULL;
 }
 
+/*
+ * Returns the child of the node "waiter" that names a blocker by its current or last statement. "process" is NULL for a
+ * prepared transaction.
+ */
 static uint32
 EnsureBlockerNode(uint32 waiter, const PGPROC *process)
 {
@@ -154,14 +175,19 @@ EnsureBlockerChain(int number, uint32 node)
 	return node;
 }
 
+/* Gives a sample its node. With NO_STACK_NODE, the sample counts as idle. */
 static void
-Resolve(BackendSample *sample, uint32 node)
+SetSampleNode(BackendSample *sample, uint32 node)
 {
 	sample->node = node;
 	sample->kind = node == NO_STACK_NODE ? SAMPLE_IDLE : SAMPLE_RESOLVED;
 }
 
-/* The time of a call that has been overwritten still counts. The last bytes of an answer are sent after the commit. */
+/*
+ * Returns the node for the call and site that were read from a slot. If the call has been overwritten, returns
+ * OTHER_NODE, so that the time still counts. The last bytes of a result are sent after the commit, so a wait to write
+ * to the client during or after the commit counts as sending.
+ */
 static uint32
 ResolveReading(int number, const SlotReading *reading)
 {
@@ -172,7 +198,11 @@ ResolveReading(int number, const SlotReading *reading)
 	return node != NO_STACK_NODE ? node : OTHER_NODE;
 }
 
-/* A utility statement's query id may hash its constants. So we use an id only if a backend has published it before. */
+/*
+ * Returns a top-level node for the statement that pg_stat_activity shows. The query id of a utility statement may be a
+ * hash of its constants, which the history must not keep. So the id is used only to find an existing node, and a new
+ * node is identified by its normalized text.
+ */
 static uint32
 ResolveByStatus(const PGPROC *process, const BackendStatus *status)
 {
@@ -185,7 +215,10 @@ ResolveByStatus(const PGPROC *process, const BackendStatus *status)
 	return text ? EnsureTextNode(NO_STACK_NODE, ROW_STATEMENT, text, status->database, status->role) : OTHER_NODE;
 }
 
-/* A fast-path call reaches no hook, and leaves the text and the start of the last statement in the status. */
+/*
+ * Returns the node for fast-path function calls. Such a call reaches no hook, and its status still has the text and the
+ * start time of the previous statement.
+ */
 static uint32
 ResolveFastPathCall(int number, const BackendStatus *status)
 {
@@ -195,7 +228,10 @@ ResolveFastPathCall(int number, const BackendStatus *status)
 		NO_STACK_NODE, ROW_OTHER, fast_path_label.text, status->database, OidIsValid(role) ? role : status->role);
 }
 
-/* Client backends have the first PGPROCs. In older servers one that has exited leaves its pid there, but not its latch.
+/*
+ * Is this a client backend that is not yet ready for queries? Client backends have the first MaxConnections PGPROCs. In
+ * older PostgreSQL versions, a process that has exited leaves its pid in the PGPROC, so we test whether the latch has
+ * an owner.
  */
 static bool
 IsConnecting(int number, const BackendStatus *status)
@@ -206,6 +242,10 @@ IsConnecting(int number, const BackendStatus *status)
 		(status->pid == 0 || IsStartingUp(status->state));
 }
 
+/*
+ * Samples a backend for which IsConnecting is true. Once the backend has published a Call for its connection, the
+ * sample goes to that. Before then, held.c keeps the sample.
+ */
 static void
 SampleConnecting(int number, const SlotReading *reading, BackendSample *sample)
 {
@@ -214,14 +254,14 @@ SampleConnecting(int number, const SlotReading *reading, BackendSample *sample)
 		sample->kind = SAMPLE_CONNECTING;
 		sample->status = (BackendStatus){LOAD(ProcGlobal->allProcs[number].pid)};
 	}
-	else if (sample->status.pid != 0) /* without a status any more, it is disconnecting */
-		Resolve(sample, ResolveReading(number, reading));
+	else if (sample->status.pid != 0) /* a backend with a Call but no status is disconnecting */
+		SetSampleNode(sample, ResolveReading(number, reading));
 }
 
 /*
- * Core calls a backend idle before it flushes the end of its answer, so a wait to write
- * still belongs to the statement. But once the backend has waited for the next message,
- * what it writes is a notification. Call this for each sample outside a statement.
+ * Is the backend waiting to send the end of its last statement's result? Core reports a backend as idle before it
+ * flushes that, so such a wait still belongs to the statement. But once the backend has waited for the next message,
+ * what it writes is a notification. Call this for each sample outside a statement, so that it sees those waits.
  */
 static bool
 MayStillBeAnswering(int number, const SlotReading *reading)
@@ -235,12 +275,18 @@ MayStillBeAnswering(int number, const SlotReading *reading)
 	return reading->event == WAIT_EVENT_CLIENT_WRITE && answered[number] != reading->message;
 }
 
+/* Is this a wait for the client, or in a background process's main loop? */
 static bool
 IsIdleWait(uint32 event)
 {
 	return (event & WAIT_CLASS_MASK) == PG_WAIT_CLIENT || (event & WAIT_CLASS_MASK) == PG_WAIT_ACTIVITY;
 }
 
+/*
+ * Samples a backend whose slot shows no statement in progress, going by its status. If the backend is at work on the
+ * message that its slot last saw, and no further statement of that message is expected, the time belongs to the last
+ * statement. Otherwise a client backend is normally parsing a statement that it has not identified yet.
+ */
 static void
 SampleOutsideStatement(int number, const SlotReading *reading, BackendSample *sample)
 {
@@ -260,13 +306,13 @@ SampleOutsideStatement(int number, const SlotReading *reading, BackendSample *sa
 	else if (status->pid == 0 || !(IsAtWork(status) || (is_answering && is_same_message)))
 		return;
 	else if (status->state == STATE_FASTPATH)
-		Resolve(sample, ResolveFastPathCall(number, status));
+		SetSampleNode(sample, ResolveFastPathCall(number, status));
 	else if (is_same_message && (reading->state == SLOT_IDLE || is_writing))
-		Resolve(sample, ResolveReading(number, reading));
+		SetSampleNode(sample, ResolveReading(number, reading));
 	else if (status->type != B_BACKEND || status->state == STATE_DISABLED)
-		Resolve(sample, ResolveByStatus(process, status));
+		SetSampleNode(sample, ResolveByStatus(process, status));
 	else if (is_writing) /* an Execute that goes on sending rows which its portal has stored */
-		Resolve(sample, EnsurePhaseNode(ResolveByStatus(process, status), SITE_SENDING));
+		SetSampleNode(sample, EnsurePhaseNode(ResolveByStatus(process, status), SITE_SENDING));
 	else
 		sample->kind = SAMPLE_PARSING;
 }
@@ -286,9 +332,9 @@ SampleBackend(int number, bool is_followed_by_default)
 	if (reading.state != SLOT_IN_STATEMENT && sample.leader == number)
 		SampleOutsideStatement(number, &reading, &sample);
 
-	/* A process that died in a statement leaves its slot as it was. Only its status is gone. */
+	/* A process that died in a statement leaves its slot unchanged. Only its status shows that it is gone. */
 	else if (ReadStatus(process).pid != 0)
-		Resolve(&sample,
+		SetSampleNode(&sample,
 			reading.state == SLOT_IN_STATEMENT ? ResolveReading(number, &reading) : ResolveLeadersWork(sample.leader));
 
 	if (sample.kind == SAMPLE_RESOLVED && IsLockWait(sample.event))

@@ -1,6 +1,10 @@
 /*
  * shared.c
- *	  Asks for the history's shared memory, and copies from it.
+ *	  The history's shared memory: requesting it, keeping room in its store, copying from it, and updating its counters.
+ *
+ * Only the history worker writes the store, and readers copy it without a lock; see store.h. A copy that overlaps a
+ * compaction is discarded and made again. The copying code may therefore read inconsistent data, and must stay within
+ * the arrays all the same.
  */
 #include "postgres.h"
 
@@ -10,16 +14,20 @@
 
 #include "clock/clock.h"
 #include "history/store.h"
-#include "sampler/position.h"
-#include "shmem.h"
 
 #define MEGABYTE ((Size) 1024 * 1024)
 
-/* How long a reader waits for an answer, and for the end of a change. */
+/*
+ * A reader waits up to ANSWER_NS for the worker to answer a request, or for an absent worker to start and load the
+ * store. It waits up to REWRITE_NS for a running worker to finish loading or compacting.
+ */
 #define ANSWER_NS (2 * ONE_SECOND)
 #define REWRITE_NS (60 * ONE_SECOND)
 
-/* Room is made while this much is left. */
+/*
+ * MakeRoom compacts the store once no more than this is free in any of these arrays. The margin is for what is added
+ * before its next call.
+ */
 #define SPARE_NODES 256
 #define SPARE_TEXT 32768
 #define SPARE_ENTRIES 32
@@ -78,6 +86,7 @@ MakeRoom(void)
 	EndChange(&GetHistoryState()->changes);
 }
 
+/* Sleeps for up to a millisecond, and accepts interrupts. */
 static void
 Pause(void)
 {
@@ -118,7 +127,11 @@ AskWorker(void)
 		Pause();
 }
 
-/* Whatever is counted refers only to what was counted before it. */
+/*
+ * Reads how much of each array is in use. The worker adds text before its node, and a step, node or wait before any
+ * entry that refers to it. We read the counts in the opposite order, so the counts include everything that a counted
+ * element refers to.
+ */
 static StoreCounts
 ReadCounts(const StoreHeader *header)
 {
@@ -132,14 +145,18 @@ ReadCounts(const StoreHeader *header)
 	return used;
 }
 
-/* The shared ones of each step that is chosen. */
+/* Where the entries of a chosen step are in the shared store. */
 typedef struct EntryRange
 {
 	uint32 first;
 	uint32 count;
 } EntryRange;
 
-/* Returns the counts of the copy. Whatever a compaction makes it read, it stays within the arrays. */
+/*
+ * Copies the steps that overlap these times to "steps", with first_entry adjusted for the copy, and fills "ranges" for
+ * each. Returns the sizes of the copy's arrays. The ranges stay within the shared array even if a compaction is under
+ * way.
+ */
 static StoreCounts
 ChooseSteps(TimestampTz since, TimestampTz until, Step *steps, EntryRange *ranges)
 {
@@ -165,6 +182,9 @@ ChooseSteps(TimestampTz since, TimestampTz until, Step *steps, EntryRange *range
 	return chosen;
 }
 
+/*
+ * Makes a copy, which is valid only if the store was not rewritten meanwhile. "steps" and "ranges" are scratch space.
+ */
 static Store
 TryToCopy(TimestampTz since, TimestampTz until, Step *steps, EntryRange *ranges)
 {
@@ -183,7 +203,10 @@ TryToCopy(TimestampTz since, TimestampTz until, Step *steps, EntryRange *ranges)
 	return copy;
 }
 
-/* Takes the marks off held entries. Returns false if one has been moved to a node that is newer than the copy. */
+/*
+ * Removes the marks of held entries (see IsHeld) from a copy. Returns false if the copy must be made again, because the
+ * worker moved such an entry to a node that is too new to be in the copy.
+ */
 static bool
 UnmarkEntries(Store *copy)
 {
@@ -221,9 +244,13 @@ CopyStore(TimestampTz since, TimestampTz until)
 }
 
 /*
- * Adds to the meters, and reads them without a lock.
+ * The counters for dashboards. The worker adds to them here, and pg_tsc_history_counters reads them without a lock.
  */
 
+/*
+ * Returns a statement's counter. If it has none, it takes over the lowest counter of the set, with that counter's
+ * value.
+ */
 static StatementCounter *
 EnsureCounter(CounterSet *set, int64 query_id)
 {

@@ -1,6 +1,13 @@
 /*
  * sites.c
- *	  Wraps a plan's nodes. The wrappers have no state, so nothing needs undoing.
+ *	  Publishes which plan node or PL/pgSQL line a backend is running, for the history worker to sample.
+ *
+ * That place is the "site" in the backend's history slot; see backend.h. A plan that we time already stores its current
+ * node, by the wrappers in timing/. For any other plan, this file replaces each node's ExecProcNode with a minimal
+ * wrapper, which stores the node's plan_node_id for the length of the call. These wrappers have no state of their own,
+ * so they need not be removed when the query ends or fails.
+ *
+ * The second part of the file supports HistoryEnterLine, and makes the labels of lines.
  */
 #include "postgres.h"
 
@@ -10,10 +17,11 @@
 #include "history/backend.h"
 #include "timing/timing.h"
 
-static TupleTableSlot *NoteFirstCall(PlanState *node);
+static TupleTableSlot *FirstSiteWrapper(PlanState *node);
 
+/* Calls "function" with the node as the backend's site, and then restores the caller's site. */
 static pg_attribute_always_inline TupleTableSlot *
-CallNoted(PlanState *node, ExecProcNodeMtd function)
+CallAtSite(PlanState *node, ExecProcNodeMtd function)
 {
 	int32 caller = LOAD(my_history_slot->at.site);
 	TupleTableSlot *slot;
@@ -24,37 +32,49 @@ CallNoted(PlanState *node, ExecProcNodeMtd function)
 	return slot;
 }
 
-static NO_STACK_PROTECTOR pg_attribute_aligned(64) TupleTableSlot *NoteCall(PlanState *node)
+/* The wrapper for a node without an Instrumentation. */
+static NO_STACK_PROTECTOR pg_attribute_aligned(64) TupleTableSlot *SiteWrapper(PlanState *node)
 {
-	return CallNoted(node, node->ExecProcNodeReal);
+	return CallAtSite(node, node->ExecProcNodeReal);
 }
 
+/* The wrapper for a node with an Instrumentation, which it updates as core's wrapper would. */
 static TupleTableSlot *
-NoteInstrumentedCall(PlanState *node)
+InstrumentedSiteWrapper(PlanState *node)
 {
-	return CallNoted(node, CallAsCore);
+	return CallAtSite(node, CallAsCore);
 }
 
-/* Another module's wrapper stays. */
+/*
+ * Wraps one node, unless it already has a wrapper of ours or of another module. Returns false, so that it can be used
+ * as a tree walker.
+ */
 static bool
 WrapOne(PlanState *node, void *unused)
 {
 	if (node && (HasCoreWrapper(node) || (node->ExecProcNode == node->ExecProcNodeReal && !node->instrument)))
-		node->ExecProcNode = NoteFirstCall;
+		node->ExecProcNode = FirstSiteWrapper;
 	return false;
 }
 
-/* The walker comes to a subplan once for each reference to it. */
+/*
+ * Wraps a node and all below it. planstate_tree_walker visits a subplan once for each reference to it, so we stop at a
+ * node that is already wrapped.
+ */
 static bool
 WrapTree(PlanState *node, void *unused)
 {
-	if (node == NULL || node->ExecProcNode == NoteFirstCall)
+	if (node == NULL || node->ExecProcNode == FirstSiteWrapper)
 		return false;
 	WrapOne(node, NULL);
 	return planstate_tree_walker(node, WrapTree, NULL);
 }
 
-/* A Parallel Hash Join drops its wrapper when its Gather starts, which is before or within its parent's first call. */
+/*
+ * Makes a node's first call in a plan that runs in parallel mode. Core resets the ExecProcNode of a Parallel Hash Join
+ * when the Gather above it starts, which removes our wrapper. That happens before or during the first call of the
+ * join's parent, so the node's children are wrapped again both before and after this call.
+ */
 static pg_noinline TupleTableSlot *
 CallFirstInLeader(PlanState *node, ExecProcNodeMtd wrapper)
 {
@@ -66,13 +86,18 @@ CallFirstInLeader(PlanState *node, ExecProcNodeMtd wrapper)
 	return slot;
 }
 
+/*
+ * The wrapper for a node's first call. Like core's ExecProcNodeFirst, it checks the stack depth and installs the
+ * wrapper for later calls. If another module has put its own wrapper around this one meanwhile, that wrapper is left in
+ * place.
+ */
 static TupleTableSlot *
-NoteFirstCall(PlanState *node)
+FirstSiteWrapper(PlanState *node)
 {
-	ExecProcNodeMtd wrapper = node->instrument ? NoteInstrumentedCall : NoteCall;
+	ExecProcNodeMtd wrapper = node->instrument ? InstrumentedSiteWrapper : SiteWrapper;
 
 	check_stack_depth();
-	if (node->ExecProcNode != NoteFirstCall)
+	if (node->ExecProcNode != FirstSiteWrapper)
 		return wrapper(node);
 	node->ExecProcNode = wrapper;
 	return unlikely(node->state->es_use_parallel_mode) ? CallFirstInLeader(node, wrapper) : wrapper(node);
@@ -84,16 +109,16 @@ FollowNodes(const QueryDesc *desc)
 	PlanState *top = desc->planstate;
 
 	if (desc->already_executed)
-		return top->ExecProcNode == NoteCall || top->ExecProcNode == NoteInstrumentedCall;
+		return top->ExecProcNode == SiteWrapper || top->ExecProcNode == InstrumentedSiteWrapper;
 	if (desc->estate->es_subplanstates == NIL && IsLoneNode(top))
 		WrapOne(top, NULL);
 	else
 		WrapTree(top, NULL);
-	return top->ExecProcNode == NoteFirstCall;
+	return top->ExecProcNode == FirstSiteWrapper;
 }
 
 /*
- * Names lines, for the profile and the history.
+ * PL/pgSQL lines. The profile uses LabelLine too.
  */
 
 const uint8 line_flag_offsets[LINE_TYPES] = {
@@ -110,14 +135,14 @@ MakeRoomForLines(const PLpgSQL_function *function)
 {
 	static unsigned int capacities[MAX_OPEN_CALLS + 1];
 	int depth = call_stack.depth;
-	int32 *items;
+	int32 *sites;
 
 	if (likely(function->nstatements < capacities[depth]))
 		return;
-	items = MemoryContextAlloc(TopMemoryContext, (function->nstatements + 1) * sizeof(int32));
+	sites = MemoryContextAlloc(TopMemoryContext, (function->nstatements + 1) * sizeof(int32));
 	if (outer_sites[depth])
 		pfree(outer_sites[depth]);
-	outer_sites[depth] = items;
+	outer_sites[depth] = sites;
 	capacities[depth] = function->nstatements + 1;
 }
 
@@ -132,7 +157,10 @@ LabelLine(PLpgSQL_stmt *stmt)
 	return psprintf("line %d: %s", stmt->lineno, name_type(stmt));
 }
 
-/* Makes up as much of a statement as its name depends on. */
+/*
+ * Decodes a site that HistoryEnterLine made. plpgsql_stmt_typename needs a statement, so we build a dummy with only the
+ * fields that the label depends on: the type, the flag and the line number.
+ */
 char *
 LabelLineSite(int32 site)
 {

@@ -1,6 +1,10 @@
 /*
  * status.c
- *	  Reads a status under core's change counter, but does not wait for a writer that has lost its CPU.
+ *	  Reads one backend's status: the PgBackendStatus behind its row of pg_stat_activity.
+ *
+ * Core's own reader copies all backends at once, and spins for as long as an entry is being changed. The history worker
+ * must not wait for a backend that has lost its CPU in the middle of a change. So we read single entries under core's
+ * change counter, and give up after MAX_TRIES. The functions are documented in worker.h.
  */
 #include "postgres.h"
 
@@ -9,20 +13,24 @@
 #include "catalog/pg_authid.h"
 #include "utils/memutils.h"
 
-#include "history/backend.h"
 #include "history/worker.h"
-#include "shmem.h"
 
 #define MAX_TRIES 20
 
-/* A backend's last text. Autovacuum changes its text within one "message". */
+/*
+ * A backend's last normalized text, cached so that it is not normalized again for every sample. The cache goes by a
+ * hash of the raw text rather than by query_start, because autovacuum changes its text without changing that.
+ */
 typedef struct KnownText
 {
 	uint64 hash;
 	char *normalized;
 } KnownText;
 
-/* Our own entry shows where the array is. */
+/*
+ * Returns a process's entry in core's array of statuses, or NULL. Core does not export the array, so we locate it from
+ * our own entry.
+ */
 static const PgBackendStatus *
 FindEntry(const PGPROC *process)
 {
@@ -51,6 +59,11 @@ CopyStatus(const PGPROC *process, char *text)
 		pgstat_end_read_activity(entry, after);
 		if (!pgstat_read_activity_complete(before, after))
 			continue;
+
+		/*
+		 * A process without a user, such as autovacuum, counts as the superuser's, so that its text is not shown to
+		 * everyone.
+		 */
 		status.role = OidIsValid(status.role) ? status.role : BOOTSTRAP_SUPERUSERID;
 		return status.pid == LOAD(process->pid) ? status : (BackendStatus){0};
 	}

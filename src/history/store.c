@@ -1,18 +1,24 @@
 /*
  * store.c
- *	  Lays out the sums, and adds to them. An entry is complete before it is counted, so readers need no lock.
+ *	  Lays out the arrays of the history's store, and adds nodes, waits, steps and entries to them. See store.h.
+ *
+ * Readers copy the shared store without a lock while the worker adds to it. So each new element is written completely
+ * before a release store raises its array's count in StoreHeader.used.
  */
 #include "postgres.h"
 
 #include "history/store.h"
-#include "profile/record.h"
 
-/* What a name takes of the text, on average. Most are short labels, and some are statements. */
+/* The bytes of text that are reserved per stack node. Most labels are short, but those of statements are long. */
 #define TEXT_PER_NODE 80
 
+/* The index of entries can be much smaller than their array, because it covers only the last step. */
 #define ENTRIES_PER_INDEX_SLOT 4
 
-/* Past this, a cell is added a second time, which only takes room. */
+/*
+ * After this many probes, AddEntry stops searching and appends a new entry. A duplicate is harmless, except that it
+ * takes room.
+ */
 #define MAX_PROBES 16
 
 Size
@@ -47,7 +53,10 @@ SizeWithIndexes(StoreCounts room)
 	return MAXALIGN(SizeOfBlock(room)) + ((Size) 2 * room.nodes + SizeOfEntryIndex(room)) * sizeof(uint32);
 }
 
-/* Cells get two thirds, and names the rest. */
+/*
+ * The steps and the waits have fixed capacities. Of the remaining bytes, entries get two thirds, and nodes with their
+ * text one third.
+ */
 StoreCounts
 FindRoom(Size bytes)
 {
@@ -72,18 +81,22 @@ LayOutWithIndexes(char *block, StoreCounts room)
 	return store;
 }
 
+/* Maps a hash to the range from 0 to size - 1, without a division. */
 static inline uint32
-Reduce(uint64 hash, uint32 size)
+HashToSlot(uint64 hash, uint32 size)
 {
 	return (uint32) (((hash >> 32) * size) >> 32);
 }
 
-/* Returns the entry that has the key, or the free one where it belongs. OTHER_NODE has none, and marks those. */
+/*
+ * Returns the slot of node_index that has the node with this key, or else the free slot where that node belongs. A free
+ * slot holds OTHER_NODE, which is 0 and is never indexed itself.
+ */
 static uint32 *
 ProbeNodes(const Store *store, uint64 key)
 {
 	uint32 size = 2 * store->room.nodes;
-	uint32 at = Reduce(MixKey(key, 0), size);
+	uint32 at = HashToSlot(MixKey(key, 0), size);
 
 	for (uint32 tries = 0; tries < size; tries++, at = at + 1 < size ? at + 1 : 0)
 	{
@@ -119,6 +132,7 @@ AddStackNode(Store *store, StackNode node, const char *label, const char *remark
 	uint32 remark_size = strlen(remark) + 1;
 	uint32 number = used->nodes;
 
+	Assert(node.parent == NO_STACK_NODE || node.parent < number);
 	if (number == store->room.nodes || used->text + label_size + remark_size > store->room.text)
 		return node.parent == NO_STACK_NODE ? OTHER_NODE : node.parent;
 	node.label = used->text;
@@ -134,7 +148,7 @@ AddStackNode(Store *store, StackNode node, const char *label, const char *remark
 	return number;
 }
 
-/* The numbers of wait events can change with a restart, so the history has their names. */
+/* The store identifies waits by name, because the numbers of wait events can change with a restart. */
 uint32
 EnsureWait(Store *store, const char *label)
 {
@@ -174,13 +188,18 @@ AppendStep(Store *store, Step step)
 	STORE_RELEASE(used->steps, used->steps + 1);
 }
 
+/*
+ * Adds to the last step's entry for the same node and wait, or else appends one. entry_index is never cleared: a slot
+ * counts as free if it does not point into the last step.
+ */
 void
 AddEntry(Store *store, Entry entry)
 {
 	StoreCounts *used = &store->header->used;
 	uint32 first = store->steps[used->steps - 1].first_entry;
-	uint32 at = Reduce(MixKey(entry.node, (uint64) entry.wait << 32), store->entry_index_size);
+	uint32 at = HashToSlot(MixKey(entry.node, (uint64) entry.wait << 32), store->entry_index_size);
 
+	Assert(used->steps > 0);
 	for (int tries = 0; tries < MAX_PROBES; tries++, at = at + 1 < store->entry_index_size ? at + 1 : 0)
 	{
 		uint32 known = store->entry_index[at];

@@ -1,10 +1,38 @@
 /*
  * store.h
- *	  The history itself: a tree of names, and for each step of time the cells that say what each name took.
+ *	  The history's store: where the server's time went, by call stack, wait event and time of day.
  *
- * It is five arrays that only grow, until a compaction rewrites them. They are the
- * same in shared memory, in a reader's copy and in the file, so changing a struct
- * or a number here changes the file's format.
+ * The history worker (worker.h) samples every backend about a hundred times a second. A month of such samples must fit
+ * in a fixed amount of shared memory, and be readable at any moment without a lock. So the store keeps totals rather
+ * than samples, in five arrays:
+ *
+ *	  nodes     a tree of stack nodes, one for each call path that was seen: statement > plan > plan node > ...
+ *	  text      the labels of the stack nodes
+ *	  waits     the names of the wait events that were seen
+ *	  steps     the intervals of time for which totals are kept; a new step begins every ten seconds
+ *	  entries   the totals, grouped by step: the time of one node in one wait, or one node's number of calls
+ *
+ * For example, if a query ran 40 times between 12:00:00 and 12:00:10:
+ *
+ *	  stack nodes                       entries of the step that starts at 12:00:00
+ *	  2  SELECT count(*) FROM t         node 2, CALL_COUNT, 40
+ *	  3    Plan 8143                    node 3, CALL_COUNT, 40
+ *	  4      Aggregate                  node 4, RUNNING, 0.9 s
+ *	  5        Seq Scan on t            node 5, RUNNING, 2.1 s
+ *	                                    node 5, IO:DataFileRead, 0.4 s
+ *
+ * An entry has a node's self time, which excludes the time of its children. Readers add up the subtrees; see window.h.
+ *
+ * Only the worker writes the shared store. It appends to the arrays and adds to the entries of the last step, neither
+ *of which disturbs a reader. When an array is nearly full, the worker compacts the store in place: it merges old steps
+ * into longer ones, and "folds" the cheapest nodes, which means giving their time to an ancestor. A reader copies the
+ * store, and tries again if HistoryState.changes shows that the store was rewritten meanwhile.
+ *
+ * Stack nodes are referred to by number, which is their index in the array. A compaction changes the numbers, so
+ * whatever must outlast one refers to a node by its key.
+ *
+ * The header and the arrays have the same layout in shared memory, in a reader's copy and in the file. Changing their
+ * structs, or the constants that are stored in them, therefore changes the file's format.
  */
 #ifndef TSC_HISTORY_STORE_H
 #define TSC_HISTORY_STORE_H
@@ -13,59 +41,76 @@
 
 #include "history/backend.h"
 #include "profile/record.h"
-#include "sampler/sampler.h"
 
-/* Steps begin and end at multiples of this, counted in "beats" from PostgreSQL's epoch. */
+/*
+ * A bucket is ten seconds, the store's unit of time. Buckets are numbered from PostgreSQL's epoch, and every step
+ * consists of whole buckets.
+ */
 #define BUCKET_US (10 * USECS_PER_SEC)
 #define BUCKETS_PER_HOUR 360
 
 #define NO_STACK_NODE PG_UINT32_MAX
 
-/* Every history begins with these. The first takes what is folded at the top; the second is for readers. */
+/*
+ * The first two stack nodes of every store. OTHER_NODE takes the time of top-level nodes that were folded, and any time
+ * that has no known node. HIDDEN_NODE has no entries: a reader uses it as the placeholder for the top-level
+ * statements that the user may not see.
+ */
 #define OTHER_NODE 0
 #define HIDDEN_NODE 1
 #define FIXED_NODES 2
 
-/* A cell's wait is one of these, or a later entry of the waits. */
+/*
+ * Entry.wait is an index into the array of waits, which always begins with these two. RUNNING is time without a wait
+ * event. OTHER_WAIT is for waits whose names were not kept.
+ */
 #define RUNNING 0
 #define OTHER_WAIT 1
 #define FIXED_WAITS 2
+
+/* In Entry.wait, says that the entry's value is a number of executions rather than a time. */
 #define CALL_COUNT PG_UINT32_MAX
 
-/* Begins the label of a row for a lock's holder. */
+/* The label of every ROW_BLOCKER node begins with this. */
 #define BLOCKED_BY "Blocked by "
 
 #define MAX_WAITS 512
 #define MAX_STEPS 5120
 
+/*
+ * One call path. The node itself is the path's last element: a statement, a plan, a plan node, a function, a line, a
+ * phase such as planning, or the holder of a lock.
+ */
 typedef struct StackNode
 {
-	uint64 key;	   /* a hash of its path from the top */
+	uint64 key;	   /* a hash of the path from the root; a compaction does not change it */
 	int64 id;	   /* a statement's query id, or a plan's id; else 0 */
-	uint32 parent; /* an earlier name, or NO_STACK_NODE */
-	uint32 label;  /* an offset into the text. A remark follows it */
-	Oid database;  /* whose encoding the label has */
-	Oid role;	   /* what it ran as, if it is a statement, a function or a blocker */
-	uint32 rank;   /* orders it among its siblings */
+	uint32 parent; /* a lower node number, or NO_STACK_NODE for a root */
+	uint32 label;  /* offset in Store.text of two strings: the label, then a remark such as "CTE c" or "" */
+	Oid database;  /* the label is in this database's encoding */
+	Oid role;	   /* the role that a statement, function or blocker ran as; decides who may see it */
+	uint32 rank;   /* siblings are shown in ascending order of rank */
 
-	/* Counts of its calls may be missing in these beats. There are none unless from < until. */
+	/* The buckets for which a compaction may have dropped this node's counts of calls; none if from >= until. */
 	int32 uncounted_from;
 	int32 uncounted_until;
-	uint16 kind; /* a RowKind */
-	uint8 has_folded;
+	uint16 kind;	  /* a RowKind */
+	uint8 has_folded; /* may include the time of descendants that were folded into it */
 	uint8 node_class; /* a NodeClass */
 } StackNode;
 
+/* A total within one step. A step may have several entries for the same node and wait, which readers add up. */
 typedef struct Entry
 {
 	uint32 node;
 	uint32 wait;
-	int64 value; /* microseconds, or calls */
+	int64 value; /* microseconds of self time; a number of calls if "wait" is CALL_COUNT */
 } Entry;
 
 /*
- * In shared memory, the upper bits of "wait" may say that the worker holds the entry for a
- * backend, and may yet change its node; see held.c. Copies and the file have no such marks.
+ * An entry is "held" if it has samples of a statement that its backend has not identified yet, so that the worker may
+ * still move it to another node; see held.c. The bits of Entry.wait above WAIT_BITS then have the backend's number plus
+ * one. Only the shared store has such marks: CopyStore removes them, so they never reach a reader's copy or the file.
  */
 #define WAIT_BITS 10
 
@@ -75,12 +120,14 @@ IsHeld(const Entry *entry)
 	return entry->wait != CALL_COUNT && entry->wait >> WAIT_BITS != 0;
 }
 
+/* Returns Entry.wait without the mark of a held entry. */
 static inline uint32
 WaitOfEntry(const Entry *entry)
 {
 	return IsHeld(entry) ? entry->wait & ((1 << WAIT_BITS) - 1) : entry->wait;
 }
 
+/* Returns the Entry.wait for an entry that is held for the backend with this PGPROC number. */
 static inline uint32
 MarkAsHeld(uint32 wait, int number)
 {
@@ -88,38 +135,48 @@ MarkAsHeld(uint32 wait, int number)
 	return wait | (uint32) (number + 1) << WAIT_BITS;
 }
 
-/* Steps are in the order in which they were made, which is not that of their times if the clock was set back. */
+/*
+ * An interval of time, and its entries. Steps are stored in the order in which they were made. That is not the order of
+ * their start times if the system clock was set back.
+ */
 typedef struct Step
 {
-	int32 start;
-	uint16 buckets;
-	uint16 lost_counts; /* a bit for each ClassOfCount */
-	uint32 first_entry;
-	uint32 period_us; /* the longest mean time between looks */
-	int64 covered_us; /* how much of it the looks stand for */
+	int32 start;		/* the number of its first bucket */
+	uint16 buckets;		/* its length: 1 at first, and up to an hour's worth as it ages */
+	uint16 lost_counts; /* has the bit 1 << ClassOfCount for each class whose counts are incomplete */
+	uint32 first_entry; /* its entries run from here to EndOfStep */
+	uint32 period_us;	/* the longest sampling period (mean time between rounds) during the step */
+	int64 covered_us;	/* the time for which the worker was sampling */
 } Step;
 
+/* A wait event's name, such as "IO:DataFileRead". */
 typedef struct WaitLabel
 {
 	char text[2 * NAMEDATALEN];
 } WaitLabel;
 
+/* A number of elements for each array: either how many are in use, or how many there is room for. */
 typedef struct StoreCounts
 {
 	uint32 entries;
 	uint32 steps;
 	uint32 nodes;
 	uint32 waits;
-	uint32 text;
+	uint32 text; /* in bytes */
 } StoreCounts;
 
 typedef struct StoreHeader
 {
-	TimestampTz reset_at;
-	int64 samples;
-	int64 folds;
+	TimestampTz reset_at; /* when the history began, or was last reset */
+	int64 samples;		  /* how many samples have found a backend at work */
+	int64 folds;		  /* how many compactions have had to fold something */
 	StoreCounts used;
-	int32 forgotten_until; /* a name that is new now may have had calls before this beat */
+
+	/*
+	 * Compactions have removed nodes that had calls before this bucket. A node that is added now may be one of those
+	 * coming back, so its counts before this bucket are taken to be incomplete.
+	 */
+	int32 forgotten_until;
 } StoreHeader;
 
 typedef struct Store
@@ -131,33 +188,57 @@ typedef struct Store
 	WaitLabel *waits;
 	char *text;
 
-	/* Only sums that are written have these. */
-	StoreCounts room;
-	uint32 *node_index;	 /* twice as many entries as there is room for names */
-	uint32 *entry_index; /* of one step's cells; an entry outside those is free */
+	/* The rest is set only by LayOutWithIndexes, so a reader's copy lacks it. */
+	StoreCounts room;	 /* the capacity of each array */
+	uint32 *node_index;	 /* hash table of node numbers by key, with 2 * room.nodes slots */
+	uint32 *entry_index; /* hash table of the last step's entries; a slot that points elsewhere is free */
 	uint32 entry_index_size;
 } Store;
 
-/* A block is a census, and then the arrays. */
+/*
+ * store.c: laying out a store, and adding to it
+ */
+
+/*
+ * A block is one piece of memory with a StoreHeader and then the five arrays, of the sizes given by "counts".
+ * LayOutBlock only computes the pointers into it.
+ */
 extern Size SizeOfBlock(StoreCounts counts);
 extern Store LayOutBlock(char *block, StoreCounts counts);
 
-/* Sums that are written have their indexes after the block. */
+/*
+ * A store that is written to also needs its two hash tables, which follow the block. FindRoom returns the capacities
+ * for which the block and the tables together fit in "bytes".
+ */
 extern StoreCounts FindRoom(Size bytes);
 extern Size SizeWithIndexes(StoreCounts room);
 extern Store LayOutWithIndexes(char *block, StoreCounts room);
 
-/* Returns NO_STACK_NODE if there is none. A reader may call this one too. */
+/*
+ * Returns the node with this key, or NO_STACK_NODE. The fixed nodes are never found. A reader may call this on the
+ * shared store, between BeginStoreRead and ReadWasStable.
+ */
 extern uint32 FindStackNode(const Store *store, uint64 key);
 
+/* Empties the store, except for the fixed nodes and waits. It then has no step. */
 extern void ClearStore(Store *store, TimestampTz now);
+
+/* Rebuilds node_index, after the array of nodes has been replaced or renumbered. */
 extern void IndexNodes(Store *store);
 
-/* Without room, returns the parent, or OTHER_NODE. */
+/*
+ * Adds a node whose key is not in the store yet, and returns its number. If there is no room, returns the node's parent
+ * instead, or OTHER_NODE for a root.
+ */
 extern uint32 AddStackNode(Store *store, StackNode node, const char *label, const char *remark);
+
+/* Returns the index of the wait with this name, adding it if it is new. Returns OTHER_WAIT if there is no room. */
 extern uint32 EnsureWait(Store *store, const char *label);
 
-/* These need room. A cell goes to the last step. */
+/*
+ * AppendStep begins a new step. AddEntry adds a value to the last step, which must exist. For both, the caller must
+ * have made sure that there is room; see MakeRoom.
+ */
 extern void AppendStep(Store *store, Step step);
 extern void AddEntry(Store *store, Entry entry);
 
@@ -181,12 +262,14 @@ FindRootNode(const Store *store, uint32 node)
 	return node;
 }
 
+/* Returns the index just past a step's last entry. */
 static inline uint32
 EndOfStep(const Store *store, uint32 step)
 {
 	return step + 1 < store->header->used.steps ? store->steps[step + 1].first_entry : store->header->used.entries;
 }
 
+/* Rounds towards minus infinity, also for a negative value. */
 static inline int64
 FloorToMultiple(int64 value, int64 unit)
 {
@@ -200,10 +283,15 @@ TimeOfBucket(int32 bucket)
 }
 
 /*
- * Totals that only rise, for dashboards. The sums do not: their steps expire, and their rows are folded.
+ * shared.c: the counters
  *
- * A new statement takes the lowest meter of its set, and counts on from there. So one
- * that loses its meter and comes back has no less than it had.
+ * Dashboards need totals that only rise. Totals from the store can fall, because its steps expire and its nodes are
+ * folded. So the worker also adds each sample to a counter for its type of wait, and to one for its top-level
+ * statement. The counters are not saved in the file.
+ *
+ * A query id selects one set of statement counters. A statement that has no counter takes over the lowest of its set,
+ * and counts on from that value. A statement that loses its counter and later gets another therefore has no less than
+ * it had.
  */
 
 #define COUNTER_SETS 256
@@ -211,9 +299,9 @@ TimeOfBucket(int32 bucket)
 
 typedef struct StatementCounter
 {
-	int64 query_id; /* 0 while it is unused */
+	int64 query_id; /* 0 while the counter is unused */
 	int64 us;
-	int64 inherited_us;
+	int64 inherited_us; /* the part of "us" that was there when this statement took the counter over */
 } StatementCounter;
 
 typedef struct CounterSet
@@ -228,15 +316,16 @@ typedef struct Counters
 	CounterSet by_statement[COUNTER_SETS];
 } Counters;
 
-/* For the worker. The second does nothing for the query id 0. */
+/* Only for the worker. AddToStatementCounter does nothing for the query id 0. */
 extern void AddToWaitCounter(Counters *counters, WaitType type, int64 us);
 extern void AddToStatementCounter(Counters *counters, int64 query_id, int64 us);
 
 /*
- * The history's shared memory. Only the worker writes it, but for the two requests.
+ * shared.c: the history's shared memory, and copying from it
  *
- * Nobody locks it. The seen is odd while the worker changes the sums in any
- * other way than by adding, and a copy is good if it was even and the same before and after.
+ * The memory has a HistoryState, the store, and a SampledBackend for each PGPROC. Only the worker writes it, except for
+ * HistoryState.requests and reset_wanted. Nobody locks it. HistoryState.changes is odd while the worker compacts,
+ * resets or loads the store, so a copy is good if that count was even and the same before and after.
  */
 
 #define HISTORY_MEMORY_SETTING "pg_tsc_instr.history_memory"
@@ -244,41 +333,47 @@ extern void AddToStatementCounter(Counters *counters, int64 query_id, int64 us);
 
 typedef struct HistoryState
 {
-	ChangeCounter changes; /* for rewrites of the store. Its count is 0 until the file has been read */
-	Latch *latch;		   /* the worker's, while it runs */
-	int64 period_us;
-	int64 late_us;
-	int64 most_late_us;
+	ChangeCounter changes; /* guards rewrites of the store; its count is 0 until the worker first loads the store */
+	Latch *latch;		   /* the worker's, or NULL while no worker runs */
+	int64 period_us;	   /* the present mean time between rounds of sampling */
+	int64 late_us;		   /* the total delay of the rounds that were late by a period or more */
+	int64 most_late_us;	   /* the longest such delay */
 	Counters counters;
 
-	/* Readers ask for the latest counts by adding to the first, and for a reset by setting the last. */
+	/*
+	 * A reader that wants the latest counts of calls increments "requests", and waits until the worker has copied that
+	 * value to "answered"; see AskWorker. To ask for a reset, it first sets reset_wanted to the current time. The
+	 * worker clears that field after the reset.
+	 */
 	uint32 requests;
 	uint32 answered;
 	TimestampTz reset_wanted;
 } HistoryState;
 
-/* The looks that found the same, in the statement that a backend is running. */
+/* The sum of the samples that found the same node and wait event, in the statement that a backend is running now. */
 typedef struct LiveSample
 {
-	uint64 node; /* a key */
-	uint32 event;
-	bool is_workers;
+	uint64 node;	 /* a StackNode.key */
+	uint32 event;	 /* a wait_event_info, or 0 for running */
+	bool is_workers; /* the samples are of the backend's parallel workers */
 	int64 us;
 } LiveSample;
 
-/* What the worker keeps of each backend. It outlasts the worker, and the backend. */
+/* What the worker keeps for each PGPROC. Being in shared memory, it outlasts both the worker and the backend. */
 typedef struct SampledBackend
 {
+	/* For counts.c: HistorySlot.last_serial and HistorySlot.losses, as they were when counts were last taken. */
 	uint32 seen_serial;
 	uint32 seen_losses[COUNT_CLASSES];
 
-	ChangeCounter changes; /* guards the rest */
-	pid_t pid;			   /* 0 unless it was at work in the last look */
-	TimestampTz message;
-	TimestampTz began;
-	uint64 top; /* a key, as is the next */
-	uint64 innermost;
-	int64 rest_us; /* of the samples that had to make way */
+	/* For live.c: the samples of the statement that the backend is running. */
+	ChangeCounter changes; /* guards the fields below */
+	pid_t pid;			   /* 0 unless the last sample found the backend at work in a known node */
+	TimestampTz message;   /* the backend's query_start, which identifies the client's message */
+	TimestampTz began;	   /* when the statement began, as far as the worker knows */
+	uint64 top;			   /* key of the top-level statement's node */
+	uint64 innermost;	   /* key of the node that the last sample found */
+	int64 rest_us;		   /* the time of the samples that were evicted from the full array */
 	int count;
 	LiveSample samples[MAX_LIVE_SAMPLES];
 } SampledBackend;
@@ -288,42 +383,63 @@ extern int history_memory_mb;
 /* For _PG_init, while preloading. Returns whether there is a history. */
 extern bool RequestHistoryState(void);
 
-/* Returns NULL if there is no history. Otherwise the rest may be called. */
+/* GetHistoryState returns NULL if the server has no history. The functions after it must not be called in that case. */
 extern HistoryState *GetHistoryState(void);
 extern Store *GetSharedStore(void);
 extern SampledBackend *GetSampledBackend(int number);
 
-/* For the worker, before each path of names and its cells. May compact the sums. */
+/*
+ * Compacts the shared store if it is nearly full, which changes the nodes' numbers. The worker calls this before it
+ * adds a step, or the nodes and entries for one sample or one count.
+ */
 extern void MakeRoom(void);
 
-/* For a reader. Like BeginRead on HistoryState.changes, but first waits until the store is loaded and not being
- * rewritten. */
+/*
+ * For a reader. Like BeginRead on HistoryState.changes, but first waits until the store is loaded and is not being
+ * rewritten. Raises an error if that takes too long.
+ */
 extern uint32 BeginStoreRead(void);
 
-/* Has the worker take all counts, and any reset. Waits for that only briefly. */
+/*
+ * Asks the worker to take the latest counts of calls from all backends, and to carry out any reset that is wanted.
+ * Waits for the answer for at most two seconds, and not at all if no worker runs.
+ */
 extern void AskWorker(void);
 
-/* Copies the steps that overlap these times. It is one allocation, which begins with the census. */
+/*
+ * Returns a private copy of the steps that overlap these times, with their entries and with all nodes, waits and text.
+ * The copy is one palloc'd block, which begins at its "header".
+ */
 extern Store CopyStore(TimestampTz since, TimestampTz until);
 
 /*
- * Making room in the sums, without losing any time.
+ * compact.c: making room in the store
  */
 
-/* Afterwards the sums take well under this room. Names get other numbers, and keep their keys. */
+/*
+ * Rewrites the store in place, so that its nodes, text and entries take well under "room". Steps older than about a
+ * month are dropped. No other time is lost, but it may move to a longer step or to an ancestor of its node. Nodes get
+ * new numbers, and keep their keys.
+ */
 extern void CompactStore(Store *store, StoreCounts room);
 
 /*
- * The history on disk. Whatever goes wrong with the file is only logged.
+ * file.c: the store on disk. A failure to read or write the file is logged, and raises no error.
  */
 
-/* Fills empty sums, if there is a good file. */
+/* Loads the file, if there is one, into a store that has just been cleared. A damaged file is renamed and ignored. */
 extern void LoadHistory(Store *store);
 
-/* A thread writes, so that a slow disk costs no looks. Each save must be ended before the next begins. */
+/*
+ * Copies the shared store and starts a thread that writes the copy, so that a slow disk does not delay sampling.
+ * EndSaving must have returned true before the next save begins.
+ */
 extern void BeginSaving(void);
 
-/* Returns whether no save is under way any more. */
+/*
+ * Cleans up after a save that has finished, first waiting for it if "waits". Returns false if a save is still under
+ * way.
+ */
 extern bool EndSaving(bool waits);
 
 #endif

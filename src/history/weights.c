@@ -1,59 +1,65 @@
 /*
  * weights.c
- *	  A look stands for the time since the last, unless the worker has to wait for a CPU.
+ *	  Decides how much time each of the history worker's samples stands for.
  *
- * Then the kernel's accounts weigh it; see sampler/fairness.c. A ledger stays open
- * through a backend's idle looks, and holds all its CPU time for its statements,
- * because a late look tends to find it just after one. If that statement was in
- * progress when the look was due, the backend counts as running.
+ * Normally that is the time since the last round of sampling. But if the worker has to wait for a CPU, it tends to get
+ * one just when a backend goes to sleep, and its samples then show too little running. While the worker is delayed like
+ * that, it keeps a CpuBalance for each busy backend, which weighs the samples by the CPU time in the kernel's
+ * schedstat; see sampler/fairness.c.
  *
- * A worker with a short slice does without. Its looks are as fair as the accounts,
- * and unlike those do not take a hypervisor's theft for sleep.
+ * A late sample often finds a backend idle just after a statement. So a balance stays open while its backend is idle,
+ * and saves the CPU time for the backend's statements. If the statement was still in progress when the round was due,
+ * the backend counts as running. CPU time that no sample can take is "owed" to the stack node in which the backend was
+ * last found running.
+ *
+ * A worker that has been granted a short scheduler slice uses no balances. Its samples are as fair as schedstat would
+ * make them, and schedstat has the drawback that time stolen by a hypervisor looks like sleep.
  */
 #include "postgres.h"
 
 #include "utils/memutils.h"
 #include "utils/timestamp.h"
 
-#include "history/store.h"
 #include "history/worker.h"
-#include "sampler/sampler.h"
-#include "shmem.h"
 
-/* Ledgers stay open for so many rounds after the worker was last crowded, or their backend last at work. */
+/* A balance is closed this many rounds after the worker was last delayed, or after its backend was last at work. */
 #define LINGER_ROUNDS 500
 
-/* Each takes a descriptor. With more backends at work, few of them can be on the worker's CPU. */
+/*
+ * Each open balance takes a file descriptor. If more backends than this are at work, few of them can be on the worker's
+ * CPU, so the bias is small.
+ */
 #define MAX_BALANCES 64
 
-typedef struct Account
+typedef struct BackendBalance
 {
 	CpuBalance balance;
-	int idle_rounds;
-	uint64 last_running; /* a name's key, or 0 */
-} Account;
+	int idle_rounds;	 /* consecutive rounds that found the backend idle */
+	uint64 last_running; /* key of the stack node in which it was last found running, or 0 */
+} BackendBalance;
 
-static Account *accounts;
+static BackendBalance *backend_balances; /* by PGPROC number */
 static SchedulingDelay delay;
-static int delayed_rounds;
+static int delayed_rounds; /* counts down from LINGER_ROUNDS; balances are used while it is above 0 */
 static int open_balances;
-static int64 period;
-static TimestampTz due_at;
+static int64 round_period_ns;
+static TimestampTz due_at; /* when the current round should have begun */
 
 void
 BeginWeighing(int64 period_ns, int64 late_ns)
 {
-	if (accounts == NULL)
+	if (backend_balances == NULL)
 	{
-		accounts = MemoryContextAllocZero(TopMemoryContext, SharedElementCount() * sizeof(Account));
+		backend_balances = MemoryContextAllocZero(TopMemoryContext, SharedElementCount() * sizeof(BackendBalance));
 		delay.descriptor = MayAskForShortSlice() && AskForShortSlice() ? -1 : OpenSchedStat(0);
 	}
 	UpdateSchedulingDelay(&delay);
 	delayed_rounds = IsDelayed(&delay) ? LINGER_ROUNDS : Max(delayed_rounds - 1, 0);
-	period = period_ns;
+	round_period_ns = period_ns;
 	due_at = GetCurrentTimestamp() - late_ns / ONE_MICROSECOND;
 }
 
+/* Is the backend idle now, although it was in a statement when this round was due? */
 static bool
 HasEndedSinceDue(int number)
 {
@@ -62,10 +68,14 @@ HasEndedSinceDue(int number)
 	return !IsAtWork(&status) && status.message <= due_at && due_at < status.state_start;
 }
 
+/*
+ * Returns a weight of "ns" for the sample itself, with owed_ns for the node in which the backend was last found
+ * running. The owed time is dropped if there is no such node in the store.
+ */
 static Weight
-Owe(const Account *account, int64 ns, int64 owed_ns)
+MakeWeight(const BackendBalance *backend, int64 ns, int64 owed_ns)
 {
-	uint32 node = owed_ns > 0 && account->last_running != 0 ? FindStackNode(GetSharedStore(), account->last_running)
+	uint32 node = owed_ns > 0 && backend->last_running != 0 ? FindStackNode(GetSharedStore(), backend->last_running)
 															: NO_STACK_NODE;
 
 	return (Weight){Max(ns, 0) / ONE_MICROSECOND, node == NO_STACK_NODE ? 0 : owed_ns / ONE_MICROSECOND, node};
@@ -74,18 +84,18 @@ Owe(const Account *account, int64 ns, int64 owed_ns)
 Weight
 WeighBackend(int number, pid_t pid, const BackendSample *sample, int64 elapsed_ns)
 {
-	Account *account = &accounts[number];
-	CpuBalance *balance = &account->balance;
+	BackendBalance *backend = &backend_balances[number];
+	CpuBalance *balance = &backend->balance;
 	bool is_at_work = sample->kind != SAMPLE_IDLE;
 	bool is_running = is_at_work && sample->event == 0;
 	int64 ns;
 
 	if (balance->pid == 0 && (!is_at_work || delayed_rounds == 0 || open_balances == MAX_BALANCES))
 		return (Weight){elapsed_ns / ONE_MICROSECOND};
-	account->idle_rounds = is_at_work ? 0 : account->idle_rounds + 1;
-	if (balance->pid != 0 && (balance->pid != pid || delayed_rounds == 0 || account->idle_rounds > LINGER_ROUNDS))
+	backend->idle_rounds = is_at_work ? 0 : backend->idle_rounds + 1;
+	if (balance->pid != 0 && (balance->pid != pid || delayed_rounds == 0 || backend->idle_rounds > LINGER_ROUNDS))
 	{
-		Weight last = Owe(account, elapsed_ns, balance->running_ns);
+		Weight last = MakeWeight(backend, elapsed_ns, balance->running_ns);
 
 		CloseCpuBalance(balance);
 		open_balances--;
@@ -95,12 +105,12 @@ WeighBackend(int number, pid_t pid, const BackendSample *sample, int64 elapsed_n
 	if (balance->pid == 0)
 	{
 		open_balances++;
-		account->last_running = 0;
+		backend->last_running = 0;
 	}
 	if (!is_at_work && HasEndedSinceDue(number))
-		return Owe(account, 0, WeighSample(balance, pid, elapsed_ns, period, false));
-	ns = WeighSample(balance, pid, elapsed_ns, period, !is_running);
+		return MakeWeight(backend, 0, WeighSample(balance, pid, elapsed_ns, round_period_ns, false));
+	ns = WeighSample(balance, pid, elapsed_ns, round_period_ns, !is_running);
 	if (is_running && sample->kind == SAMPLE_RESOLVED)
-		account->last_running = GetSharedStore()->nodes[sample->node].key;
-	return Owe(account, ns, balance->missed_ns);
+		backend->last_running = GetSharedStore()->nodes[sample->node].key;
+	return MakeWeight(backend, ns, balance->missed_ns);
 }

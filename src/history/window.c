@@ -1,6 +1,7 @@
 /*
  * window.c
- *	  Copies the steps of a window, hides other roles' names, and sums the cells.
+ *	  Makes a Window: copies a range of the history's steps, hides what the user may not see, and sums the entries by
+ *	  stack node. See window.h, and store.h for steps, entries and stack nodes.
  */
 #include "postgres.h"
 
@@ -8,18 +9,16 @@
 #include "catalog/pg_database.h"
 #include "mb/pg_wchar.h"
 #include "miscadmin.h"
-#include "utils/builtins.h"
 #include "utils/syscache.h"
 #include "utils/timestamp.h"
 
-#include "history/store.h"
 #include "history/window.h"
-#include "profile/record.h"
 
 /*
- * Works out which node shows each node's time. A node that stands for hidden ones loses
- * all that would identify it. Hidden blockers are kept apart from other hidden rows,
- * because the wait for them is the reader's own.
+ * Initializes each node's Total, and decides which node shows its time. A subtree that the user may not see is shown as
+ * one placeholder node: HIDDEN_NODE at the top level, and otherwise the first of the hidden siblings, which is stripped
+ * of all that would identify it. Hidden blockers get a placeholder of their own, because the wait for them belongs to a
+ * statement that the user may see.
  */
 static void
 HideNodes(Window *window)
@@ -48,6 +47,7 @@ HideNodes(Window *window)
 	pfree(visibility);
 }
 
+/* Adds an entry's time to a node's list of waits. *count is the number of elements of window->waits that are in use. */
 static void
 AddWait(Window *window, Total *total, const Entry *entry, uint32 *count)
 {
@@ -64,7 +64,12 @@ AddWait(Window *window, Total *total, const Entry *entry, uint32 *count)
 	window->waits[at].us += entry->value;
 }
 
-/* Each look is a chance event that stands for about one period. */
+/*
+ * Adds one step's entries to the totals of the nodes that show them.
+ *
+ * Samples are treated as a Poisson process. A time of n samples, each standing for one sampling period, then has a
+ * variance of n times the period squared, which is the time multiplied by the period.
+ */
 static void
 SumStep(Window *window, uint32 number, uint32 *wait_count)
 {
@@ -96,6 +101,10 @@ SumStep(Window *window, uint32 number, uint32 *wait_count)
 	window->lost_counts |= step->lost_counts;
 }
 
+/*
+ * Extends total_us, "first" and "last" of each node to its descendants. A child has a higher number than its parent, so
+ * one pass backwards is enough.
+ */
 static void
 SumUpwards(Window *window)
 {
@@ -114,7 +123,10 @@ SumUpwards(Window *window)
 	}
 }
 
-/* Ten seconds more at either end are taken for granted. */
+/*
+ * Raises a NOTICE if the window's steps reach well beyond the range that was asked for. Less than one bucket at each
+ * end is normal, and is not mentioned.
+ */
 static void
 MentionWidening(const Window *window, TimestampTz since, TimestampTz until)
 {
@@ -166,7 +178,10 @@ CountCalls(const Window *window, uint32 number)
 	return window->totals[number].calls;
 }
 
-/* Text from pg_stat_activity can end within a character, so even our own is checked. */
+/*
+ * Text that came from pg_stat_activity can end in the middle of a character. So even text in our own database's
+ * encoding is passed to ImportText as SQL_ASCII, in order to have it validated.
+ */
 const char *
 ImportFrom(const char *text, Oid database)
 {
@@ -200,6 +215,7 @@ ImportNodeRemark(const Window *window, uint32 node)
 	return ImportFrom(RemarkOfNode(&window->store, node), window->store.nodes[node].database);
 }
 
+/* Orders node numbers by descending total time, and then by number. */
 static int
 CompareTotals(const void *a, const void *b, void *totals)
 {
@@ -222,6 +238,7 @@ ListRootNodes(const Window *window, uint32 *roots)
 	return count;
 }
 
+/* Orders node numbers by StackNode.rank, and then by number. */
 static int
 CompareRanks(const void *a, const void *b, void *nodes)
 {

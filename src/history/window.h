@@ -1,88 +1,128 @@
 /*
  * window.h
- *	  The history between two times, as one reader may see it: a total for each name.
+ *	  Reading the history: its totals between two times, as far as the current user may see them.
+ *
+ * The store (store.h) has a tree of stack nodes, one for each call path. It keeps each node's time by step, which is an
+ * interval of ten seconds or more, and it changes all the time. A reader wants stable totals for a range of time, and
+ * must not see the statements of roles whose privileges it lacks. So a SQL function that shows a range of time first
+ * makes a Window: a private copy of the steps that overlap the range, with a Total for each stack node. The user's
+ * rights are applied once, while those totals are made.
+ *
+ * For example, to list the top-level statements of a range, costliest first:
+ *
+ *	  Window *window = ReadWindow(since, until);
+ *	  WindowTree *tree = BuildWindowTree(window);
+ *
+ *	  for (uint32 i = 0; i < tree->root_count; i++)
+ *	      show(ImportNodeLabel(window, tree->roots[i]), window->totals[tree->roots[i]].total_us);
+ *
+ * A node is passed by its number, which indexes both window->store.nodes and window->totals. The copy has all the
+ * store's nodes, including those that the user may not see and those with nothing in the range. Show only nodes for
+ * which IsInWindow is true, as a WindowTree does. Everything is allocated in the current memory context.
  */
 #ifndef TSC_HISTORY_WINDOW_H
 #define TSC_HISTORY_WINDOW_H
 
 #include "history/store.h"
-#include "profile/record.h"
-#include "sampler/sampler.h"
 
-/* The end of a list of waits. */
+/*
+ * window.c: making a window, and walking its tree
+ */
+
+/* Ends a list of WaitTotals. Element 0 of Window.waits is therefore unused. */
 #define NO_WAITS 0
 
+/* The time that one node spent in one wait. */
 typedef struct WaitTotal
 {
-	uint32 wait;
-	uint32 next;
+	uint32 wait; /* an index into Store.waits; never RUNNING */
+	uint32 next; /* the index in Window.waits of the node's next wait, or NO_WAITS */
 	int64 us;
 } WaitTotal;
 
+/* One stack node's totals over the window. */
 typedef struct Total
 {
-	int64 self_us;
-	int64 total_us;
-	int64 calls;
-	float variance; /* of self_us */
-	uint32 waits;
-	uint32 shown_as; /* itself, or the hidden name that stands for it */
-	uint32 top;
+	int64 self_us;	 /* running and waiting, without the node's descendants */
+	int64 total_us;	 /* with the descendants */
+	int64 calls;	 /* may be incomplete; use CountCalls */
+	float variance;	 /* of self_us, which is estimated from samples */
+	uint32 waits;	 /* the index in Window.waits of the node's first wait, or NO_WAITS */
+	uint32 shown_as; /* the node itself; or if the user may not see it, the hidden node that takes its time */
+	uint32 top;		 /* the root of the node's tree, or HIDDEN_NODE if the user may not see that root */
 
-	/* In beats, for it and all below it. There is nothing of it in the window unless first < last. */
+	/*
+	 * The buckets from "first" up to but excluding "last" span the steps in which the node or a descendant has entries.
+	 * If there is no such step, first >= last.
+	 */
 	int32 first;
 	int32 last;
 } Total;
 
 typedef struct Window
 {
-	Store store; /* a private copy of the steps that overlap the window */
-	Total *totals;
-	WaitTotal *waits;
-	int64 total_us;
-	TimestampTz now;
-	int32 first; /* in beats, as is the next */
-	int32 last;
-	int lost_counts;
+	Store store;	  /* a private copy of the steps that overlap the window */
+	Total *totals;	  /* by node */
+	WaitTotal *waits; /* the elements of all nodes' lists of waits */
+	int64 total_us;	  /* of all nodes */
+	TimestampTz now;  /* when the copy was made */
+	int32 first;	  /* the bucket at which the earliest step starts */
+	int32 last;		  /* the bucket after the latest step; first >= last if there is no step */
+	int lost_counts;  /* the union of the steps' lost_counts */
 } Window;
 
-/* Takes DT_NOBEGIN and DT_NOEND for open ends. Says so if the history's steps are coarser than these times. */
+/*
+ * Pass DT_NOBEGIN or DT_NOEND for an open end. The window includes the whole of each step that overlaps the range, and
+ * a NOTICE is raised if that adds ten seconds or more at either end.
+ */
 extern Window *ReadWindow(TimestampTz since, TimestampTz until);
 
-/* Returns NO_COUNT if there is no count, or it may be incomplete. */
+/* Returns a node's number of executions, or NO_COUNT if it has none, is hidden, or its count may be incomplete. */
 extern int64 CountCalls(const Window *window, uint32 node);
 
-/* These return text in the reader's encoding. */
+/*
+ * The store keeps each text in the encoding of the database that it came from. These functions return it in this
+ * session's encoding.
+ */
 extern const char *ImportFrom(const char *text, Oid database);
 extern const char *ImportNodeLabel(const Window *window, uint32 node);
 extern const char *ImportNodeRemark(const Window *window, uint32 node);
 
+/* Does the node or any descendant have time or calls to show in this window? */
 static inline bool
 IsInWindow(const Window *window, uint32 node)
 {
 	return window->totals[node].first < window->totals[node].last;
 }
 
-/* It stands for what ran as roles whose statements the reader may not see. */
+/* Is this a placeholder for statements, functions or blockers that ran as roles which the user may not see? */
 static inline bool
 IsHiddenNode(const Window *window, uint32 node)
 {
 	return window->store.nodes[node].label == window->store.nodes[HIDDEN_NODE].label;
 }
 
+/* Does the node stand for the holder of a lock that its parent waited for? */
 static inline bool
 IsBlocker(const Window *window, uint32 node)
 {
 	return window->store.nodes[node].kind == ROW_BLOCKER;
 }
 
-/* A hidden blocker's waits are the reader's own. */
+/*
+ * Must the node's waits be kept from the user? Those of a hidden blocker need not be, because they are the waits of the
+ * blocked statement, which the user may see.
+ */
 static inline bool
 HidesWaits(const Window *window, uint32 node)
 {
 	return IsHiddenNode(window, node) && !IsBlocker(window, node);
 }
 
+/*
+ * Returns the start of the first step in which the node's subtree has entries, or the last reset if that came later in
+ * the step.
+ */
 static inline TimestampTz
 FirstSeen(const Window *window, uint32 node)
 {
@@ -90,36 +130,57 @@ FirstSeen(const Window *window, uint32 node)
 		Min(window->store.header->reset_at, TimeOfBucket(window->totals[node].last)));
 }
 
+/*
+ * Returns the end of the last step in which the node's subtree has entries, or the present if that step has not ended.
+ */
 static inline TimestampTz
 LastSeen(const Window *window, uint32 node)
 {
 	return Min(TimeOfBucket(window->totals[node].last), Max(window->now, FirstSeen(window, node)));
 }
 
-/*
- * Names as the rows of a record, so that the history is shown by the same code as a profile.
- */
-
-/* The names of a window that have anything in it, linked in the order in which they are shown. */
+/* The nodes for which IsInWindow is true, linked in the order in which they are shown. */
 typedef struct WindowTree
 {
 	const Window *window;
-	uint32 *first_children;
-	uint32 *next_siblings;
-	uint32 *roots; /* costliest first */
+	uint32 *first_children; /* by node; NO_STACK_NODE for a leaf */
+	uint32 *next_siblings;	/* by node; NO_STACK_NODE for the last child, and not set for a root */
+	uint32 *roots;			/* costliest first */
 	uint32 root_count;
 } WindowTree;
 
 extern WindowTree *BuildWindowTree(const Window *window);
+
+/* Fills "roots" as in a WindowTree, and returns their number. The array must have room for all the window's nodes. */
 extern uint32 ListRootNodes(const Window *window, uint32 *roots);
 
-/* For any record that is made of samples. */
+/*
+ * live.c: stack nodes as the rows of a record, and the record of a statement that is still running
+ *
+ * A Record (profile/record.h) is the tree of rows that holds one statement's profile. Turning stack nodes into rows
+ * lets the code that shows a profile show the history too.
+ */
+
+/* Marks a new record as one whose times all come from samples. */
 extern void BeginSampledRecord(Record *record);
+
+/*
+ * Adds a row for the stack node with this number. "parent" is NULL for the top row. Past the record's limits, returns
+ * its overflow row.
+ */
 extern Row *AddStackNodeRow(
 	Record *record, const Row *parent, uint32 number, const StackNode *node, const char *label, const char *remark);
+
+/*
+ * Adds time to a row. "event" is a wait_event_info, or 0 for running. period_us is the time between the samples, from
+ * which the row's variance grows; pass 0 to leave the variance alone.
+ */
 extern void AddSampledTime(Record *record, Row *row, uint32 event, int64 us, int64 period_us);
 
-/* Above those of the constant labels. */
+/*
+ * A row's key is its node's number plus this. The lower keys belong to constant labels, such as that of the overflow
+ * row.
+ */
 #define FIRST_NODE_KEY 100
 
 static inline uint64
@@ -128,42 +189,64 @@ RowKeyOfNode(uint32 node)
 	return (uint64) node + FIRST_NODE_KEY;
 }
 
-/* The overflow row has none. */
+/* Returns the stack node that a line of a View shows, or NO_STACK_NODE for the line of the overflow row. */
 static inline uint32
 NodeOfLine(const ViewLine *line)
 {
 	return line->key < FIRST_NODE_KEY ? NO_STACK_NODE : (uint32) (line->key - FIRST_NODE_KEY);
 }
 
+/* A quick test of whether the history worker's last sample found the backend with this PGPROC number at work. */
+extern bool MayHaveLiveSamples(int number);
+
 /*
- * A window cut into equal periods.
+ * Returns a record of the history's samples of the statement that a process is running. Its summary.active is the row
+ * that the last sample found. Returns NULL if the statement has ended or has no samples, or if no worker runs.
+ * Otherwise sets *is_in_statement to whether the backend's slot shows a statement in progress, which it does not early
+ * in parsing. The caller must check the user's rights.
+ */
+extern Record *ReadLiveRecord(const PGPROC *process, bool *is_in_statement);
+
+/*
+ * timeline.c: a window cut into periods of equal length
  */
 
-/* A step that is longer than a period is spread evenly. Times are in microseconds. */
+/*
+ * The totals of one period, in microseconds. A step that overlaps several periods is divided among them in proportion
+ * to the overlap.
+ */
 typedef struct Period
 {
 	TimestampTz start;
-	double covered; /* 0 if the worker was absent */
-	double busy;
-	double by_type[WAIT_TYPES];
-	uint32 top_wait; /* perhaps RUNNING */
+	double covered;				/* the time for which the history worker was sampling; 0 if it was absent */
+	double busy;				/* the time of all sessions together, running or waiting */
+	double by_type[WAIT_TYPES]; /* "busy", split by WaitType */
+	uint32 top_wait;			/* the index in Store.waits of the wait with the most time; may be RUNNING */
 	double top_wait_time;
-	uint32 top_statement;
+	uint32 top_statement; /* the root node with the most time */
 } Period;
 
 typedef struct Timeline
 {
 	Period *periods;
 	int32 count;
-	int32 longest_step; /* in beats */
+	int32 longest_step; /* the length in buckets of the longest step that any period overlaps */
 } Timeline;
 
-/* Returns a round length in beats that gives about so many periods at most, and that no step exceeds. */
+/*
+ * Returns a round length for the periods, in buckets, that gives no more than about "most" of them and is not shorter
+ * than any step of the window.
+ */
 extern int64 ChoosePeriod(const Window *window, TimestampTz since, TimestampTz until, int most);
 
-/* Takes a period's length in beats. Covers the part of the window that has steps, which the caller has bounded. */
+/*
+ * Cuts the window into periods of this many buckets, which start at multiples of that length. They cover the range from
+ * "since" to "until", except what lies before the first step or after the last. The caller must make sure that this
+ * does not give too many periods.
+ */
 extern Timeline CutTimeline(const Window *window, int64 buckets, TimestampTz since, TimestampTz until);
 
+/* Converts one of a period's times to the mean number of sessions that it stands for. */
 static inline double
 CountSessions(const Period *period, double us)
 {
@@ -171,12 +254,12 @@ CountSessions(const Period *period, double us)
 }
 
 /*
- * The usual causes of an incident, as far as a window has them.
+ * ranking.c: the usual causes of an incident, ranked by their time in a window
  */
 
 #define MAX_RANKED 10
 
-/* The costliest names of one kind, in that order. */
+/* The costliest nodes of one kind, each with the time by which it was ranked, costliest first. */
 typedef struct Ranking
 {
 	int count;
@@ -184,20 +267,22 @@ typedef struct Ranking
 	int64 us[MAX_RANKED];
 } Ranking;
 
-/* Holders at the head of a queue, with all the time that any statement waited for them. Equal labels count as one. */
+/*
+ * Ranks the lock holders at the head of a queue, by the time that all statements waited for them. Blockers with the
+ * same label count as one, and the node that was waited for longest represents them.
+ */
 extern Ranking FindBlockers(const Window *window);
 
-/* Statements at any depth that had several plans, with their time. */
+/* Ranks the statements, top-level or nested, that had more than one plan in the window, by their total time. */
 extern Ranking FindChangedPlans(const WindowTree *tree);
 
-/* Lines, with their time but for that of lines within them, and for lock waits. */
+/*
+ * Ranks PL/pgSQL lines by their time. That includes the statements that a line ran, but neither nested lines nor waits
+ * for heavyweight locks.
+ */
 extern Ranking FindSlowLines(const Window *window);
 
-/* Returns a statement's plans, in the order in which they were first seen. */
+/* Returns the node numbers of a statement's plans as an integer list, in the order in which they were first seen. */
 extern List *ListPlans(const WindowTree *tree, uint32 statement);
-
-/* These are for readers. The second returns NULL if the statement has ended, and else says where it is now. */
-extern bool MayHaveLiveSamples(int number);
-extern Record *ReadLiveRecord(const PGPROC *process, bool *is_in_statement);
 
 #endif

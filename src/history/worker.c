@@ -1,8 +1,12 @@
 /*
  * worker.c
- *	  Looks at all backends on a jittered clock, begins steps, makes room, answers readers and saves.
+ *	  The history worker's main loop: samples all backends in rounds, answers readers' requests, and saves the store.
  *
- * Only the names of steps come from the time of day. All lengths come from the monotonic clock.
+ * RunHistoryWorker is called again and again by the main thread of the sampler's background worker. A round takes one
+ * sample of every backend and adds it to the store's last step; see worker.h and store.h. The time between rounds is
+ * random, so that they cannot fall into step with a periodic workload.
+ *
+ * The time of day decides only which step a sample goes to. All durations come from the monotonic clock.
  */
 #include "postgres.h"
 
@@ -12,37 +16,46 @@
 #include "utils/timestamp.h"
 
 #include "clock/clock.h"
-#include "history/store.h"
 #include "history/worker.h"
-#include "shmem.h"
 
-/* With the time that a save takes, a crash loses less than five minutes. */
+/* The time between saves. Even with the time that a save takes, a crash loses less than five minutes of history. */
 #define SAVE_NS (240 * ONE_SECOND)
 
-/* Rounds come more rarely rather than take more than one such part of a core: with something to see, and without. */
+/*
+ * If rounds are costly, they are spaced out so that they take about 1/30 of a core at most, or 1/800 while the server
+ * is idle. PlanNextRound limits how far apart they get.
+ */
 #define BUSY_CORE_PARTS 30
 #define IDLE_CORE_PARTS 800
 
-/* A look that is later than this stands for no more. The rest of the time was not watched. */
+/*
+ * A sample stands for at most this long. If a round comes later, the rest of the gap is not counted in Step.covered_us
+ * or in any entry.
+ */
 #define LONGEST_SAMPLE_NS (2 * ONE_SECOND)
 
 #define KNOWN_EVENTS 256
 
 int history_interval_ms = 10;
 
-static int64 sampled_ns; /* 0 before the start */
-static int64 due_ns;
-static int64 alarm_ns; /* near that, because a latch's timeout is in whole milliseconds */
-static int64 save_due_ns;
-static int64 mean_work_ns;
+/* The worker's schedule. The first four are times from ReadSystemClock. */
+static int64 sampled_ns;   /* the start of the last round; 0 until StartHistoryWorker has run */
+static int64 due_ns;	   /* when the next round is due */
+static int64 alarm_ns;	   /* when the worker expects to wake: due_ns, rounded to a timeout in milliseconds */
+static int64 save_due_ns;  /* when the next save is due */
+static int64 mean_work_ns; /* a moving average of how long a round takes */
 
-/* Spares the search by name. Any event's wait is above RUNNING. */
+/*
+ * A direct-mapped cache from wait_event_info to the index in Store.waits, which saves EnsureWait's search by name. An
+ * unused element has the event 0, which is never looked up.
+ */
 static struct
 {
 	uint32 event;
 	uint32 wait;
 } known_events[KNOWN_EVENTS];
 
+/* Returns the Entry.wait for a wait_event_info, adding the wait to the store if it is new. */
 static uint32
 FindWait(uint32 event)
 {
@@ -76,6 +89,10 @@ CatchUpWithBackends(void)
 	}
 }
 
+/*
+ * Begins a new step, unless the last one is for the current bucket. With takes_counts, the backends' counts of calls
+ * are first added to the step that ends.
+ */
 static void
 BeginStepIfDue(bool takes_counts)
 {
@@ -102,7 +119,9 @@ AddSampleToStore(uint32 node, uint32 event, int64 us, int held_by)
 	AddToStatementCounter(counters, store->nodes[FindRootNode(store, node)].id, us);
 }
 
-/* Returns whether it was at work. */
+/*
+ * Samples one PGPROC, and adds the sample and any urgent counts to the store. Returns whether its backend was at work.
+ */
 static bool
 VisitBackend(int number, bool is_on, int64 elapsed_ns)
 {
@@ -128,6 +147,7 @@ VisitBackend(int number, bool is_on, int64 elapsed_ns)
 	return sample.kind != SAMPLE_IDLE;
 }
 
+/* Records a round's delay for pg_tsc_history_info, if it is a whole sampling period or more. */
 static void
 NoteLateness(int64 late_us)
 {
@@ -139,7 +159,13 @@ NoteLateness(int64 late_us)
 	STORE(state->most_late_us, Max(state->most_late_us, late_us));
 }
 
-/* A round that lost its CPU or made room must not pass for the usual work, so one cannot count for much. */
+/*
+ * Sets the sampling period, and schedules the next round at a random time between half a period and one and a half
+ * periods from now. "began" is when the last round began.
+ *
+ * A round that lost its CPU or compacted the store takes far longer than usual, and must not slow the later ones much.
+ * So a round enters mean_work_ns with at most about twice the present mean.
+ */
 static void
 PlanNextRound(int64 began, bool was_busy)
 {
@@ -156,11 +182,16 @@ PlanNextRound(int64 began, bool was_busy)
 	due_ns = now + period_ns / 2 + RandomBelow((int) (period_ns / ONE_MICROSECOND) + 1) * ONE_MICROSECOND;
 }
 
-/* Mostly idle rounds are slowed by what they cost themselves, and not by what the last busy one did. */
+/*
+ * Samples all backends once, and schedules the next round.
+ *
+ * The server counts as idle only after ten seconds without a backend at work. By then mean_work_ns is the cost of an
+ * idle round, so IDLE_CORE_PARTS is never applied to the higher cost of a busy one.
+ */
 static void
 RunRound(bool is_on, int64 now)
 {
-	static int64 busy_ns;
+	static int64 busy_ns; /* when a round last found a backend at work */
 	int64 elapsed_ns = Min(now - sampled_ns, LONGEST_SAMPLE_NS);
 	Step *step;
 
@@ -178,7 +209,10 @@ RunRound(bool is_on, int64 now)
 	PlanNextRound(now, now - busy_ns < 10 * ONE_SECOND);
 }
 
-/* The counts so far are taken first, and so go with the rest. */
+/*
+ * Answers readers that have called AskWorker, and resets the history if one asked for that. The backends' counts are
+ * taken before a reset, so that it discards them too.
+ */
 static void
 AnswerRequests(void)
 {
@@ -206,7 +240,10 @@ AnswerRequests(void)
 	STORE_RELEASE(state->answered, requests);
 }
 
-/* After an error in the middle of a compaction, the file is better than the sums. */
+/*
+ * Saves the store when the worker exits. After an error in the middle of a rewrite the store is inconsistent, so the
+ * existing file is kept instead.
+ */
 static void
 StopHistoryWorker(int code, Datum argument)
 {
@@ -219,7 +256,10 @@ StopHistoryWorker(int code, Datum argument)
 	EndSaving(true);
 }
 
-/* Sums that an earlier worker has left are newer than the file. */
+/*
+ * Loads the store from the file, unless an earlier worker has left an intact store in shared memory, which is newer
+ * than the file.
+ */
 static void
 StartHistoryWorker(void)
 {
@@ -241,7 +281,10 @@ StartHistoryWorker(void)
 	PlanNextRound(sampled_ns, true);
 }
 
-/* A reader's wake-up takes no look, because its time is not a random one. */
+/*
+ * A round is run only when it is due, and not when a reader wakes the worker early. A sample at a moment that a backend
+ * chose would be biased.
+ */
 long
 RunHistoryWorker(bool is_on)
 {
