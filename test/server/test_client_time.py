@@ -16,6 +16,7 @@ cluster = history_cluster(
     "pg_tsc_instr.profile = all",
     schema="""
     CREATE ROLE alice LOGIN; CREATE ROLE bob LOGIN; GRANT bob TO alice;
+    CREATE ROLE unfollowed LOGIN; ALTER ROLE unfollowed SET pg_tsc_instr.history = off;
     CREATE TABLE keyed (id int PRIMARY KEY, filler text); INSERT INTO keyed SELECT generate_series(1, 200);
     CREATE TABLE other (id int); CREATE TABLE late (seconds float8); CREATE TABLE ruled (id int);
     CREATE RULE nothing AS ON INSERT TO ruled DO INSTEAD NOTHING;
@@ -76,7 +77,8 @@ def test_a_wait_behind_alter_table_is_the_statements_own(wire, reader, connect, 
 
     def meanwhile():
         wait_until(lambda: History(reader).waited("Lock:relation") > 300)
-        assert History(reader).one("UPDATE keyed", "Parsing and locks").total_ms > 300
+        text = "TABLE other; UPDATE keyed" if protocol == "simple" else "UPDATE keyed"
+        assert History(reader).one(text, "Parsing and locks").total_ms > 300
 
     wire.run("SET ROLE alice")
     waited_ms = queue_behind(connect(), reader, wire, lambda: wire.send_all(protocol, ["TABLE other", sql]), meanwhile)
@@ -243,14 +245,15 @@ def test_a_slow_connection(cluster, reader, history):
 
 def test_a_connection_that_waits_for_a_lock_before_its_settings_apply(cluster, reader, connect):
     holder = connect(options="-c pg_tsc_instr.history=off")
-    for history in ("off", "on"):
+    for role, rows in (("unfollowed", []), ("bob", [1])):
         holder.run("BEGIN; LOCK pg_db_role_setting")
-        options = f"options='-c pg_tsc_instr.history={history}'"
-        with subprocess.Popen(["psql", "-Xqh", cluster.data, options, "-c", ""]):
-            wait_until(lambda: History(reader).waited("Lock:relation") > 200)
-            assert History(reader).one("Connecting").calls is None
-            holder.run("ROLLBACK")
-        assert [row.calls for row in History(reader).all("Connecting")] == [1] * (history == "on")
+        with subprocess.Popen(["psql", "-Xqh", cluster.data, "-U", role, "-c", ""]):
+            try:
+                wait_until(lambda: History(reader).waited("Lock:relation") > 200)
+                assert History(reader).one("Connecting").calls is None
+            finally:
+                holder.run("ROLLBACK")
+        assert [row.calls for row in History(reader).all("Connecting")] == rows
 
 
 @every_protocol
