@@ -183,7 +183,7 @@ InstrHasUsageOptions(const NodeInstrumentation *instr, int options)
  * too, without a lock, so the loads are atomic.
  */
 static inline bool
-InstrBaseIsOpen(const Instrumentation *instr)
+InstrBaseIsTiming(const Instrumentation *instr)
 {
 #if PG_VERSION_NUM >= 160000
 	return LOAD(instr->starttime.ticks) != 0;
@@ -193,8 +193,9 @@ InstrBaseIsOpen(const Instrumentation *instr)
 }
 
 /* For a node: is core timing a call of it now, and how long has that call lasted so far? */
-#define InstrCallIsOpen(instr) InstrBaseIsOpen(InstrBase(instr))
-#define InstrOpenCallNs(instr) (InstrCallIsOpen(instr) ? ReadCoreClock() - InstrTimeNs(InstrBase(instr)->starttime) : 0)
+#define InstrCallIsTiming(instr) InstrBaseIsTiming(InstrBase(instr))
+#define InstrOpenCallNs(instr) \
+	(InstrCallIsTiming(instr) ? ReadCoreClock() - InstrTimeNs(InstrBase(instr)->starttime) : 0)
 
 /* Makes core's InstrStartNode and InstrStopNode time the node. */
 #define InstrEnableCoreTimer(instr) (InstrBase(instr)->need_timer = true)

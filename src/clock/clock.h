@@ -13,7 +13,7 @@
  *		  BeginTickSpan(&span);
  *		  ... add up differences between values of ReadCounter() in "ticks" ...
  *		  length = EndTickSpan(&span);
- *		  if (length.sound)
+ *		  if (length.is_reliable)
  *			  ns = TicksToNs(ticks, length.scale);
  *	  }
  *
@@ -297,9 +297,9 @@ typedef struct SpanLength
 {
 	int64_t end_ticks;
 	int64_t ticks;
-	TickScale scale; /* converts ticks that were counted during this span */
-	int64_t ns;		 /* by SYSTEM_CLOCK, so that it adds up with core's timings */
-	bool sound;		 /* false after a fault; "ticks" is then computed from "ns" */
+	TickScale scale;  /* converts ticks that were counted during this span */
+	int64_t ns;		  /* by SYSTEM_CLOCK, so that it adds up with core's timings */
+	bool is_reliable; /* false after a fault; "ticks" is then computed from "ns" */
 } SpanLength;
 
 /* Returns the CPU's facts, which are gathered on the first call. */
@@ -328,7 +328,7 @@ extern TickScale GetCounterScale(void);
 
 /*
  * Begin and end a span, each taking a checkpoint if one is due. If a fault was found during the span, the ticks that
- * the caller has counted are unreliable: EndTickSpan then clears "sound" and abandons the counter.
+ * the caller has counted are unreliable: EndTickSpan then clears "is_reliable" and abandons the counter.
  */
 extern void BeginTickSpan(TickSpan *span);
 extern SpanLength EndTickSpan(const TickSpan *span);

@@ -91,16 +91,16 @@ AddPeriods(Rows *rows, const Window *window, const Timeline *timeline)
 	double max_sessions = 1;
 
 	for (int32 i = 0; i < timeline->count; i++)
-		max_sessions = Max(max_sessions, CountSessions(&timeline->periods[i], timeline->periods[i].busy));
+		max_sessions = Max(max_sessions, MeanSessions(&timeline->periods[i], timeline->periods[i].busy));
 	for (const Period *period = timeline->periods; period < timeline->periods + timeline->count; period++)
 	{
 		BeginRow(rows);
 		AddValue(rows, TimestampTzGetDatum(period->start));
 		if (period->covered > 0)
 		{
-			AddNumeric(rows, CountSessions(period, period->busy), 2);
-			AddNumeric(rows, CountSessions(period, period->by_type[TYPE_RUNNING]), 2);
-			AddNumeric(rows, CountSessions(period, Max(period->busy - period->by_type[TYPE_RUNNING], 0)), 2);
+			AddNumeric(rows, MeanSessions(period, period->busy), 2);
+			AddNumeric(rows, MeanSessions(period, period->by_type[TYPE_RUNNING]), 2);
+			AddNumeric(rows, MeanSessions(period, Max(period->busy - period->by_type[TYPE_RUNNING], 0)), 2);
 			AddText(rows, DescribePeriod(window, period));
 			AddText(rows, DrawBar(period, max_sessions));
 		}

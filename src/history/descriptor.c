@@ -26,10 +26,10 @@
 
 #include "history/backend.h"
 
-StaticAssertDecl(sizeof(Descriptor) + PLAN_ROW * sizeof(ShapeRow) + MAX_SHAPE_LABEL_BYTES + MAX_SHAPE_NODES +
+StaticAssertDecl(sizeof(Descriptor) + MAX_SHAPE_ROWS * sizeof(ShapeRow) + MAX_SHAPE_LABEL_BYTES + MAX_SHAPE_NODES +
 			MAX_KEPT_TEXT + 2 * MAXIMUM_ALIGNOF <=
 		MAX_DESCRIPTOR_BYTES,
-	"the largest outline must fit");
+	"the largest descriptor must fit");
 
 /* Returns the statement's part of its source text, up to MAX_READ_TEXT bytes. */
 static StatementText
@@ -76,7 +76,7 @@ HashCallee(const Callee *callee)
 	if (callee->plan == NULL)
 		return key;
 	return MixKey(
-		unlikely(callee->plan->parallelModeNeeded) ? MixKey(key, TagCallee(callee)) : key, HashPlanShape(callee->plan));
+		unlikely(callee->plan->parallelModeNeeded) ? MixKey(key, TagCallee(callee)) : key, HashPlan(callee->plan));
 }
 
 char *
@@ -137,7 +137,7 @@ AppendShape(Descriptor *descriptor, const Shape *shape)
 static Descriptor *
 WriteDescriptor(const Callee *callee)
 {
-	const Shape *shape = callee->plan ? FindShape(callee->plan) : NULL;
+	const Shape *shape = callee->plan ? BuildShape(callee->plan) : NULL;
 	const char *text = LabelCallee(callee);
 	size_t shape_bytes = shape ? shape->row_count * sizeof(ShapeRow) + shape->labels.len + shape->node_count : 0;
 	Descriptor *descriptor = palloc(sizeof(Descriptor) + shape_bytes + strlen(text) + 2);
@@ -177,7 +177,7 @@ MakeDescriptor(const Callee *callee)
 	const Descriptor *descriptor;
 
 	if (scratch == NULL)
-		scratch = AllocSetContextCreate(TopMemoryContext, "pg_tsc_instr outline", 0, 32 * 1024, 1024 * 1024);
+		scratch = AllocSetContextCreate(TopMemoryContext, "pg_tsc_instr descriptor", 0, 32 * 1024, 1024 * 1024);
 	MemoryContextReset(scratch);
 	caller = MemoryContextSwitchTo(scratch);
 	descriptor = WriteDescriptor(callee);

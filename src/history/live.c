@@ -159,8 +159,8 @@ EnsureLiveRow(Record *record, uint32 number)
 	left -= Min(strlen(label) + 1, left);
 	remark = pnstrdup(store->text + store->room.text - left, left);
 	node.kind = Min(node.kind, ROW_KINDS - 1);
-	row = AddStackNodeRow(
-		record, parent, number, &node, ImportFrom(label, node.database), ImportFrom(remark, node.database));
+	row = AddStackNodeRow(record, parent, number, &node, ImportFromDatabase(label, node.database),
+		ImportFromDatabase(remark, node.database));
 	if (row != record->overflow)
 		row->facts.role = node.role;
 	return row;

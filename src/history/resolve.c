@@ -390,7 +390,7 @@ EnsurePlanRowNode(const Descriptor *descriptor, uint32 plan, uint8 row)
 	StackNode wanted;
 	uint32 parent;
 
-	if (row == PLAN_ROW || row == BEYOND_ROW)
+	if (row == PLAN_ROW || row == OVERFLOW_ROW)
 		return row == PLAN_ROW ? plan : EnsureBeyondNode(plan);
 	parent = EnsurePlanRowNode(descriptor, plan, descriptor->rows[row].parent);
 	label = DescriptorText(descriptor, descriptor->rows[row].label);
@@ -428,7 +428,7 @@ ResolveWithin(const CopiedCall *found, uint32 own, int32 site)
 	if (site >= 0)
 		return EnsurePlanRowNode(descriptor, own,
 			site < descriptor->node_count ? (uint8) DescriptorText(descriptor, descriptor->node_rows)[site]
-										  : BEYOND_ROW);
+										  : OVERFLOW_ROW);
 	if (site == SITE_OWN || -site >= (int) lengthof(phases))
 		return statement;
 	return EnsurePhaseNode(phases[-site].is_of_plan ? own : statement, site);

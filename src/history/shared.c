@@ -39,7 +39,7 @@ static SharedArray shared_history = {"pg_tsc_instr history", 0, sizeof(SampledBa
 bool
 RequestHistoryState(void)
 {
-	DefineCustomIntVariable(HISTORY_MEMORY_SETTING, "Sets the shared memory that the history's sums take.",
+	DefineCustomIntVariable(HISTORY_MEMORY_SETTING, "Sets the shared memory that the history's store takes.",
 		"0 turns the history off.", &history_memory_mb, history_memory_mb, 0, 4096, PGC_POSTMASTER, GUC_UNIT_MB, NULL,
 		NULL, NULL);
 	if (history_memory_mb == 0)

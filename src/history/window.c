@@ -183,7 +183,7 @@ CountCalls(const Window *window, uint32 number)
  * encoding is passed to ImportText as SQL_ASCII, in order to have it validated.
  */
 const char *
-ImportFrom(const char *text, Oid database)
+ImportFromDatabase(const char *text, Oid database)
 {
 	const char *rest = text;
 	HeapTuple tuple;
@@ -206,13 +206,13 @@ ImportNodeLabel(const Window *window, uint32 node)
 {
 	if (IsHiddenNode(window, node) && IsBlocker(window, node))
 		return BLOCKED_BY HIDDEN_LABEL;
-	return ImportFrom(LabelOfNode(&window->store, node), window->store.nodes[node].database);
+	return ImportFromDatabase(LabelOfNode(&window->store, node), window->store.nodes[node].database);
 }
 
 const char *
 ImportNodeRemark(const Window *window, uint32 node)
 {
-	return ImportFrom(RemarkOfNode(&window->store, node), window->store.nodes[node].database);
+	return ImportFromDatabase(RemarkOfNode(&window->store, node), window->store.nodes[node].database);
 }
 
 /* Orders node numbers by descending total time, and then by number. */

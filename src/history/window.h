@@ -84,7 +84,7 @@ extern int64 CountCalls(const Window *window, uint32 node);
  * The store keeps each text in the encoding of the database that it came from. These functions return it in this
  * session's encoding.
  */
-extern const char *ImportFrom(const char *text, Oid database);
+extern const char *ImportFromDatabase(const char *text, Oid database);
 extern const char *ImportNodeLabel(const Window *window, uint32 node);
 extern const char *ImportNodeRemark(const Window *window, uint32 node);
 
@@ -248,7 +248,7 @@ extern Timeline CutTimeline(const Window *window, int64 buckets, TimestampTz sin
 
 /* Converts one of a period's times to the mean number of sessions that it stands for. */
 static inline double
-CountSessions(const Period *period, double us)
+MeanSessions(const Period *period, double us)
 {
 	return period->covered > 0 ? us / period->covered : 0;
 }

@@ -91,10 +91,10 @@ extern uint32 EnsureBlockerChain(int number, uint32 waiter);
 
 /*
  * resolve.c: from a slot's calls and sites to stack nodes, which are added as needed.
- * If the store has no room for a node, its parent is returned.
+ * If the store has no room for the node of a phase, a plan node or a line, its parent is returned.
  */
 
-/* These three return NO_STACK_NODE if the backend has overwritten the call, or it is not known for another reason. */
+/* These three return NO_STACK_NODE if the backend has overwritten the call, or the store has no room for it. */
 extern uint32 ResolveSite(int number, uint32 call, int32 site);
 
 /* Returns the node at which a call is counted: its plan, or without one its statement. */

@@ -46,8 +46,8 @@ ForgetQuery(void *argument)
 	ReleaseLabel(query->text);
 	if (query->own_record)
 	{
-		EndStatement(query->own_record, false);
-		HoldRecord(&query->own_record, NULL);
+		EndQueryRecord(query->own_record, false);
+		SetRecordRef(&query->own_record, NULL);
 	}
 	if (spare_count < MAX_SPARE_QUERIES)
 		spare_queries[spare_count++] = query;
@@ -133,7 +133,7 @@ StartInFrame(const StartUp *start_up, QueryDesc *desc, int eflags, ExecutorStart
 	if (unlikely(desc->plannedstmt->jitFlags))
 		LoadJit(desc, &start_up->place);
 	next(desc, eflags);
-	KeepPlace(FollowQuery(desc, true, is_explained), start_up);
+	SaveQueryPlace(FollowQuery(desc, true, is_explained), start_up);
 	LeaveFrame(frame);
 }
 
@@ -278,7 +278,7 @@ EndOwnRecord(const ProfiledQuery *query)
 {
 	if (IsClientsQuery(query) && !IsExpected(query->own_record))
 		HoldClientsRecord(query->own_record);
-	EndStatement(query->own_record, true);
+	EndQueryRecord(query->own_record, true);
 	LogEndedRecords();
 }
 

@@ -55,6 +55,13 @@ EndHookCall(HookCall call, bool ends_run)
 		LeaveCalls(call.depth);
 }
 
+/* Is a hook of the executor news to client.c or to the history? An inner statement's is not, without a history. */
+static inline bool
+MustEnterHook(void)
+{
+	return is_following && (history_is_following || !client.is_in_hook);
+}
+
 /* A background worker such as a job scheduler has no client, but its own statements are profiled as a client's are. */
 static inline bool
 IsTopOfProfile(HookCall call, const char *source)
@@ -151,8 +158,10 @@ FollowStartUp(QueryDesc *desc, int eflags)
 static void
 tsc_ExecutorStart(QueryDesc *queryDesc, int eflags)
 {
-	if (is_following)
+	if (is_following && (MustEnterHook() || unlikely(enclosing.utility == T_DeclareCursorStmt)))
 		FollowStartUp(queryDesc, eflags);
+	else if (is_following && MayMatterToProfile())
+		StartQuery(queryDesc, eflags, false, next_ExecutorStart);
 	else
 		StartUnprofiled(queryDesc, eflags);
 }
@@ -195,7 +204,7 @@ FollowRun(EXECUTOR_RUN_PARAMS)
 static void
 tsc_ExecutorRun(EXECUTOR_RUN_PARAMS)
 {
-	if (is_following)
+	if (MustEnterHook())
 		FollowRun(EXECUTOR_RUN_ARGS);
 	else
 		RunPlan(EXECUTOR_RUN_ARGS);
@@ -222,7 +231,7 @@ FollowFinish(QueryDesc *desc)
 static void
 tsc_ExecutorFinish(QueryDesc *queryDesc)
 {
-	if (is_following && Writes(queryDesc))
+	if (MustEnterHook() && Writes(queryDesc))
 		FollowFinish(queryDesc);
 	else
 		FinishPlan(queryDesc);

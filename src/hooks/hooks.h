@@ -9,11 +9,11 @@
  * through executor.c, planner.c or utility.c if the call is timed or profiled:
  *
  *	  tsc_ExecutorRun					one test, and on to core if nothing is followed
- *		ClientEntersRun					the client's statement, or an inner one?
+ *		ClientEntersExecutor			the client's statement, or an inner one?
  *		HistoryEnterRun					publishes the call for the history's worker
  *		RunQuery						opens a frame, if the query is timed or profiled
  *		  standard_ExecutorRun
- *		ClientLeavesRun					moves the client's statement on to sending
+ *		ClientLeavesHook				moves the client's statement on to sending
  *
  * plpgsql.c and languages.c do the same for functions. Nothing but the SQL functions
  * depends on this directory.

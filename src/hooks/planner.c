@@ -24,7 +24,7 @@ MoveToRowOfPlan(const RowPlace *place, Row *planning, int64 ns, const PlannedStm
 	if (statement == place->caller || statement == place->record->overflow || planning == place->record->overflow)
 		return statement;
 	statement = PlaceInnerStatement(place->record, place->record->rows[statement->facts.parent], statement->label,
-		statement->facts.role, HashPlanShape(stmt));
+		statement->facts.role, HashPlan(stmt));
 	if (statement == place->statement)
 		return statement;
 	moved = EnsureRow(place->record, statement, ROW_PLANNING, &planning_label);
@@ -51,7 +51,7 @@ PlanInFrame(const RowPlace *place, PLANNER_PARAMS, planner_hook_type next)
 		statement = MoveToRowOfPlan(place, planning, planning->stats.self_ns - before_ns, stmt);
 
 	/* Each execution with parameters adds 1 to generic_runs. Cancel that for an execution that gets a custom plan. */
-	statement->stats.diagnostics.generic_runs -= HasValuesToPlanBy(stmt, params);
+	statement->stats.diagnostics.generic_runs -= MayHaveCustomPlan(stmt, params);
 	return stmt;
 }
 

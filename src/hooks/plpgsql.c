@@ -132,7 +132,7 @@ BeginColdLine(PLpgSQL_execstate *estate, PLpgSQL_stmt *stmt, Frame *frame, LineS
 		slot->stats = slot->outer = &no_line;
 		return;
 	}
-	ShowRow(open_record, (Row *) slot->stats);
+	PublishRow(open_record, (Row *) slot->stats);
 	slot->outer = frame->root;
 	SwitchLine(frame, slot->stats);
 	slot->stats->loops++;

@@ -61,13 +61,13 @@ DrawBar(StringInfo out, const Window *window, const Period *period, double left,
 	}
 	for (WaitType type = 0; type < WAIT_TYPES; type++)
 		if (period->by_type[type] > 0)
-			appendStringInfo(out, "&#10;%s: %.2f", wait_type_names[type], CountSessions(period, period->by_type[type]));
+			appendStringInfo(out, "&#10;%s: %.2f", wait_type_names[type], MeanSessions(period, period->by_type[type]));
 	if (period->busy > 0)
 		appendStringInfo(out, "&#10;chiefly %s", Escape(ImportNodeLabel(window, period->top_statement), 100));
 	appendStringInfoString(out, "</title>");
 	for (WaitType type = 0; type < WAIT_TYPES; type++)
 	{
-		double size = 100 * CountSessions(period, period->by_type[type]) / height;
+		double size = 100 * MeanSessions(period, period->by_type[type]) / height;
 
 		top -= size;
 		if (size > 0)
@@ -131,7 +131,7 @@ DrawChart(StringInfo out, const Window *window, TimestampTz since, TimestampTz u
 	if (timeline.count == 0)
 		return;
 	for (int32 i = 0; i < timeline.count; i++)
-		max_sessions = Max(max_sessions, CountSessions(&timeline.periods[i], timeline.periods[i].busy));
+		max_sessions = Max(max_sessions, MeanSessions(&timeline.periods[i], timeline.periods[i].busy));
 	grid = ChooseGrid(max_sessions);
 	lines = (int) ceil(max_sessions / grid);
 

@@ -166,8 +166,8 @@ ListFrames(const Window *window)
 		{
 			const WaitTotal *wait = &window->waits[at];
 
-			AddFrame(&frames, by_node[node], ImportFrom(window->store.waits[wait->wait].text, InvalidOid), wait->us,
-				wait->us);
+			AddFrame(&frames, by_node[node], ImportFromDatabase(window->store.waits[wait->wait].text, InvalidOid),
+				wait->us, wait->us);
 			by_node[node]->self_us -= (double) wait->us;
 		}
 	}

@@ -63,7 +63,7 @@ JoinCommit(void)
 		AppendRecord(held.joined, held_record);
 		SetLastRecord(held.joined);
 	}
-	HoldRecord(&held.joined, NULL);
+	SetRecordRef(&held.joined, NULL);
 }
 
 void
@@ -75,13 +75,13 @@ ReleaseClientsRecord(void)
 		JoinCommit();
 	if (held_record->has_ended)
 		QueueIfSlow(held_record, held.min_duration_ms);
-	HoldRecord(&held_record, NULL);
+	SetRecordRef(&held_record, NULL);
 }
 
 static void
 SetHeldRecord(Record *record)
 {
-	HoldRecord(&held_record, record);
+	SetRecordRef(&held_record, record);
 	held.min_duration_ms = log_min_duration_ms;
 }
 
@@ -151,7 +151,7 @@ HoldOwnRecord(void)
 	if (!may_join && profile_scope != PROFILE_ALL)
 		return false;
 	SetHeldRecord(PlaceTopStatement(held.text ? held.text : &commit_text_label, client.role, false).record);
-	HoldRecord(&held.joined, may_join ? last : NULL);
+	SetRecordRef(&held.joined, may_join ? last : NULL);
 	return true;
 }
 

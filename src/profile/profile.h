@@ -19,11 +19,11 @@
  *	  planner         PlaceTopStatement        is created, gets the time of parsing, and is "expected" to continue
  *	                  EnterRow, LeaveFrame     is open during planning
  *	  ExecutorStart   PlaceStartUp             is recognized by the statement's text, and gets a row for start-up
- *	                  EnterRow, LeaveFrame     is open during start-up, in which KeepPlace gives it to the query
+ *	                  EnterRow, LeaveFrame     is open during start-up, in which SaveQueryPlace gives it to the query
  *	  ExecutorRun     PlaceRun                 gets a row for each plan node
  *	                  EnterRow, LeaveFrame     is open during the run, and then becomes the session's last profile
  *	                  HoldClientsRecord        is "held" back from the log, so that it can get the time of the commit
- *	                  EndStatement             has ended
+ *	                  EndQueryRecord             has ended
  *	  end of message  ReleaseClientsRecord     is queued for the log, if the statement was slow
  *
  * While a record is open, it is also copied to shared memory for other backends to read; see slot.h.
@@ -71,14 +71,14 @@ extern int log_min_duration_ms;
 /* The record of the client's statement, while it is kept from the log because a commit may follow; otherwise NULL. */
 extern Record *held_record __attribute__((visibility("hidden")));
 
-/* Returns an empty record without references. Pass it to HoldRecord before anything can fail, or it leaks. */
+/* Returns an empty record without references. Pass it to SetRecordRef before anything can fail, or it leaks. */
 extern Record *NewRecord(void);
 
 /*
  * Stores a counted reference to "record", or NULL, in *holder, and releases the reference that was there. A record is
  * freed or reused when its last reference is released.
  */
-extern void HoldRecord(Record **holder, Record *record);
+extern void SetRecordRef(Record **holder, Record *record);
 
 /* The session's last profile, which the SQL functions show if they are given no pid. It may be NULL. */
 extern Record *GetLastRecord(void);
@@ -139,9 +139,9 @@ extern bool IsExpected(const Record *record);
 
 /*
  * Finds or adds the row of an inner statement. Executions share a row if they have the same parent, text, role and plan
- * shape. "shape" is from HashPlanShape, or 0 if there is no plan yet.
+ * shape. "plan_hash" is from HashPlan, or 0 if there is no plan yet.
  */
-extern Row *PlaceInnerStatement(Record *record, const Row *parent, Label *text, Oid role, uint64 shape);
+extern Row *PlaceInnerStatement(Record *record, const Row *parent, Label *text, Oid role, uint64 plan_hash);
 
 /*
  * Returns the label for an inner statement. A statement that is written in a function's source keeps its constants. Any
@@ -150,7 +150,7 @@ extern Row *PlaceInnerStatement(Record *record, const Row *parent, Label *text, 
 extern Label *LabelInnerStatement(const Row *parent, StatementText text);
 
 /* Finds or adds the row for the executor start-up of a statement's plan with this shape. */
-extern Row *EnsureStartUp(Record *record, const Row *statement, uint64 shape);
+extern Row *EnsureStartUp(Record *record, const Row *statement, uint64 plan_hash);
 
 /*
  * Returns the parent for an inner statement that begins now. If a function in the language SQL runs the statement, that
@@ -182,7 +182,7 @@ extern Frame *EnterRow(const RowPlace *place, Row *row, TimedQuery *query, Timin
  * Ends a query's own record, when the query will run no more. "has_finished" is false if the query is merely being
  * freed. Does nothing if the record is open or expected, as it is when a utility statement or a rule has more to do.
  */
-extern void EndStatement(Record *record, bool has_finished);
+extern void EndQueryRecord(Record *record, bool has_finished);
 
 /* Brings the open record's counts up to date, and copies the record to this backend's slot in shared memory. */
 extern void RepublishRecord(void);
@@ -264,6 +264,8 @@ typedef struct PlanInfo
 	MemoryContextCallback on_free;
 } PlanInfo;
 
+StaticAssertDecl(offsetof(PlanInfo, survey) == 0, "FindPartitionedTable needs the survey at the start of a chunk");
+
 /* Both create the struct on first use. GetNodeInfo returns NULL for a node that is not the planner's own. */
 extern PlanInfo *GetPlanInfo(const PlannedStmt *stmt);
 extern NodeInfo *GetNodeInfo(PlanInfo *info, const Plan *plan);
@@ -324,7 +326,7 @@ extern bool PlaceStartUp(const QueryDesc *desc, bool is_top, StartUp *start_up);
 extern void LoadJit(const QueryDesc *desc, const RowPlace *place);
 
 /* Call this in the start-up's frame, after core's ExecutorStart. Stores the query's place in the ProfiledQuery. */
-extern void KeepPlace(ProfiledQuery *query, const StartUp *start_up);
+extern void SaveQueryPlace(ProfiledQuery *query, const StartUp *start_up);
 
 /*
  * Places one call of ExecutorRun, or of ExecutorFinish if "at_finish", and gives each node its row. Returns the row to
@@ -343,7 +345,7 @@ extern void MoveJitTime(ProfiledQuery *query, CallStats *from);
 
 /* Does the statement have parameters and use a table? Only then can its generic plan differ from a custom plan. */
 static inline bool
-HasValuesToPlanBy(const PlannedStmt *stmt, ParamListInfo params)
+MayHaveCustomPlan(const PlannedStmt *stmt, ParamListInfo params)
 {
 	return params && params->numParams > 0 && stmt->relationOids != NIL;
 }

@@ -26,7 +26,7 @@ void
 RequestProfileSlots(void)
 {
 	DefineCustomIntVariable(WATCH_MEMORY_SETTING, "Sets the shared memory in which each backend shows its statement.",
-		"Of a profile that does not fit, a watcher sees the costliest rows.", &watch_memory_kb, watch_memory_kb, 8,
+		"Of a profile that does not fit, other sessions see the costliest rows.", &watch_memory_kb, watch_memory_kb, 8,
 		16 * KILOBYTE, PGC_POSTMASTER, GUC_UNIT_KB, NULL, NULL, NULL);
 	slots.element_size = SlotSize();
 	RequestSharedArray(&slots);
@@ -61,6 +61,9 @@ GetMyProfileSlot(void)
 
 /* Longer labels and remarks are cut to this many bytes. */
 #define MAX_PUBLISHED_TEXT 1024
+
+/* An upper bound on MeasureItem, which saves measuring while the slot is nearly empty. */
+#define MAX_ITEM_WITHOUT_WAITS (sizeof(SlotItem) + sizeof(Diagnostics) + 2 * (Size) (MAX_PUBLISHED_TEXT + 1))
 
 /* A refresh keeps the rows with the highest ranks. Calls in progress have this rank; for the others see RankOfTime. */
 #define ACTIVE_RANK 255
@@ -281,7 +284,8 @@ AddNewItems(Record *record)
 	{
 		Row *row = record->rows[number];
 
-		if (MeasureItem(row) + reserve > FreeBytes(slot))
+		if ((row->waits || MAX_ITEM_WITHOUT_WAITS + reserve > FreeBytes(slot)) &&
+			MeasureItem(row) + reserve > FreeBytes(slot))
 			break;
 		if (likely(slot->item_count == number) || ParentHasItem(record, row))
 			AddItem(slot, row);

@@ -64,13 +64,13 @@ PlacePlan(PlanInfo *plan, const QueryDesc *desc, RowPlace *place, Oid role)
 	else if (is_enclosed && enclosing.row->facts.role == role)
 		place->statement = enclosing.row;
 	else
-		place->statement = PlaceInnerStatement(place->record, parent, text, role, plan->survey.shape);
+		place->statement = PlaceInnerStatement(place->record, parent, text, role, plan->survey.hash);
 	if (RowNumber(place->statement) == TOP_ROW)
 		place->record->summary.query_id = (int64) desc->plannedstmt->queryId;
 
 	/* Keep the cache invalid until EnsureStartUp has returned, in case that fails. */
 	plan->placed_in = 0;
-	plan->start_up = EnsureStartUp(place->record, place->statement, plan->survey.shape);
+	plan->start_up = EnsureStartUp(place->record, place->statement, plan->survey.hash);
 	plan->placed_in = place->record->serial;
 	plan->caller = place->caller;
 	plan->statement = place->statement;
@@ -86,7 +86,7 @@ PlacePlan(PlanInfo *plan, const QueryDesc *desc, RowPlace *place, Oid role)
 static inline bool
 MayBeGeneric(const QueryDesc *desc, const RowPlace *place)
 {
-	return HasValuesToPlanBy(desc->plannedstmt, desc->params) &&
+	return MayHaveCustomPlan(desc->plannedstmt, desc->params) &&
 		(place->caller || !ActivePortal || !ActivePortal->cplan || ActivePortal->cplan->refcount > 1);
 }
 
@@ -157,7 +157,7 @@ LoadJit(const QueryDesc *desc, const RowPlace *place)
 }
 
 void
-KeepPlace(ProfiledQuery *query, const StartUp *start_up)
+SaveQueryPlace(ProfiledQuery *query, const StartUp *start_up)
 {
 	const RowPlace *place = &start_up->place;
 	bool has_own_row = place->statement != place->record->overflow;
@@ -180,7 +180,7 @@ KeepPlace(ProfiledQuery *query, const StartUp *start_up)
 	}
 	if (RowNumber(place->statement) != TOP_ROW)
 		return;
-	HoldRecord(&query->own_record, place->record);
+	SetRecordRef(&query->own_record, place->record);
 
 	/* If rules have made more plans of this statement, the record stays expected so that they continue it. */
 	if (!(client.query == query->timed.desc && client.has_more_plans))
@@ -197,13 +197,13 @@ PlaceAgain(ProfiledQuery *query, RowPlace *place)
 {
 	if (place->caller)
 		place->statement =
-			PlaceInnerStatement(place->record, place->caller, query->text, query->role, query->plan->survey.shape);
+			PlaceInnerStatement(place->record, place->caller, query->text, query->role, query->plan->survey.hash);
 	else if (query->own_record)
 		*place = (RowPlace){query->own_record, NULL, query->own_record->rows[TOP_ROW]};
 	else if (profile_scope == PROFILE_ALL)
 	{
 		*place = PlaceTopStatement(query->text, query->role, false);
-		HoldRecord(&query->own_record, place->record);
+		SetRecordRef(&query->own_record, place->record);
 		StopExpecting(place->record);
 	}
 	else
@@ -212,7 +212,7 @@ PlaceAgain(ProfiledQuery *query, RowPlace *place)
 	query->caller = place->caller;
 	if (query->placed_in == place->record->serial && query->statement == place->statement)
 		return true;
-	EnsureStartUp(place->record, place->statement, query->plan->survey.shape);
+	EnsureStartUp(place->record, place->statement, query->plan->survey.hash);
 	place->statement->stats.loops = Max(place->statement->stats.loops, 1);
 	query->placed_in = place->record->serial;
 	query->statement = place->statement;

@@ -166,7 +166,7 @@ typedef struct Record
 
 	/* Used only while a backend records its own statement; see profile.h. */
 	uint64 serial;	/* identifies the record; never 0, and never repeats in a process, even if the struct is reused */
-	int references; /* see HoldRecord */
+	int references; /* see SetRecordRef */
 	TimestampTz message; /* the arrival time of the client's message during which the record was last open */
 	bool is_copy_from;	 /* the statement is a COPY FROM */
 	bool ran_plan;		 /* it ran a plan of its own, or is a DO, CALL or COPY, so it may become the last profile */

@@ -140,7 +140,7 @@ NoteCall(const CallStats *stats)
 
 	if (stats->charged_to || stats->row == NO_ROW)
 		return;
-	ShowRow(open_record, row);
+	PublishRow(open_record, row);
 	if (caller->stats.row != row->facts.caller && !caller->stats.charged_to && caller->facts.kind == ROW_NODE)
 	{
 		row->facts.caller = caller->stats.row;
@@ -196,7 +196,7 @@ CloseRecord(int64 ns)
 		EndRecord(record);
 		StopExpecting(record);
 	}
-	HoldRecord(&open_record, NULL);
+	SetRecordRef(&open_record, NULL);
 }
 
 static const Observer record_observer = {AddSampledWaits, RefreshRecord, NoteCall, NoteUnreliable, CloseRecord};
@@ -212,7 +212,7 @@ OpenRecord(Record *record, Row *row, TimedQuery *query, TimingMode mode)
 	Summary *summary = &record->summary;
 	bool is_published;
 
-	HoldRecord(&open_record, record);
+	SetRecordRef(&open_record, record);
 	opening_frame = frame;
 	stopped_row = NO_ROW;
 	summary->outcome = OUTCOME_RUNNING;
@@ -225,7 +225,7 @@ OpenRecord(Record *record, Row *row, TimedQuery *query, TimingMode mode)
 		own_cpu_reading = TakeCpuReading(GetMyMailbox());
 	is_published = OpenSlot(record, HasSampler(summary) ? (CpuReading){0, 0} : own_cpu_reading);
 	ObserveFrame(&record_observer, is_published ? SHORTEST_REFRESH_NS : 0);
-	ShowRow(record, row);
+	PublishRow(record, row);
 	return frame;
 }
 
@@ -238,12 +238,12 @@ EnterRow(const RowPlace *place, Row *row, TimedQuery *query, TimingMode mode)
 	if (place->caller == NULL)
 		return OpenRecord(place->record, row, query, mode);
 	frame = EnterFrame(&row->stats, &place->caller->stats, query, mode);
-	ShowRow(place->record, row);
+	PublishRow(place->record, row);
 	return frame;
 }
 
 void
-EndStatement(Record *record, bool has_finished)
+EndQueryRecord(Record *record, bool has_finished)
 {
 	if (record == open_record || IsExpected(record))
 		return;

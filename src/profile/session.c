@@ -43,7 +43,7 @@ DropRecord(Record *record)
 }
 
 void
-HoldRecord(Record **holder, Record *record)
+SetRecordRef(Record **holder, Record *record)
 {
 	Record *old = *holder;
 
@@ -64,7 +64,7 @@ GetLastRecord(void)
 void
 SetLastRecord(Record *record)
 {
-	HoldRecord(&last, record);
+	SetRecordRef(&last, record);
 	later_statements = record ? LATER_NONE : LATER_UNPROFILED;
 }
 
@@ -95,7 +95,7 @@ TakeRecordToLog(void)
 
 	if (likely(to_log == NULL && logging == NULL))
 		return NULL;
-	HoldRecord(&logging, to_log);
+	SetRecordRef(&logging, to_log);
 	if (logging)
 	{
 		logging->references--; /* the queue's reference */

@@ -14,7 +14,7 @@
  * executing, and its "mailbox", where the sampler leaves the wait events that it finds. For example:
  *
  *	  time  backend                              reader
- *	   0 s  OpenSlot, ShowRow
+ *	   0 s  OpenSlot, PublishRow
  *	   2 s  RefreshSlot: the scan has taken 2 s
  *	        the scan starts to wait for a lock
  *	   9 s                                       TakeSlotSnapshot copies the slot, the position and the mailbox
@@ -170,7 +170,8 @@ extern bool OpenSlot(Record *record, CpuReading cpu);
 extern void CloseSlot(void);
 extern bool SlotIsOpen(void);
 
-/* For ShowRow. complete_count is the record's number of rows when the slot last held them all, or -1 if it does not. */
+/* For PublishRow. complete_count is the record's number of rows when the slot last held them all, or -1 if it does not.
+ */
 extern int32 complete_count __attribute__((visibility("hidden")));
 extern void PublishMissingRows(Record *record, Row *row);
 
@@ -179,7 +180,7 @@ extern void PublishMissingRows(Record *record, Row *row);
  * fit, it gets a temporary item, unless even the space reserved for those is too small.
  */
 static inline void
-ShowRow(Record *record, Row *row)
+PublishRow(Record *record, Row *row)
 {
 	if (unlikely(record->count != complete_count))
 		PublishMissingRows(record, row);

@@ -43,7 +43,7 @@ void
 StopExpecting(const Record *record)
 {
 	if (record == expected)
-		HoldRecord(&expected, NULL);
+		SetRecordRef(&expected, NULL);
 }
 
 bool
@@ -65,8 +65,8 @@ PlaceTopStatement(Label *text, Oid role, bool counts_parsing)
 	{
 		if (expected)
 			EndRecord(expected);
-		HoldRecord(&expected, NULL);
-		HoldRecord(&expected, NewRecord());
+		SetRecordRef(&expected, NULL);
+		SetRecordRef(&expected, NewRecord());
 		expected_in = GetCurrentTransactionStartTimestamp();
 		AddStatement(expected, NULL, key, text, role)->stats.loops = 1;
 		expected->summary.wants_waits = ModeSamples(timing_mode);
@@ -81,17 +81,17 @@ PlaceTopStatement(Label *text, Oid role, bool counts_parsing)
 /*
  * A statement's first row has a key made from only its text and role. Planning, which knows no shape yet, always finds
  * that row, and the first plan shape to run keeps it. Any other shape gets a row whose key includes the shape. A row
- * does not store its shape, but EnsureStartUp uses the shape as the key of the start-up row below it.
+ * does not store its plan_hash, but EnsureStartUp uses the shape as the key of the start-up row below it.
  */
 Row *
-PlaceInnerStatement(Record *record, const Row *parent, Label *text, Oid role, uint64 shape)
+PlaceInnerStatement(Record *record, const Row *parent, Label *text, Oid role, uint64 plan_hash)
 {
 	uint64 key = MixKey(text->key, role);
 	Row *row = FindRowOfRole(record, parent, &key, ROW_STATEMENT, role);
 
-	if (row && shape != 0 && row->stats.loops > 0 && FindRow(record, row, shape) == NULL)
+	if (row && plan_hash != 0 && row->stats.loops > 0 && FindRow(record, row, plan_hash) == NULL)
 	{
-		key = MixKey(key, shape);
+		key = MixKey(key, plan_hash);
 		row = FindRowOfRole(record, parent, &key, ROW_STATEMENT, role);
 	}
 	return row ? row : AddStatement(record, parent, key, text, role);
@@ -108,11 +108,11 @@ LabelInnerStatement(const Row *parent, StatementText text)
 }
 
 Row *
-EnsureStartUp(Record *record, const Row *statement, uint64 shape)
+EnsureStartUp(Record *record, const Row *statement, uint64 plan_hash)
 {
-	Row *row = FindRow(record, statement, shape);
+	Row *row = FindRow(record, statement, plan_hash);
 
-	return row ? row : AddRow(record, statement, shape, ROW_OTHER, &start_up_label);
+	return row ? row : AddRow(record, statement, plan_hash, ROW_OTHER, &start_up_label);
 }
 
 /*

@@ -160,7 +160,7 @@ TakeTriggerTime(const ProfiledQuery *query, UnhookedTrigger *unhooked)
 {
 	const Instrumentation *instr = TriggerInstr(unhooked->relation, unhooked->index);
 	CallStats *stats = &unhooked->row->stats;
-	int64 calls = TriggerCalls(unhooked->relation, unhooked->index) + InstrBaseIsOpen(instr);
+	int64 calls = TriggerCalls(unhooked->relation, unhooked->index) + InstrBaseIsTiming(instr);
 	int64 own_ns = InstrBaseTotalNs(instr) - unhooked->seen_ns - stats->total_ns;
 
 	ChargeOwner(ReadNow(running.clock));
@@ -169,9 +169,9 @@ TakeTriggerTime(const ProfiledQuery *query, UnhookedTrigger *unhooked)
 	MoveSelfTime(unhooked->fired_by, stats, own_ns);
 	stats->loops += calls - unhooked->seen_calls;
 	unhooked->seen_calls = calls;
-	if (!InstrBaseIsOpen(instr))
+	if (!InstrBaseIsTiming(instr))
 		InstallShim(query, unhooked->relation, unhooked->index);
-	return !InstrBaseIsOpen(instr);
+	return !InstrBaseIsTiming(instr);
 }
 
 /* Hooks a relation's triggers. For those that core has called already, first takes the time from core. */

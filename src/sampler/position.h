@@ -92,7 +92,7 @@ ReadNode(const Position *position, int32 row)
 
 	for (const PublishedInstr *published = position->published_instrs; published < position->published_instrs + end;
 		 published++)
-		if (LOAD(published->row) == row && LOAD(published->parent) == node && InstrCallIsOpen(&published->instr))
+		if (LOAD(published->row) == row && LOAD(published->parent) == node && InstrCallIsTiming(&published->instr))
 			node = LOAD(published->node);
 	return node;
 }

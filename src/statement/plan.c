@@ -17,6 +17,14 @@
 /* The planner numbers nodes densely from 0. A larger id was made up by some extension, and must not size an array. */
 #define MAX_NODE_ID (1 << 20)
 
+/* The hash of a plan in core's plan cache. It lives in that plan's memory context, and so cannot outlast the plan. */
+typedef struct KnownPlan
+{
+	MemoryContextCallback tag;
+	const PlannedStmt *stmt;
+	uint64 hash;
+} KnownPlan;
+
 Index
 ScannedRangeIndex(const Plan *plan)
 {
@@ -110,7 +118,7 @@ ListedChildren(const Plan *plan)
 }
 
 /* Core has a walker for PlanState trees, but none for Plan trees. */
-void
+pg_attribute_always_inline void
 WalkPlanChildren(const Plan *plan, PlanVisitor visit, void *context)
 {
 	const List *children = ListedChildren(plan);
@@ -133,7 +141,7 @@ SurveyNode(const Plan *plan, ChildRole role, void *context)
 	PlanSurvey *survey = context;
 
 	check_stack_depth();
-	survey->shape = MixKey(survey->shape, PlanNodeKey(survey->stmt, plan));
+	survey->hash = MixKey(survey->hash, PlanNodeKey(survey->stmt, plan));
 	survey->has_custom_scan |= IsA(plan, CustomScan);
 	if ((uint32) plan->plan_node_id < MAX_NODE_ID)
 		survey->id_limit = Max(survey->id_limit, (uint32) plan->plan_node_id + 1);
@@ -153,10 +161,36 @@ SurveyPlan(const PlannedStmt *stmt)
 	return survey;
 }
 
-uint64
-HashPlanShape(const PlannedStmt *stmt)
+/* Only its address matters: HashPlan finds a KnownPlan by it. */
+static void
+TagKnownPlan(void *unused)
 {
-	return SurveyPlan(stmt).shape;
+}
+
+static pg_noinline uint64
+HashUnknownPlan(const PlannedStmt *stmt, MemoryContext context)
+{
+	uint64 hash = SurveyPlan(stmt).hash;
+	KnownPlan *known;
+
+	/* Other contexts hold plans that run once, and may hold thousands of them. */
+	if (context == MessageContext || strcmp(context->name, "CachedPlan") != 0)
+		return hash;
+	known = MemoryContextAlloc(context, sizeof(KnownPlan));
+	*known = (KnownPlan){{TagKnownPlan, known}, stmt, hash};
+	MemoryContextRegisterResetCallback(context, &known->tag);
+	return hash;
+}
+
+uint64
+HashPlan(const PlannedStmt *stmt)
+{
+	MemoryContext context = GetMemoryChunkContext((void *) stmt);
+
+	for (const MemoryContextCallback *callback = context->reset_cbs; callback; callback = callback->next)
+		if (callback->func == TagKnownPlan && ((const KnownPlan *) callback->arg)->stmt == stmt)
+			return ((const KnownPlan *) callback->arg)->hash;
+	return HashUnknownPlan(stmt, context);
 }
 
 Oid

@@ -6,9 +6,9 @@
  * each node. So they must tell whether two PlannedStmts are the same plan, although constants and costs differ. They
  * also need each node's label, and cannot get it from EXPLAIN while the plan is running.
  *
- * There are two degrees of sameness. The profile compares HashPlanShape, which covers every node and the table and
+ * There are two degrees of sameness. The profile compares HashPlan, which covers every node and the table and
  * index that it reads. The history compares Shape.id, which also ignores aliases, the names of temporary tables, and
- * which partitions are read. For example, these two plans differ in HashPlanShape, but have the same Shape.id:
+ * which partitions are read. For example, these two plans differ in HashPlan, but have the same Shape.id:
  *
  *	  Aggregate                          Aggregate
  *	    Append                             Seq Scan on orders_2025
@@ -86,7 +86,7 @@ DeliveryLabel(const QueryDesc *desc)
 typedef struct PlanSurvey
 {
 	const PlannedStmt *stmt;
-	uint64 shape; /* see HashPlanShape */
+	uint64 hash; /* see HashPlan */
 	bool has_custom_scan;
 	uint32 id_limit; /* the highest plausible plan_node_id, plus 1 */
 
@@ -98,10 +98,10 @@ typedef struct PlanSurvey
 extern PlanSurvey SurveyPlan(const PlannedStmt *stmt);
 
 /*
- * Returns a hash of the PlanNodeKey of every node, from a fresh SurveyPlan. Pruning at run time does not change the
- * Plan tree, so a generic plan has the same hash whichever partitions it reads.
+ * Returns a hash of the PlanNodeKey of every node, which a cached plan computes only once. Pruning at run time does not
+ * change the Plan tree, so a generic plan has the same hash whichever partitions it reads.
  */
-extern uint64 HashPlanShape(const PlannedStmt *stmt);
+extern uint64 HashPlan(const PlannedStmt *stmt);
 
 /* Returns a key that tells a node from the others of its plan. A parallel worker computes the same key. */
 extern uint64 PlanNodeKey(const PlannedStmt *stmt, const Plan *plan);
@@ -165,11 +165,12 @@ extern Oid FindRelation(const Plan *plan, const PlannedStmt *stmt);
 
 /*
  * Two values that may take the place of an index into Shape.rows. PLAN_ROW means the plan as a whole, which is the
- * parent of the top node. It is also the limit on the number of rows. BEYOND_ROW means the one row that is shared by
+ * parent of the top node. OVERFLOW_ROW means the one row that is shared by
  * all nodes for which a Shape has no room.
  */
-#define PLAN_ROW 254
-#define BEYOND_ROW 255
+#define MAX_SHAPE_ROWS 254
+#define PLAN_ROW MAX_SHAPE_ROWS
+#define OVERFLOW_ROW 255
 
 /* One row of a shape. It stands for one node, or for several that are shown as one, such as scans of partitions. */
 typedef struct ShapeRow
@@ -185,7 +186,7 @@ typedef struct ShapeRow
 	uint8 node_class; /* a NodeClass */
 } ShapeRow;
 
-/* Limits on Shape.node_count and Shape.labels. The nodes past either limit count as BEYOND_ROW. */
+/* Limits on Shape.node_count and Shape.labels. The nodes past either limit count as OVERFLOW_ROW. */
 #define MAX_SHAPE_NODES 14000
 #define MAX_SHAPE_LABEL_BYTES 12000
 
@@ -193,13 +194,13 @@ typedef struct Shape
 {
 	int64 id; /* the history's plan id; never 0 */
 	int row_count;
-	ShapeRow rows[PLAN_ROW];
+	ShapeRow rows[MAX_SHAPE_ROWS];
 	StringInfoData labels; /* each row's label and remark */
 	uint8 *node_rows;	   /* each node's row, by plan_node_id; PLAN_ROW for an id that no node has */
 	int node_count;		   /* the length of node_rows */
 } Shape;
 
 /* Computes a plan's shape. Reads catalogs, and leaves the result and its working space in the current context. */
-extern const Shape *FindShape(const PlannedStmt *stmt);
+extern const Shape *BuildShape(const PlannedStmt *stmt);
 
 #endif

@@ -28,7 +28,7 @@
 /* All subplans have this one place, because a subplan's number can depend on how many partitions are read. */
 #define SUBPLAN_PLACE (-1)
 
-/* The state of one call of FindShape. */
+/* The state of one call of BuildShape. */
 typedef struct Walk
 {
 	Shape *shape;
@@ -49,7 +49,7 @@ typedef struct Parent
 static void WalkNode(Parent parent, const Plan *plan, const char *remark);
 
 /*
- * Returns the index of the row with this key, and adds the row if it is new. Returns BEYOND_ROW if the shape has no
+ * Returns the index of the row with this key, and adds the row if it is new. Returns OVERFLOW_ROW if the shape has no
  * room for the row, or had none for its parent. With is_part_of_id, a new key is added to the shape's id even then.
  */
 static uint8
@@ -63,9 +63,9 @@ EnsureShapeRow(
 			return i;
 	if (is_part_of_id)
 		shape->id = (int64) ((uint64) shape->id + key);
-	if (shape->row_count == PLAN_ROW || parent.row == BEYOND_ROW ||
+	if (shape->row_count == MAX_SHAPE_ROWS || parent.row == OVERFLOW_ROW ||
 		shape->labels.len + strlen(name->text) + strlen(remark) + 2 > MAX_SHAPE_LABEL_BYTES)
-		return BEYOND_ROW;
+		return OVERFLOW_ROW;
 
 	Assert(parent.row == PLAN_ROW || parent.row < shape->row_count);
 	shape->rows[shape->row_count] = (ShapeRow){key, shape->labels.len, parent.row, node_class};
@@ -135,7 +135,7 @@ WalkSubplansIn(Node *expression, void *parent)
 }
 
 /*
- * Adds a node's subplans to the shape. Only the expressions that most often have subplans are searched. FindShape adds
+ * Adds a node's subplans to the shape. Only the expressions that most often have subplans are searched. BuildShape adds
  * any other subplan at the end, as a sibling of the plan's top node.
  */
 static void
@@ -192,7 +192,7 @@ WalkNode(Parent parent, const Plan *plan, const char *remark)
 }
 
 const Shape *
-FindShape(const PlannedStmt *stmt)
+BuildShape(const PlannedStmt *stmt)
 {
 	Shape *shape = palloc(sizeof(Shape));
 	Walk walk = {shape, palloc(sizeof(PlanSurvey)), palloc0((list_length(stmt->subplans) + 1) * sizeof(bool))};

@@ -304,7 +304,8 @@ static void
 KeepTimeInHooks(const Frame *frame, int64 ns)
 {
 	const Instrumentation *duration = frame->query ? QueryInstr(frame->query->desc) : NULL;
-	int64 inside_ns = duration && !InstrBaseIsOpen(duration) ? InstrBaseTotalNs(duration) - frame->duration_before : 0;
+	int64 inside_ns =
+		duration && !InstrBaseIsTiming(duration) ? InstrBaseTotalNs(duration) - frame->duration_before : 0;
 
 	if (inside_ns > 0 && inside_ns < ns)
 		frame->root->settled_ns = Min(frame->root->settled_ns + ns - inside_ns, frame->root->self_ns);
@@ -326,8 +327,8 @@ StopClock(const Frame *frame, RunLength *length)
 		return true;
 	span = EndTickSpan(&frame->span);
 	length->correction = (double) span.scale / (double) running.scale;
-	length->ns = span.sound ? Max((int64) ((double) length->ns * length->correction), 0) : span.ns;
-	return span.sound;
+	length->ns = span.is_reliable ? Max((int64) ((double) length->ns * length->correction), 0) : span.ns;
+	return span.is_reliable;
 }
 
 /*

@@ -159,7 +159,7 @@ TakeCoreTimeUpTo(TimedNode *timed, int64 core_ns)
 void
 TakeCoreTime(TimedNode *timed)
 {
-	if (!InstrCallIsOpen(timed->node->instrument))
+	if (!InstrCallIsTiming(timed->node->instrument))
 		TakeCoreTimeUpTo(timed, OwnCoreTimeNs(timed->node));
 }
 

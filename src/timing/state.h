@@ -496,7 +496,7 @@ GetInnermostNode(void)
 
 	while (unlikely(child))
 	{
-		if (InstrCallIsOpen(child->node->instrument))
+		if (InstrCallIsTiming(child->node->instrument))
 		{
 			timed = child;
 			child = child->first_unwrapped;

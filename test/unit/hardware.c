@@ -43,7 +43,8 @@ TestCounter(void)
 	BeginTickSpan(&span);
 	Sleep(100);
 	length = EndTickSpan(&span);
-	CHECK(length.sound && length.ns >= 99900000 && (double) length.ns <= (double) (ReadSystemClock() - before) * 1.001);
+	CHECK(length.is_reliable && length.ns >= 99900000 &&
+		(double) length.ns <= (double) (ReadSystemClock() - before) * 1.001);
 }
 
 /* Each precise clock must see a sleep as at least that long, and no longer than the system clock does. */

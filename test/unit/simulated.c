@@ -121,7 +121,7 @@ StaysRight(void)
 		SpanLength length = TimeSpan(ns, 0, ghz);
 		double slack = ns >= ONE_SECOND ? 0.0001 : 0.1;
 
-		right = length.sound && (double) length.ns >= (double) ns * slew * (1 - slack) &&
+		right = length.is_reliable && (double) length.ns >= (double) ns * slew * (1 - slack) &&
 			(double) length.ns <= (double) (now - before) * slew * (1 + slack);
 		Pass(random() % ONE_MILLISECOND);
 	}
@@ -148,8 +148,8 @@ CatchesDuring(double step_ns, double new_ghz, const char *fault)
 {
 	SpanLength length = Calibrates() ? TimeSpan(100 * ONE_MILLISECOND, step_ns, new_ghz) : (SpanLength){0};
 
-	return !length.sound && Near((double) length.ns, 105e6, 5.1e6) && strstr(GetCounterHealth()->last_fault, fault) &&
-		PrepareCounter(COUNTER_DOUBTED, false) != NULL;
+	return !length.is_reliable && Near((double) length.ns, 105e6, 5.1e6) &&
+		strstr(GetCounterHealth()->last_fault, fault) && PrepareCounter(COUNTER_DOUBTED, false) != NULL;
 }
 
 /* A fault between spans costs a new calibration, until the third. */
@@ -166,7 +166,7 @@ RecoversTwice(void)
 		Pass(ONE_SECOND);
 		length = TimeSpan(100 * ONE_MICROSECOND, 0, ghz);
 		right &= GetCounterHealth()->faults == fault && GetCounterHealth()->abandoned == (fault == 3);
-		right &= fault == 3 || (length.sound && Near((double) length.ns, 100e3, 500));
+		right &= fault == 3 || (length.is_reliable && Near((double) length.ns, 100e3, 500));
 	}
 	return right;
 }
