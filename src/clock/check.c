@@ -30,7 +30,7 @@ typedef struct Checkpoint
 {
 	ClockPoint raw;
 	ClockPoint system;
-	int64_t coarse_ns; /* the reading of COARSE_CLOCK */
+	int64_t coarse_ns; /* COARSE_CLOCK, which is cheap to read and advances only at each scheduler tick */
 } Checkpoint;
 
 static ClockFacts facts;

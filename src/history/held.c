@@ -10,7 +10,8 @@
  * Most parsing is over before the next round. So samples first stay pending in the worker's
  * memory, and then go straight to the right node. If the wait lasts, they are shown: added to
  * the store under the message's text, in entries that are marked as held by this backend.
- * Moving them then means changing those entries' nodes, so each keeps its step of time.
+ * The store keeps entries by step, an interval of ten seconds. Moving the samples changes only
+ * the entries' nodes, so each sample stays in the step in which it was taken.
  * If no statement is ever identified, as after a syntax error, they stay under that text.
  *
  * The samples of a backend that is still connecting are held in the same way.
@@ -75,7 +76,10 @@ ForgetHeldSamples(void)
 			STORE(entry->wait, WaitOfEntry(entry));
 }
 
-/* The whole message is its session's, as in pg_stat_activity: it may change the role halfway. */
+/*
+ * Finds or adds the node for the message's text. Its role, which decides who may read the text, is the session user,
+ * as in pg_stat_activity. It cannot be the current user, because the message may have a SET ROLE halfway.
+ */
 static uint32
 EnsureProvisionalNode(const HeldSamples *held)
 {
@@ -230,7 +234,10 @@ HoldSample(int number, BackendSample *sample, int64 us)
 	bool is_parsing = sample->kind == SAMPLE_PARSING;
 	const char *text = is_parsing ? ReadRawStatusText(&ProcGlobal->allProcs[number], &sample->status) : NULL;
 
-	/* The message has ended in the moment since the sample. Its statement has been identified, or never will be. */
+	/*
+	 * The message has ended since the sample, and its text is gone. The next round will nearly always find the
+	 * statement identified. If it does not, the empty text is shown as "(a statement without text)".
+	 */
 	if (is_parsing && text == NULL)
 		text = "";
 	if (!Continues(held, sample, text))
@@ -263,7 +270,11 @@ UpdateHeldSamples(int number, BackendSample *sample, int64 us)
 	if (sample->kind == SAMPLE_PARSING || sample->kind == SAMPLE_CONNECTING)
 		HoldSample(number, sample, us);
 
-	/* The backend has paused or failed. An Execute may yet identify what its Bind did, so the samples stay held. */
+	/*
+	 * The backend is no longer parsing, and has identified nothing. Either its statement failed, or it was in a Bind
+	 * that reached no hook and now waits for the Execute, which will identify it. So show the samples, but keep them
+	 * held.
+	 */
 	else if (held->pending_count > 0)
 		ShowPendingSamples(number, held);
 }

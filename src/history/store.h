@@ -26,7 +26,7 @@
  * Only the worker writes the shared store. It appends to the arrays and adds to the entries of the last step, neither
  * of which disturbs a reader. When an array is nearly full, the worker compacts the store in place: it merges old
  * steps into longer ones, and "folds" the cheapest nodes, which means giving their time to an ancestor. A reader copies
- *the store, and tries again if HistoryState.changes shows that the store was rewritten meanwhile.
+ * the store, and tries again if HistoryState.changes shows that the store was rewritten meanwhile.
  *
  * Stack nodes are referred to by number, which is their index in the array. A compaction changes the numbers, so
  * whatever must outlast one refers to a node by its key.

@@ -7,13 +7,15 @@
  * that, it keeps a CpuBalance for each busy backend, which weighs the samples by the CPU time in the kernel's
  * schedstat; see sampler/fairness.c.
  *
- * A late sample often finds a backend idle just after a statement. So a balance stays open while its backend is idle,
- * and saves the CPU time for the backend's statements. If the statement was still in progress when the round was due,
- * the backend counts as running. CPU time that no sample can take is "owed" to the stack node in which the backend was
- * last found running.
+ * A balance is the backend's CPU time that no sample has been charged with yet. Each sample that finds the backend
+ * running takes its weight out of that. A late sample often finds a backend idle just after a statement, so a balance
+ * stays open while its backend is idle, for the samples of its next statements. If the statement was still in progress
+ * when the round was due, the backend counts as running. CPU time that is left over when a balance overflows or is
+ * closed is "owed": it goes to the stack node in which the backend was last found running.
  *
- * A worker that has been granted a short scheduler slice uses no balances. Its samples are as fair as schedstat would
- * make them, and schedstat has the drawback that time stolen by a hypervisor looks like sleep.
+ * From Linux 6.12, the worker can ask the scheduler for a short time slice, with which it preempts a running backend as
+ * soon as it wakes. Such a worker uses no balances. Its samples are as fair as schedstat would make them, and
+ * schedstat has the drawback that time stolen by a hypervisor looks like sleep.
  */
 #include "postgres.h"
 

@@ -106,7 +106,7 @@ BeginStatement(const char *source, int location, Oid role)
 	client.message = client.bind_message = GetCurrentStatementStartTimestamp();
 	if (client.phase == PHASE_IDLE)
 	{
-		/* The statements before a later one may not have been followed. */
+		/* Following may have been turned on in mid-message. We then do not know when this statement's parsing began. */
 		client.parsing_since = IsFirstStatement(source, location) ? client.message : 0;
 		AwaitReset(MessageContext, &message_end);
 		is_following = true;
@@ -141,9 +141,9 @@ IdentifyPreparedStatement(void)
 }
 
 /*
- * Returns the role of a statement that is first seen from within a function. The current
- * user may be the function's owner then, who must not get to read the statement. Even the
- * outer user may have been changed, by the function's SET clause.
+ * Returns the role of a statement that is first seen from within a function. A statement's text is shown to those who
+ * have its role's privileges. So we must not take the current user, who may be the owner of a SECURITY DEFINER
+ * function. Even the outer user may have been changed, by the function's SET clause.
  */
 static Oid
 FindSendersRole(void)
@@ -186,7 +186,10 @@ ClientParsed(const char *source, const Query *query)
 		HistoryBeginStatement(query->utilityStmt);
 }
 
-/* What runs between the client's hooks, or during its commit, is not its statement whatever its text. */
+/*
+ * Can the hook that is being entered be for the client's statement? It cannot if such a hook is already in progress,
+ * or if the statement's run is over. It is then for an inner statement, even if that has the same text.
+ */
 static inline bool
 MayEnterHook(void)
 {
@@ -229,17 +232,6 @@ ClientEntersPlanner(const char *source, const Query *query)
 	return EnterHook(PHASE_PLANNING);
 }
 
-/* Is this the text of the client's portal? An EXECUTE runs its plan in a second, hidden portal. */
-static inline bool
-IsClientsPortal(const char *source)
-{
-	const PortalData *portal = ActivePortal;
-
-	if (!MayEnterHook() || portal == NULL || source != portal->sourceText)
-		return false;
-	return message.execute ? !portal->visible : IsSameSource(source, debug_query_string) && HasClient();
-}
-
 /* Of the plans that rules make of one statement, only the original has a location. */
 static pg_noinline const PlannedStmt *
 FindLocatedPlan(const PlannedStmt *stmt)
@@ -250,6 +242,28 @@ FindLocatedPlan(const PlannedStmt *stmt)
 		if (lfirst_node(PlannedStmt, lc)->stmt_location >= 0)
 			return lfirst(lc);
 	return stmt;
+}
+
+/* A function in the parameters of the client's EXECUTE can run another EXECUTE, whose portal is hidden too. */
+static pg_noinline bool
+RunsClientsPreparedStatement(const PortalData *portal)
+{
+	return IsSameSource(portal->sourceText, client.source) &&
+		FindLocatedPlan(linitial(portal->stmts))->stmt_location == client.location;
+}
+
+/* Is this the text of the client's portal? An EXECUTE runs its plan in a second, hidden portal. */
+static inline bool
+IsClientsPortal(const char *source)
+{
+	const PortalData *portal = ActivePortal;
+
+	if (!MayEnterHook() || portal == NULL || source != portal->sourceText)
+		return false;
+	if (message.execute)
+		return !portal->visible &&
+			(client.source == NULL || source == client.source || RunsClientsPreparedStatement(portal));
+	return IsSameSource(source, debug_query_string) && HasClient();
 }
 
 /* For a hook of the client's portal. It may be the first in a Bind or an Execute message. */
@@ -285,6 +299,16 @@ static inline bool
 EndsTransaction(const TransactionStmt *stmt)
 {
 	return stmt->kind == TRANS_STMT_COMMIT || stmt->kind == TRANS_STMT_ROLLBACK || stmt->kind == TRANS_STMT_PREPARE;
+}
+
+UtilityFacts
+CopyUtilityFacts(const PlannedStmt *pstmt)
+{
+	const TransactionStmt *stmt = (const TransactionStmt *) pstmt->utilityStmt;
+	bool ends = unlikely(IsA(stmt, TransactionStmt)) && EndsTransaction(stmt);
+
+	return (UtilityFacts){
+		pstmt->stmt_location, pstmt->stmt_len, !pstmt->canSetTag, ends, ends ? stmt->kind : TRANS_STMT_BEGIN};
 }
 
 bool
@@ -375,38 +399,39 @@ ClientLeavesHook(bool ends_run)
 	}
 	BeginSending(client.location, client.length);
 	if (MayMatterToProfile())
-		ProfileRunEnded(NULL);
+		ProfileRunEnded(false);
 	AwaitPortalEnd();
 }
 
 /* COMMIT and ROLLBACK only mark the transaction in their hook. The work is done after it has returned. */
 static pg_noinline void
-AwaitTransactionEnd(const TransactionStmt *stmt)
+AwaitTransactionEnd(TransactionStmtKind kind)
 {
 	if (message.next_location > 0)
 		AwaitReset(TopTransactionContext, &transaction_end);
-	if (stmt->kind != TRANS_STMT_ROLLBACK && IsTransactionState())
+	if (kind != TRANS_STMT_ROLLBACK && IsTransactionState())
 		BeginCommitting();
 }
 
 void
-ClientLeavesUtility(const PlannedStmt *pstmt)
+ClientLeavesUtility(UtilityFacts facts)
 {
-	const Node *utility = pstmt->utilityStmt;
-
-	/* A NOTIFY that a rule adds is one of its statement's plans. */
-	if (unlikely(!pstmt->canSetTag))
+	if (unlikely(facts.is_rule_action))
 	{
 		ClientLeavesHook(true);
 		return;
 	}
+
+	/* An EXECUTE has dropped its hidden portal by now, and with it the copy of the text that we knew. */
+	if (message.execute)
+		client.source = NULL;
 	client.is_in_hook = false;
 	message.execute = NULL;
-	BeginSending(pstmt->stmt_location, pstmt->stmt_len);
+	BeginSending(facts.location, facts.length);
 	if (MayMatterToProfile())
-		ProfileRunEnded(pstmt);
-	if (unlikely(IsA(utility, TransactionStmt)) && EndsTransaction((const TransactionStmt *) utility))
-		AwaitTransactionEnd((const TransactionStmt *) utility);
+		ProfileRunEnded(facts.ending == TRANS_STMT_PREPARE);
+	if (unlikely(facts.ends_transaction))
+		AwaitTransactionEnd(facts.ending);
 	else
 		AwaitPortalEnd();
 }

@@ -262,6 +262,7 @@ static pg_noinline void
 FollowUtility(PROCESS_UTILITY_PARAMS)
 {
 	HookCall call = EnterUtility(pstmt, queryString, context);
+	UtilityFacts facts = CopyUtilityFacts(pstmt);
 
 	if (IsA(pstmt->utilityStmt, ExecuteStmt) && !MayMatterToProfile() && enclosing.source == NULL)
 		next_ProcessUtility(PROCESS_UTILITY_ARGS);
@@ -269,7 +270,7 @@ FollowUtility(PROCESS_UTILITY_PARAMS)
 		RunUtility(PROCESS_UTILITY_ARGS, context == PROCESS_UTILITY_TOPLEVEL && IsTopOfProfile(call, queryString),
 			next_ProcessUtility);
 	if (call.is_client)
-		ClientLeavesUtility(pstmt);
+		ClientLeavesUtility(facts);
 	else
 		LeaveCalls(call.depth);
 }

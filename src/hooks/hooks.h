@@ -100,7 +100,19 @@ extern bool ClientEntersUtility(const PlannedStmt *pstmt, const char *source, Pr
 
 /* "ends_run" says that the executor has no more work to do for this plan in this message. */
 extern void ClientLeavesHook(bool ends_run);
-extern void ClientLeavesUtility(const PlannedStmt *pstmt);
+
+/* What is needed of a utility statement after it has run. A procedure's ROLLBACK frees the PlannedStmt of its CALL. */
+typedef struct UtilityFacts
+{
+	int location;
+	int length;
+	bool is_rule_action;		/* a NOTIFY that a rule has added */
+	bool ends_transaction;		/* COMMIT, ROLLBACK or PREPARE TRANSACTION */
+	TransactionStmtKind ending; /* which of those */
+} UtilityFacts;
+
+extern UtilityFacts CopyUtilityFacts(const PlannedStmt *pstmt);
+extern void ClientLeavesUtility(UtilityFacts facts);
 
 /* For a function or an inner statement that begins while no hook of the client's statement is in progress. */
 extern void ClientWorksBetweenHooks(void);

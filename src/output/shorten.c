@@ -10,6 +10,10 @@
  *
  * The self time of a summary line is all the time of the lines that it replaces, so no time is lost. If the copy is
  * still too long, the threshold is doubled and the copy is made again.
+ *
+ * In the profile of a statement that is still running, a line is "active" if its call is in progress. Such lines are
+ * always shown. A line's "share" is its part of the elapsed time, in microseconds. It is the same as the line's time,
+ * except below a Gather, where times are summed over several processes and shares are scaled down to fit the Gather's.
  */
 #include "postgres.h"
 
@@ -232,8 +236,9 @@ CopySubtree(Copier *copier, int32 index, int32 parent)
 }
 
 /*
- * Finds where each subtree ends, and which lines must be shown: the active and the pinned ones, those whose remark is
- * a warning, the first few with wrong row estimates, and all their ancestors.
+ * Finds where each subtree ends, and which lines must be shown. Those are the active lines; the pinned ones, such as
+ * each plan of a statement that has several in the history; phases and blockers with a remark, which is always a
+ * warning; the first few with wrong row estimates; and the ancestors of all these.
  */
 static Copier
 BeginCopying(const View *view)

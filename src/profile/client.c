@@ -107,24 +107,22 @@ ProfileExecutionBegan(bool outdates)
 
 /* Returns the text under which a commit is logged if no record is held for it. */
 static Label *
-LabelCommit(const PlannedStmt *utility)
+LabelCommit(bool prepares)
 {
-	const Node *statement = utility ? utility->utilityStmt : NULL;
-
-	if (statement && IsA(statement, TransactionStmt))
-		return ((const TransactionStmt *) statement)->kind == TRANS_STMT_PREPARE ? &prepare_text_label
-																				 : &commit_text_label;
+	if (client.utility == T_TransactionStmt)
+		return prepares ? &prepare_text_label : &commit_text_label;
 
 	/* In "INSERT ...; RESET x", the client waits for the commit as part of the RESET. */
-	if (statement && held_record == NULL && client.source && TransactionIdIsValid(GetTopTransactionIdIfAny()))
+	if (client.utility != T_Invalid && held_record == NULL && client.source &&
+		TransactionIdIsValid(GetTopTransactionIdIfAny()))
 		return LabelNormalized(CutStatement(client.source, client.location, client.length));
 	return &commit_text_label;
 }
 
 void
-ProfileRunEnded(const PlannedStmt *utility)
+ProfileRunEnded(bool prepares)
 {
-	Label *text = RetainLabel(LabelCommit(utility));
+	Label *text = RetainLabel(LabelCommit(prepares));
 
 	ReleaseLabel(held.text);
 	held.text = text;
@@ -146,11 +144,12 @@ static bool
 HoldOwnRecord(void)
 {
 	Record *last = GetLastRecord();
+	Label *text = client.is_fast_path ? &fast_path_label : held.text ? held.text : &commit_text_label;
 	bool may_join = later_statements == LATER_NONE && last->serial == held.joinable_serial;
 
 	if (!may_join && profile_scope != PROFILE_ALL)
 		return false;
-	SetHeldRecord(PlaceTopStatement(held.text ? held.text : &commit_text_label, client.role, false).record);
+	SetHeldRecord(PlaceTopStatement(text, client.role, false).record);
 	SetRecordRef(&held.joined, may_join ? last : NULL);
 	return true;
 }

@@ -413,8 +413,8 @@ extern void HoldClientsRecord(Record *record);
 /* Stops adding time to held_record, and queues it for the log if it has ended and was slow. */
 extern void ReleaseClientsRecord(void);
 
-/* The phase has become "sending". "utility" is the client's utility statement, or NULL. */
-extern void ProfileRunEnded(const PlannedStmt *utility);
+/* The phase has become "sending". "prepares" says that the statement is PREPARE TRANSACTION. */
+extern void ProfileRunEnded(bool prepares);
 
 /* The phase has become "committing". */
 extern void ProfileCommitBegan(StatementPhase before);

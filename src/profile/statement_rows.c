@@ -70,7 +70,7 @@ PlaceTopStatement(Label *text, Oid role, bool counts_parsing)
 		expected_in = GetCurrentTransactionStartTimestamp();
 		AddStatement(expected, NULL, key, text, role)->stats.loops = 1;
 		expected->summary.wants_waits = ModeSamples(timing_mode);
-		expected->has_ended = IsParallelWorker(); /* only the leader logs a profile */
+		expected->has_ended = IsParallelWorker(); /* a record is logged as it ends, which a worker's must not be */
 	}
 	before_us = counts_parsing ? AddTimeBeforeHook(expected, now) : 0;
 	if (is_new)
@@ -79,9 +79,10 @@ PlaceTopStatement(Label *text, Oid role, bool counts_parsing)
 }
 
 /*
- * A statement's first row has a key made from only its text and role. Planning, which knows no shape yet, always finds
- * that row, and the first plan shape to run keeps it. Any other shape gets a row whose key includes the shape. A row
- * does not store its plan_hash, but EnsureStartUp uses the shape as the key of the start-up row below it.
+ * Each plan of a statement gets a row of its own. Plans are told apart by plan_hash, which is 0 while the statement is
+ * being planned. A statement's first row has a key made from only its text and role. Planning always finds that row,
+ * and the first plan to run keeps it. Any other plan gets a row whose key includes its hash. A row does not store that
+ * hash, but its child row for the time in ExecutorStart has the hash as its key; see EnsureStartUp.
  */
 Row *
 PlaceInnerStatement(Record *record, const Row *parent, Label *text, Oid role, uint64 plan_hash)

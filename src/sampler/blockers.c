@@ -4,8 +4,8 @@
  *
  * The waiting backend is asleep, so the background worker's main thread does this for it. The worker calls
  * pg_blocking_pids once for each wait that has lasted LONG_WAIT_MS, and again if RecheckBlocker asks for that. It
- *leaves the answer in the waiter's mailbox, the struct in shared memory through which the backend also receives its
- *samples.
+ * leaves the answer in the waiter's mailbox, the struct in shared memory through which the backend also receives its
+ * samples.
  */
 #include "postgres.h"
 

@@ -27,7 +27,10 @@
 /* From this mean wait for a CPU, uncorrected samples are more biased than corrected ones. */
 #define BIASING_DELAY_NS (20 * ONE_MICROSECOND)
 
-/* A balance holds up to this many sampling periods of each kind of time, with a margin per period for the scheduler. */
+/*
+ * A balance holds up to this many sampling periods of each kind of time. Each period counts with a margin, because the
+ * scheduler wakes the sampler late, which makes a short period much longer than was asked for.
+ */
 #define MAX_HELD_PERIODS 16
 #define PERIOD_MARGIN_NS ONE_MILLISECOND
 

@@ -282,8 +282,10 @@ FindFirstStatement(const char *text)
 	MemoryContext caller;
 
 	/* Most texts have no semicolon before their last byte, and so need no scan. */
-	if (found.length == 0 || memchr(start, ';', found.length - 1) == NULL || !MayUseScanner())
+	if (found.length == 0 || memchr(start, ';', found.length - 1) == NULL)
 		return found;
+	if (!MayUseScanner())
+		return (StatementText){start, (int) strcspn(start, ";")};
 	scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tsc_instr scan", ALLOCSET_DEFAULT_SIZES);
 	caller = MemoryContextSwitchTo(scratch);
 	found = ScanFirstStatement(start, found.length);

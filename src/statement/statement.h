@@ -65,7 +65,7 @@ typedef struct ClientStatement
 	bool has_failed;
 
 	uint32 serial;		/* counts up whenever a statement is identified, once for each of its messages */
-	const char *source; /* NULL for a fast-path call, and for an EXECUTE until its prepared statement is known */
+	const char *source; /* NULL for a fast-path call; for an EXECUTE, NULL except while its prepared statement runs */
 	int location;		/* of the statement within "source", as core gives it */
 	int length;
 	int64 query_id;			   /* core's, or 0 */

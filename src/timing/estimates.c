@@ -61,8 +61,9 @@ EndSampling(void)
 }
 
 /*
- * Settles all estimates and returns to exact timing. Sampling never turns on again before the outermost anchored
- * frame ends, because a node could still have its hot wrapper from before, although its CallStats is no longer hot.
+ * Settles all estimates and returns to exact timing. Sampling stays off until the outermost anchored frame has ended,
+ * which is usually the statement's run. Until then a node may still have the wrapper for hot calls, which reads no
+ * clock. If sampling turned on again, that node would make hot calls although its CallStats is no longer marked as hot.
  */
 static void
 GiveUpEstimates(const char *problem)
@@ -186,8 +187,9 @@ CountPiece(int64 ns, uint32 sample_count)
 }
 
 /*
- * Like GetInnermostStats, but goes by the position alone and does not descend to unwrapped nodes. Those get the time
- * that core measured for them, which TakeCoreTime moves out of the nearest wrapped caller.
+ * Returns the CallStats of the innermost call that my_position shows. Unlike GetInnermostStats, it does not descend to
+ * nodes that have no wrapper of ours, such as a Hash. PostgreSQL times those itself, and TakeCoreTime moves that time
+ * out of the nearest caller that has a wrapper.
  */
 static CallStats *
 GetInnermostWrappedStats(void)

@@ -320,3 +320,28 @@ def test_the_statement_after_one_that_a_rule_has_dropped(wire, reader):
     wire.run("INSERT INTO ruled VALUES (1); SELECT pg_sleep(0.3)")
     History(reader).assert_slept(300, "SELECT pg_sleep", "Plan", "Result")
     assert last_profile(wire).top.label == "SELECT pg_sleep(0.3)"
+
+
+def test_a_call_whose_rollback_frees_its_own_plan(wire, reader):
+    """Only an assertion build, which overwrites freed memory, can fail this."""
+    wire.run("CREATE PROCEDURE pg_temp.p(s float8) LANGUAGE plpgsql AS 'BEGIN ROLLBACK; END'")
+    wire.parse("CALL pg_temp.p($1)").bind("0.1").execute().sync()
+    assert statement(reader, "CALL").calls == 1
+
+
+def test_the_commit_of_an_execute_does_not_read_its_dropped_portal(connect, reader):
+    db = connect(options="-c pg_tsc_instr.profile=explain")
+    db.run(f"PREPARE i AS INSERT INTO other VALUES (1) /* {'x' * 40_000_000} */ RETURNING 1")
+    for sql in ("EXECUTE i", "EXPLAIN ANALYZE SELECT 1", "EXECUTE i"):
+        db.run(sql)
+    assert db.value("SELECT count(*) FROM other") >= 2
+
+
+def test_an_execute_within_the_parameters_of_an_execute(wire, reader):
+    wire.run(
+        """PREPARE q AS SELECT pg_sleep(0.3); PREPARE p(int) AS SELECT $1;
+        CREATE FUNCTION pg_temp.f() RETURNS int LANGUAGE plpgsql AS $$ BEGIN EXECUTE 'EXECUTE q'; RETURN 1; END $$"""
+    )
+    wire.run("EXECUTE p(pg_temp.f())")
+    (sleep,) = [row for row in History(reader).rows if (row.waits or {}).get("Timeout:PgSleep")]
+    assert sleep.path[0].endswith("AS SELECT $1") and "f" in sleep.path

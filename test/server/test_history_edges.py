@@ -56,7 +56,7 @@ def test_a_parallel_query_with_other_constants(reader, connect):
     db = connect()
     db.set(PARALLEL | {"parallel_leader_participation": "off"})
     for id in (1, 2, 3):
-        db.run(f"SELECT count(*) FROM few WHERE id = {id} AND nap(0.2, id) IS NULL")
+        db.run(f"SELECT count(*) FROM few WHERE CASE WHEN id = {id} THEN nap(0.2, id) END IS NULL")
     History(reader).assert_slept(600, "Parallel Seq Scan on few")
 
 
