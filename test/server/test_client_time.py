@@ -125,7 +125,9 @@ def test_a_wait_of_an_execute_is_its_prepared_statements(wire, reader, connect):
 def test_prometheus_sees_a_pile_up_of_a_known_statement_while_it_lasts(wire, reader, connect):
     sql = "UPDATE keyed SET filler = NULL WHERE id = 1"
     wire.run(sql)
-    counter = f"SELECT FROM pg_tsc_history_counters() WHERE seconds > 0.3 AND queryid = {statement(reader, 'UPD').queryid}"
+    counter = (
+        f"SELECT FROM pg_tsc_history_counters() WHERE seconds > 0.3 AND queryid = {statement(reader, 'UPD').queryid}"
+    )
     queue_behind(
         connect(), reader, wire, lambda: wire.send_all("simple", [sql]), lambda: wait_until(lambda: reader.run(counter))
     )
