@@ -225,7 +225,7 @@ AddStatement(Rows *rows, const Window *window, uint32 top, uint32 top_row, uint3
 	int64 calls = CountCalls(window, top);
 
 	BeginRow(rows);
-	AddValueIf(rows, window->store.nodes[top].id != 0, Int64GetDatum(window->store.nodes[top].id));
+	AddValueIf(rows, window->store.nodes[top].query_id != 0, Int64GetDatum(window->store.nodes[top].query_id));
 	AddNumeric(rows, window->total_us > 0 ? 100.0 * (double) us / (double) window->total_us : 0, 1);
 	AddValue(rows, Float8GetDatum(rint(Milliseconds(us)) / 1000));
 	AddCount(rows, calls);

@@ -40,11 +40,11 @@ IsOutermostWithId(const Window *window, uint32 node, int64 id)
 {
 	const StackNode *nodes = window->store.nodes;
 
-	if (nodes[node].parent == NO_STACK_NODE || id == 0 || nodes[node].kind != ROW_STATEMENT || nodes[node].id != id ||
-		!IsInWindow(window, node))
+	if (nodes[node].parent == NO_STACK_NODE || id == 0 || nodes[node].kind != ROW_STATEMENT ||
+		nodes[node].query_id != id || !IsInWindow(window, node))
 		return false;
 	while ((node = nodes[node].parent) != NO_STACK_NODE)
-		if (nodes[node].kind == ROW_STATEMENT && nodes[node].id == id)
+		if (nodes[node].kind == ROW_STATEMENT && nodes[node].query_id == id)
 			return false;
 	return true;
 }
@@ -61,7 +61,7 @@ ListStatements(const WindowTree *tree, bool wants_all, int64 id)
 	List *nodes = NIL;
 
 	for (uint32 i = 0; i < tree->root_count; i++)
-		if (wants_all || window->store.nodes[tree->roots[i]].id == id)
+		if (wants_all || window->store.nodes[tree->roots[i]].query_id == id)
 			nodes = lappend_int(nodes, (int) tree->roots[i]);
 	for (uint32 node = 0; !wants_all && node < window->store.header->used.nodes; node++)
 		if (IsOutermostWithId(window, node, id))
@@ -137,7 +137,7 @@ AddIds(Rows *rows, const StackNode *nodes, uint32 node)
 
 	for (; nodes[node].kind != ROW_STATEMENT && nodes[node].parent != NO_STACK_NODE; node = nodes[node].parent)
 		plan_id = nodes[node].kind == ROW_PLAN ? nodes[node].id : plan_id;
-	AddValueIf(rows, nodes[node].id != 0, Int64GetDatum(nodes[node].id));
+	AddValueIf(rows, nodes[node].query_id != 0, Int64GetDatum(nodes[node].query_id));
 	AddValueIf(rows, plan_id != 0, Int64GetDatum(plan_id));
 }
 

@@ -24,6 +24,7 @@
 #include "plpgsql.h"
 
 #include "sampler/position.h"
+#include "statement/normalize.h"
 #include "statement/plan.h"
 
 #define MAX_CALLS 1024
@@ -78,6 +79,17 @@ typedef struct Identified
 	uint32 message;
 	uint32 bind_message;
 } Identified;
+
+/* The cells of the filter of lost counts; see Store.losses in store.h. */
+#define LOSS_CELL_BITS 15
+#define LOSS_CELLS (1 << LOSS_CELL_BITS)
+#define LOSS_PROBES 3
+
+static inline uint32
+LossCellOf(uint64 key, int probe)
+{
+	return (MixKey(key, 0) >> (64 - (probe + 1) * LOSS_CELL_BITS)) % LOSS_CELLS;
+}
 
 typedef enum SlotState
 {

@@ -134,16 +134,6 @@ SumSubtrees(const Pass *pass, uint32 step, const Entry *entry, const Entry *end)
 	}
 }
 
-/* Extends the range of buckets in which a node's counts of calls are incomplete, so that it includes this step. */
-static void
-NoteUncounted(StackNode *node, const Step *step)
-{
-	bool is_first = node->uncounted_from >= node->uncounted_until;
-
-	node->uncounted_from = is_first ? step->start : Min(node->uncounted_from, step->start);
-	node->uncounted_until = Max(is_first ? PG_INT32_MIN : node->uncounted_until, step->start + step->buckets);
-}
-
 /*
  * Moves an entry to the nearest node, starting with its own, whose subtree reaches the threshold in this step; or to
  * OTHER_NODE if none does. Returns false if the entry is to be dropped, because it is a count of calls that would have
@@ -161,7 +151,7 @@ FoldEntry(const Pass *pass, const Step *step, Entry *entry)
 	if (entry->wait == CALL_COUNT)
 	{
 		if (node != entry->node)
-			NoteUncounted(&nodes[entry->node], step);
+			MarkUncounted(&nodes[entry->node], step->start, step->start + step->buckets);
 		return node == entry->node;
 	}
 
@@ -181,13 +171,10 @@ FoldEntry(const Pass *pass, const Step *step, Entry *entry)
  * a removed node.
  */
 static bool
-RenumberEntry(const Pass *pass, const Step *step, Entry *entry)
+RenumberEntry(const Pass *pass, Entry *entry)
 {
-	StoreHeader *header = pass->store->header;
 	bool goes = entry->wait == CALL_COUNT && !pass->stays[entry->node];
 
-	if (goes)
-		header->forgotten_until = Max(header->forgotten_until, step->start + step->buckets);
 	entry->node = pass->new_nodes[entry->node];
 	return !goes;
 }
@@ -203,7 +190,6 @@ MergeStep(Store *store, const Step *step)
 		AppendStep(store, *step);
 		return;
 	}
-	last->lost_counts |= step->lost_counts;
 	last->period_us = Max(last->period_us, step->period_us);
 	last->covered_us += step->covered_us;
 }
@@ -232,8 +218,7 @@ RunPass(const Pass *pass, uint32 first_step)
 		{
 			Entry entry = *old;
 
-			if (pass->subtotals ? FoldEntry(pass, &step, &entry)
-								: !pass->new_nodes || RenumberEntry(pass, &step, &entry))
+			if (pass->subtotals ? FoldEntry(pass, &step, &entry) : !pass->new_nodes || RenumberEntry(pass, &entry))
 				AddEntry(store, entry);
 		}
 	}
@@ -364,6 +349,24 @@ FindLowestClass(const Store *store, const uint16 *classes, StoreCounts room)
 	return 1;
 }
 
+/* Records the loss of the counts of all nodes below the class "lowest", which are about to be removed. */
+static void
+NoteRemovedCounts(Store *store, const uint16 *classes, int lowest)
+{
+	for (uint32 i = 0; i < store->header->used.steps; i++)
+	{
+		const Step *step = &store->steps[i];
+
+		for (const Entry *entry = store->entries + step->first_entry; entry < store->entries + EndOfStep(store, i);
+			 entry++)
+			if (entry->wait == CALL_COUNT && classes[entry->node] < lowest)
+				NoteLostCalls(store, &store->nodes[entry->node], step->start + step->buckets);
+	}
+	for (const StackNode *node = store->nodes; node < store->nodes + store->header->used.nodes; node++)
+		if (classes[node - store->nodes] < lowest && node->uncounted_from < node->uncounted_until)
+			NoteLostCalls(store, node, node->uncounted_until);
+}
+
 /*
  * Removes the nodes of the lowest classes, closes the gaps in the arrays of nodes and text, and renumbers the entries.
  * Returns whether nodes that still had entries had to be removed.
@@ -378,6 +381,7 @@ FoldNodes(Store *store, StoreCounts room)
 	StoreHeader *header = store->header;
 	StoreCounts kept = {0};
 
+	NoteRemovedCounts(store, classes, lowest);
 	for (uint32 old = 0; old < header->used.nodes; old++)
 	{
 		StackNode node = store->nodes[old];
@@ -389,8 +393,6 @@ FoldNodes(Store *store, StoreCounts room)
 		if (!stays[old])
 		{
 			store->nodes[new_nodes[old]].has_folded |= classes[old] > 1;
-			if (node.uncounted_from < node.uncounted_until)
-				header->forgotten_until = Max(header->forgotten_until, node.uncounted_until);
 			continue;
 		}
 		memmove(store->text + kept.text, store->text + node.label, size);

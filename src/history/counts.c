@@ -23,10 +23,6 @@
 static void
 NoteLostCounts(int count_class)
 {
-	Store *store = GetSharedStore();
-	Step *step = &store->steps[store->header->used.steps - 1];
-
-	STORE(step->lost_counts, step->lost_counts | 1 << count_class);
 }
 
 /* Adds a call's executions since its count was last taken to the store. Those of a plan count for its statement too. */

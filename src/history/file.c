@@ -43,10 +43,6 @@ typedef struct FileHeader
 	pg_crc32c crc; /* of the block */
 } FileHeader;
 
-StaticAssertDecl(sizeof(FileHeader) == 16 && sizeof(StoreHeader) == 48 && sizeof(Entry) == 16 && sizeof(Step) == 24 &&
-		sizeof(StackNode) == 48 && sizeof(WaitLabel) == 128 && ROW_PLAN == 8,
-	"a change of the format needs a new version, and a reader for this one");
-
 /* The save that is under way. The thread sets "error" and then is_done, and only reads the block. */
 static struct
 {

@@ -98,7 +98,7 @@ EnsureProvisionalNode(const HeldSamples *held)
 static int64
 FindQueryId(uint32 node)
 {
-	return GetSharedStore()->nodes[FindRootNode(GetSharedStore(), node)].id;
+	return GetSharedStore()->nodes[FindRootNode(GetSharedStore(), node)].query_id;
 }
 
 static void

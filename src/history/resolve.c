@@ -169,10 +169,10 @@ AddAliases(uint32 number)
 	 * With track_activities off, all statements have the same placeholder text. Other sessions must not find those
 	 * nodes, so they get no aliases.
 	 */
-	if (node->parent != NO_STACK_NODE || node->id == 0 || strcmp(text, untracked_label.text) == 0)
+	if (node->parent != NO_STACK_NODE || node->query_id == 0 || strcmp(text, untracked_label.text) == 0)
 		return;
 	alias_insert(aliases.table, KeyOfAlias(HashText(text), node), &found)->node = number;
-	alias_insert(aliases.table, KeyOfAlias((uint64) node->id, node), &found)->node = number;
+	alias_insert(aliases.table, KeyOfAlias((uint64) node->query_id, node), &found)->node = number;
 }
 
 /* Returns the top-level statement that "wanted" describes, by its query id or its text's hash; or NO_STACK_NODE. */
@@ -213,9 +213,9 @@ EnsureTopStatement(StackNode wanted, const char *text)
 	if (node != NO_STACK_NODE)
 		return node;
 	by_text.key = HashText(text);
-	if (wanted.id != 0 && strcmp(text, untracked_label.text) != 0 && (node = FindChild(&by_text)) != NO_STACK_NODE &&
-		store->nodes[node].id == 0)
-		STORE(store->nodes[node].id, wanted.id);
+	if (wanted.query_id != 0 && strcmp(text, untracked_label.text) != 0 &&
+		(node = FindChild(&by_text)) != NO_STACK_NODE && store->nodes[node].query_id == 0)
+		STORE(store->nodes[node].query_id, wanted.query_id);
 	else
 		node = EnsureNode(wanted, text, "");
 	AddAliases(node);
@@ -317,7 +317,7 @@ EnsureCalleeNode(uint32 parent, const Descriptor *descriptor)
 	uint32 node;
 	char label[32];
 
-	callee.id = descriptor->query_id;
+	callee.query_id = descriptor->query_id;
 	node = EnsureCallee(callee, DescriptorText(descriptor, descriptor->text));
 	if (descriptor->plan_id == 0 || node == parent)
 		return node;

@@ -50,7 +50,7 @@ SizeOfEntryIndex(StoreCounts room)
 Size
 SizeWithIndexes(StoreCounts room)
 {
-	return MAXALIGN(SizeOfBlock(room)) + ((Size) 2 * room.nodes + SizeOfEntryIndex(room)) * sizeof(uint32);
+	return MAXALIGN(SizeOfBlock(room)) + ((Size) 2 * room.nodes + SizeOfEntryIndex(room) + LOSS_CELLS) * sizeof(uint32);
 }
 
 /*
@@ -78,6 +78,7 @@ LayOutWithIndexes(char *block, StoreCounts room)
 	store.node_index = (uint32 *) (block + MAXALIGN(SizeOfBlock(room)));
 	store.entry_index = store.node_index + (Size) 2 * room.nodes;
 	store.entry_index_size = SizeOfEntryIndex(room);
+	store.losses = (int32 *) (store.entry_index + store.entry_index_size);
 	return store;
 }
 
@@ -124,6 +125,39 @@ IndexNodes(Store *store)
 		*ProbeNodes(store, store->nodes[node].key) = node;
 }
 
+/* A backend that loses a count knows only the statementid, so a statement goes by that wherever it is called. */
+static int32 *
+FindLossCell(const Store *store, const StackNode *node, int probe)
+{
+	return &store->losses[LossCellOf(node->kind == ROW_PLAN || node->id == 0 ? node->key : (uint64) node->id, probe)];
+}
+
+void
+NoteLostCalls(Store *store, const StackNode *node, int32 until)
+{
+	for (int probe = 0; probe < LOSS_PROBES; probe++)
+		*FindLossCell(store, node, probe) = Max(*FindLossCell(store, node, probe), until);
+}
+
+int32
+FindLostCalls(const Store *store, const StackNode *node)
+{
+	int32 until = PG_INT32_MAX;
+
+	for (int probe = 0; probe < LOSS_PROBES; probe++)
+		until = Min(until, *FindLossCell(store, node, probe));
+	return until;
+}
+
+void
+MarkUncounted(StackNode *node, int32 from, int32 until)
+{
+	bool is_first = node->uncounted_from >= node->uncounted_until;
+
+	STORE(node->uncounted_from, is_first ? from : Min(node->uncounted_from, from));
+	STORE(node->uncounted_until, is_first ? until : Max(node->uncounted_until, until));
+}
+
 uint32
 AddStackNode(Store *store, StackNode node, const char *label, const char *remark)
 {
@@ -137,7 +171,8 @@ AddStackNode(Store *store, StackNode node, const char *label, const char *remark
 		return node.parent == NO_STACK_NODE ? OTHER_NODE : node.parent;
 	node.label = used->text;
 	node.uncounted_from = PG_INT32_MIN;
-	node.uncounted_until = store->header->forgotten_until;
+	node.uncounted_until = FindLostCalls(store, &node);
+	node.added_at = used->steps > 0 ? store->steps[used->steps - 1].start : PG_INT32_MIN;
 	memcpy(store->text + node.label, label, label_size);
 	memcpy(store->text + node.label + label_size, remark, remark_size);
 	store->nodes[number] = node;
@@ -169,7 +204,9 @@ EnsureWait(Store *store, const char *label)
 void
 ClearStore(Store *store, TimestampTz now)
 {
-	*store->header = (StoreHeader){.reset_at = now, .forgotten_until = PG_INT32_MIN};
+	*store->header = (StoreHeader){.reset_at = now};
+	for (int cell = 0; cell < LOSS_CELLS; cell++)
+		store->losses[cell] = PG_INT32_MIN;
 	IndexNodes(store);
 	AddStackNode(store, (StackNode){.parent = NO_STACK_NODE, .kind = ROW_OTHER}, "other", "");
 	AddStackNode(store, (StackNode){.parent = NO_STACK_NODE, .kind = ROW_OTHER}, HIDDEN_LABEL, "");

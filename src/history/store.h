@@ -83,15 +83,27 @@
  */
 typedef struct StackNode
 {
-	uint64 key;	   /* a hash of the path from the root; a compaction does not change it */
-	int64 id;	   /* a statement's query id, or a plan's id; else 0 */
+	uint64 key; /* a hash of the path from the root; a compaction does not change it */
+
+	/*
+	 * A statement's statementid, a plan's id, a function's oid, or the query id of a ROW_QUERY_ID; else 0. A statement
+	 * that release 1.2.0 stored has no statementid.
+	 */
+	int64 id;
+	union
+	{
+		int64 query_id; /* of a statement: the latest that core gave it, or 0. The worker changes this in place */
+		int64 tables;	/* of a plan: a hash of the tables that the statement's names stood for, or 0 if unknown */
+	};
 	uint32 parent; /* a lower node number, or NO_STACK_NODE for a root */
 	uint32 label;  /* offset in Store.text of two strings: the label, then a remark such as "CTE c" or "" */
 	Oid database;  /* the label is in this database's encoding */
 	Oid role;	   /* the role that a statement, function or blocker ran as; decides who may see it */
 	uint32 rank;   /* siblings are shown in ascending order of rank */
 
-	/* The buckets for which a compaction may have dropped this node's counts of calls; none if from >= until. */
+	int32 added_at; /* the bucket in which the node was first seen */
+
+	/* The buckets in which this node's counts of calls may be incomplete; none if from >= until. */
 	int32 uncounted_from;
 	int32 uncounted_until;
 	uint16 kind;	  /* a RowKind */
@@ -143,7 +155,6 @@ typedef struct Step
 {
 	int32 start;		/* the number of its first bucket */
 	uint16 buckets;		/* its length: 1 at first, and up to an hour's worth as it ages */
-	uint16 lost_counts; /* has the bit 1 << ClassOfCount for each class whose counts are incomplete */
 	uint32 first_entry; /* its entries run from here to EndOfStep */
 	uint32 period_us;	/* the longest sampling period (mean time between rounds) during the step */
 	int64 covered_us;	/* the time for which the worker was sampling */
@@ -171,14 +182,15 @@ typedef struct StoreHeader
 	int64 samples;		  /* how many samples have found a backend at work */
 	int64 folds;		  /* how many compactions have had to fold something */
 	StoreCounts used;
-
-	/*
-	 * Compactions have removed nodes that had calls before this bucket. A node that is added now may be one of those
-	 * coming back, so its counts before this bucket are taken to be incomplete.
-	 */
-	int32 forgotten_until;
 } StoreHeader;
 
+/*
+ * A statement or a plan may lose counts of calls while it has no node: a compaction has removed that, or there has been
+ * none yet. If it gets a node later, readers must know that its earlier counts are incomplete, without doubting those
+ * of any other statement. So the store has a Bloom filter of such losses, whose cells hold a bucket instead of a bit. A
+ * loss raises the LOSS_PROBES cells of its key to the bucket after the loss. The lowest of a key's cells is then a
+ * bucket from which on nothing of that key was lost. A cell that was never raised has PG_INT32_MIN.
+ */
 typedef struct Store
 {
 	StoreHeader *header;
@@ -193,6 +205,7 @@ typedef struct Store
 	uint32 *node_index;	 /* hash table of node numbers by key, with 2 * room.nodes slots */
 	uint32 *entry_index; /* hash table of the last step's entries; a slot that points elsewhere is free */
 	uint32 entry_index_size;
+	int32 *losses; /* has LOSS_CELLS elements */
 } Store;
 
 /*
@@ -231,6 +244,15 @@ extern void IndexNodes(Store *store);
  * instead, or OTHER_NODE for a root.
  */
 extern uint32 AddStackNode(Store *store, StackNode node, const char *label, const char *remark);
+
+/* Records in Store.losses that some calls of this node, before the bucket "until", are not in the store. */
+extern void NoteLostCalls(Store *store, const StackNode *node, int32 until);
+
+/* Returns the bucket before which Store.losses says that calls of this node may be missing. */
+extern int32 FindLostCalls(const Store *store, const StackNode *node);
+
+/* Extends a node's range of buckets with incomplete counts, so that it includes those from "from" to before "until". */
+extern void MarkUncounted(StackNode *node, int32 from, int32 until);
 
 /* Returns the index of the wait with this name, adding it if it is new. Returns OTHER_WAIT if there is no room. */
 extern uint32 EnsureWait(Store *store, const char *label);

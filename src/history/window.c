@@ -5,11 +5,7 @@
  */
 #include "postgres.h"
 
-#include "access/htup_details.h"
-#include "catalog/pg_database.h"
-#include "mb/pg_wchar.h"
 #include "miscadmin.h"
-#include "utils/syscache.h"
 #include "utils/timestamp.h"
 
 #include "history/window.h"
@@ -98,7 +94,6 @@ SumStep(Window *window, uint32 number, uint32 *wait_count)
 	}
 	window->first = Min(window->first, step->start);
 	window->last = Max(window->last, step->start + step->buckets);
-	window->lost_counts |= step->lost_counts;
 }
 
 /*
@@ -168,37 +163,11 @@ int64
 CountCalls(const Window *window, uint32 number)
 {
 	const StackNode *node = &window->store.nodes[number];
-	uint32 statement = node->kind == ROW_PLAN && node->parent != NO_STACK_NODE ? node->parent : number;
-	int count_class =
-		ClassOfCount(window->store.nodes[statement].parent != NO_STACK_NODE, window->store.nodes[statement].id != 0);
 
-	if (window->totals[number].calls == 0 || IsHiddenNode(window, number) || (window->lost_counts & 1 << count_class) ||
+	if (window->totals[number].calls == 0 || IsHiddenNode(window, number) ||
 		Max(node->uncounted_from, window->first) < Min(node->uncounted_until, window->last))
 		return NO_COUNT;
 	return window->totals[number].calls;
-}
-
-/*
- * Text that came from pg_stat_activity can end in the middle of a character. So even text in our own database's
- * encoding is passed to ImportText as SQL_ASCII, in order to have it validated.
- */
-const char *
-ImportFromDatabase(const char *text, Oid database)
-{
-	const char *rest = text;
-	HeapTuple tuple;
-	int encoding = PG_SQL_ASCII;
-
-	while (*rest != '\0' && !IS_HIGHBIT_SET(*rest))
-		rest++;
-	if (*rest == '\0')
-		return text;
-	if ((tuple = SearchSysCache1(DATABASEOID, ObjectIdGetDatum(database))) != NULL)
-	{
-		encoding = ((Form_pg_database) GETSTRUCT(tuple))->encoding;
-		ReleaseSysCache(tuple);
-	}
-	return ImportText(text, encoding == GetDatabaseEncoding() ? PG_SQL_ASCII : encoding);
 }
 
 const char *

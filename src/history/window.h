@@ -68,7 +68,6 @@ typedef struct Window
 	TimestampTz now;  /* when the copy was made */
 	int32 first;	  /* the bucket at which the earliest step starts */
 	int32 last;		  /* the bucket after the latest step; first >= last if there is no step */
-	int lost_counts;  /* the union of the steps' lost_counts */
 } Window;
 
 /*
@@ -84,7 +83,6 @@ extern int64 CountCalls(const Window *window, uint32 node);
  * The store keeps each text in the encoding of the database that it came from. These functions return it in this
  * session's encoding.
  */
-extern const char *ImportFromDatabase(const char *text, Oid database);
 extern const char *ImportNodeLabel(const Window *window, uint32 node);
 extern const char *ImportNodeRemark(const Window *window, uint32 node);
 

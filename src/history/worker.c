@@ -116,7 +116,7 @@ AddSampleToStore(uint32 node, uint32 event, int64 us, int held_by)
 
 	AddEntry(store, (Entry){node, held_by == NOT_HELD ? wait : MarkAsHeld(wait, held_by), us});
 	AddToWaitCounter(counters, FindWaitType(store->waits[wait].text), us);
-	AddToStatementCounter(counters, store->nodes[FindRootNode(store, node)].id, us);
+	AddToStatementCounter(counters, store->nodes[FindRootNode(store, node)].query_id, us);
 }
 
 /*

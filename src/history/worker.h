@@ -86,6 +86,13 @@ typedef struct BackendSample
 /* "is_followed_by_default" is the server's pg_tsc_instr.history, for processes that have not taken their slots. */
 extern BackendSample SampleBackend(int number, bool is_followed_by_default);
 
+/* Is pg_tsc_instr.history on for the backend with this PGPROC number? */
+extern bool IsFollowed(int number);
+
+/*
+ * holders.c
+ */
+
 /* Returns the node below "waiter" for the holder of the lock that a backend waits for, or "waiter" if none is known. */
 extern uint32 EnsureBlockerChain(int number, uint32 waiter);
 

@@ -167,8 +167,8 @@ WriteStatement(const ReportPage *page, uint32 top, bool is_open)
 		QuoteNode(page, top), FormatDuration((double) window->totals[top].total_us));
 	if (CountCalls(window, top) != NO_COUNT)
 		appendStringInfo(page->out, ", %s a call", FormatTimePerCall(page, top));
-	if (window->store.nodes[top].id != 0)
-		appendStringInfo(page->out, ", queryid " INT64_FORMAT, window->store.nodes[top].id);
+	if (window->store.nodes[top].query_id != 0)
+		appendStringInfo(page->out, ", queryid " INT64_FORMAT, window->store.nodes[top].query_id);
 	appendStringInfoString(page->out, "</small></summary>\n");
 	WriteTree(page, view);
 	appendStringInfoString(page->out, "</details>\n");

@@ -62,10 +62,11 @@ typedef enum RowKind
 	ROW_TRIGGER,
 	ROW_JIT,
 	ROW_FUNCTION,
-	ROW_LINE,	 /* a line of a PL/pgSQL function */
-	ROW_OTHER,	 /* a phase such as parsing, start-up, sending or commit; also the overflow row */
-	ROW_PLAN,	 /* only in the history: one of a statement's plans */
-	ROW_BLOCKER, /* only in the history: the holder of a lock that the parent row waited for */
+	ROW_LINE,	  /* a line of a PL/pgSQL function */
+	ROW_OTHER,	  /* a phase such as parsing, start-up, sending or commit; also the overflow row */
+	ROW_PLAN,	  /* only in the history: one of a statement's plans */
+	ROW_BLOCKER,  /* only in the history: the holder of a lock that the parent row waited for */
+	ROW_QUERY_ID, /* only in the history's store, and never shown: a query id that the parent statement has had */
 	ROW_KINDS
 } RowKind;
 

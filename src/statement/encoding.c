@@ -8,9 +8,12 @@
  */
 #include "postgres.h"
 
+#include "access/htup_details.h"
 #include "catalog/namespace.h"
+#include "catalog/pg_database.h"
 #include "lib/stringinfo.h"
 #include "mb/pg_wchar.h"
+#include "utils/syscache.h"
 
 #include "statement/statement.h"
 
@@ -74,4 +77,27 @@ ImportText(const char *text, int encoding)
 	if ((encoding == ours && ours == GetDatabaseEncoding()) || ours == PG_SQL_ASCII)
 		return pstrdup(text);
 	return ConvertText(text, encoding, ours);
+}
+
+/*
+ * Text that came from pg_stat_activity can end in the middle of a character. So even text in our own database's
+ * encoding is passed to ImportText as SQL_ASCII, in order to have it validated.
+ */
+const char *
+ImportFromDatabase(const char *text, Oid database)
+{
+	const char *rest = text;
+	HeapTuple tuple;
+	int encoding = PG_SQL_ASCII;
+
+	while (*rest != '\0' && !IS_HIGHBIT_SET(*rest))
+		rest++;
+	if (*rest == '\0')
+		return text;
+	if ((tuple = SearchSysCache1(DATABASEOID, ObjectIdGetDatum(database))) != NULL)
+	{
+		encoding = ((Form_pg_database) GETSTRUCT(tuple))->encoding;
+		ReleaseSysCache(tuple);
+	}
+	return ImportText(text, encoding == GetDatabaseEncoding() ? PG_SQL_ASCII : encoding);
 }

@@ -20,7 +20,7 @@
 #include "storage/ipc.h"
 #include "utils/memutils.h"
 
-#include "statement/statement.h"
+#include "statement/normalize.h"
 
 /*
  * The scanner's token codes. scanner.h promises these numbers, but only the grammar's private header names them. The
@@ -310,4 +310,27 @@ NormalizeText(const char *text, int length)
 	initStringInfo(&out);
 	AppendNormalized(&out, copy, true);
 	return out.data;
+}
+
+uint64
+WriteNormalized(char *buffer, int size, StatementText text, TextOrigin origin)
+{
+	MemoryContext scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tsc_instr scan", ALLOCSET_DEFAULT_SIZES);
+	MemoryContext caller = MemoryContextSwitchTo(scratch);
+	char *whole = NormalizeText(text.start, text.length);
+	uint64 id = HashStatement((StatementText){whole, (int) strlen(whole)}) | 1;
+
+	if (strlcpy(buffer, whole, size) >= size)
+		strlcpy(buffer + size - sizeof(ELLIPSIS), ELLIPSIS, sizeof(ELLIPSIS));
+	MemoryContextSwitchTo(caller);
+	MemoryContextDelete(scratch);
+	return id;
+}
+
+uint64
+HashNormalized(StatementText text)
+{
+	char buffer[8];
+
+	return WriteNormalized(buffer, sizeof(buffer), text, TEXT_PARSED);
 }

@@ -213,18 +213,6 @@ FindResetCallback(MemoryContext context, MemoryContextCallbackFunction function)
 }
 
 /*
- * normalize.c: text without constants and comments, any of which may be a secret
- *
- * Both functions take any bytes, read no catalog, and send no message.
- */
-
-/* Returns the text with $n for each constant. What cannot be read safely is left out, with all that follows. */
-extern char *NormalizeText(const char *text, int length);
-
-/* Returns the first statement in the text, for when the parser has not yet told us where that ends. */
-extern StatementText FindFirstStatement(const char *text);
-
-/*
  * encoding.c: text from other databases. A character that the wanted encoding lacks becomes a question mark.
  */
 
@@ -234,5 +222,8 @@ extern char *ConvertText(const char *text, int encoding, int wanted);
 
 /* Converts to TextEncoding(). */
 extern char *ImportText(const char *text, int encoding);
+
+/* The same for text in the encoding of this database, which may have been dropped. May return "text" itself. */
+extern const char *ImportFromDatabase(const char *text, Oid database);
 
 #endif

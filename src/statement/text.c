@@ -14,7 +14,7 @@
 #include "parser/scansup.h"
 #include "utils/memutils.h"
 
-#include "statement/statement.h"
+#include "statement/normalize.h"
 
 #define CONSTANT_LABEL(text, key) \
 	{ \
