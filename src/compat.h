@@ -310,6 +310,17 @@ InstallShmemRequestHook(ShmemRequestHook hook, ShmemRequestHook *next)
 #define InstallShmemRequestHook(hook, next) (hook)()
 #endif
 
+/* Steps through the postmaster's list of background workers, which is doubly linked from 18. */
+#if PG_VERSION_NUM >= 180000
+typedef dlist_iter WorkerIterator;
+#define foreach_worker(iter) dlist_foreach(iter, &BackgroundWorkerList)
+#define CurrentWorker(iter) (&dlist_container(RegisteredBgWorker, rw_lnode, (iter).cur)->rw_worker)
+#else
+typedef slist_iter WorkerIterator;
+#define foreach_worker(iter) slist_foreach(iter, &BackgroundWorkerList)
+#define CurrentWorker(iter) (&slist_container(RegisteredBgWorker, rw_lnode, (iter).cur)->rw_worker)
+#endif
+
 /* Points to the TID of the pg_proc row that a PLpgSQL_function was compiled from. */
 #if PG_VERSION_NUM >= 180000
 #define CompiledFrom(function) (&(function)->cfunc.fn_tid)

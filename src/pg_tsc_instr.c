@@ -121,7 +121,6 @@ _PG_init(void)
 {
 	bool has_history = false;
 
-	NoteHowLoaded();
 	LearnCoreWrappers();
 	DefineSettings();
 	if (process_shared_preload_libraries_in_progress)
@@ -131,6 +130,7 @@ _PG_init(void)
 		has_history = RequestHistoryState();
 		RegisterSamplerWorker(has_history ? RunHistoryTask : NULL);
 	}
+	NoteHowLoaded();
 	MarkGUCPrefixReserved("pg_tsc_instr");
 	if (has_history)
 	{

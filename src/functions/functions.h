@@ -167,7 +167,7 @@ extern void NoteHowLoaded(void);
 /* Returns the name of the setting that loaded the library, or words that say that the session itself did. */
 extern const char *HowLoaded(void);
 
-/* Returns SQL, with comments, that makes new connections load the library. Returns NULL if they already will. */
+/* Returns SQL, with comments, that makes new connections load the library or gives its worker a slot; or NULL. */
 extern char *PreloadAdvice(void);
 
 /*

@@ -18,6 +18,7 @@
 #include "catalog/pg_db_role_setting.h"
 #include "commands/dbcommands.h"
 #include "nodes/pg_list.h"
+#include "postmaster/bgworker_internals.h"
 #include "utils/acl.h"
 #include "utils/array.h"
 #include "utils/builtins.h"
@@ -191,6 +192,7 @@ SQL_FUNCTION(pg_tsc_warn_unless_preloaded);
 /* Set once, by NoteHowLoaded. loaded_everywhere means by shared_preload_libraries. */
 static const char *loaded_by;
 static bool loaded_everywhere;
+static bool lacks_worker_slot;
 
 /* Does a list of libraries include this one? An entry may have a directory and a file name suffix. */
 static bool
@@ -210,11 +212,29 @@ NamesThisLibrary(const char *libraries)
 	return false;
 }
 
-/* Preloading is over before a session's first statement. So if debug_query_string is set, a statement is loading us. */
+/* RegisterBackgroundWorker only logs that all slots are taken, so we look for our worker in the postmaster's list. */
+static bool
+WasWorkerRefused(void)
+{
+	WorkerIterator iter;
+
+	if (!IsPostmasterEnvironment || IsUnderPostmaster || IsBinaryUpgrade)
+		return false;
+	foreach_worker (iter)
+		if (strcmp(CurrentWorker(iter)->bgw_library_name, LIBRARY) == 0)
+			return false;
+	return true;
+}
+
+/*
+ * Preloading is over before a session's first statement. So if debug_query_string is set, a statement is loading us.
+ * The background worker must have been registered by now. Backends inherit what the postmaster finds out about it.
+ */
 void
 NoteHowLoaded(void)
 {
 	loaded_everywhere = process_shared_preload_libraries_in_progress;
+	lacks_worker_slot = loaded_everywhere && WasWorkerRefused();
 	if (loaded_everywhere)
 		loaded_by = "shared_preload_libraries";
 	else if (debug_query_string == NULL && NamesThisLibrary(session_preload_libraries_string))
@@ -300,13 +320,26 @@ MissingStatements(void)
 	return statements.len > 0 ? statements.data : NULL;
 }
 
+/*
+ * A standby stops replaying when its primary has a higher max_worker_processes. Users run our advice as it is, so this
+ * consists of comments only.
+ */
+static char *
+WorkerSlotAdvice(void)
+{
+	return psprintf("-- The background worker got no slot. Set max_worker_processes to %d and restart:\n"
+					"-- first on every standby where it is lower than that, and only then on this server.\n"
+					"-- A standby whose value is lower than its primary's stops replaying.",
+		max_worker_processes + 1);
+}
+
 char *
 PreloadAdvice(void)
 {
 	char *statements;
 
 	if (loaded_everywhere)
-		return NULL;
+		return lacks_worker_slot ? WorkerSlotAdvice() : NULL;
 
 	/* The statements would show the lists, which are not for everyone to see. */
 	if (!MaySeeLibraries())
@@ -320,7 +353,8 @@ PreloadAdvice(void)
 	statements = MissingStatements();
 	if (statements == NULL)
 		return NULL;
-	return psprintf("-- To load " LIBRARY " in new connections, run as a superuser%s:%s",
+	return psprintf("-- To load " LIBRARY " in new connections, run as a superuser%s:%s\n"
+					"-- Standbys get this setting too. Install the library on them first, or their logins will fail.",
 		RecoveryInProgress() ? " on the primary" : "", statements);
 }
 
@@ -328,7 +362,7 @@ PreloadAdvice(void)
 Datum
 pg_tsc_warn_unless_preloaded(PG_FUNCTION_ARGS)
 {
-	char *advice = PreloadAdvice();
+	char *advice = loaded_everywhere ? NULL : PreloadAdvice();
 
 	if (advice)
 		ereport(WARNING,

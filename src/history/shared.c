@@ -106,7 +106,7 @@ BeginStoreRead(void)
 		if (ReadSystemClock() - began > (LOAD(GetHistoryState()->latch) ? REWRITE_NS : ANSWER_NS))
 			ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE), errmsg("the history has not been loaded"),
 				errdetail("The sampler's background worker does that when it starts."),
-				errhint("Try again. If this goes on, see the server's log and max_worker_processes."));
+				errhint("Try again. If this goes on, see the server's log and the advice in pg_tsc_status()."));
 		Pause();
 	}
 	return seen;

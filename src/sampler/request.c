@@ -299,5 +299,5 @@ DescribeSampler(void)
 		return "a thread in each backend that needs samples";
 	if (IsOpen(&worker->alarm))
 		return psprintf("the background worker with pid %d", (int) LOAD(worker->pid));
-	return "a thread in each backend that needs samples, because\n" WORKER_IS_ABSENT ": see max_worker_processes";
+	return "a thread in each backend that needs samples, because\n" WORKER_IS_ABSENT ": see the server's log";
 }

@@ -98,7 +98,7 @@ def test_no_thread_to_be_had(connect):
 def test_no_free_worker_slot():
     with Cluster("no_slot", [PRELOAD, "max_worker_processes = 0"]) as cluster, cluster.connect() as session:
         session.run("CREATE EXTENSION pg_tsc_instr")
-        wait_until(lambda: "max_worker_processes" in session.status()["sampler"])
+        wait_until(lambda: "a thread" in session.status()["sampler"])
         explain_count(session)
         assert_sampled(session)
         assert len(threads(session.pid)) == 1
