@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import shutil
 import subprocess
+from contextlib import nullcontext
 from pathlib import Path
 
 import psycopg2
@@ -15,6 +16,7 @@ from plans import assert_sampled, wait_until, worker_pid
 RELEASED = {
     "pg_tsc_instr--1.0.0.sql": "15e95afe066ad531d11017813e7a1d56b81579cf202bdd42f50ac681e68410e4",
     "pg_tsc_instr--1.0.0--1.1.0.sql": "1b19d801c1772a22ecacf999289967bb0e834a469073530bb36a8ba5fc063312",
+    "pg_tsc_instr--1.1.0--1.2.0.sql": "d5b94af27c02818ae0d2428723f800038127492335441b8b5904c1d891dca081",
 }
 NEW_FUNCTIONS = ["pg_tsc_profile", "pg_tsc_profile_nodes", "pg_tsc_stacks", "pg_tsc_activity"]
 NEW_FUNCTIONS += ["pg_tsc_profile_json", "pg_tsc_top", "pg_tsc_timeline", "pg_tsc_report"]
@@ -49,7 +51,7 @@ def test_a_released_script_never_changes(name):
     assert hashlib.sha256((ROOT / "sql" / name).read_bytes()).hexdigest() == RELEASED[name]
 
 
-@pytest.mark.parametrize("version", ["1.0.0", "1.1.0"])
+@pytest.mark.parametrize("version", ["1.0.0", "1.1.0", "1.2.0"])
 def test_upgraded_equals_fresh(connect, install, version):
     upgraded = connect("", dbname=install(f"VERSION '{version}'"))
     fresh = connect("", dbname=install())
@@ -58,7 +60,7 @@ def test_upgraded_equals_fresh(connect, install, version):
     assert upgraded.run(MEMBERS) == fresh.run(MEMBERS)
 
 
-@pytest.mark.parametrize("version, count", [("1.0.0", 6), ("1.1.0", 10)])
+@pytest.mark.parametrize("version, count", [("1.0.0", 6), ("1.1.0", 10), ("1.2.0", 10)])
 def test_views_on_the_old_functions_survive(connect, install, version, count):
     session = connect(dbname=install(f"VERSION '{version}'"))
     calls = ["pg_tsc_status()", "pg_test_timing(0.01)", "pg_tsc_clocks(0.01)", "pg_tsc_samples('system', 5)"]
@@ -95,6 +97,19 @@ def test_updating_with_the_old_library_says_what_to_do(connect, install):
     with pytest.raises(psycopg2.errors.ObjectNotInPrerequisiteState, match="Reconnect, or restart"):
         session.run("ALTER EXTENSION pg_tsc_instr UPDATE")
     assert session.value("SELECT extversion FROM pg_extension WHERE extname = 'pg_tsc_instr'") == "1.0.0"
+
+
+@pytest.mark.parametrize("library, version", [("1.2.0", "1.2.0"), ("1.10.0", "1.3.0")])
+def test_updating_to_1_3_goes_by_the_librarys_version(connect, install, library, version):
+    session = connect(dbname=install("VERSION '1.2.0'"))
+    session.run(
+        "CREATE OR REPLACE FUNCTION pg_tsc_status() RETURNS TABLE (name text, value text) LANGUAGE sql AS %s",
+        f"SELECT 'version', '{library}'",
+    )
+    refusal = pytest.raises(psycopg2.errors.ObjectNotInPrerequisiteState, match="1.3.0 needs its new library")
+    with refusal if version == "1.2.0" else nullcontext():
+        session.run("ALTER EXTENSION pg_tsc_instr UPDATE TO '1.3.0'")
+    assert session.value("SELECT extversion FROM pg_extension WHERE extname = 'pg_tsc_instr'") == version
 
 
 def test_new_functions_with_the_old_library_say_what_to_do(connect, install):
