@@ -154,6 +154,7 @@ typedef struct Descriptor
 	uint64 key;		/* tells it from its siblings: its query id or oid, or else a hash of its text */
 	int64 query_id; /* 0 if it has none */
 	int64 plan_id;	/* 0 if it has no plan */
+	int64 tables;	/* its plan's Shape.tables */
 	Oid database;
 	Oid role;
 	int32 leader;	  /* the number of the lock group's leader, or -1 */

@@ -126,6 +126,7 @@ AppendShape(Descriptor *descriptor, const Shape *shape)
 
 	Assert(descriptor->size == offsetof(Descriptor, rows));
 	descriptor->plan_id = shape->id;
+	descriptor->tables = shape->tables;
 	AppendBytes(descriptor, shape->rows, shape->row_count * sizeof(ShapeRow));
 	labels = AppendBytes(descriptor, shape->labels.data, shape->labels.len);
 	for (int i = 0; i < shape->row_count; i++)

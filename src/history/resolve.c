@@ -323,6 +323,7 @@ EnsureCalleeNode(uint32 parent, const Descriptor *descriptor)
 		return node;
 	plan = DraftChild(node, ROW_PLAN, (uint64) descriptor->plan_id, CALLEE_RANK);
 	plan.id = descriptor->plan_id;
+	plan.tables = descriptor->tables;
 	snprintf(label, sizeof(label), "Plan " INT64_FORMAT, descriptor->plan_id);
 	return EnsureNode(plan, label, "");
 }

@@ -141,7 +141,7 @@ DescribeNode(NodeInfo *info, const PlannedStmt *stmt)
 {
 	NodeLabel label;
 
-	WriteNodeLabel(&label, info->plan, stmt, InvalidOid);
+	WriteNodeLabel(&label, info->plan, stmt);
 	info->relation = FindRelation(info->plan, stmt);
 	info->label = RetainLabel(MakeLabel(NULL, label.text, label.length));
 }

@@ -13,6 +13,7 @@
 #include "compat.h"
 
 #include "catalog/namespace.h"
+#include "catalog/pg_namespace.h"
 #include "nodes/extensible.h"
 #include "parser/parsetree.h"
 #include "utils/builtins.h"
@@ -197,14 +198,19 @@ ObjectName(const Plan *plan, const RangeTblEntry *target)
 	return call && IsA(call, FuncExpr) ? get_func_name(((const FuncExpr *) call)->funcid) : target->ctename;
 }
 
-/* Appends " on ", the name of what a node reads or writes, and any alias. The alias is left out of shape_length. */
+/*
+ * Appends " on ", the name of what a node reads or writes, and any alias. The alias is left out of shape_length.
+ * "schema" may be NULL.
+ */
 static void
-AddTarget(NodeLabel *label, const Plan *plan, const RangeTblEntry *target, Oid partitioned_table)
+AddTarget(NodeLabel *label, const Plan *plan, const RangeTblEntry *target, Oid partitioned_table, const char *schema)
 {
 	const char *object = OidIsValid(partitioned_table) ? get_rel_name(partitioned_table) : ObjectName(plan, target);
 	const char *alias = target->rtekind == RTE_RELATION && !target->alias ? object : target->eref->aliasname;
 
-	AppendIdentifier(label, " on ", object ? object : alias);
+	if (schema)
+		AppendIdentifier(label, " on ", schema);
+	AppendIdentifier(label, schema ? "." : " on ", object ? object : alias);
 	if (object)
 		label->shape_length = label->length;
 	if (object && strcmp(object, alias) != 0)
@@ -218,8 +224,9 @@ FindTarget(const Plan *plan, const PlannedStmt *stmt)
 	return ScannedRangeIndex(plan) > 0 ? rt_fetch(ScannedRangeIndex(plan), stmt->rtable) : NULL;
 }
 
-int
-WriteNodeLabel(NodeLabel *label, const Plan *plan, const PlannedStmt *stmt, Oid partitioned_table)
+/* Writes a whole label, and returns the length of the leading part that names the type of the node. */
+static int
+WriteLabel(NodeLabel *label, const Plan *plan, const PlannedStmt *stmt, Oid partitioned_table, const char *schema)
 {
 	int type_length;
 
@@ -232,9 +239,15 @@ WriteNodeLabel(NodeLabel *label, const Plan *plan, const PlannedStmt *stmt, Oid 
 		AddIndex(label, plan, OidIsValid(partitioned_table));
 	label->shape_length = label->length;
 	if (FindTarget(plan, stmt))
-		AddTarget(label, plan, FindTarget(plan, stmt), partitioned_table);
+		AddTarget(label, plan, FindTarget(plan, stmt), partitioned_table, schema);
 	label->text[label->length] = '\0';
 	return type_length;
+}
+
+void
+WriteNodeLabel(NodeLabel *label, const Plan *plan, const PlannedStmt *stmt)
+{
+	WriteLabel(label, plan, stmt, InvalidOid, NULL);
 }
 
 Oid
@@ -245,14 +258,29 @@ FindRelation(const Plan *plan, const PlannedStmt *stmt)
 	return target && target->rtekind == RTE_RELATION ? target->relid : ScannedIndex(plan);
 }
 
+/* Returns the name of a schema, or NULL if labels leave it out. */
+static const char *
+NameSchemaInShape(Oid schema)
+{
+	const char *name;
+
+	if (!OidIsValid(schema) || schema == PG_CATALOG_NAMESPACE || isTempNamespace(schema))
+		return NULL;
+
+	/* The schema "public" goes by its name, because it has another oid once it has been dropped and made again. */
+	name = get_namespace_name(schema);
+	return name && strcmp(name, "public") != 0 ? name : NULL;
+}
+
 NodeLabel *
 LabelNodeInShape(const Plan *plan, const PlannedStmt *stmt, Oid partitioned_table)
 {
 	NodeLabel *name = palloc(sizeof(NodeLabel));
-	int type_length = WriteNodeLabel(name, plan, stmt, partitioned_table);
 	Oid relation = OidIsValid(partitioned_table) ? partitioned_table : FindRelation(plan, stmt);
+	Oid schema = OidIsValid(relation) ? get_rel_namespace(relation) : InvalidOid;
+	int type_length = WriteLabel(name, plan, stmt, partitioned_table, NameSchemaInShape(schema));
 
-	if (OidIsValid(relation) && isTempNamespace(get_rel_namespace(relation)))
+	if (isTempNamespace(schema))
 		name->shape_length = type_length;
 	return name;
 }

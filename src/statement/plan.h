@@ -124,7 +124,8 @@ extern Oid FindPartitionedTable(PlanSurvey *survey, const Plan *plan);
  * node_label.c: labels such as "Index Scan using orders_pkey on orders o"
  */
 
-/* A label that is being built. It has room for three quoted names and the longest node type. */
+/* A label that is being built. It has room for the longest node type and the quoted names of an index, a schema and a
+ * table. */
 typedef struct NodeLabel
 {
 	char text[8 * NAMEDATALEN];
@@ -141,18 +142,19 @@ extern void AppendToLabel(NodeLabel *label, const char *text);
 /* Appends "before" and then the name, quoted if necessary. A NULL name, as of a dropped object, becomes "?". */
 extern void AppendIdentifier(NodeLabel *label, const char *before, const char *name);
 
-/*
- * Replaces the contents of "label" by a node's label, with a terminating zero byte. Returns the length of the leading
- * part that names the type of the node.
- *
- * If partitioned_table is valid, the label names that table instead of the partition, and lists the columns of an
- * index instead of its name. Partitions that are read in the same way then have the same label.
+/* Replaces the contents of "label" by a node's label, with a terminating zero byte. Like EXPLAIN, it names no schema.
  */
-extern int WriteNodeLabel(NodeLabel *label, const Plan *plan, const PlannedStmt *stmt, Oid partitioned_table);
+extern void WriteNodeLabel(NodeLabel *label, const Plan *plan, const PlannedStmt *stmt);
 
 /*
- * Returns a palloc'd label from WriteNodeLabel, for use in a Shape. If the node reads a temporary table, shape_length
- * covers only the type of the node, because such a table may have another name in each execution.
+ * Returns a palloc'd label for use in a Shape. It differs from that of WriteNodeLabel in these ways:
+ *
+ * - It names a table's schema, unless that is public, pg_catalog or temporary. One text can read different tables under
+ *   different search paths, and those plans must have different ids.
+ * - If partitioned_table is valid, it names that table instead of the partition, and lists the columns of an index
+ *   instead of its name. Partitions that are read in the same way then have the same label.
+ * - For a temporary table, shape_length covers only the type of the node, because such a table may have another name
+ *   in each execution.
  */
 extern NodeLabel *LabelNodeInShape(const Plan *plan, const PlannedStmt *stmt, Oid partitioned_table);
 
@@ -193,6 +195,12 @@ typedef struct ShapeRow
 typedef struct Shape
 {
 	int64 id; /* the history's plan id; never 0 */
+
+	/*
+	 * A hash of the qualified names of the tables that the statement uses; never 0. It does not depend on how they are
+	 * read, or on which of their partitions. Only plans that agree in this are alternatives to each other.
+	 */
+	int64 tables;
 	int row_count;
 	ShapeRow rows[MAX_SHAPE_ROWS];
 	StringInfoData labels; /* each row's label and remark */

@@ -20,13 +20,40 @@
 
 #include "compat.h"
 
+#include "catalog/namespace.h"
+#include "catalog/pg_class.h"
 #include "miscadmin.h"
 #include "nodes/nodeFuncs.h"
+#include "nodes/pathnodes.h"
+#include "parser/parsetree.h"
+#include "utils/lsyscache.h"
 
 #include "statement/plan.h"
 
 /* All subplans have this one place, because a subplan's number can depend on how many partitions are read. */
 #define SUBPLAN_PLACE (-1)
+
+/* What every temporary table adds to Shape.tables, whatever its name. */
+#define TEMPORARY_TABLE_HASH UINT64CONST(0x9E3779B97F4A7C15)
+
+/* A key that the walk has met, and its row, which may be OVERFLOW_ROW. */
+typedef struct KnownKey
+{
+	uint64 key;
+	uint8 row;
+	char status;
+} KnownKey;
+
+#define SH_PREFIX keys
+#define SH_ELEMENT_TYPE KnownKey
+#define SH_KEY_TYPE uint64
+#define SH_KEY key
+#define SH_HASH_KEY(table, key) ((uint32) ((key) >> 32))
+#define SH_EQUAL(table, a, b) ((a) == (b))
+#define SH_SCOPE static inline
+#define SH_DECLARE
+#define SH_DEFINE
+#include "lib/simplehash.h"
 
 /* The state of one call of BuildShape. */
 typedef struct Walk
@@ -34,6 +61,7 @@ typedef struct Walk
 	Shape *shape;
 	PlanSurvey *survey;
 	bool *is_subplan_done; /* by plan_id */
+	keys_hash *keys;
 } Walk;
 
 /* Where in the shape a node is to be attached. */
@@ -57,10 +85,12 @@ EnsureShapeRow(
 	Parent parent, uint64 key, NodeClass node_class, const NodeLabel *name, const char *remark, bool is_part_of_id)
 {
 	Shape *shape = parent.walk->shape;
+	bool is_known;
+	KnownKey *known = keys_insert(parent.walk->keys, key, &is_known);
 
-	for (int i = 0; i < shape->row_count; i++)
-		if (shape->rows[i].key == key)
-			return i;
+	if (is_known)
+		return known->row;
+	known->row = OVERFLOW_ROW;
 	if (is_part_of_id)
 		shape->id = (int64) ((uint64) shape->id + key);
 	if (shape->row_count == MAX_SHAPE_ROWS || parent.row == OVERFLOW_ROW ||
@@ -71,7 +101,8 @@ EnsureShapeRow(
 	shape->rows[shape->row_count] = (ShapeRow){key, shape->labels.len, parent.row, node_class};
 	appendBinaryStringInfo(&shape->labels, name->text, (int) strlen(name->text) + 1);
 	appendBinaryStringInfo(&shape->labels, remark, (int) strlen(remark) + 1);
-	return shape->row_count++;
+	known->row = shape->row_count++;
+	return known->row;
 }
 
 static bool
@@ -191,11 +222,72 @@ WalkNode(Parent parent, const Plan *plan, const char *remark)
 	WalkPlanChildren(plan, WalkChild, &parent);
 }
 
+/*
+ * Returns the oids of the tables in a plan's range table, without the partitions and inheritance children that the
+ * planner has added. Each is listed once, because the planner repeats entries for some plans only, such as one that
+ * gets min() from an index. Views are left out, and the tables behind them count.
+ */
+static List *
+ListTables(const PlannedStmt *stmt)
+{
+	Index count = list_length(stmt->rtable);
+	bool *is_child = palloc0((count + 1) * sizeof(bool));
+	List *tables = NIL;
+	const ListCell *lc;
+
+	foreach (lc, stmt->appendRelations)
+	{
+		const AppendRelInfo *link = lfirst(lc);
+
+		/* The parent of a branch of UNION ALL has no oid. */
+		if (OidIsValid(link->parent_reloid) && link->child_relid <= count)
+			is_child[link->child_relid] = true;
+	}
+	for (Index i = 1; i <= count; i++)
+	{
+		const RangeTblEntry *entry = rt_fetch(i, stmt->rtable);
+
+		if (entry->rtekind == RTE_RELATION && entry->relkind != RELKIND_VIEW && !is_child[i])
+			tables = lappend_oid(tables, entry->relid);
+	}
+	list_sort(tables, list_oid_cmp);
+	list_deduplicate_oid(tables);
+	return tables;
+}
+
+/* "name" is NULL for an object that has been dropped. */
+static uint64
+HashName(const char *name)
+{
+	return name ? HashStatement((StatementText){name, (int) strlen(name)}) : 0;
+}
+
+/* Returns Shape.tables. It hashes names, because a table that is rebuilt and swapped in has a new oid. */
+static int64
+HashTables(const PlannedStmt *stmt)
+{
+	const List *tables = ListTables(stmt);
+	uint64 sum = 0;
+	const ListCell *lc;
+
+	foreach (lc, tables)
+	{
+		Oid schema = get_rel_namespace(lfirst_oid(lc));
+
+		if (isTempNamespace(schema))
+			sum += TEMPORARY_TABLE_HASH;
+		else
+			sum += MixKey(MixKey(HashName(get_namespace_name(schema)), 0), HashName(get_rel_name(lfirst_oid(lc))));
+	}
+	return sum != 0 ? (int64) sum : 1;
+}
+
 const Shape *
 BuildShape(const PlannedStmt *stmt)
 {
 	Shape *shape = palloc(sizeof(Shape));
-	Walk walk = {shape, palloc(sizeof(PlanSurvey)), palloc0((list_length(stmt->subplans) + 1) * sizeof(bool))};
+	Walk walk = {shape, palloc(sizeof(PlanSurvey)), palloc0((list_length(stmt->subplans) + 1) * sizeof(bool)),
+		keys_create(CurrentMemoryContext, 16, NULL)};
 	Parent top = {&walk, 0, PLAN_ROW, 0};
 
 	*walk.survey = SurveyPlan(stmt);
@@ -208,5 +300,6 @@ BuildShape(const PlannedStmt *stmt)
 	for (int id = 1; id <= list_length(stmt->subplans); id++)
 		WalkSubplan(top, id, "a subplan");
 	shape->id = shape->id != 0 ? shape->id : 1;
+	shape->tables = HashTables(stmt);
 	return shape;
 }
