@@ -321,6 +321,24 @@ typedef slist_iter WorkerIterator;
 #define CurrentWorker(iter) (&slist_container(RegisteredBgWorker, rw_lnode, (iter).cur)->rw_worker)
 #endif
 
+/*
+ * From 17, extensions register their wait events by name, and core raises an error when it is asked to name one that is
+ * not registered. RegisteredWaitNames returns the names in a class, and RegisteredWait the event of such a name.
+ */
+#if PG_VERSION_NUM >= 170000
+#define IsRegisteredClass(class) ((class) == PG_WAIT_EXTENSION || (class) == PG_WAIT_INJECTIONPOINT)
+#define RegisteredWaitNames(class, count) GetWaitEventCustomNames(class, count)
+#define RegisteredWait(class, name) \
+	((class) == PG_WAIT_EXTENSION ? WaitEventExtensionNew(name) : WaitEventInjectionPointNew(name))
+#else
+#define IsRegisteredClass(class) false
+#define RegisteredWaitNames(class, count) (*(count) = 0, (char **) NULL)
+#define RegisteredWait(class, name) 0
+#endif
+
+/* From 19, core raises an error when it is asked to name a tranche of LWLocks that is not registered. */
+#define UNKNOWN_TRANCHE_IS_ERROR (PG_VERSION_NUM >= 190000)
+
 /* Points to the TID of the pg_proc row that a PLpgSQL_function was compiled from. */
 #if PG_VERSION_NUM >= 180000
 #define CompiledFrom(function) (&(function)->cfunc.fn_tid)

@@ -2,17 +2,26 @@
  * waits.c
  *	  Names wait events, and sorts them into a few types.
  *
+ * An extension can report any 32-bit number as its wait event. Core's functions raise an error for some numbers and
+ * return NULL for others, but WaitName has a name for each.
+ *
  * The type is found from the name rather than from the event's number, because folded stacks and the history keep only
  * names.
  */
 #include "postgres.h"
 
+#include "compat.h"
+
+#include "storage/ipc.h"
 #include "utils/memutils.h"
 
 #include "sampler/sampler.h"
 
-/* A wait class that core does not use. The rest of such an event is an index into interned_waits, a list of names. */
-#define INTERNED_WAIT 0xFF000000
+/*
+ * The events from this one on stand for the names in interned_waits. Core uses neither this class nor the second byte,
+ * which is arbitrary so that an extension is unlikely to report the same number.
+ */
+#define FIRST_INTERNED_WAIT 0xFFA50000
 static List *interned_waits;
 
 uint32
@@ -22,21 +31,91 @@ InternWaitName(const char *name)
 
 	for (int i = 0; i < list_length(interned_waits); i++)
 		if (strcmp(list_nth(interned_waits, i), name) == 0)
-			return INTERNED_WAIT | i;
+			return FIRST_INTERNED_WAIT + i;
 	caller = MemoryContextSwitchTo(TopMemoryContext);
 	interned_waits = lappend(interned_waits, pstrdup(name));
 	MemoryContextSwitchTo(caller);
-	return INTERNED_WAIT | (list_length(interned_waits) - 1);
+	return FIRST_INTERNED_WAIT + list_length(interned_waits) - 1;
 }
 
+/* Returns the name under which an extension has registered an event, or NULL. */
+static const char *
+FindRegisteredName(uint32 event)
+{
+	int count;
+	char **names = RegisteredWaitNames(event & WAIT_CLASS_MASK, &count);
+
+	for (int i = 0; i < count; i++)
+		if (RegisteredWait(event & WAIT_CLASS_MASK, names[i]) == event)
+			return names[i];
+	return NULL;
+}
+
+/*
+ * Returns the name of an extension's tranche of LWLocks, or NULL. Core has no way to ask whether a tranche exists, so
+ * we catch its error. It holds no lock when it raises that, so no subtransaction is needed. In a process that is
+ * exiting, any error is fatal.
+ */
+static const char *
+TryTrancheName(uint32 event)
+{
+	MemoryContext caller = CurrentMemoryContext;
+	uint32 interrupt_holdoff = InterruptHoldoffCount;
+	uint32 cancel_holdoff = QueryCancelHoldoffCount;
+	const char *volatile name = NULL;
+
+	if (proc_exit_inprogress)
+		return NULL;
+	PG_TRY();
+	{
+		error_context_stack = NULL;
+		name = pgstat_get_wait_event(event);
+	}
+	PG_CATCH();
+	{
+		MemoryContextSwitchTo(caller);
+		FlushErrorState();
+		InterruptHoldoffCount = interrupt_holdoff;
+		QueryCancelHoldoffCount = cancel_holdoff;
+	}
+	PG_END_TRY();
+	return name;
+}
+
+/* Returns an event's name within its class, or NULL if it has none. */
+static const char *
+FindEventName(uint32 event)
+{
+	uint32 class = event & WAIT_CLASS_MASK;
+
+	if (IsRegisteredClass(class) && event != PG_WAIT_EXTENSION)
+		return FindRegisteredName(event);
+	if (UNKNOWN_TRANCHE_IS_ERROR && class == PG_WAIT_LWLOCK && (uint16) event >= LWTRANCHE_FIRST_USER_DEFINED)
+		return TryTrancheName(event);
+	return pgstat_get_wait_event(event);
+}
+
+/* An extension's name for a wait is in no known encoding, so only its ASCII characters are kept. */
 char *
 WaitName(uint32 event)
 {
-	if ((event & WAIT_CLASS_MASK) == INTERNED_WAIT)
-		return pstrdup(list_nth(interned_waits, (int) (event & ~WAIT_CLASS_MASK)));
-	if (event == SOME_LOCK_WAIT)
-		return pstrdup("Lock");
-	return psprintf("%s:%s", pgstat_get_wait_event_type(event), pgstat_get_wait_event(event));
+	char *name;
+
+	Assert(event != 0);
+	if (event - FIRST_INTERNED_WAIT < (uint32) list_length(interned_waits))
+		name = pstrdup(list_nth(interned_waits, (int) (event - FIRST_INTERNED_WAIT)));
+	else if (event == SOME_LOCK_WAIT)
+		name = pstrdup("Lock");
+	else
+	{
+		const char *within_class = FindEventName(event);
+
+		name = psprintf("%s:%s", pgstat_get_wait_event_type(event), within_class ? within_class : "unknown wait event");
+	}
+	for (char *at = name; *at != '\0'; at++)
+		if (IS_HIGHBIT_SET(*at))
+			*at = '?';
+	return name;
 }
 
 const char *

@@ -1,5 +1,5 @@
 # Libraries that tests and benchmarks load into throwaway servers.
-MODULES = custom_scan fake_system meddler old_library outsider
+MODULES = custom_scan fake_system meddler odd_waits old_library outsider
 PG_CPPFLAGS = -I../../src
 override with_llvm = no
 
