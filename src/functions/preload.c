@@ -353,6 +353,11 @@ PreloadAdvice(void)
 	statements = MissingStatements();
 	if (statements == NULL)
 		return NULL;
+
+	/* With question marks in a library's name, the statements would make logins fail. */
+	if (strcmp(ExportText(statements), statements) != 0)
+		return pstrdup("-- To load " LIBRARY " in new connections, add it to " SESSION_SETTING ".\n"
+					   "-- The statements for that have names that this connection's encoding cannot show.");
 	return psprintf("-- To load " LIBRARY " in new connections, run as a superuser%s:%s\n"
 					"-- Standbys get this setting too. Install the library on them first, or their logins will fail.",
 		RecoveryInProgress() ? " on the primary" : "", statements);

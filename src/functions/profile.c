@@ -161,7 +161,7 @@ pg_tsc_profile_json_needs_1_2_reconnect_or_restart(PG_FUNCTION_ARGS)
 
 	if (view->count == 0)
 		PG_RETURN_NULL();
-	PG_RETURN_TEXT_P(cstring_to_text(FormatJsonProfile(view, &note_context, MAX_LABEL_BYTES)));
+	PG_RETURN_TEXT_P(cstring_to_text(ExportText(FormatJsonProfile(view, &note_context, MAX_LABEL_BYTES))));
 }
 
 Datum

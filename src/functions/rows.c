@@ -96,7 +96,7 @@ void
 AddText(Rows *rows, const char *text)
 {
 	if (text)
-		AddValue(rows, CStringGetTextDatum(text));
+		AddValue(rows, CStringGetTextDatum(ExportText(text)));
 	else
 		AddNulls(rows, 1);
 }

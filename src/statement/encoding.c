@@ -1,6 +1,6 @@
 /*
  * encoding.c
- *	  Converts text that was recorded in another database, whose encoding may differ from ours.
+ *	  Converts text that was recorded in another database, and makes any text fit to be sent to this session's client.
  *
  * The history and other backends' profiles hold text from every database. Core's usual conversion functions raise an
  * error at the first character that is invalid or has no equivalent, so one such statement would make a whole result
@@ -17,11 +17,40 @@
 
 #include "statement/statement.h"
 
-/* A SQL_ASCII database sends bytes to the client unconverted, so they have to be valid in the client's encoding. */
+/*
+ * A SQL_ASCII database sends bytes to the client unconverted, so they have to be valid in the client's encoding. In an
+ * encoding that only clients can have, part of a character can look like a quote, so we never produce such text.
+ */
 int
 TextEncoding(void)
 {
-	return GetDatabaseEncoding() == PG_SQL_ASCII ? pg_get_client_encoding() : GetDatabaseEncoding();
+	int client_encoding = pg_get_client_encoding();
+
+	return GetDatabaseEncoding() == PG_SQL_ASCII && PG_VALID_BE_ENCODING(client_encoding) ? client_encoding
+																						  : GetDatabaseEncoding();
+}
+
+/* Returns how many bytes at the beginning of "text" are ASCII. */
+static int
+CountAscii(const char *text)
+{
+	int count = 0;
+
+	while (text[count] != '\0' && !IS_HIGHBIT_SET(text[count]))
+		count++;
+	return count;
+}
+
+/* Returns the end of a character that is not ASCII. If that is incomplete, the ASCII after it is no part of it. */
+static const char *
+SkipCharacter(const char *text, int encoding)
+{
+	const char *end = text + pg_encoding_mblen_bounded(encoding, text);
+
+	do
+		text++;
+	while (text < end && IS_HIGHBIT_SET(*text));
+	return text;
 }
 
 /*
@@ -46,8 +75,7 @@ AppendConverted(StringInfo out, const char *text, int length, int encoding, int 
 	if (encoding == PG_SQL_ASCII || encoding == wanted)
 		taken = pg_encoding_verifymbstr(wanted, text, length);
 	else
-		while (taken < length && !IS_HIGHBIT_SET(text[taken]))
-			taken++;
+		taken = CountAscii(text);
 	appendBinaryStringInfo(out, text, taken);
 	return taken;
 }
@@ -64,40 +92,75 @@ ConvertText(const char *text, int encoding, int wanted)
 	while ((text += AppendConverted(&out, text, (int) (end - text), encoding, wanted, conversion)) < end)
 	{
 		appendStringInfoChar(&out, '?');
-		text += pg_encoding_mblen_bounded(encoding, text);
+		text = SkipCharacter(text, encoding);
 	}
 	return out.data;
 }
 
+/*
+ * SQL_ASCII stands for an unknown encoding. Text in other encodings is hardly ever valid UTF-8 by chance, so text that
+ * is valid is taken for UTF-8. Text in our own encoding is verified too, because pg_stat_activity's can end in the
+ * middle of a character.
+ */
 char *
 ImportText(const char *text, int encoding)
 {
-	int ours = TextEncoding();
+	int length = (int) strlen(text);
 
-	if ((encoding == ours && ours == GetDatabaseEncoding()) || ours == PG_SQL_ASCII)
+	if (CountAscii(text) == length || TextEncoding() == PG_SQL_ASCII)
 		return pstrdup(text);
-	return ConvertText(text, encoding, ours);
+	if (encoding == PG_SQL_ASCII && pg_encoding_verifymbstr(PG_UTF8, text, length) == length)
+		encoding = PG_UTF8;
+	return ConvertText(text, encoding, TextEncoding());
 }
 
-/*
- * Text that came from pg_stat_activity can end in the middle of a character. So even text in our own database's
- * encoding is passed to ImportText as SQL_ASCII, in order to have it validated.
- */
 const char *
 ImportFromDatabase(const char *text, Oid database)
 {
-	const char *rest = text;
 	HeapTuple tuple;
 	int encoding = PG_SQL_ASCII;
 
-	while (*rest != '\0' && !IS_HIGHBIT_SET(*rest))
-		rest++;
-	if (*rest == '\0')
+	if (text[CountAscii(text)] == '\0')
 		return text;
 	if ((tuple = SearchSysCache1(DATABASEOID, ObjectIdGetDatum(database))) != NULL)
 	{
 		encoding = ((Form_pg_database) GETSTRUCT(tuple))->encoding;
 		ReleaseSysCache(tuple);
 	}
-	return ImportText(text, encoding == GetDatabaseEncoding() ? PG_SQL_ASCII : encoding);
+	return ImportText(text, encoding);
+}
+
+/*
+ * We try the conversion that core will make for the client, and keep the characters for which it works.
+ *
+ * In a SQL_ASCII database, functions such as left() count bytes. They can cut a character of the client's in two, which
+ * core then refuses to send. So a client whose characters can have several bytes gets only ASCII from there.
+ */
+const char *
+ExportText(const char *text)
+{
+	int ours = GetDatabaseEncoding();
+	int clients = pg_get_client_encoding() == PG_SQL_ASCII ? ours : pg_get_client_encoding();
+	bool is_ascii_only = ours == PG_SQL_ASCII && pg_encoding_max_length(clients) > 1;
+	const char *end = text + strlen(text);
+	Oid conversion;
+	StringInfoData converted;
+	StringInfoData out;
+
+	if (text + CountAscii(text) == end)
+		return text;
+	conversion = FindDefaultConversionProc(ours, clients);
+	initStringInfo(&converted);
+	initStringInfo(&out);
+	for (;;)
+	{
+		int taken = is_ascii_only ? CountAscii(text)
+								  : AppendConverted(&converted, text, (int) (end - text), ours, clients, conversion);
+
+		appendBinaryStringInfo(&out, text, taken);
+		if (text + taken == end)
+			return out.data;
+		appendStringInfoChar(&out, '?');
+		text = SkipCharacter(text + taken, TextEncoding());
+	}
 }

@@ -226,4 +226,10 @@ extern char *ImportText(const char *text, int encoding);
 /* The same for text in the encoding of this database, which may have been dropped. May return "text" itself. */
 extern const char *ImportFromDatabase(const char *text, Oid database);
 
+/*
+ * For any text that a SQL function returns. The result is valid in this database, and can be sent to the client however
+ * SQL cuts it. May return "text" itself.
+ */
+extern const char *ExportText(const char *text);
+
 #endif

@@ -117,8 +117,8 @@ def test_sql_ascii_text_is_cut_by_the_clients_characters(connect, padding):
     reader, latin = (connect(dbname=name + padding, client_encoding="UTF8") for name in ("bytes", "latin"))
     reader.run("CREATE EXTENSION pg_tsc_instr")
     reader.run(f"SELECT '{padding}{'é' * 200}'")
-    assert report(reader)[0].node.endswith("é...") and stacks(reader)[0][0][0].endswith("é...")
+    assert report(reader)[0].node.endswith("??...") and stacks(reader)[0][0][0].endswith("??...")
 
     latin.run("CREATE TABLE dims AS SELECT 100 AS id")
     with waiting(latin, f"{STUCK} -- é and more", admin):
-        assert activity(reader, latin.pid).query.endswith("-- é and more")
+        assert activity(reader, latin.pid).query.endswith("-- ? and more")
