@@ -54,7 +54,8 @@ CheckRowCount(TimestampTz since, TimestampTz until, int64 buckets)
 			errhint("Give a longer step or a shorter window, or NULL for a step that fits a screen."));
 }
 
-/* Returns the column "chiefly": the period's main wait (or running) with its share, and the costliest statement. */
+/* Returns the column "chiefly": the period's main wait (or running) with its share, and the statement that had most of
+ * it. */
 static const char *
 DescribePeriod(const Window *window, const Period *period)
 {
@@ -63,22 +64,25 @@ DescribePeriod(const Window *window, const Period *period)
 	if (period->busy == 0)
 		return NULL;
 	initStringInfo(&text);
-	appendStringInfo(&text, "%s %.0f%%" NOTE_SEPARATOR, window->store.waits[period->top_wait].text,
+	appendStringInfo(&text, "%s %.0f%%" NOTE_SEPARATOR,
+		ImportFromDatabase(window->store.waits[period->top_wait].text, InvalidOid),
 		100 * period->top_wait_time / period->busy);
 	AppendLabel(&text, ImportNodeLabel(window, period->top_statement), ROW_STATEMENT,
 		Max(CHIEFLY_COLUMNS - text.len, 8), MAX_MULTIBYTE_CHAR_LEN * CHIEFLY_COLUMNS);
 	return text.data;
 }
 
-/* Returns a bar of '#' for running sessions and '-' for waiting ones. A full bar stands for max_sessions. */
+/*
+ * Returns a bar of '#' for running sessions and '-' for waiting ones. A full bar stands for max_sessions. The rounded
+ * length is split in proportion, so that a bar of one character shows the larger part.
+ */
 static const char *
 DrawBar(const Period *period, double max_sessions)
 {
-	double scale = BAR_COLUMNS / max_sessions / period->covered;
-	int length = (int) rint(period->busy * scale);
+	int length = (int) rint(BAR_COLUMNS * MeanSessions(period, period->busy) / max_sessions);
 	char *bar = memset(palloc0(length + 1), '-', length);
 
-	return memset(bar, '#', (int) rint(period->by_type[TYPE_RUNNING] * scale));
+	return length > 0 ? memset(bar, '#', (int) rint(length * period->by_type[TYPE_RUNNING] / period->busy)) : bar;
 }
 
 /*

@@ -78,37 +78,19 @@ FindBlockers(const Window *window)
 	return Rank(window, times);
 }
 
-List *
-ListPlans(const WindowTree *tree, uint32 statement)
-{
-	const Total *totals = tree->window->totals;
-	List *plans = NIL;
-
-	for (uint32 child = tree->first_children[statement]; child != NO_STACK_NODE; child = tree->next_siblings[child])
-	{
-		int at = list_length(plans);
-
-		if (tree->window->store.nodes[child].kind != ROW_PLAN)
-			continue;
-		while (at > 0 && totals[list_nth_int(plans, at - 1)].first > totals[child].first)
-			at--;
-		plans = list_insert_nth_int(plans, at, (int) child);
-	}
-	return plans;
-}
-
 Ranking
-FindChangedPlans(const WindowTree *tree)
+RankChangedStatements(const Window *window, const List *changes)
 {
-	const Window *window = tree->window;
 	int64 *times = AllocateTimes(window);
+	const ListCell *lc;
 
-	for (uint32 node = 0; node < window->store.header->used.nodes; node++)
+	foreach (lc, changes)
 	{
-		List *plans = ListPlans(tree, node);
+		const PlanChange *change = lfirst(lc);
 
-		times[node] = list_length(plans) > 1 ? window->totals[node].total_us : 0;
-		list_free(plans);
+		/* A statement whose plans were too quick for any sample must still be ranked. */
+		times[change->statement] +=
+			1 + Max(window->totals[change->old_plan].total_us, window->totals[change->new_plan].total_us);
 	}
 	return Rank(window, times);
 }
@@ -127,6 +109,21 @@ TimeWithoutLocks(const Window *window, uint32 node)
 		if (FindWaitType(window->store.waits[window->waits[at].wait].text) == TYPE_LOCK)
 			us -= window->waits[at].us;
 	return us;
+}
+
+int64 *
+SumWithoutLocks(const Window *window)
+{
+	int64 *times = AllocateTimes(window);
+
+	/* A child has a higher number than its parent, so one pass backwards visits the children first. */
+	for (uint32 node = window->store.header->used.nodes; node-- > 0;)
+	{
+		times[node] += TimeWithoutLocks(window, node);
+		if (window->store.nodes[node].parent != NO_STACK_NODE)
+			times[window->store.nodes[node].parent] += times[node];
+	}
+	return times;
 }
 
 Ranking

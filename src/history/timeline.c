@@ -1,7 +1,7 @@
 /*
  * timeline.c
- *	  Cuts a window of the history into periods of equal length, and sums each period's time by wait and by top-level
- *	  statement. See window.h, and store.h for steps, entries and buckets.
+ *	  Cuts a window of the history into periods of equal length, and sums each period's time by wait.
+ *	  See window.h, and store.h for steps, entries and buckets.
  */
 #include "postgres.h"
 
@@ -10,11 +10,12 @@
 #include "history/window.h"
 
 /*
- * A top-level statement's time in one period. Storing the period saves clearing all statements' times for the next one.
+ * A top-level statement's time in one period's top wait. Storing the period saves clearing all statements' times for
+ * the next one.
  */
 typedef struct TopTime
 {
-	int32 period; /* counts from 1; "us" is stale if this is not the current period */
+	const Period *period; /* "us" is stale if this is not the current period */
 	double us;
 } TopTime;
 
@@ -28,6 +29,9 @@ typedef struct TimelineBuilder
 	WaitType *types; /* by index in Store.waits */
 } TimelineBuilder;
 
+/* Is called for each time in a period, with its index in Store.waits and its top-level statement. */
+typedef void (*TimeVisitor)(const TimelineBuilder *builder, Period *period, uint32 wait, uint32 root, double us);
+
 static int
 CompareStarts(const void *a, const void *b, void *steps)
 {
@@ -37,40 +41,73 @@ CompareStarts(const void *a, const void *b, void *steps)
 	return (first > second) - (first < second);
 }
 
-/*
- * Adds the fraction "share" of a step's times to a period. "number" is the period's, as in TopTime. Waits that are
- * hidden from the user count as OTHER_WAIT.
- */
+/* A TimeVisitor that sums a period's time by wait. */
 static void
-AddStepToPeriod(const TimelineBuilder *builder, Period *period, int32 number, uint32 step, double share)
+AddToWait(const TimelineBuilder *builder, Period *period, uint32 wait, uint32 root, double us)
+{
+	period->busy += us;
+	period->by_type[builder->types[wait]] += us;
+	builder->waits[wait] += us;
+}
+
+/* A TimeVisitor that finds the statement with the most time in the period's top wait. */
+static void
+AddToStatement(const TimelineBuilder *builder, Period *period, uint32 wait, uint32 root, double us)
+{
+	TopTime *top = &builder->roots[root];
+	const TopTime *costliest = &builder->roots[period->top_statement];
+
+	if (wait != period->top_wait)
+		return;
+	*top = (TopTime){period, (top->period == period ? top->us : 0) + us};
+	if (costliest->period != period || top->us > costliest->us)
+		period->top_statement = root;
+}
+
+/* Visits the fraction "share" of each of a step's times. Waits that are hidden from the user count as OTHER_WAIT. */
+static pg_attribute_always_inline void
+VisitStep(const TimelineBuilder *builder, Period *period, uint32 step, double share, TimeVisitor visit)
 {
 	const Store *store = &builder->window->store;
+	const Entry *end = store->entries + EndOfStep(store, step);
 
-	period->covered += share * (double) store->steps[step].covered_us;
-	for (const Entry *entry = store->entries + store->steps[step].first_entry;
-		 entry < store->entries + EndOfStep(store, step); entry++)
+	for (const Entry *entry = store->entries + store->steps[step].first_entry; entry < end; entry++)
 	{
 		const Total *total = &builder->window->totals[entry->node];
-		uint32 node = total->top;
 		uint32 wait = entry->wait != RUNNING && HidesWaits(builder->window, total->shown_as) ? OTHER_WAIT : entry->wait;
-		TopTime *top = &builder->roots[node];
-		const TopTime *costliest = &builder->roots[period->top_statement];
-		double us = share * (double) entry->value;
 
-		if (entry->wait == CALL_COUNT)
-			continue;
-		period->busy += us;
-		period->by_type[builder->types[wait]] += us;
-		builder->waits[wait] += us;
-		if (builder->waits[wait] > period->top_wait_time)
-		{
-			period->top_wait = wait;
-			period->top_wait_time = builder->waits[wait];
-		}
-		*top = (TopTime){number, (top->period == number ? top->us : 0) + us};
-		if (costliest->period != number || top->us > costliest->us)
-			period->top_statement = node;
+		if (entry->wait != CALL_COUNT)
+			visit(builder, period, wait, total->top, share * (double) entry->value);
 	}
+}
+
+/*
+ * Chooses the type first, so that waits which outweigh running together, such as Lock:tuple and Lock:transactionid, are
+ * not passed over because each alone does not.
+ */
+static void
+ChooseTopWait(const TimelineBuilder *builder, Period *period)
+{
+	WaitType top_type = TYPE_RUNNING;
+
+	for (WaitType type = 0; type < WAIT_TYPES; type++)
+		top_type = period->by_type[type] > period->by_type[top_type] ? type : top_type;
+	for (uint32 wait = 0; wait < builder->window->store.header->used.waits; wait++)
+	{
+		if (builder->types[wait] != top_type || builder->waits[wait] <= period->top_wait_time)
+			continue;
+		period->top_wait = wait;
+		period->top_wait_time = builder->waits[wait];
+	}
+}
+
+/* Returns the fraction of a step that lies in the period of this many buckets from "start". */
+static double
+ShareInPeriod(const Step *step, int64 start, int64 buckets)
+{
+	int64 overlap = Min(step->start + step->buckets, start + buckets) - Max(step->start, start);
+
+	return overlap > 0 ? (double) overlap / step->buckets : 0;
 }
 
 /*
@@ -82,21 +119,28 @@ FillPeriod(const TimelineBuilder *builder, Timeline *timeline, int64 start, int6
 {
 	const Store *store = &builder->window->store;
 	Period *period = &timeline->periods[timeline->count++];
+	uint32 end = first;
+	double share;
 
 	*period = (Period){start * BUCKET_US};
 	memset(builder->waits, 0, store->header->used.waits * sizeof(double));
-	for (uint32 i = first; i < store->header->used.steps && store->steps[builder->steps[i]].start < start + buckets;
-		 i++)
+	for (; end < store->header->used.steps && store->steps[builder->steps[end]].start < start + buckets; end++)
 	{
-		const Step *step = &store->steps[builder->steps[i]];
-		int64 overlap = Min(step->start + step->buckets, start + buckets) - Max(step->start, start);
+		const Step *step = &store->steps[builder->steps[end]];
 
-		first += i == first && overlap <= 0;
-		if (overlap <= 0)
+		if ((share = ShareInPeriod(step, start, buckets)) == 0)
+		{
+			first += end == first;
 			continue;
-		AddStepToPeriod(builder, period, timeline->count, builder->steps[i], (double) overlap / step->buckets);
+		}
+		period->covered += share * (double) step->covered_us;
 		timeline->longest_step = Max(timeline->longest_step, step->buckets);
+		VisitStep(builder, period, builder->steps[end], share, AddToWait);
 	}
+	ChooseTopWait(builder, period);
+	for (uint32 i = first; i < end; i++)
+		if ((share = ShareInPeriod(&store->steps[builder->steps[i]], start, buckets)) > 0)
+			VisitStep(builder, period, builder->steps[i], share, AddToStatement);
 	return first;
 }
 

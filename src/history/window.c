@@ -140,11 +140,13 @@ Window *
 ReadWindow(TimestampTz since, TimestampTz until)
 {
 	Window *window = palloc(sizeof(Window));
+	TimestampTz now = GetCurrentTimestamp();
 	uint32 wait_count = 0;
 	StoreCounts used;
 
-	*window =
-		(Window){CopyStore(since, until), .now = GetCurrentTimestamp(), .first = PG_INT32_MAX, .last = PG_INT32_MIN};
+	/* The store has steps in the future if the system clock was ahead for a while. An open end leaves them out. */
+	*window = (Window){
+		CopyStore(since, until == DT_NOEND ? now + 1 : until), .now = now, .first = PG_INT32_MAX, .last = PG_INT32_MIN};
 	used = window->store.header->used;
 	window->totals = palloc_extended((Size) used.nodes * sizeof(Total), MCXT_ALLOC_HUGE);
 	window->waits = palloc_extended(((Size) used.entries + 1) * sizeof(WaitTotal), MCXT_ALLOC_HUGE);

@@ -71,8 +71,8 @@ typedef struct Window
 } Window;
 
 /*
- * Pass DT_NOBEGIN or DT_NOEND for an open end. The window includes the whole of each step that overlaps the range, and
- * a NOTICE is raised if that adds ten seconds or more at either end.
+ * Pass DT_NOBEGIN or DT_NOEND for an open end; the latter means the present. The window includes the whole of each step
+ * that overlaps the range, and a NOTICE is raised if that adds ten seconds or more at either end.
  */
 extern Window *ReadWindow(TimestampTz since, TimestampTz until);
 
@@ -118,14 +118,25 @@ HidesWaits(const Window *window, uint32 node)
 }
 
 /*
- * Returns the start of the first step in which the node's subtree has entries, or the last reset if that came later in
- * the step.
+ * Returns the start of the window's first step in which the node's subtree has entries, or the last reset if that came
+ * later in the step.
  */
 static inline TimestampTz
-FirstSeen(const Window *window, uint32 node)
+FirstSeenInWindow(const Window *window, uint32 node)
 {
 	return Max(TimeOfBucket(window->totals[node].first),
 		Min(window->store.header->reset_at, TimeOfBucket(window->totals[node].last)));
+}
+
+/* Returns when the history first saw a node, which may be long before the window, if that is known and not hidden. */
+static inline TimestampTz
+FirstSeen(const Window *window, uint32 node)
+{
+	int32 added_at = window->store.nodes[node].added_at;
+
+	if (added_at == PG_INT32_MIN || IsHiddenNode(window, node))
+		return FirstSeenInWindow(window, node);
+	return Min(Max(TimeOfBucket(added_at), window->store.header->reset_at), FirstSeenInWindow(window, node));
 }
 
 /*
@@ -134,7 +145,7 @@ FirstSeen(const Window *window, uint32 node)
 static inline TimestampTz
 LastSeen(const Window *window, uint32 node)
 {
-	return Min(TimeOfBucket(window->totals[node].last), Max(window->now, FirstSeen(window, node)));
+	return Min(TimeOfBucket(window->totals[node].last), Max(window->now, FirstSeenInWindow(window, node)));
 }
 
 /* The nodes for which IsInWindow is true, linked in the order in which they are shown. */
@@ -219,9 +230,11 @@ typedef struct Period
 	double covered;				/* the time for which the history worker was sampling; 0 if it was absent */
 	double busy;				/* the time of all sessions together, running or waiting */
 	double by_type[WAIT_TYPES]; /* "busy", split by WaitType */
-	uint32 top_wait;			/* the index in Store.waits of the wait with the most time; may be RUNNING */
+
+	/* The wait with the most time, of the WaitType with the most time. It indexes Store.waits, and may be RUNNING. */
+	uint32 top_wait;
 	double top_wait_time;
-	uint32 top_statement; /* the root node with the most time */
+	uint32 top_statement; /* the root node with the most time in top_wait */
 } Period;
 
 typedef struct Timeline
@@ -252,6 +265,25 @@ MeanSessions(const Period *period, double us)
 }
 
 /*
+ * plan_changes.c: where one plan took over from another
+ */
+
+/* The numbers are those of stack nodes. The statement may be top-level or nested. */
+typedef struct PlanChange
+{
+	uint32 statement;
+	uint32 old_plan;
+	uint32 new_plan;
+	TimestampTz at; /* the start of the step in which the new plan began to take over */
+} PlanChange;
+
+/*
+ * Returns a list of PlanChanges, in which those of a statement are together. A plan is the new plan of at most one.
+ * Plans that serve side by side, that read different tables, or that were hardly used make no change.
+ */
+extern List *FindPlanChanges(const Window *window);
+
+/*
  * ranking.c: the usual causes of an incident, ranked by their time in a window
  */
 
@@ -271,8 +303,8 @@ typedef struct Ranking
  */
 extern Ranking FindBlockers(const Window *window);
 
-/* Ranks the statements, top-level or nested, that had more than one plan in the window, by their total time. */
-extern Ranking FindChangedPlans(const WindowTree *tree);
+/* Ranks the statements of a list of PlanChanges. Each change counts with the time of the costlier of its plans. */
+extern Ranking RankChangedStatements(const Window *window, const List *changes);
 
 /*
  * Ranks PL/pgSQL lines by their time. That includes the statements that a line ran, but neither nested lines nor waits
@@ -280,7 +312,10 @@ extern Ranking FindChangedPlans(const WindowTree *tree);
  */
 extern Ranking FindSlowLines(const Window *window);
 
-/* Returns the node numbers of a statement's plans as an integer list, in the order in which they were first seen. */
-extern List *ListPlans(const WindowTree *tree, uint32 statement);
+/*
+ * Returns each node's total time less its waits for heavyweight locks, in an array by node. Those waits are the doing
+ * of the lock's holder.
+ */
+extern int64 *SumWithoutLocks(const Window *window);
 
 #endif

@@ -63,7 +63,9 @@ DrawBar(StringInfo out, const Window *window, const Period *period, double left,
 		if (period->by_type[type] > 0)
 			appendStringInfo(out, "&#10;%s: %.2f", wait_type_names[type], MeanSessions(period, period->by_type[type]));
 	if (period->busy > 0)
-		appendStringInfo(out, "&#10;chiefly %s", Escape(ImportNodeLabel(window, period->top_statement), 100));
+		appendStringInfo(out, "&#10;chiefly %s: %s",
+			Escape(ImportFromDatabase(window->store.waits[period->top_wait].text, InvalidOid), sizeof(WaitLabel)),
+			Escape(ImportNodeLabel(window, period->top_statement), 100));
 	appendStringInfoString(out, "</title>");
 	for (WaitType type = 0; type < WAIT_TYPES; type++)
 	{

@@ -2,30 +2,20 @@
  * findings.c
  *	  The findings at the top of the HTML report, which say in a few words what stands out.
  *
- * Three usual causes of an incident are checked: a lock that others waited for, a plan that got slower, and a slow
- * PL/pgSQL line. Each Find function returns the worst case of its kind, or a zeroed Finding if there is none. The
- * numbers called node, statement, plan and line are those of stack nodes in the report's window of the history.
+ * The usual causes of an incident are checked: a lock that others waited for, a plan that got slower, a slow PL/pgSQL
+ * line, and the waits of wait_findings.c. Each Find function returns the worst case of its kind, or a zeroed Finding if
+ * there is none. The numbers called node, statement, plan and line are those of stack nodes in the report's window of
+ * the history.
  */
 #include "postgres.h"
 
 #include "output/report.h"
 
-/* A cause is reported only if it accounts for at least this percentage of the window's time. */
-#define MIN_PERCENT 5
-
-/* A plan counts as slower if a call takes more than this many times as long as with an earlier plan. */
+/* A plan counts as slower if a call takes more than this many times as long as with the plan that it replaced. */
 #define MIN_SLOWDOWN 2
 
-/* The number of samples that a plan may have missed by chance. See MaxTimePerCall. */
+/* The number of samples that a plan may have missed by chance. See IsSlower. */
 #define MISSED_SAMPLES 3
-
-typedef struct Finding
-{
-	int64 us;		 /* the time that the finding accounts for */
-	WaitType colour; /* only selects a colour */
-	const char *heading;
-	const char *text; /* HTML */
-} Finding;
 
 /* Finds the lock holder for which other statements waited longest. */
 static Finding
@@ -40,66 +30,61 @@ FindWorstBlocker(const ReportPage *page)
 			QuoteNode(page, page->window->totals[node].top))};
 }
 
-/* Returns a plan's mean microseconds per call, or -1 if its number of calls is unknown. */
-static double
-TimePerCall(const Window *window, uint32 plan)
-{
-	int64 calls = CountCalls(window, plan);
-
-	return calls == NO_COUNT ? -1 : (double) window->totals[plan].total_us / (double) calls;
-}
-
 /*
- * Returns an upper bound for a plan's time per call. A plan that got few samples, or none, may have run for several
- * sampling periods more than was recorded. Without this allowance, any later plan would seem slower than it.
+ * Is a change's new plan clearly slower than its old one? "times" is from SumWithoutLocks. A plan that got few samples,
+ * or none, may have run for several sampling periods more than was recorded. Without this allowance, any later plan
+ * would seem slower than it.
  */
-static double
-MaxTimePerCall(const Window *window, uint32 plan)
+static bool
+IsSlower(const Window *window, const int64 *times, const PlanChange *change)
 {
-	return TimePerCall(window, plan) +
-		MISSED_SAMPLES * (double) window->store.steps[0].period_us / (double) CountCalls(window, plan);
+	int64 old_calls = CountCalls(window, change->old_plan);
+	int64 new_calls = CountCalls(window, change->new_plan);
+	double old_us = (double) times[change->old_plan] + MISSED_SAMPLES * (double) window->store.steps[0].period_us;
+
+	return old_calls != NO_COUNT && new_calls != NO_COUNT &&
+		(double) times[change->new_plan] / (double) new_calls > MIN_SLOWDOWN * old_us / (double) old_calls;
 }
 
-/* Finds the costliest of a statement's plans that is clearly slower than the quickest plan before it. */
-static Finding
-CompareWithEarlierPlans(const ReportPage *page, uint32 statement)
+/* The changes to a slower plan of one statement. There are many if each tenant's table has lost the same index. */
+typedef struct Slowdown
 {
-	const Window *window = page->window;
-	const List *plans = ListPlans(page->tree, statement);
-	uint32 quickest = NO_STACK_NODE;
-	Finding finding = {0};
-	const ListCell *lc;
+	const PlanChange *costliest;
+	int count;
+	int64 us; /* of all the new plans */
+} Slowdown;
 
-	foreach (lc, plans)
-	{
-		uint32 plan = lfirst_int(lc);
-		double each = TimePerCall(window, plan);
-
-		if (quickest != NO_STACK_NODE && window->totals[plan].total_us > finding.us &&
-			each > MIN_SLOWDOWN * MaxTimePerCall(window, quickest))
-			finding = (Finding){window->totals[plan].total_us, TYPE_LWLOCK, "A plan got slower",
-				psprintf("%s went from %s to <b>%s</b> a call, at about %s.<br><small>Now chiefly %s</small>",
-					QuoteNode(page, statement), FormatTimePerCall(page, quickest), FormatTimePerCall(page, plan),
-					FormatTime(FirstSeen(window, plan), "Mon DD HH24:MI:SS"), QuoteTopRow(page, plan))};
-		if (each >= 0 && (quickest == NO_STACK_NODE || MaxTimePerCall(window, plan) < MaxTimePerCall(window, quickest)))
-			quickest = plan;
-	}
-	return finding;
-}
-
-/* Finds the costliest plan, of any statement, that is clearly slower than an earlier one. */
+/* Finds the statement that spent the most time in plans that are clearly slower than those they replaced. */
 static Finding
 FindSlowerPlan(const ReportPage *page)
 {
-	Finding worst = {0};
+	const int64 *times = SumWithoutLocks(page->window);
+	Slowdown current = {0};
+	Slowdown worst = {0};
+	const PlanChange *change;
+	const ListCell *lc;
 
-	for (int i = 0; i < page->changed.count; i++)
+	foreach (lc, page->plan_changes)
 	{
-		Finding finding = CompareWithEarlierPlans(page, page->changed.nodes[i]);
-
-		worst = finding.us > worst.us ? finding : worst;
+		change = lfirst(lc);
+		if (!IsSlower(page->window, times, change))
+			continue;
+		if (current.costliest == NULL || current.costliest->statement != change->statement)
+			current = (Slowdown){change};
+		if (times[change->new_plan] > times[current.costliest->new_plan])
+			current.costliest = change;
+		current.count++;
+		current.us += times[change->new_plan];
+		worst = current.us > worst.us ? current : worst;
 	}
-	return worst;
+	if ((change = worst.costliest) == NULL)
+		return (Finding){0};
+	return (Finding){worst.us, TYPE_LWLOCK, "A plan got slower",
+		psprintf("%s went from %s to <b>%s</b> a call, at about %s.%s<br><small>Now chiefly %s</small>",
+			QuoteNode(page, change->statement), FormatTimePerCall(page, change->old_plan),
+			FormatTimePerCall(page, change->new_plan), FormatTime(change->at, "Mon DD HH24:MI:SS"),
+			worst.count > 1 ? psprintf(" That is the costliest of %d such changes.", worst.count) : "",
+			QuoteTopRow(page, change->new_plan))};
 }
 
 /* Finds the PL/pgSQL line that took the most time, not counting lock waits. */
@@ -128,9 +113,9 @@ FindCostliestStatement(const ReportPage *page)
 
 /* Sorts findings by descending time. */
 static int
-CompareFindings(const void *a, const void *b)
+CompareFindings(const ListCell *a, const ListCell *b)
 {
-	int64 difference = ((const Finding *) b)->us - ((const Finding *) a)->us;
+	int64 difference = ((const Finding *) lfirst(b))->us - ((const Finding *) lfirst(a))->us;
 
 	return (difference > 0) - (difference < 0);
 }
@@ -142,19 +127,31 @@ WriteFinding(const ReportPage *page, Finding finding)
 		finding.colour, finding.heading, PercentOfWindow(page, finding.us), finding.text);
 }
 
+List *
+AddFinding(List *findings, const ReportPage *page, Finding finding)
+{
+	if (PercentOfWindow(page, finding.us) < MIN_FINDING_PERCENT)
+		return findings;
+	return lappend(findings, memcpy(palloc(sizeof(Finding)), &finding, sizeof(Finding)));
+}
+
 void
 WriteFindings(const ReportPage *page)
 {
-	Finding findings[] = {FindWorstBlocker(page), FindSlowerPlan(page), FindSlowLine(page)};
+	List *findings = AddFinding(NIL, page, FindWorstBlocker(page));
 	Finding costliest = FindCostliestStatement(page);
+	const ListCell *lc;
 
-	qsort(findings, lengthof(findings), sizeof(Finding), CompareFindings);
+	findings = AddWaitFindings(findings, page, findings != NIL);
+	findings = AddFinding(findings, page, FindSlowerPlan(page));
+	findings = AddFinding(findings, page, FindSlowLine(page));
+	list_sort(findings, CompareFindings);
 	appendStringInfoString(page->out, "<div class=\"findings\">\n");
 
 	/* Begin with the costliest statement, unless some cause is reported that accounts for half as much time. */
-	if (findings[0].us < costliest.us / 2 || PercentOfWindow(page, findings[0].us) < MIN_PERCENT)
+	if (findings == NIL || ((const Finding *) linitial(findings))->us < costliest.us / 2)
 		WriteFinding(page, costliest);
-	for (int i = 0; i < (int) lengthof(findings) && PercentOfWindow(page, findings[i].us) >= MIN_PERCENT; i++)
-		WriteFinding(page, findings[i]);
+	foreach (lc, findings)
+		WriteFinding(page, *(const Finding *) lfirst(lc));
 	appendStringInfoString(page->out, "</div>\n");
 }

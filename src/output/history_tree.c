@@ -28,6 +28,19 @@ HasSiblingPlan(const WindowTree *tree, uint32 plan)
 }
 
 /*
+ * Says when a plan was last used. If the window ends in the past while the plan is in use, its last use is not known,
+ * and the window's end must not read as the plan's.
+ */
+static const char *
+DescribeLastUse(const Window *window, uint32 plan)
+{
+	bool is_cut_off = window->totals[plan].last == window->last && TimeOfBucket(window->last) < window->now;
+
+	return psprintf(
+		"%s %s", is_cut_off ? "still in use at" : "last seen", FormatMoment(LastSeen(window, plan), session_timezone));
+}
+
+/*
  * Returns the text for the note of a stack node's row. For a plan, it says when the plan was used and how long a call
  * took. It also warns if the history, to save memory, may have folded the time of other rows into this one.
  */
@@ -39,9 +52,8 @@ WriteRemark(const Window *window, uint32 node)
 
 	if (window->store.nodes[node].kind == ROW_PLAN)
 	{
-		remark = psprintf("first seen %s" NOTE_SEPARATOR "last seen %s",
-			FormatMoment(FirstSeen(window, node), session_timezone),
-			FormatMoment(LastSeen(window, node), session_timezone));
+		remark = psprintf("first seen %s" NOTE_SEPARATOR "%s", FormatMoment(FirstSeen(window, node), session_timezone),
+			DescribeLastUse(window, node));
 		if (calls != NO_COUNT)
 			remark = psprintf("%s" NOTE_SEPARATOR "%.3f ms per call", remark,
 				Milliseconds(window->totals[node].total_us) / (double) calls);

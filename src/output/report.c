@@ -205,7 +205,7 @@ WriteReport(StringInfo out, const Window *window, TimestampTz since, TimestampTz
 			"goes.</p></html>");
 		return;
 	}
-	page.changed = FindChangedPlans(page.tree);
+	page.plan_changes = FindPlanChanges(window);
 	WriteSummary(out, window);
 	WriteFindings(&page);
 	appendStringInfoString(out, "<h2>Active sessions</h2>\n");

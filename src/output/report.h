@@ -36,9 +36,9 @@ typedef struct ReportPage
 	StringInfo out;
 	const Window *window;
 	const WindowTree *tree;
-	const uint32 *top_rows; /* from FindTopRows */
-	Ranking blockers;		/* the lock holders that were waited for longest */
-	Ranking changed;		/* the costliest statements that had several plans */
+	const uint32 *top_rows;	  /* from FindTopRows */
+	Ranking blockers;		  /* the lock holders that were waited for longest */
+	const List *plan_changes; /* from FindPlanChanges */
 } ReportPage;
 
 /* Appends the whole page. "since" and "until" are the times with which the window was read. */
@@ -69,8 +69,29 @@ PercentOfWindow(const ReportPage *page, int64 us)
  * findings.c: the few sentences at the top of the page that say what stands out.
  */
 
+/* A cause is reported only if it accounts for at least this percentage of the window's time. */
+#define MIN_FINDING_PERCENT 5
+
+typedef struct Finding
+{
+	int64 us;		 /* the time that the finding accounts for */
+	WaitType colour; /* only selects a colour */
+	const char *heading;
+	const char *text; /* HTML */
+} Finding;
+
 /* The window must contain some time. */
 extern void WriteFindings(const ReportPage *page);
+
+/* Appends a copy of the finding to a list, unless it accounts for too little time. */
+extern List *AddFinding(List *findings, const ReportPage *page, Finding finding);
+
+/*
+ * wait_findings.c: findings about waits, other than those for one lock holder.
+ */
+
+/* Appends a Finding for each cause of waits that stands out. With has_named_blocker, locks in general are left out. */
+extern List *AddWaitFindings(List *findings, const ReportPage *page, bool has_named_blocker);
 
 /*
  * chart.c: the chart of active sessions over time, stacked by the type of wait.
@@ -83,7 +104,7 @@ extern void DrawChart(StringInfo out, const Window *window, TimestampTz since, T
 extern char *FormatTime(TimestampTz time, const char *pattern);
 
 /*
- * report_tables.c: the sections that are tables. The first two functions write nothing if their ranking is empty.
+ * report_tables.c: the sections that are tables. The first two functions write nothing if they would have no row.
  */
 
 extern void WriteBlockers(const ReportPage *page);

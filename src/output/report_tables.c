@@ -10,7 +10,7 @@
 
 #include "output/report.h"
 
-#define MAX_PLANS 8 /* of one statement; the latest are shown */
+#define MAX_CHANGES 4 /* of one statement's plan; the costliest are shown */
 #define MAX_STATEMENTS 20
 #define OPEN_STATEMENTS 3 /* how many statements have their trees expanded at first */
 #define MAX_TREE_LINES 40
@@ -38,12 +38,10 @@ FormatCount(int64 count)
 	return count == NO_COUNT ? pstrdup("") : psprintf(INT64_FORMAT, count);
 }
 
-/* Returns when a stack node was first and last seen, without repeating the date if both are on one day. */
+/* Returns a range of time, without repeating the date if both ends are on one day. */
 static char *
-FormatSeen(const Window *window, uint32 node)
+FormatRange(TimestampTz first, TimestampTz last)
 {
-	TimestampTz first = FirstSeen(window, node);
-	TimestampTz last = LastSeen(window, node);
 	bool is_one_day = strcmp(FormatTime(first, DAY), FormatTime(last, DAY)) == 0;
 
 	return psprintf("%s to %s", FormatTime(first, DAY " " TIME), FormatTime(last, is_one_day ? TIME : DAY " " TIME));
@@ -77,46 +75,76 @@ WriteBlockers(const ReportPage *page)
 			DrawShare("td", TYPE_LOCK, PercentOfWindow(page, page->blockers.us[i])),
 			FormatDuration((double) page->blockers.us[i]));
 		WriteQueue(page, node);
-		appendStringInfo(page->out, "<td>%s\n", FormatSeen(page->window, node));
+		appendStringInfo(
+			page->out, "<td>%s\n", FormatRange(FirstSeenInWindow(page->window, node), LastSeen(page->window, node)));
 	}
 	appendStringInfoString(page->out, "</table></div>\n");
 }
 
-/* Writes a heading row for a statement, and a row for each of its latest plans. */
+/* Writes the row of one plan of a change. "what" is markup that says which of the two it is. */
 static void
-WritePlans(const ReportPage *page, uint32 statement)
+WritePlan(const ReportPage *page, uint32 plan, const char *what)
 {
 	const Window *window = page->window;
-	const List *plans = ListPlans(page->tree, statement);
-	int skipped = Max(list_length(plans) - MAX_PLANS, 0);
+
+	appendStringInfo(page->out, "\n<tr><td>%s%s<td class=\"n\">%s<td class=\"n\">%s<td>%s", what,
+		DrawShare("td", TYPE_LWLOCK, PercentOfWindow(page, window->totals[plan].total_us)),
+		FormatCount(CountCalls(window, plan)), FormatTimePerCall(page, plan), QuoteTopRow(page, plan));
+}
+
+/* Removes the change with the costliest new plan from a list that is not empty, and returns it. */
+static PlanChange *
+TakeCostliestChange(const Window *window, List **changes)
+{
+	PlanChange *costliest = linitial(*changes);
 	const ListCell *lc;
 
+	foreach (lc, *changes)
+		if (window->totals[((PlanChange *) lfirst(lc))->new_plan].total_us >
+			window->totals[costliest->new_plan].total_us)
+			costliest = lfirst(lc);
+	*changes = list_delete_ptr(*changes, costliest);
+	return costliest;
+}
+
+/* Writes a heading row for a statement, and a pair of rows for each of its costliest changes of plan. */
+static void
+WriteChanges(const ReportPage *page, uint32 statement)
+{
+	const Window *window = page->window;
+	List *changes = NIL;
+	const ListCell *lc;
+
+	foreach (lc, page->plan_changes)
+		if (((PlanChange *) lfirst(lc))->statement == statement)
+			changes = lappend(changes, lfirst(lc));
 	appendStringInfo(page->out, "<tr><td colspan=\"5\"><b>%s</b>", QuoteNode(page, statement));
 	if (window->totals[statement].top != statement)
 		appendStringInfo(page->out, " <small>within %s</small>", QuoteNode(page, window->totals[statement].top));
-	if (skipped > 0)
-		appendStringInfo(page->out, " <small>had %d earlier plans too</small>", skipped);
-	for_each_from(lc, plans, skipped)
+	if (list_length(changes) > MAX_CHANGES)
+		appendStringInfo(page->out, " <small>had %d changes, of which these cost most</small>", list_length(changes));
+	for (int i = 0; i < MAX_CHANGES && changes != NIL; i++)
 	{
-		uint32 plan = lfirst_int(lc);
+		const PlanChange *change = TakeCostliestChange(window, &changes);
 
-		appendStringInfo(page->out, "\n<tr><td>%s%s<td class=\"n\">%s<td class=\"n\">%s<td>%s",
-			FormatSeen(window, plan),
-			DrawShare("td", TYPE_LWLOCK, PercentOfWindow(page, window->totals[plan].total_us)),
-			FormatCount(CountCalls(window, plan)), FormatTimePerCall(page, plan), QuoteTopRow(page, plan));
+		WritePlan(page, change->old_plan,
+			psprintf("old, first seen %s", FormatTime(FirstSeen(window, change->old_plan), DAY " " TIME)));
+		WritePlan(page, change->new_plan, psprintf("<b>new, from %s</b>", FormatTime(change->at, DAY " " TIME)));
 	}
 }
 
 void
 WriteChangedPlans(const ReportPage *page)
 {
-	if (page->changed.count == 0)
+	Ranking changed = RankChangedStatements(page->window, page->plan_changes);
+
+	if (changed.count == 0)
 		return;
 	appendStringInfoString(page->out,
-		"<h2>Plans that changed</h2>\n<div class=\"scroll\"><table id=\"plans\"><tr><th>each plan's time of use<th "
+		"<h2>Plans that changed</h2>\n<div class=\"scroll\"><table id=\"plans\"><tr><th>plan<th "
 		"class=\"n\">of all time<th class=\"n\">calls<th class=\"n\">per call<th>chiefly\n");
-	for (int i = 0; i < page->changed.count; i++)
-		WritePlans(page, page->changed.nodes[i]);
+	for (int i = 0; i < changed.count; i++)
+		WriteChanges(page, changed.nodes[i]);
 	appendStringInfoString(page->out, "</table></div>\n");
 }
 
@@ -167,6 +195,8 @@ WriteStatement(const ReportPage *page, uint32 top, bool is_open)
 		QuoteNode(page, top), FormatDuration((double) window->totals[top].total_us));
 	if (CountCalls(window, top) != NO_COUNT)
 		appendStringInfo(page->out, ", %s a call", FormatTimePerCall(page, top));
+	if (window->store.nodes[top].kind == ROW_STATEMENT && window->store.nodes[top].id != 0)
+		appendStringInfo(page->out, ", statementid " INT64_FORMAT, window->store.nodes[top].id);
 	if (window->store.nodes[top].query_id != 0)
 		appendStringInfo(page->out, ", queryid " INT64_FORMAT, window->store.nodes[top].query_id);
 	appendStringInfoString(page->out, "</small></summary>\n");

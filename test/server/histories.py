@@ -1,6 +1,7 @@
 """Reading the history, and giving it work whose true time is known."""
 
 import os
+import re
 import signal
 import struct
 import time
@@ -168,3 +169,12 @@ class History:
         slept = sum((row.waits or {}).get("Timeout:PgSleep", 0) for row in self.all(*path))
         assert 0.9 * ms - self.slack_ms <= slept <= 1.4 * ms + self.slack_ms, self
         assert slept >= 0.9 * self.waited("Timeout:PgSleep"), self
+
+
+def report(session, window=""):
+    return session.value(f"SELECT pg_tsc_report({window})")
+
+
+def findings(html):
+    """Returns the text of each of a report's findings."""
+    return [re.sub("<.*?>", " ", card) for card in re.findall(r'<div class="finding t\d">(.*)', html)]

@@ -61,7 +61,7 @@ def test_a_step_of_the_clock_neither_adds_time_nor_loses_any(seconds):
         work = "SELECT count(*) FROM generate_series(1, 3000) a, generate_series(1, 3000) b"
         threading.Timer(0.1, clock.move, [seconds]).start()
         ms = timed(db, work) + timed(db, work)
-        row = statement(reader, "SELECT count")
+        row = statement(reader, "SELECT count", "until => now() + '500 days'")
         assert row.calls == 2 and 1000 * row.seconds == pytest.approx(ms, rel=0.2)
         assert max(period.sessions or 0 for period in select(reader, "pg_tsc_timeline()")) <= 1.01
         assert statement(reader, "SELECT count", "now() - interval '20s', now()").seconds > row.seconds / 4

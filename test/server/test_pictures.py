@@ -7,7 +7,7 @@ import psycopg2
 import pytest
 
 from browser import evaluate
-from histories import History, history_cluster, history_server
+from histories import History, findings, history_cluster, history_server, report
 from history_file import CALL_COUNT, LINE, NODE, OTHER, PLAN, STATEMENT, HistoryFile, present_beat
 from plans import wait_until
 from profiles import waiting
@@ -15,7 +15,6 @@ from profiles import waiting
 ODD = "<script>a&b</script>"
 cluster = history_cluster(
     schema=f"""CREATE TABLE "{ODD}" AS SELECT 1 AS id; CREATE ROLE alice;
-    CREATE TABLE keyed AS SELECT generate_series(1, 100000) AS id; CREATE INDEX keyed_id ON keyed (id); ANALYZE;
     CREATE FUNCTION settle() RETURNS void LANGUAGE plpgsql AS $$ BEGIN
         PERFORM pg_sleep(0.05);
         PERFORM nap(0.5, id) FROM "{ODD}";
@@ -91,14 +90,6 @@ def brightness(colour):
     return sum(map(int, re.findall(r"\d+", colour)[:3])) / 3
 
 
-def findings(html):
-    return [re.sub("<.*?>", " ", card) for card in re.findall(r'<div class="finding t\d">(.*)', html)]
-
-
-def report(reader):
-    return reader.value("SELECT pg_tsc_report()")
-
-
 def report_of(made):
     with history_server("made_up") as server:
         pass
@@ -129,19 +120,6 @@ def test_a_slow_line_comes_first(reader, connect):
     assert re.search(
         r"slow line: [6-9]\d%.*line 3: PERFORM +of +settle.*Seq Scan on .*PgSleep", findings(report(reader))[0]
     )
-
-
-def test_a_slower_plan_comes_first_and_a_quicker_one_is_no_finding(reader, connect):
-    for plans, first in (("on off", "A plan got slower"), ("off on", "The costliest statement")):
-        db = connect()
-        reader.run("SELECT pg_tsc_history_reset()")
-        for index in plans.split():
-            db.set({"enable_indexscan": index, "enable_bitmapscan": index})
-            for i in range(100):
-                db.run(f"SELECT id FROM keyed WHERE id = {i}")
-        html = report(reader)
-        assert re.search(f"{first}.*SELECT id FROM keyed.*Seq Scan on keyed", findings(html)[0])
-        assert html.split('id="plans"')[1].split("</table>")[0].count('<td class="n">100<') == 2
 
 
 def test_one_sample_gives_no_time_per_call():

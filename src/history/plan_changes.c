@@ -1,0 +1,320 @@
+/*
+ * plan_changes.c
+ *	  Finds where one of a statement's plans took over from another, in a window of the history. See window.h.
+ *
+ * That a statement has several plans does not make a change. They may serve side by side, for a rare and a common
+ * value. They may read different tables, as with a schema for each tenant. And a plan may be used once and never again.
+ * So we compare only plans over the same tables, and look at their calls step by step:
+ *
+ *	  old plan   90  88  93  40   .   1   .          90  88  93  91  87  92  90
+ *	  new plan    .   .   .   6  11  12  11           .   2   .   1   3   .   2
+ *	             a change, in the fourth step        side by side
+ *
+ * A change is a run of steps that have only the old plan, then any number of steps that have both, and then a run in
+ * which the old plan has all but stopped. The order of calls within a step is not known, so a change can be seen only
+ * once the step in which it happened is over.
+ */
+#include "postgres.h"
+
+#include <math.h>
+
+#include "miscadmin.h"
+
+#include "history/window.h"
+
+/* Each of the two runs must have at least this many calls. */
+#define MIN_CALLS 3
+
+/*
+ * Some values may still choose the old plan. It has all but stopped if it is called this many times less often than
+ * before, and than the new one.
+ */
+#define TAKEOVER_RATIO 10
+
+/*
+ * A step with this many calls of a plan is part of a burst, as from a nightly job. The pause before a burst does not
+ * lower the plan's rate of calls.
+ */
+#define BURST_CALLS 10
+
+/* The new plan's run must have this share of all its calls. Jobs that take turns make many runs, each with less. */
+#define MIN_RUN_SHARE 0.25
+
+/* Plans that serve side by side make runs too, if calls are few. We accept runs that are no likelier than this. */
+#define MAX_CHANCE 0.002
+
+/* Only this many of the most called plans over the same tables are tried as the old plan, which bounds the work. */
+#define MAX_OLD_PLANS 8
+
+/* A plan's calls in one step. */
+typedef struct StepCalls
+{
+	uint32 plan;
+	const Step *step;
+	int64 calls;
+} StepCalls;
+
+/* A plan's calls over the window. */
+typedef struct PlanCalls
+{
+	uint32 plan;
+	const StackNode *node;
+	int64 calls;
+	const StepCalls *steps; /* in order of time */
+	const StepCalls *end;
+} PlanCalls;
+
+/* One plan's calls over successive steps. */
+typedef struct Run
+{
+	int64 calls;
+	int64 us;  /* its length, less pauses before bursts and time in which the worker was not sampling */
+	int32 end; /* the bucket after its last step */
+} Run;
+
+/* The latest pair of runs that FindTakeover has met. */
+typedef struct Runs
+{
+	Run older;
+	Run newer;
+	int64 stragglers; /* the old plan's calls during the new plan's run */
+	int32 new_began;  /* the start of the new plan's first step after the old plan's run, or NOT_BEGUN */
+} Runs;
+
+#define NOT_BEGUN PG_INT32_MAX
+
+/* Orders StepCalls by plan, and then by time. */
+static int
+CompareStepCalls(const void *a, const void *b)
+{
+	const StepCalls *first = a;
+	const StepCalls *second = b;
+
+	if (first->plan != second->plan)
+		return first->plan < second->plan ? -1 : 1;
+	return (first->step->start > second->step->start) - (first->step->start < second->step->start);
+}
+
+/* Returns the window's counts of calls of plans, ordered by CompareStepCalls. A step may have several for one plan. */
+static const StepCalls *
+ListStepCalls(const Window *window, uint32 *count)
+{
+	const Store *store = &window->store;
+	StepCalls *list = palloc_extended((Size) store->header->used.entries * sizeof(StepCalls), MCXT_ALLOC_HUGE);
+
+	*count = 0;
+	for (uint32 step = 0; step < store->header->used.steps; step++)
+	{
+		for (uint32 i = store->steps[step].first_entry; i < EndOfStep(store, step); i++)
+		{
+			const Entry *entry = &store->entries[i];
+			uint32 node = window->totals[entry->node].shown_as;
+
+			if (entry->wait == CALL_COUNT && entry->value > 0 && store->nodes[node].kind == ROW_PLAN &&
+				store->nodes[node].parent != NO_STACK_NODE)
+				list[(*count)++] = (StepCalls){node, &store->steps[step], entry->value};
+		}
+	}
+	CHECK_FOR_INTERRUPTS();
+	qsort(list, *count, sizeof(StepCalls), CompareStepCalls);
+	return list;
+}
+
+/* Returns 0 if two plans are alternatives: they belong to the same statement, and read the same tables. */
+static int
+CompareAlternatives(const StackNode *first, const StackNode *second)
+{
+	if (first->parent != second->parent)
+		return first->parent < second->parent ? -1 : 1;
+	if (first->database != second->database)
+		return first->database < second->database ? -1 : 1;
+	return (first->tables > second->tables) - (first->tables < second->tables);
+}
+
+/* Puts the PlanCalls of alternatives together, the most called first. */
+static int
+ComparePlans(const ListCell *a, const ListCell *b)
+{
+	const PlanCalls *first = lfirst(a);
+	const PlanCalls *second = lfirst(b);
+	int order = CompareAlternatives(first->node, second->node);
+
+	return order != 0 ? order : (first->calls < second->calls) - (first->calls > second->calls);
+}
+
+/* Returns a PlanCalls for each plan that has calls in the window, ordered by ComparePlans. */
+static List *
+ListPlanCalls(const Window *window)
+{
+	uint32 count;
+	const StepCalls *steps = ListStepCalls(window, &count);
+	PlanCalls *plan = NULL;
+	List *plans = NIL;
+
+	for (const StepCalls *step = steps; step < steps + count; step++)
+	{
+		if (plan == NULL || plan->plan != step->plan)
+		{
+			plan = palloc(sizeof(PlanCalls));
+			*plan = (PlanCalls){step->plan, &window->store.nodes[step->plan], 0, step};
+			plans = lappend(plans, plan);
+		}
+		plan->calls += step->calls;
+		plan->end = step + 1;
+	}
+	list_sort(plans, ComparePlans);
+	return plans;
+}
+
+/* Returns a plan's calls in the step that begins at "start", and moves *next past that step. */
+static int64
+TakeCalls(const PlanCalls *plan, const StepCalls **next, int32 start)
+{
+	int64 calls = 0;
+
+	for (; *next < plan->end && (*next)->step->start == start; (*next)++)
+		calls += (*next)->calls;
+	return calls;
+}
+
+static bool
+MayLackCalls(const PlanCalls *plan, int32 bucket)
+{
+	return plan->node->uncounted_from <= bucket && bucket < plan->node->uncounted_until;
+}
+
+static void
+ExtendRun(Run *run, const Step *step, int64 calls)
+{
+	int64 gap = run->calls > 0 && calls < BURST_CALLS ? Max((int64) step->start - run->end, 0) : 0;
+
+	*run = (Run){run->calls + calls, run->us + gap * BUCKET_US + step->covered_us, step->start + step->buckets};
+}
+
+/*
+ * Has the old plan stopped? At its earlier rate it must have been due several times during the new plan's run. A burst
+ * of one plan between two calls of another is no change.
+ */
+static bool
+HasStopped(const Runs *runs)
+{
+	double due = (double) runs->older.calls * (double) runs->newer.us / (double) Max(runs->older.us, 1);
+
+	return due >= MIN_CALLS && (double) runs->stragglers <= due / TAKEOVER_RATIO;
+}
+
+/*
+ * Could these runs be chance? If each call chose between the two plans at random, in their overall proportion, such
+ * runs could begin at any step. So their chance is at most the number of steps times that of the calls in them.
+ */
+static bool
+MayBeChance(const PlanCalls *older, const PlanCalls *newer, const Runs *runs)
+{
+	double all = (double) older->calls + (double) newer->calls;
+	double steps = (double) (older->end - older->steps) + (double) (newer->end - newer->steps);
+	double of_old = pow((double) older->calls / all, (double) runs->older.calls);
+	double of_new = pow((double) newer->calls / all, (double) runs->newer.calls);
+
+	return steps * of_old * of_new > MAX_CHANCE;
+}
+
+static bool
+IsTakeover(const PlanCalls *older, const PlanCalls *newer, const Runs *runs)
+{
+	return runs->older.calls >= MIN_CALLS && runs->newer.calls >= MIN_CALLS &&
+		(double) runs->newer.calls >= MIN_RUN_SHARE * (double) newer->calls && HasStopped(runs) &&
+		!MayBeChance(older, newer, runs);
+}
+
+/* Updates the runs by a step in which either plan was called. */
+static void
+AddStepToRuns(Runs *runs, const Step *step, int64 old_calls, int64 new_calls)
+{
+	if (new_calls == 0)
+	{
+		if (runs->new_began != NOT_BEGUN)
+			*runs = (Runs){.new_began = NOT_BEGUN};
+		ExtendRun(&runs->older, step, old_calls);
+		return;
+	}
+	runs->new_began = Min(runs->new_began, step->start);
+	if (old_calls > new_calls / TAKEOVER_RATIO)
+	{
+		*runs = (Runs){.older = runs->older, .new_began = runs->new_began};
+		return;
+	}
+	ExtendRun(&runs->newer, step, new_calls);
+	runs->stragglers += old_calls;
+}
+
+/* Returns whether "newer" took over from "older", and sets *runs to the first time that it did. */
+static bool
+FindTakeover(const PlanCalls *older, const PlanCalls *newer, Runs *runs)
+{
+	const StepCalls *next_old = older->steps;
+	const StepCalls *next_new = newer->steps;
+
+	*runs = (Runs){.new_began = NOT_BEGUN};
+	while (next_new < newer->end)
+	{
+		bool is_old_next = next_old < older->end && next_old->step->start < next_new->step->start;
+		const Step *step = is_old_next ? next_old->step : next_new->step;
+		int64 old_calls = TakeCalls(older, &next_old, step->start);
+		int64 new_calls = TakeCalls(newer, &next_new, step->start);
+
+		/* A plan whose counts were lost would seem to have stopped. */
+		if (MayLackCalls(older, step->start) || MayLackCalls(newer, step->start))
+			continue;
+		AddStepToRuns(runs, step, old_calls, new_calls);
+		if (IsTakeover(older, newer, runs))
+			return true;
+	}
+	return false;
+}
+
+/*
+ * Returns the change by which "newer" came into use, or NULL. Its alternatives begin at the position "first" in
+ * "plans". If it took over from several, the old plan is the one that was in use last, and of those the most called.
+ */
+static PlanChange *
+FindChangeTo(const List *plans, int first, const PlanCalls *newer)
+{
+	PlanChange *change = NULL;
+	int32 old_ended = 0;
+
+	for (int i = first; i < Min(first + MAX_OLD_PLANS, list_length(plans)); i++)
+	{
+		const PlanCalls *older = list_nth(plans, i);
+		Runs runs;
+
+		if (CompareAlternatives(older->node, newer->node) != 0)
+			break;
+		if (older == newer || !FindTakeover(older, newer, &runs) || (change && runs.older.end <= old_ended))
+			continue;
+		change = change ? change : palloc(sizeof(PlanChange));
+		*change = (PlanChange){newer->node->parent, older->plan, newer->plan, TimeOfBucket(runs.new_began)};
+		old_ended = runs.older.end;
+	}
+	return change;
+}
+
+List *
+FindPlanChanges(const Window *window)
+{
+	const List *plans = ListPlanCalls(window);
+	List *changes = NIL;
+	int first = 0;
+
+	for (int i = 0; i < list_length(plans); i++)
+	{
+		const PlanCalls *plan = list_nth(plans, i);
+		PlanChange *change;
+
+		CHECK_FOR_INTERRUPTS();
+		if (CompareAlternatives(((const PlanCalls *) list_nth(plans, first))->node, plan->node) != 0)
+			first = i;
+		if (plan->calls >= MIN_CALLS && (change = FindChangeTo(plans, first, plan)) != NULL)
+			changes = lappend(changes, change);
+	}
+	return changes;
+}

@@ -1,0 +1,323 @@
+"""The report's findings and the timeline say what a DBA with all the facts would say, and no more."""
+
+import re
+import time
+
+import pytest
+
+from histories import Clock, History, findings, history_server, report, statement, top
+from plans import wait_until
+from profiles import running, select, waiting
+
+TENANTS = 200
+SCHEMA = f"""
+CREATE ROLE alice;
+CREATE TABLE hot AS SELECT 1 AS id;
+CREATE TABLE items AS SELECT generate_series(1, 50000) AS id;
+CREATE INDEX ON items (id);
+CREATE SCHEMA small; CREATE TABLE small.items AS SELECT 1 AS id;
+CREATE SCHEMA "Huge"; CREATE TABLE "Huge".items AS SELECT * FROM items;
+CREATE TABLE small.parts (id int, day int) PARTITION BY LIST (day);
+DO $$ BEGIN
+    FOR i IN 1..{TENANTS} LOOP
+        EXECUTE format('CREATE SCHEMA t%s; CREATE TABLE t%1$s.items AS SELECT generate_series(1, 300) AS id', i);
+        EXECUTE format('CREATE INDEX ON t%s.items (id)', i);
+    END LOOP;
+    FOR i IN 1..3 LOOP
+        EXECUTE format('CREATE TABLE small.part%s PARTITION OF small.parts FOR VALUES IN (%1$s)', i);
+    END LOOP;
+END $$;
+INSERT INTO small.parts SELECT i, 1 + i % 3 FROM generate_series(1, 60000) i;
+CREATE INDEX ON small.parts (id);
+ANALYZE"""
+
+LOOKUP = "SELECT id FROM items WHERE id = 7"
+PLAN_ID_IN_1_2 = -4823871238955534596
+
+
+@pytest.fixture(scope="module")
+def clock():
+    return Clock("findings")
+
+
+@pytest.fixture(scope="module")
+def cluster(clock):
+    settings = ["synchronous_standby_names = absent", "synchronous_commit = local"]
+    with history_server("findings", *settings, schema=SCHEMA, fake=clock.fake) as server:
+        yield server
+
+
+@pytest.fixture
+def next_step(reader, clock):
+    """Begins a new step of the history, with the calls so far in the old one. Returns the new step's start."""
+
+    def begin():
+        top(reader)
+        clock.jump(reader, 10 - int(reader.value("SELECT extract(epoch FROM now())")) % 10)
+        return reader.value("SELECT date_bin('10s', now(), '2000-01-01')")
+
+    begin()
+    reader.run("SELECT pg_tsc_history_reset()")
+    return begin
+
+
+@pytest.fixture
+def app(connect):
+    """Runs a query some times, by an index or by reading all of the table. Its settings leave no trace."""
+    session = connect(options="-c compute_query_id=off")
+
+    def run(calls, index=True, schema="public", sql=LOOKUP):
+        session.run("SET pg_tsc_instr.history = off")
+        scans = {"enable_seqscan": not index, "enable_indexscan": index, "enable_bitmapscan": False}
+        session.set({**scans, "search_path": schema})
+        session.run("SET pg_tsc_instr.history = on")
+        for _ in range(calls):
+            session.run(sql)
+
+    return run
+
+
+def causes(reader):
+    return [text for text in findings(report(reader)) if "The costliest statement" not in text]
+
+
+def changed_calls(reader):
+    """Returns the calls of each plan under "Plans that changed"."""
+    table = re.search(r'id="plans".*?</table>', report(reader), re.S)
+    return [int(calls) for calls in re.findall(r'<td class="n">(\d+)<', table[0])] if table else []
+
+
+def play(app, next_step, steps):
+    """Each step is the calls of the quick plan and of the slow one. Steps have about the same length, as real ones do."""
+    for quick, slow in steps:
+        end = time.monotonic() + 0.15
+        app(quick)
+        app(slow, index=False)
+        time.sleep(max(end - time.monotonic(), 0))
+        next_step()
+
+
+@pytest.mark.parametrize(
+    "steps, calls",
+    [
+        pytest.param([(100, 0), (0, 60)], [100, 60], id="at once"),
+        pytest.param([(100, 0), (50, 10), (20, 10), (0, 60)], [170, 80], id="session by session"),
+        pytest.param([(200, 0), (1, 40), (1, 40)], [202, 80], id="but for a rare value"),
+        pytest.param([(100, 0), (0, 60), (120, 0)], [220, 60, 60, 220], id="and back"),
+        pytest.param([(50, 0), (0, 0), (50, 0), (0, 0), (0, 50)], [100, 50], id="in a job that runs now and then"),
+        pytest.param([(100, 1), (100, 0), (0, 60)], [200, 61], id="to a plan that was seen once before"),
+    ],
+)
+def test_a_slower_plan_takes_over(reader, app, next_step, steps, calls):
+    play(app, next_step, steps)
+    (finding,) = causes(reader)
+    assert re.search(r"A plan got slower: \d+%.*SELECT id FROM items.*Seq Scan on items", finding)
+    assert changed_calls(reader) == calls
+
+
+def test_a_quicker_plan_is_a_change_and_no_finding(reader, app, next_step):
+    play(app, next_step, [(0, 10), (1000, 0)])
+    assert causes(reader) == [] and changed_calls(reader) == [10, 1000]
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        pytest.param([(50, 30)], id="within one step"),
+        pytest.param([(50, 0), (50, 20), (50, 20), (50, 20)], id="side by side"),
+        pytest.param([(3, 0), (3, 0), (3, 30), (3, 30)], id="a busy job beside a steady one"),
+        pytest.param([(2, 0), (0, 0), (0, 0), (0, 0), (2, 0), (0, 40)], id="a burst between rare calls"),
+        pytest.param([(10, 0), (0, 10)] * 5, id="jobs that take turns"),
+        pytest.param([(1, 1), (3, 0), (0, 2), (0, 2), (1, 0), (1, 1)], id="few calls at random"),
+        pytest.param([(100, 0), (0, 1)], id="seen once"),
+    ],
+)
+def test_two_plans_are_no_change(reader, app, next_step, steps):
+    play(app, next_step, steps)
+    assert statement(reader, "SELECT id").plans == 2
+    assert causes(reader) == [] and changed_calls(reader) == []
+
+
+def test_plans_seen_once_do_not_stand_above_the_real_change(reader, app, next_step):
+    once = "SELECT pg_sleep(0.2) FROM items WHERE id = 7"
+    for index in (True, False):
+        app(1, index, sql=once)
+        app(60, index)
+        next_step()
+    assert statement(reader, "SELECT pg_sleep").plans == 2 and changed_calls(reader) == [60, 60]
+
+
+def test_a_lock_makes_no_plan_slower(reader, app, next_step, connect):
+    holder, update = connect(), "UPDATE items SET id = id WHERE id = 7"
+    app(30, False, sql=update)
+    next_step()
+    app(15, sql=update)
+    holder.run("BEGIN; " + update)
+    client = connect(options="-c compute_query_id=off -c enable_seqscan=off -c enable_bitmapscan=off")
+    with waiting(client, update, reader, "transactionid"):
+        time.sleep(statement(reader, "UPDATE").seconds * 3 + 0.1)
+    holder.run("ROLLBACK")
+    assert changed_calls(reader)[0] == 30 and not any("plan" in text for text in causes(reader))
+
+
+def test_plans_over_different_tables_name_their_schema_and_are_no_change(reader, app, next_step):
+    for schema in ("small", "public", '"Huge"'):
+        app(50, False, schema, "SELECT public.nap(0.002, 0) FROM items i WHERE id = 1")
+        next_step()
+    history = History(reader)
+    scans = [history.one(f"Seq Scan on {table} i") for table in ("small.items", "items", '"Huge".items')]
+    assert len({scan.planid for scan in scans}) == 3 and [scan.above.calls for scan in scans] == [50] * 3
+    assert causes(reader) == [] and changed_calls(reader) == []
+
+
+def test_public_keeps_its_plan_ids_and_the_profile_its_labels(reader, app, connect):
+    app(1, False, sql="SELECT nap(0.05, 0) FROM items WHERE id = 1")
+    assert History(reader).one("Seq Scan on items").planid == PLAN_ID_IN_1_2
+    db = connect(options="-c pg_tsc_instr.profile=all")
+    db.run("SELECT nap(0.05, 0) FROM small.items")
+    assert any("Seq Scan on items" in stack for (stack,) in db.run("SELECT pg_tsc_stacks()"))
+
+
+def test_a_change_is_found_among_hundreds_of_tenants(reader, app, next_step):
+    def serve_tenants():
+        for i in range(1, TENANTS + 1):
+            app(2, i % 2 == 0, f"t{i}")
+        next_step()
+
+    app(500)
+    serve_tenants()
+    app(500)
+    serve_tenants()
+    assert causes(reader) == [] and changed_calls(reader) == []
+    app(100, index=False)
+    serve_tenants()
+    assert statement(reader, "SELECT id").plans == TENANTS + 2
+    assert "Seq Scan on items" in causes(reader)[0] and changed_calls(reader) == [1000, 100]
+
+
+@pytest.mark.parametrize(
+    "before, after",
+    [
+        ("SELECT min(id) FROM items", "SELECT min(id) FROM items"),
+        ("SELECT * FROM small.parts WHERE id = 7 AND day > 2", "SELECT * FROM small.parts WHERE id = 7 AND day > 0"),
+    ],
+)
+def test_the_tables_are_the_same_however_they_are_read(reader, app, next_step, before, after):
+    app(60, sql=before)
+    next_step()
+    app(50, False, sql=after)
+    assert changed_calls(reader) == [60, 50]
+
+
+def test_tenants_that_all_lose_an_index_are_one_finding(reader, app, next_step):
+    for index in (True, False):
+        for i in range(1, 25):
+            app(10, index, f"t{i}", "SELECT id FROM items WHERE id = 7 AND id IN (SELECT id FROM public.items)")
+        next_step()
+    (finding,) = causes(reader)
+    assert re.search(r"slower: [4-9]\d%.*costliest of \d+ such changes", finding)
+    assert "had 24 changes" in report(reader) and changed_calls(reader) == [10] * 8
+
+
+def test_a_full_shape_has_one_id_whichever_partitions_are_read(reader, connect):
+    db = connect()
+    for day in (0, 1, 2):
+        db.run("SELECT random() UNION ALL " * 300 + f"SELECT id FROM small.parts WHERE day > {day}")
+    row = statement(reader, "SELECT random")
+    assert (row.calls, row.plans) == (3, 1)
+
+
+def test_a_window_inside_a_plans_life(reader, connect, next_step):
+    db, starts = connect(), []
+    for _ in range(4):
+        starts.append(next_step())
+        for _ in range(5):
+            db.run(LOOKUP)
+    window = f"'{starts[2]}', '{starts[3]}'"
+    plan = History(reader, window).one("SELECT id", "Plan")
+    assert (plan.calls, plan.first_seen) == (5, starts[0].isoformat())
+    (note,) = [row.note for row in select(reader, f"pg_tsc_history({plan.queryid}, {window})") if "Plan " in row.node]
+    assert re.match(rf"first\sseen\s{starts[0]:%H:%M:%S};\sstill\sin\suse\sat\s{starts[3]:%H:%M:%S}", note)
+
+
+def stall(reader, connect, seconds):
+    with waiting(connect(options="-c synchronous_commit=on"), "INSERT INTO hot VALUES (2)", reader, "SyncRep"):
+        wait_until(lambda: History(reader).waited("IPC:SyncRep") > 1000 * seconds)
+
+
+def test_a_stall_on_a_synchronous_standby(reader, connect):
+    sleepers = [connect() for _ in range(3)]
+    with running(sleepers[0], "SELECT pg_sleep(60)"), running(sleepers[1], "SELECT pg_sleep(60)"):
+        with running(sleepers[2], "SELECT pg_sleep(60)"):
+            stall(reader, connect, 0.6)
+            wait_until(lambda: (history := History(reader)).waited("IPC:SyncRep") < 0.15 * history.total_ms)
+    history = History(reader)
+    (finding,) = causes(reader)
+    found = re.search(r"synchronous standby: (\d+)%.*pg_stat_replication.*IPC:SyncRep.*INSERT INTO hot", finding)
+    assert int(found[1]) == pytest.approx(100 * float(history.waited("IPC:SyncRep")) / float(history.total_ms), abs=1)
+    reader.run("SET ROLE alice")
+    assert causes(reader) == []
+
+
+def test_a_moments_wait_on_an_idle_server_is_no_finding(reader, connect):
+    stall(reader, connect, 0.02)
+    assert (causes(reader) == []) == (History(reader).waited("IPC:SyncRep") < 500)
+
+
+def test_a_pinned_page(reader, connect):
+    holder = connect()
+    holder.run("CREATE TABLE pinned AS SELECT generate_series(1, 9) AS id")
+    holder.run("DELETE FROM pinned WHERE id = 9")
+    holder.run("BEGIN; DECLARE c CURSOR FOR SELECT * FROM pinned; FETCH c")
+    with running(connect(), "VACUUM FREEZE pinned"):
+        wait_until(lambda: History(reader).waited("Buffer") > 600)
+    holder.run("ROLLBACK")
+    (finding,) = causes(reader)
+    assert re.search(r"pinned page: \d+%.*open cursor.*VACUUM FREEZE pinned", finding)
+
+
+def test_the_timeline_names_the_statement_that_had_its_wait(reader, next_step, connect):
+    """Three statements run, and together outweigh an UPDATE that only waits, though none does so alone."""
+    holder, db = connect(), connect()
+    holder.run("BEGIN; UPDATE hot SET id = id")
+    with waiting(db, "UPDATE hot SET id = 3", reader, "transactionid"):
+        time.sleep(0.4)
+    holder.run("ROLLBACK")
+    waited = statement(reader, "UPDATE hot SET id = $1").seconds
+    for aggregate in ("sum", "avg", "count"):
+        sql = f"SELECT {aggregate}(id) FROM items"
+        while sum(row.seconds for row in top(reader) if row.query == sql) < 0.6 * waited:
+            db.run(sql)
+    (period,) = select(reader, "pg_tsc_timeline(step => '366 days')")
+    assert top(reader)[0].query.startswith("UPDATE") and re.match(
+        r"running [5-7]\d%; SELECT (sum|avg|count)", period.chiefly
+    )
+
+
+def test_a_bar_of_one_character_shows_the_larger_part(reader, next_step, connect):
+    db = connect()
+    db.run("SELECT pg_sleep(0.04)")
+    while (period := select(reader, "pg_tsc_timeline(step => '366 days')")[0]).running < 2 * period.waiting:
+        db.run("SELECT count(*) FROM items")
+
+    # Idle time dilutes both. The bar then shrinks through every length, with less than half a character of running.
+    bars = set()
+    while (period := select(reader, "pg_tsc_timeline(step => '366 days')")[0]).bar:
+        bars.add(period.bar)
+        time.sleep(0.02)
+    assert {bar for bar in bars if len(bar) == 1} == {"#"} and any("#-" in bar for bar in bars)
+
+
+def test_an_open_end_leaves_out_the_future(reader, app, next_step, clock):
+    app(10, False)
+    top(reader)
+    clock.jump(reader, 365 * 86400)
+    app(7, False)
+    top(reader)
+    clock.jump(reader, -365 * 86400)
+    next_step()
+    assert statement(reader, "SELECT id").calls == 10
+    assert statement(reader, "SELECT id", "until => now() + '2 years'").calls == 17
+    for step in ("NULL", "'10s'"):
+        assert 2 <= len(select(reader, f"pg_tsc_timeline(step => {step})")) <= 4
+    assert 2 <= report(reader).count("<g><title>") <= 4
