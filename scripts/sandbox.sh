@@ -26,7 +26,7 @@ mirror_installation() {
 	bindir=$("$PG_CONFIG" --bindir)
 	mkdir -p "$(sandbox_dir bindir)"
 	cp "$bindir"/{postgres,initdb,pg_ctl,pg_config} "$(sandbox_dir bindir)"
-	ln -s "$bindir"/{psql,pgbench,pg_dump,pg_dumpall,pg_restore,pg_basebackup,pg_controldata,pg_resetwal,pg_upgrade,vacuumdb} "$(sandbox_dir bindir)"
+	ln -s "$bindir"/{psql,pgbench,pg_dump,pg_dumpall,pg_restore,pg_basebackup,pg_controldata,pg_resetwal,pg_rewind,pg_upgrade,vacuumdb} "$(sandbox_dir bindir)"
 	mirror "$("$PG_CONFIG" --sharedir)/extension" "$(sandbox_dir sharedir)/extension"
 	for name in sharedir pkglibdir; do
 		mirror "$("$PG_CONFIG" "--$name")" "$(sandbox_dir $name)"

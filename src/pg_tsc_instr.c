@@ -13,6 +13,7 @@
 #include "tcop/pquery.h"
 
 #include "functions/functions.h"
+#include "history/file.h"
 #include "history/worker.h"
 #include "hooks/hooks.h"
 #include "profile/slot.h"
@@ -128,6 +129,7 @@ _PG_init(void)
 		RequestPositions();
 		RequestProfileSlots();
 		has_history = RequestHistoryState();
+		ChooseHistoryPlace(has_history);
 		RegisterSamplerWorker(has_history ? RunHistoryTask : NULL);
 	}
 	NoteHowLoaded();

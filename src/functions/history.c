@@ -15,15 +15,17 @@
 
 #include "utils/builtins.h"
 #include "utils/timestamp.h"
+#include "utils/wait_event.h"
 
 #include "functions/functions.h"
-#include "history/store.h"
+#include "history/file.h"
 #include "hooks/hooks.h"
 #include "output/report.h"
 #include "profile/profile.h"
 #include "shmem.h"
 
 #define WORKER_IS_ABSENT "the sampler's background worker is not running"
+#define RESET_POLL_MS 2
 
 SQL_FUNCTION(pg_tsc_history_info_needs_1_2_reconnect_or_restart);
 SQL_FUNCTION(pg_tsc_history_counters_needs_1_2_reconnect_or_restart);
@@ -181,17 +183,53 @@ pg_tsc_history_counters_needs_1_2_reconnect_or_restart(PG_FUNCTION_ARGS)
 	return (Datum) 0;
 }
 
-/* Asks the history worker to empty the history. The request stays in reset_wanted until the worker has done so. */
+/*
+ * Waits until the worker has tried to save the history after a reset, or has stopped. The worker notices that a save
+ * has ended only when it wakes, so we keep waking it.
+ */
+static ResetState
+AwaitSavedReset(void)
+{
+	ResetState state;
+	Latch *worker;
+
+	while ((state = LOAD_ACQUIRE(GetHistoryState()->reset_state)) == RESET_SAVING &&
+		(worker = LOAD(GetHistoryState()->latch)) != NULL)
+	{
+		SetLatch(worker);
+		WaitLatch(MyLatch, WL_LATCH_SET | WL_TIMEOUT | WL_EXIT_ON_PM_DEATH, RESET_POLL_MS, PG_WAIT_EXTENSION);
+		ResetLatch(MyLatch);
+		CHECK_FOR_INTERRUPTS();
+	}
+	return state;
+}
+
+/*
+ * Asks the history worker to empty the history, and waits until a restart could no longer bring it back. The request
+ * stays in reset_wanted until the worker has emptied the store.
+ */
 Datum
 pg_tsc_history_reset_needs_1_2_reconnect_or_restart(PG_FUNCTION_ARGS)
 {
 	TimestampTz now = GetCurrentTimestamp();
+	ResetState state;
 
 	RequireHistory();
 	STORE(GetHistoryState()->reset_wanted, now);
 	AskWorkerOrWarn();
-	if (LOAD(GetHistoryState()->reset_wanted) == now)
+	state = LOAD_ACQUIRE(GetHistoryState()->reset_wanted) == now ? RESET_SAVING : AwaitSavedReset();
+	errno = LOAD(GetHistoryState()->reset_error);
+	if (state == RESET_SAVING)
 		ereport(WARNING, errmsg("the history will be reset when the background worker is back"));
+	else if (state == RESET_FILE_REMOVED)
+		ereport(WARNING, errcode_for_file_access(),
+			errmsg("the history was reset, but could not be saved in \"%s\": %m", history_place.file),
+			errdetail("The old file was removed, and pg_tsc_instr will try again to write a new one."));
+	else if (state == RESET_IN_MEMORY_ONLY)
+		ereport(ERROR, errcode_for_file_access(),
+			errmsg("could not reset the history in \"%s\": %m", history_place.file),
+			errdetail("The history in memory was reset, but a restart would bring the old one back."),
+			errhint("Let the server write to that directory, and reset the history again."));
 	PG_RETURN_TIMESTAMPTZ(now);
 }
 

@@ -31,8 +31,8 @@
  * Stack nodes are referred to by number, which is their index in the array. A compaction changes the numbers, so
  * whatever must outlast one refers to a node by its key.
  *
- * The header and the arrays have the same layout in shared memory, in a reader's copy and in the file. Changing their
- * structs, or the constants that are stored in them, therefore changes the file's format.
+ * The store is saved in a file; see file.h. A new field reaches the file only if file_format.c lists it, and changing a
+ * constant that is stored changes the file's format.
  */
 #ifndef TSC_HISTORY_STORE_H
 #define TSC_HISTORY_STORE_H
@@ -353,6 +353,15 @@ extern void AddToStatementCounter(Counters *counters, int64 query_id, int64 us);
 #define HISTORY_MEMORY_SETTING "pg_tsc_instr.history_memory"
 #define MAX_LIVE_SAMPLES 64
 
+/* How far the last reset has reached the history's file. */
+typedef enum ResetState
+{
+	RESET_SAVED, /* or there has been none */
+	RESET_SAVING,
+	RESET_FILE_REMOVED,	  /* the old file is gone, but no new one could be written */
+	RESET_IN_MEMORY_ONLY, /* the old file could be neither removed nor replaced, so a restart would load it */
+} ResetState;
+
 typedef struct HistoryState
 {
 	ChangeCounter changes; /* guards rewrites of the store; its count is 0 until the worker first loads the store */
@@ -370,6 +379,8 @@ typedef struct HistoryState
 	uint32 requests;
 	uint32 answered;
 	TimestampTz reset_wanted;
+	ResetState reset_state; /* becomes RESET_SAVING before reset_wanted is cleared */
+	int reset_error;		/* the errno of the save after the reset, if that failed */
 } HistoryState;
 
 /* The sum of the samples that found the same node and wait event, in the statement that a backend is running now. */
@@ -444,24 +455,5 @@ extern Store CopyStore(TimestampTz since, TimestampTz until);
  * new numbers, and keep their keys.
  */
 extern void CompactStore(Store *store, StoreCounts room);
-
-/*
- * file.c: the store on disk. A failure to read or write the file is logged, and raises no error.
- */
-
-/* Loads the file, if there is one, into a store that has just been cleared. A damaged file is renamed and ignored. */
-extern void LoadHistory(Store *store);
-
-/*
- * Copies the shared store and starts a thread that writes the copy, so that a slow disk does not delay sampling.
- * EndSaving must have returned true before the next save begins.
- */
-extern void BeginSaving(void);
-
-/*
- * Cleans up after a save that has finished, first waiting for it if "waits". Returns false if a save is still under
- * way.
- */
-extern bool EndSaving(bool waits);
 
 #endif

@@ -16,10 +16,8 @@
 #include "utils/timestamp.h"
 
 #include "clock/clock.h"
+#include "history/file.h"
 #include "history/worker.h"
-
-/* The time between saves. Even with the time that a save takes, a crash loses less than five minutes of history. */
-#define SAVE_NS (240 * ONE_SECOND)
 
 /*
  * If rounds are costly, they are spaced out so that they take about 1/30 of a core at most, or 1/800 while the server
@@ -38,11 +36,10 @@
 
 int history_interval_ms = 10;
 
-/* The worker's schedule. The first four are times from ReadSystemClock. */
+/* The worker's schedule. The first three are times from ReadSystemClock. */
 static int64 sampled_ns;   /* the start of the last round; 0 until StartHistoryWorker has run */
 static int64 due_ns;	   /* when the next round is due */
 static int64 alarm_ns;	   /* when the worker expects to wake: due_ns, rounded to a timeout in milliseconds */
-static int64 save_due_ns;  /* when the next save is due */
 static int64 mean_work_ns; /* a moving average of how long a round takes */
 
 /*
@@ -234,7 +231,7 @@ AnswerRequests(void)
 		memset(known_events, 0, sizeof(known_events));
 		state->late_us = state->most_late_us = 0;
 		sampled_ns = ReadSystemClock();
-		save_due_ns = 0;
+		SaveAfterReset();
 		COMPARE_EXCHANGE(state->reset_wanted, reset_at, 0);
 	}
 	STORE_RELEASE(state->answered, requests);
@@ -248,12 +245,11 @@ static void
 StopHistoryWorker(int code, Datum argument)
 {
 	STORE(GetHistoryState()->latch, NULL);
-	EndSaving(true);
+	AwaitSave();
 	if (IsMidChange(GetHistoryState()->changes.count))
 		return;
 	CatchUpWithBackends();
-	BeginSaving();
-	EndSaving(true);
+	SaveNow();
 }
 
 /*
@@ -264,20 +260,22 @@ static void
 StartHistoryWorker(void)
 {
 	HistoryState *state = GetHistoryState();
+	Size file_size = 0;
 
+	LogHistoryPlace();
 	STORE(state->latch, MyLatch);
 	before_shmem_exit(StopHistoryWorker, 0);
 	if (state->changes.count == 0 || IsMidChange(state->changes.count))
 	{
 		BeginChange(&GetHistoryState()->changes);
 		ClearStore(GetSharedStore(), GetCurrentTimestamp());
-		LoadHistory(GetSharedStore());
+		file_size = LoadHistory(GetSharedStore());
 		EndChange(&GetHistoryState()->changes);
 	}
+	StartSaving(file_size);
 	ForgetHeldSamples();
 	BeginStepIfDue(false);
 	sampled_ns = ReadSystemClock();
-	save_due_ns = sampled_ns + SAVE_NS;
 	PlanNextRound(sampled_ns, true);
 }
 
@@ -297,11 +295,7 @@ RunHistoryWorker(bool is_on)
 	if (now >= due_ns - ONE_MILLISECOND / 2)
 		RunRound(is_on, now);
 	AnswerRequests();
-	if (EndSaving(false) && now >= save_due_ns)
-	{
-		BeginSaving();
-		save_due_ns = now + SAVE_NS;
-	}
+	SaveIfDue();
 	now = ReadSystemClock();
 	ms = (long) Max((due_ns - now + ONE_MILLISECOND / 2) / ONE_MILLISECOND, 1);
 	alarm_ns = now + ms * ONE_MILLISECOND;

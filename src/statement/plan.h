@@ -48,6 +48,7 @@ typedef enum NodeClass
 	NODE_PLAIN,
 	NODE_GATHER, /* or Gather Merge */
 	NODE_BITMAP_INDEX_SCAN,
+	NODE_CLASSES
 } NodeClass;
 
 static inline NodeClass
