@@ -98,13 +98,6 @@ extern PGDLLEXPORT void _PG_init(void);
 #define IsSerializing(dest) false
 #endif
 
-/* Makes the core scanner read strings as with standard_conforming_strings = on. 19 always does. */
-#if PG_VERSION_NUM >= 190000
-#define ScanStandardStrings(extra) ((void) 0)
-#else
-#define ScanStandardStrings(extra) ((extra)->standard_conforming_strings = true)
-#endif
-
 static inline int64
 InstrTimeNs(instr_time time)
 {

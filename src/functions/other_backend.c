@@ -16,6 +16,7 @@
 
 #include "compat.h"
 
+#include "access/transam.h"
 #include "mb/pg_wchar.h"
 #include "storage/procarray.h"
 #include "utils/array.h"
@@ -26,7 +27,7 @@
 #include "functions/functions.h"
 #include "history/worker.h"
 #include "profile/slot.h"
-#include "statement/statement.h"
+#include "statement/normalize.h"
 
 #define MAX_LISTED_BLOCKERS 10
 
@@ -80,6 +81,25 @@ IsIdle(int pid)
 }
 
 /*
+ * Tells what is known of a text that was just copied from a backend's status. "wait_start" was read before the copy. If
+ * the backend has been in that same wait ever since, and the lock is on a user's table, then the parser has accepted
+ * the whole message. A lock on a catalog proves nothing, because starting a transaction can take one.
+ */
+static TextOrigin
+JudgeQueuedText(PGPROC *process, TimestampTz wait_start, const BackendStatus *status, const char *text)
+{
+	const volatile LOCK *lock = *(LOCK *volatile *) &process->waitLock;
+	bool is_users_table =
+		lock && lock->tag.locktag_type == LOCKTAG_RELATION && lock->tag.locktag_field2 >= FirstNormalObjectId;
+
+	pg_read_barrier();
+	if (status->type != B_BACKEND || !is_users_table || wait_start == 0 ||
+		wait_start != (TimestampTz) pg_atomic_read_u64(&process->waitStart))
+		return TEXT_UNPARSED;
+	return strlen(text) < pgstat_track_activity_query_size - 1 ? TEXT_PARSED : TEXT_CUT;
+}
+
+/*
  * Builds a record from pg_stat_activity for a backend that seems to wait for a lock in parse analysis, and finds no
  * statement for any other backend. The backend could just as well be far into a statement that is not profiled. So
  * only the current wait is charged to the row for parsing, and the time before it stays with the statement's own row.
@@ -92,7 +112,8 @@ ReadStatementFromStatus(int pid, PGPROC *process)
 	char *raw = IsParseLockWait(wait_event) ? palloc(pgstat_track_activity_query_size) : NULL;
 	BackendStatus status = raw ? CopyStatus(process, raw) : (BackendStatus){0};
 	Record *record;
-	const char *query;
+	int size = 2 * pgstat_track_activity_query_size;
+	char *query;
 	Row *top;
 	Row *waiting;
 
@@ -101,10 +122,13 @@ ReadStatementFromStatus(int pid, PGPROC *process)
 	if (!MaySeeRole(status.role))
 		return (BackendProfile){FOUND_NO_RIGHTS};
 
+	query = palloc(size);
+	WriteNormalized(
+		query, size, (StatementText){raw, (int) strlen(raw)}, JudgeQueuedText(process, wait_start, &status, raw));
+
 	/* Core does not say what encoding the text has, and may have cut it within a character. */
-	query = ImportText(raw, PG_SQL_ASCII);
 	record = CreateRecord(CurrentMemoryContext);
-	top = AddRow(record, NULL, 0, ROW_STATEMENT, MakeTemporaryLabel(NormalizeText(query, (int) strlen(query))));
+	top = AddRow(record, NULL, 0, ROW_STATEMENT, MakeTemporaryLabel(ImportText(query, PG_SQL_ASCII)));
 	SetRemark(record, top, MakeTemporaryLabel("from pg_stat_activity"));
 	waiting = AddRow(record, top, parsing_label.key, ROW_OTHER, MakeTemporaryLabel(parsing_label.text));
 	record->summary.active = RowNumber(waiting);

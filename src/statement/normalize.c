@@ -1,336 +1,1046 @@
 /*
  * normalize.c
- *	  Removes the constants and comments from a statement's text, and finds the end of a statement without parsing it.
+ *	  Removes from a statement's text what may be secret or differs between executions, and hashes the rest.
  *
- * Constants and comments may hold secrets. pg_stat_statements replaces the constants whose locations parse analysis
- * has recorded. That keeps comments, and does not work for a statement that failed or for most utility statements. So
- * we split the text into tokens with core's scanner, and build a new text from the tokens:
+ * pg_stat_statements replaces the constants whose locations parse analysis has recorded. That keeps comments, and does
+ * not work for a statement that failed or for most utility statements. So we work on the tokens alone:
  *
- *	  ALTER ROLE joe PASSWORD 'secret' -- new      becomes      ALTER ROLE joe PASSWORD $1
+ *	  ALTER ROLE joe PASSWORD 'secret' -- new        becomes      ALTER ROLE joe PASSWORD $1
+ *	  DELETE FROM t WHERE a IN (1, -2, NULL)         becomes      DELETE FROM t WHERE a IN ($1, ...)
  *
- * The text need not be valid SQL. If the scanner fails, or we cannot be sure where a string ends, the rest of the text
- * is replaced by "...". The exported functions are documented in statement.h.
+ * Each Take function adds tokens to the hash and, if a text is wanted, to the text. All constants and parameters, which
+ * we call values, hash alike. The items of a list, the rows of VALUES and the arms of a CASE are each hashed on their
+ * own. One whose hash equals that of the item before it is left out of the statement's hash, and its text is taken
+ * back. Where the lexer cannot go on safely, the text ends in "...". The exported functions are documented in
+ * normalize.h.
  */
 #include "postgres.h"
 
-#include "compat.h"
+#include "port/pg_bitutils.h"
+#include "port/pg_bswap.h"
+#include "utils/builtins.h"
 
-#include "parser/scanner.h"
-#include "parser/scansup.h"
-#include "storage/ipc.h"
-#include "utils/memutils.h"
-
+#include "statement/excerpt.h"
+#include "statement/lexer.h"
 #include "statement/normalize.h"
-
-/*
- * The scanner's token codes. scanner.h promises these numbers, but only the grammar's private header names them. The
- * codes from TOKEN_FCONST to TOKEN_XCONST are all constants, and those of keywords are above TOKEN_PARAM.
- */
-enum
-{
-	TOKEN_IDENT = 258,
-	TOKEN_FCONST = 260,
-	TOKEN_SCONST = 261,
-	TOKEN_XCONST = 264,
-	TOKEN_ICONST = 266,
-	TOKEN_PARAM = 267,
-};
 
 /* The queries that check a foreign key begin with this. We keep the 1, because people recognize those queries by it. */
 #define EXISTENCE_CHECK "SELECT 1 FROM "
 
-/* FindFirstStatement reads no further than this. */
-#define MAX_SEARCHED_BYTES (16 * 1024)
+/* A list within more lists than this keeps its repeats. */
+#define MAX_NESTED_LISTS 32
 
-typedef struct Token
+/* No select list has more than 1664 columns, so a longer number in ORDER BY is no column's position. */
+#define MAX_POSITION_DIGITS 4
+
+/* HashColumns may read so many bytes beyond where it stops, and returns after so many to let a cancel be seen. */
+#define READ_AHEAD 16
+#define MAX_UNCHECKED_BYTES (16 * 1024)
+
+#define NO_DEPTH (-1)
+
+/* What is hashed for things that have no text of their own. Each is two control characters, which no token is. */
+enum
 {
-	int code;
-	int start; /* the offset of its first byte in the text */
-	int end;   /* the offset just past its last byte */
-	core_YYSTYPE value;
-} Token;
+	HASHED_VALUE = 0x101,
+	HASHED_NAME = 0x102,
+	HASHED_BLOCK = 0x103,
+	HASHED_ELLIPSIS = 0x104,
+};
 
-/* A text and the tokens that were found in it. */
-typedef struct Tokens
+#define HASH_SEED UINT64CONST(0x243F6A8885A308D3)
+#define HASH_FACTOR UINT64CONST(0x9E3779B97F4A7C15)
+#define EACH_BYTE(byte) (UINT64CONST(0x0101010101010101) * (byte))
+
+typedef enum ListKind
 {
-	const char *text;
-	Token *all;
-	int count;
-	bool is_complete; /* the scan reached the end of the text */
-} Tokens;
+	LIST_IN,
+	LIST_ARRAY,
+	LIST_ROWS,
+	LIST_ARMS
+} ListKind;
 
-static void AppendNormalized(StringInfo out, const char *text, bool may_be_block);
+/* A list whose end has not been reached. */
+typedef struct OpenList
+{
+	ListKind kind;
+	int depth;			/* how many brackets are open around its items */
+	int kept_items;		/* how many have ended and were no repeats */
+	bool is_shortened;	/* the text has "..." after the last item that was kept */
+	TokenKind before;	/* the token before its keyword */
+	uint64 hash_before; /* the hash before its keyword */
+	uint64 outer_hash;	/* the hash up to the last item that was kept */
+	uint64 last_item;	/* that item's own hash */
+	int64 text_length;	/* the state of the Writer when the current item began */
+	int64 last_number;
+	int values; /* Normalizer.values at that time */
+} OpenList;
+
+typedef struct Writer
+{
+	Excerpt excerpt;
+	bool keeps_names;
+	const char *gap;		 /* the end of the last token that was written */
+	const char *kept_number; /* the 1 of EXISTENCE_CHECK, or NULL */
+	int64 last_number;		 /* the n of the last $n that has replaced a constant */
+	int64 highest_parameter;
+	int64 from_offset; /* where the first FROM outside brackets is in the normalized text, or 0 */
+} Writer;
+
+typedef struct Normalizer
+{
+	Lexer lexer;
+	uint64 hash;		/* of the current item of the innermost list, or else of the statement */
+	Writer *writer;		/* NULL if only the hash is wanted */
+	TokenKind previous; /* the last token that was taken */
+	bool is_block;		/* the text is PL/pgSQL, whose DECLARE, EXECUTE and FETCH are not those of SQL */
+	bool may_enclose;	/* an EXECUTE or a DECLARE may follow, as part of this EXPLAIN or CREATE TABLE */
+	int depth;			/* how many brackets are open */
+	int set_depth;		/* the depth of the SET clause that we are in, or NO_DEPTH */
+	int by_depth;		/* the same for GROUP BY and ORDER BY */
+	int comma_depth;	/* the depth at which a comma ends an item of the innermost list, or NO_DEPTH */
+	int values;			/* how many were taken */
+	int list_count;
+	OpenList *lists;
+} Normalizer;
+
+static uint64 Normalize(StatementText text, TextOrigin origin, Writer *writer, bool is_block);
 
 /*
- * Could this string constant end somewhere else than the scanner thinks? "raw" is the token as it was written. Whether
- * \' ends a string depends on standard_conforming_strings, which may have changed since the text was parsed.
+ * Hashing
  */
-static bool
-IsAmbiguous(const Token *token, const char *raw)
+
+/* A multiplication carries a difference only to higher bits, so the bytes are reversed between two of them. */
+static inline uint64
+Mix(uint64 hash, uint64 bits)
 {
-	return token->code == TOKEN_SCONST && raw[0] == '\'' && strstr(raw, "\\'");
+	return pg_bswap64((hash ^ bits) * HASH_FACTOR) * HASH_FACTOR;
+}
+
+/* Returns eight bytes as a number, with the first as its lowest on any CPU. */
+static inline uint64
+LoadBytes(const char *bytes)
+{
+	uint64 bits;
+
+	memcpy(&bits, bytes, sizeof(bits));
+#ifdef WORDS_BIGENDIAN
+	bits = pg_bswap64(bits);
+#endif
+	return bits;
+}
+
+/* Puts a word's ASCII letters in lower case. An underscore changes too, but into no other byte that a word can have. */
+static inline uint64
+FoldCase(uint64 bits)
+{
+	return bits | (bits >> 1 & ~bits >> 2 & EACH_BYTE(0x20));
+}
+
+/* Adds bytes to a hash, eight at a time. The last piece has fewer, which marks the end. "end" is that of the text. */
+static pg_attribute_always_inline uint64
+MixBytes(uint64 hash, const char *bytes, size_t length, const char *end, bool is_word)
+{
+	uint64 last = 0;
+
+	for (; length >= 8; bytes += 8, length -= 8)
+		hash = Mix(hash, is_word ? FoldCase(LoadBytes(bytes)) : LoadBytes(bytes));
+	if (likely(end - bytes >= 8))
+		last = LoadBytes(bytes) & ~(PG_UINT64_MAX << 8 * length);
+	else
+		while (length > 0)
+			last = last << 8 | (uint8) bytes[--length];
+	return Mix(hash, is_word ? FoldCase(last) : last);
+}
+
+/* The case of a word does not count. A quoted name is hashed without its quotes, and then marked by an inversion. */
+static inline uint64
+MixToken(uint64 hash, Token token, const char *end)
+{
+	if (token.kind >= TOKEN_WORD)
+		return MixBytes(hash, token.start, token.length, end, true);
+	if (token.kind == TOKEN_QUOTED_NAME)
+		return ~MixBytes(hash, token.start + 1, token.length - 2, end, false);
+	return token.length == 1 ? Mix(hash, (uint8) *token.start) : MixBytes(hash, token.start, token.length, end, false);
 }
 
 /*
- * Scans tokens->text up to its end or its first ambiguous string. If the scanner raises an error, the tokens that were
- * found before the error remain valid.
+ * Writing
+ */
+
+static void
+WriteString(Writer *writer, const char *string)
+{
+	AppendToExcerpt(&writer->excerpt, string, strlen(string));
+}
+
+/* Writes "text" in the place of a token, after the white space before it. A gap with a comment becomes one space. */
+static void
+WriteInPlace(Writer *writer, Token token, const char *text, int length)
+{
+	const char *gap = writer->gap ? writer->gap : token.start;
+	const char *at = gap;
+
+	while (at < token.start && ClassOf(*at) == BYTE_SPACE)
+		at++;
+	if (at < token.start)
+		WriteString(writer, " ");
+	else if (at > gap)
+		AppendToExcerpt(&writer->excerpt, gap, at - gap);
+	AppendToExcerpt(&writer->excerpt, text, length);
+	writer->gap = token.start + token.length;
+}
+
+static void
+WriteValue(Writer *writer, Token token)
+{
+	char text[1 + MAXINT8LEN + 1] = "$";
+
+	if (token.kind == TOKEN_PARAMETER)
+	{
+		int64 number = 0;
+
+		for (int i = 1; i < token.length && number <= PG_INT32_MAX; i++)
+			number = number * 10 + token.start[i] - '0';
+		writer->highest_parameter = Max(writer->highest_parameter, number);
+	}
+	if (token.kind == TOKEN_PARAMETER || token.start == writer->kept_number)
+		WriteInPlace(writer, token, token.start, token.length);
+	else
+		WriteInPlace(writer, token, text, 1 + pg_lltoa(++writer->last_number, text + 1));
+}
+
+/*
+ * Single tokens
+ */
+
+/* Takes a token as it is. */
+static inline void
+TakeToken(Normalizer *state, Token token)
+{
+	state->hash = MixToken(state->hash, token, state->lexer.end);
+	state->previous = token.kind;
+	if (state->writer)
+		WriteInPlace(state->writer, token, token.start, token.length);
+}
+
+static void
+TakeNextToken(Normalizer *state)
+{
+	TakeToken(state, ReadToken(&state->lexer));
+}
+
+static inline void
+TakeBareValue(Normalizer *state, Token token)
+{
+	state->hash = Mix(state->hash, HASHED_VALUE);
+	state->previous = TOKEN_PARAMETER;
+	state->values++;
+	if (state->writer)
+		WriteValue(state->writer, token);
+}
+
+/* Takes the next token, if it is a name, as that of a cursor, a savepoint or a prepared statement. */
+static void
+TakeName(Normalizer *state)
+{
+	Token name;
+
+	if (!IsName(PeekToken(&state->lexer)))
+		return;
+	name = ReadToken(&state->lexer);
+	state->hash = Mix(state->hash, HASHED_NAME);
+	state->previous = TOKEN_WORD;
+	if (state->writer && state->writer->keeps_names)
+		WriteInPlace(state->writer, name, name.start, name.length);
+	else if (state->writer)
+		WriteInPlace(state->writer, name, "?", 1);
+}
+
+static bool
+IsSign(Token token)
+{
+	return token.kind == TOKEN_OPERATOR && token.length == 1 && (*token.start == '-' || *token.start == '+');
+}
+
+/* If this token is a sign and a number follows, reads that number and makes one token of the two. */
+static bool
+JoinSignedNumber(Normalizer *state, Token *token)
+{
+	if (!IsSign(*token) || PeekToken(&state->lexer).kind != TOKEN_NUMBER)
+		return false;
+	ReadToken(&state->lexer);
+	*token = (Token){token->start, (int) (state->lexer.next - token->start), TOKEN_NUMBER};
+	return true;
+}
+
+static bool
+ExpectsOperand(const Normalizer *state)
+{
+	return state->previous == TOKEN_OPERATOR || state->previous == TOKEN_OPEN || state->previous == TOKEN_COMMA ||
+		state->previous >= WORD_BEFORE_OPERAND;
+}
+
+static Token
+PeekSecondToken(const Normalizer *state)
+{
+	Lexer ahead = state->lexer;
+
+	ReadToken(&ahead);
+	return ReadToken(&ahead);
+}
+
+/*
+ * Values and their casts
+ */
+
+static OpenList *
+InnermostList(const Normalizer *state)
+{
+	return state->list_count > 0 ? &state->lists[state->list_count - 1] : NULL;
+}
+
+/* Does this token go on with the name of a type, as in timestamp(3) with time zone or public.mood[]? */
+static bool
+ContinuesType(const Normalizer *state, Token token, bool is_in_brackets)
+{
+	if (is_in_brackets)
+		return token.kind == TOKEN_NUMBER || token.kind == TOKEN_COMMA || token.kind == TOKEN_CLOSE || IsName(token);
+	if (state->previous == TOKEN_CAST || state->previous == TOKEN_DOT)
+		return IsName(token);
+	return token.kind == TOKEN_CAST || token.kind == TOKEN_DOT || token.kind == TOKEN_OPEN ||
+		IsWord(token, "precision") || IsWord(token, "varying") || IsWord(token, "with") || IsWord(token, "without") ||
+		IsWord(token, "time") || IsWord(token, "zone");
+}
+
+/* Is a value that follows "before" a whole item of a list, a column of a row, a result of a CASE, or what SET assigns?
+ */
+static bool
+IsFilledIn(const Normalizer *state, TokenKind before)
+{
+	const OpenList *list = InnermostList(state);
+
+	if (list && state->depth == list->depth + (list->kind == LIST_ROWS))
+		return before != TOKEN_OPERATOR;
+	return state->depth == state->set_depth && before == TOKEN_OPERATOR;
+}
+
+/* Is the very next byte a comma or a closing parenthesis? That follows most values, and spares us a PeekToken. */
+static inline bool
+IsAtPunctuation(const Lexer *lexer)
+{
+	return lexer->next < lexer->end && (*lexer->next == ',' || *lexer->next == ')');
+}
+
+/*
+ * Takes any casts of the value that was just taken, and that followed "before". A driver adds a cast to a date but not
+ * to a NULL in the same place, or picks an integer type by the value. So a cast does not count in the hash where
+ * drivers fill in columns, nor where another overrides it, as in ('{1}'::int2[])::integer[].
  */
 static void
-ListTokens(Tokens *tokens)
+TakeCasts(Normalizer *state, TokenKind before)
 {
-	core_yy_extra_type extra;
-	core_yyscan_t scanner = scanner_init(tokens->text, &extra, &ScanKeywords, ScanKeywordTokens);
-	int capacity = 32;
+	uint64 hash = state->hash;
+	int depth = state->depth;
 
-	tokens->all = palloc(capacity * sizeof(Token));
-	ScanStandardStrings(&extra);
+	if (IsAtPunctuation(&state->lexer) || PeekToken(&state->lexer).kind != TOKEN_CAST)
+		return;
+	while (ContinuesType(state, PeekToken(&state->lexer), state->depth > depth))
+	{
+		Token token = ReadToken(&state->lexer);
+
+		state->depth += (token.kind == TOKEN_OPEN) - (token.kind == TOKEN_CLOSE);
+		if (token.kind == TOKEN_NUMBER)
+			TakeBareValue(state, token);
+		else
+			TakeToken(state, token);
+	}
+	if (IsFilledIn(state, before) ||
+		(before == TOKEN_OPEN && PeekToken(&state->lexer).kind == TOKEN_CLOSE &&
+			PeekSecondToken(state).kind == TOKEN_CAST))
+		state->hash = hash;
+}
+
+static void
+TakeValue(Normalizer *state, Token token)
+{
+	TokenKind before = state->previous;
+
+	TakeBareValue(state, token);
+	TakeCasts(state, before);
+}
+
+/* Is this number a column's position, as in ORDER BY 2? That is no constant, and another one makes another query. */
+static bool
+IsPosition(const Normalizer *state, Token number)
+{
+	TokenKind next;
+
+	/* In PL/pgSQL we would miss the end of the clause, as in ORDER BY a LOOP RAISE 'pin %', 1234. */
+	if (state->is_block || state->depth != state->by_depth || number.length > MAX_POSITION_DIGITS ||
+		(state->previous != WORD_GROUP_OR_ORDER && state->previous != TOKEN_COMMA))
+		return false;
+	next = PeekToken(&state->lexer).kind;
+	return next != TOKEN_OPERATOR && next != TOKEN_CAST && next != WORD_IN && next != WORD_IS && next != WORD_NOT &&
+		!IsWord(PeekToken(&state->lexer), "between");
+}
+
+/* Does this TRUE, FALSE, NULL or DEFAULT stand as a value? NOT NULL, ON NULL and COPY's NULL 'text' are syntax. */
+static bool
+IsValueWord(const Normalizer *state, Token word)
+{
+	const OpenList *list = InnermostList(state);
+
+	if (!ExpectsOperand(state))
+		return false;
+	if (word.kind == WORD_DEFAULT)
+		return list && list->kind == LIST_ROWS;
+	return word.kind == WORD_TRUE_OR_FALSE ||
+		(state->previous != WORD_NOT && state->previous != WORD_ON && PeekToken(&state->lexer).kind != TOKEN_STRING);
+}
+
+/*
+ * Lists
+ */
+
+static void
+SetListCount(Normalizer *state, int count)
+{
+	const OpenList *list;
+
+	state->list_count = count;
+	list = InnermostList(state);
+	state->comma_depth = list && (list->kind == LIST_IN || list->kind == LIST_ARRAY) ? list->depth : NO_DEPTH;
+}
+
+/* Begins an item. Its text, which may be taken back, includes the comma before it. */
+static void
+BeginItem(Normalizer *state, OpenList *list)
+{
+	state->hash = HASH_SEED;
+	list->values = state->values;
+	if (state->writer)
+	{
+		list->text_length = state->writer->excerpt.length;
+		list->last_number = state->writer->last_number;
+	}
+}
+
+/* Keeps the current item, or drops it as a repeat. Only a developer can have written ARRAY[a, a], so that stays. */
+static void
+EndItem(Normalizer *state, OpenList *list)
+{
+	if (list->kept_items == 0 || state->hash != list->last_item ||
+		(state->values == list->values && list->kind != LIST_ROWS))
+	{
+		list->outer_hash = Mix(list->outer_hash, state->hash);
+		list->last_item = state->hash;
+		list->kept_items++;
+		list->is_shortened = false;
+	}
+	else if (state->writer)
+	{
+		state->writer->excerpt.length = list->text_length;
+		state->writer->last_number = list->last_number;
+		if (!list->is_shortened)
+			WriteString(state->writer, list->kind == LIST_ARMS ? " " ELLIPSIS : ", " ELLIPSIS);
+		list->is_shortened = true;
+	}
+}
+
+/* Takes the comma between two items, which belongs to the hash of neither. */
+static void
+TakeSeparator(Normalizer *state, Token comma)
+{
+	OpenList *list = InnermostList(state);
+
+	EndItem(state, list);
+	BeginItem(state, list);
+	TakeToken(state, comma);
+	state->hash = HASH_SEED;
+}
+
+/* Takes a keyword that begins a list, and the opening bracket of IN or ARRAY. */
+static void
+BeginList(Normalizer *state, Token keyword, ListKind kind)
+{
+	OpenList list = {.kind = kind, .before = state->previous, .hash_before = state->hash};
+
+	TakeToken(state, keyword);
+	if (state->list_count == MAX_NESTED_LISTS)
+		return;
+	if (kind == LIST_IN || kind == LIST_ARRAY)
+	{
+		TakeNextToken(state);
+		state->depth++;
+	}
+	list.depth = state->depth;
+	list.outer_hash = state->hash;
+	BeginItem(state, &list);
+	state->lists[state->list_count] = list;
+	SetListCount(state, state->list_count + 1);
+}
+
+/* Ends the innermost list, which stays readable until the next one begins. */
+static const OpenList *
+EndList(Normalizer *state)
+{
+	OpenList *list = InnermostList(state);
+
+	EndItem(state, list);
+	state->hash = list->outer_hash;
+	SetListCount(state, state->list_count - 1);
+	return list;
+}
+
+/* Takes IN, ARRAY or VALUES, each of which has other uses than to begin a list. */
+static void
+TakeListWord(Normalizer *state, Token word)
+{
+	Token bracket = PeekToken(&state->lexer);
+	Token first;
+
+	if (bracket.kind != TOKEN_OPEN || *bracket.start != (word.kind == WORD_ARRAY ? '[' : '('))
+		TakeToken(state, word);
+	else if (word.kind != WORD_IN)
+		BeginList(state, word, word.kind == WORD_ARRAY ? LIST_ARRAY : LIST_ROWS);
+	else if (first = PeekSecondToken(state),
+		first.kind == WORD_SELECT || first.kind == WORD_VALUES || IsWord(first, "with"))
+		TakeToken(state, word);
+	else
+		BeginList(state, word, LIST_IN);
+}
+
+/* Takes a closing bracket, which may end a list or a row. */
+static void
+TakeClose(Normalizer *state, Token bracket)
+{
+	const OpenList *list = NULL;
+
+	state->depth = Max(state->depth - 1, 0);
+	state->set_depth = state->set_depth > state->depth ? NO_DEPTH : state->set_depth;
+	state->by_depth = state->by_depth > state->depth ? NO_DEPTH : state->by_depth;
+	while (state->list_count > 0 && InnermostList(state)->depth > state->depth)
+		list = EndList(state);
+	TakeToken(state, bracket);
+
+	/* An array of values is one value, because a driver may write the same parameter as ARRAY[1] or as '{}'. */
+	if (list && list->kind == LIST_ARRAY && list->kept_items == 1 &&
+		(list->last_item == HASH_SEED || list->last_item == Mix(HASH_SEED, HASHED_VALUE)))
+	{
+		state->hash = Mix(list->hash_before, HASHED_VALUE);
+		TakeCasts(state, list->before);
+	}
+	else if ((list = InnermostList(state)) != NULL && list->kind == LIST_ROWS && list->depth == state->depth)
+	{
+		if (PeekToken(&state->lexer).kind == TOKEN_COMMA)
+			TakeSeparator(state, ReadToken(&state->lexer));
+		else
+			EndList(state);
+	}
+}
+
+/* Takes WHEN, ELSE or END, which end an arm if they belong to a CASE. */
+static void
+TakeArmWord(Normalizer *state, Token word)
+{
+	OpenList *list = InnermostList(state);
+	bool ends_arm = list && list->kind == LIST_ARMS && list->depth == state->depth;
+
+	if (ends_arm && word.kind == WORD_END)
+		EndList(state);
+	else if (ends_arm)
+	{
+		EndItem(state, list);
+		BeginItem(state, list);
+	}
+	TakeToken(state, word);
+}
+
+/*
+ * Statements
+ */
+
+static bool
+EndsStatement(Token token)
+{
+	return token.kind == TOKEN_END || token.kind == TOKEN_SEMICOLON;
+}
+
+/* Takes the rest of a statement whose last token is a name, such as FETCH 10 FROM c. In CLOSE ALL there is none. */
+static void
+TakeUpToLastName(Normalizer *state)
+{
+	Token token;
+
+	while (!EndsStatement(token = PeekToken(&state->lexer)))
+	{
+		if (IsName(token) && !IsWord(token, "all") && EndsStatement(PeekSecondToken(state)))
+		{
+			TakeName(state);
+			return;
+		}
+		token = ReadToken(&state->lexer);
+		if (token.kind == TOKEN_NUMBER || token.kind == TOKEN_STRING || JoinSignedNumber(state, &token))
+			TakeBareValue(state, token);
+		else
+			TakeToken(state, token);
+	}
+}
+
+static bool
+IsPlpgsql(Token token)
+{
+	if (token.kind == TOKEN_STRING || token.kind == TOKEN_QUOTED_NAME)
+		return token.length == strlen("'plpgsql'") && memcmp(token.start + 1, "plpgsql", strlen("plpgsql")) == 0;
+	return IsWord(token, "plpgsql");
+}
+
+/* Is the DO block that the lexer is in known to be in PL/pgSQL? If its text is cut, a LANGUAGE may have been lost. */
+static bool
+IsPlpgsqlBlock(Lexer ahead)
+{
+	Token token;
+
+	if (ahead.origin != TEXT_PARSED)
+		return false;
+	while (!EndsStatement(token = ReadToken(&ahead)))
+		if (IsWord(token, "language") && !IsPlpgsql(ReadToken(&ahead)))
+			return false;
+	return !ahead.is_incomplete;
+}
+
+/*
+ * Takes the body of a block in PL/pgSQL, which has the same tokens as SQL. To the parser it was only a string, so its
+ * quotes may be wrong. In single quotes, its own quotes are doubled, and a backslash could hide one.
+ */
+static void
+TakeBlockBody(Normalizer *state, Token string)
+{
+	bool has_dollars = *string.start == '$';
+	int delimiter =
+		has_dollars ? (const char *) memchr(string.start + 1, '$', string.length - 1) + 1 - string.start : 1;
+	StatementText body = {string.start + delimiter, string.length - 2 * delimiter};
+	TextOrigin origin;
+
+	if (!has_dollars && (*string.start != '\'' || memchr(body.start, '\\', body.length)))
+	{
+		TakeBareValue(state, string);
+		return;
+	}
+	origin = has_dollars && HasSoundQuotes(body) ? TEXT_CUT : TEXT_UNPARSED;
+	if (state->writer)
+		WriteInPlace(state->writer, string, "$$ ", strlen("$$ "));
+	state->hash = Mix(Mix(state->hash, HASHED_BLOCK), Normalize(body, origin, state->writer, true));
+	state->previous = TOKEN_STRING;
+	if (state->writer)
+	{
+		WriteString(state->writer, " $$");
+		state->writer->gap = string.start + string.length;
+	}
+}
+
+/* Takes what follows DO, up to and with the body if that is PL/pgSQL. Any other body is left to be taken as a value. */
+static void
+TakeBlock(Normalizer *state)
+{
+	if (!IsPlpgsqlBlock(state->lexer))
+		return;
+	if (IsWord(PeekToken(&state->lexer), "language"))
+	{
+		TakeNextToken(state);
+		if (IsName(PeekToken(&state->lexer)))
+			TakeNextToken(state);
+		else
+			TakeBareValue(state, ReadToken(&state->lexer));
+	}
+	if (PeekToken(&state->lexer).kind == TOKEN_STRING)
+		TakeBlockBody(state, ReadToken(&state->lexer));
+}
+
+/* Takes the beginning of a statement, if its first word is one that a name or a block follows. */
+static void
+TakeFirstWords(Normalizer *state)
+{
+	Token word = PeekToken(&state->lexer);
+
+	state->depth = 0;
+	state->set_depth = state->by_depth = NO_DEPTH;
+	state->may_enclose = !state->is_block &&
+		(word.kind == WORD_EXECUTE || word.kind == WORD_DECLARE || IsWord(word, "explain") || IsWord(word, "create"));
+	if (state->is_block || word.kind != TOKEN_WORD)
+		return;
+	if (IsWord(word, "fetch") || IsWord(word, "move") || IsWord(word, "close") || IsWord(word, "savepoint") ||
+		IsWord(word, "release") || IsWord(word, "deallocate"))
+	{
+		TakeNextToken(state);
+		TakeUpToLastName(state);
+	}
+	else if (IsWord(word, "rollback"))
+	{
+		TakeNextToken(state);
+		if (IsWord(PeekToken(&state->lexer), "to") || IsWord(PeekSecondToken(state), "to"))
+			TakeUpToLastName(state);
+	}
+	else if (IsWord(word, "prepare"))
+	{
+		TakeNextToken(state);
+		if (!IsWord(PeekToken(&state->lexer), "transaction"))
+			TakeName(state);
+	}
+	else if (IsWord(word, "do"))
+	{
+		TakeNextToken(state);
+		TakeBlock(state);
+	}
+}
+
+/* A semicolon counts in the hash only if it lies between two statements. */
+static void
+TakeSemicolon(Normalizer *state, Token semicolon)
+{
+	uint64 hash;
+
+	while (state->list_count > 0)
+		EndList(state);
+	hash = state->hash;
+	TakeToken(state, semicolon);
+	if (hash == HASH_SEED || EndsStatement(PeekToken(&state->lexer)))
+		state->hash = hash;
+	TakeFirstWords(state);
+}
+
+/* Takes EXECUTE or DECLARE, and the name after it if the word is a command. A trigger's EXECUTE FUNCTION is none. */
+static void
+TakeCommandWord(Normalizer *state, Token word)
+{
+	Token next = PeekToken(&state->lexer);
+
+	TakeToken(state, word);
+	if (state->may_enclose && state->depth == 0 && next.kind != WORD_ON && !IsWord(next, "function") &&
+		!IsWord(next, "procedure"))
+		TakeName(state);
+}
+
+/* Takes a keyword that begins a clause, and notes which clause we are in. */
+static void
+TakeClauseWord(Normalizer *state, Token word)
+{
+	TakeToken(state, word);
+	state->may_enclose &= state->depth > 0;
+	state->set_depth = state->set_depth == state->depth ? NO_DEPTH : state->set_depth;
+	state->by_depth = state->by_depth == state->depth ? NO_DEPTH : state->by_depth;
+	if (word.kind == WORD_SET)
+		state->set_depth = state->depth;
+	else if (word.kind == WORD_GROUP_OR_ORDER && IsWord(PeekToken(&state->lexer), "by"))
+	{
+		TakeNextToken(state);
+		state->previous = WORD_GROUP_OR_ORDER;
+		state->by_depth = state->by_depth == NO_DEPTH ? state->depth : state->by_depth;
+	}
+	else if (word.kind == WORD_FROM && state->depth == 0 && state->writer && state->writer->from_offset == 0)
+		state->writer->from_offset = state->writer->excerpt.length - word.length;
+}
+
+static void
+TakeKeyword(Normalizer *state, Token word)
+{
+	switch (word.kind)
+	{
+		case WORD_TRUE_OR_FALSE:
+		case WORD_NULL:
+		case WORD_DEFAULT:
+			if (IsValueWord(state, word))
+				TakeValue(state, word);
+			else
+				TakeToken(state, word);
+			break;
+		case WORD_NOT:
+			/* No operand follows IS NOT, just as none follows IS. */
+			word.kind = state->previous == WORD_IS ? WORD_IS : WORD_NOT;
+			TakeToken(state, word);
+			break;
+		case WORD_IN:
+		case WORD_ARRAY:
+		case WORD_VALUES:
+			TakeListWord(state, word);
+			break;
+		case WORD_CASE:
+			BeginList(state, word, LIST_ARMS);
+			break;
+		case WORD_WHEN_OR_ELSE:
+		case WORD_END:
+			TakeArmWord(state, word);
+			break;
+		case WORD_EXECUTE:
+		case WORD_DECLARE:
+			TakeCommandWord(state, word);
+			break;
+		case WORD_CURRENT:
+			TakeToken(state, word);
+			if (IsWord(PeekToken(&state->lexer), "of"))
+			{
+				TakeNextToken(state);
+				TakeName(state);
+			}
+			break;
+		case WORD_SELECT:
+		case WORD_FROM:
+		case WORD_WHERE_OR_RETURNING:
+		case WORD_SET:
+		case WORD_GROUP_OR_ORDER:
+			TakeClauseWord(state, word);
+			break;
+		default:
+			TakeToken(state, word);
+	}
+}
+
+static void
+TakeAnyToken(Normalizer *state, Token token)
+{
+	/* After a dot, even a reserved word is a column's name. */
+	if (token.kind > TOKEN_WORD && state->previous == TOKEN_DOT)
+		token.kind = TOKEN_WORD;
+
+	if (token.kind > TOKEN_WORD)
+		TakeKeyword(state, token);
+	else if (token.kind == TOKEN_STRING || token.kind == TOKEN_PARAMETER ||
+		(token.kind == TOKEN_NUMBER && !IsPosition(state, token)) ||
+		(token.kind == TOKEN_OPERATOR && ExpectsOperand(state) && JoinSignedNumber(state, &token)))
+		TakeValue(state, token);
+	else if (token.kind == TOKEN_COMMA && state->depth == state->comma_depth)
+		TakeSeparator(state, token);
+	else if (token.kind == TOKEN_CLOSE)
+		TakeClose(state, token);
+	else if (token.kind == TOKEN_SEMICOLON)
+		TakeSemicolon(state, token);
+	else
+	{
+		state->depth += token.kind == TOKEN_OPEN;
+		TakeToken(state, token);
+	}
+}
+
+/*
+ * A long query is mostly a list of columns. The following functions hash those several times as fast as ReadToken and
+ * TakeAnyToken, and with the same result. They stay before "stop", after which the text has at least READ_AHEAD bytes.
+ */
+
+/* Hashes a quoted name and returns its end, or returns NULL and leaves the name to the lexer. */
+static pg_attribute_always_inline const char *
+HashQuotedName(uint64 *hash, const char *at, const char *stop)
+{
+	uint64 mixed = *hash;
+
+	for (at++; at < stop; at += 8)
+	{
+		uint64 bits = LoadBytes(at);
+		uint64 others = bits ^ EACH_BYTE('"');
+
+		/* The lowest bit that is set here is the highest bit of the first quote. */
+		uint64 quotes = (others - EACH_BYTE(1)) & ~others & EACH_BYTE(0x80);
+
+		if (quotes != 0)
+		{
+			at += (unsigned) pg_rightmost_one_pos64(quotes) / 8 + 1;
+			if (*at == '"')
+				return NULL;
+			*hash = ~Mix(mixed, bits & (quotes ^ (quotes - 1)) >> 8);
+			return at;
+		}
+		mixed = Mix(mixed, bits);
+	}
+	return NULL;
+}
+
+/* The same for a word in ASCII. It leaves to the lexer a keyword that matters, and what may be a string's prefix. */
+static pg_attribute_always_inline const char *
+HashWord(uint64 *hash, const char *word, const char *stop, bool may_be_keyword)
+{
+	uint64 mixed = *hash;
+
+	for (const char *at = word; at < stop; at += 8)
+	{
+		uint64 folded = LoadBytes(at) | EACH_BYTE(0x20);
+
+		if (folded & EACH_BYTE(0x80))
+			break;
+#pragma GCC unroll 8
+		for (int i = 0; i < 8; i++)
+		{
+			if (ClassOf(at[i]) >= BYTE_DOLLAR)
+				continue;
+			if (i == 1 && (at[i] == '\'' || at[i] == '&'))
+				return NULL;
+			if (may_be_keyword && ClassifyWord(word, at + i - word) != TOKEN_WORD)
+				return NULL;
+			*hash = Mix(mixed, folded & ~(PG_UINT64_MAX << 8 * i));
+			return at + i;
+		}
+		mixed = Mix(mixed, folded);
+	}
+	return NULL;
+}
+
+static pg_attribute_always_inline const char *
+HashName(uint64 *hash, const char *at, const char *stop, bool may_be_keyword)
+{
+	if (*at == '"')
+		return HashQuotedName(hash, at, stop);
+	return ClassOf(*at) == BYTE_LETTER ? HashWord(hash, at, stop, may_be_keyword) : NULL;
+}
+
+/* Hashes names, dots and commas, up to the first token that needs more thought. */
+static pg_noinline void
+HashColumns(Normalizer *state, const char *stop)
+{
+	const char *at = state->lexer.next;
+	const char *after;
+	uint64 hash = state->hash;
+	TokenKind previous = state->previous;
+
 	for (;;)
 	{
-		Token *token;
-
-		if (tokens->count == capacity)
-			tokens->all = repalloc(tokens->all, (capacity *= 2) * sizeof(Token));
-		token = &tokens->all[tokens->count];
-		token->code = core_yylex(&token->value, &token->start, scanner);
-		tokens->is_complete = token->code == 0;
-
-		/* In scanbuf, its own copy of the text, the scanner has put a zero byte after the current token. */
-		if (tokens->is_complete || IsAmbiguous(token, extra.scanbuf + token->start))
-			return;
-		token->end = token->start + (int) strlen(extra.scanbuf + token->start);
-		tokens->count++;
-	}
-}
-
-/*
- * Calls ListTokens, and discards any error. The scanner's messages quote the text, so its errors and notices must not
- * reach the client. No subtransaction is needed, because the scanner holds nothing but memory.
- *
- * Interrupts are held so that we cannot discard a cancel request by mistake. An error sets InterruptHoldoffCount to 0,
- * so we restore the count by assignment.
- */
-static void
-ListTokensQuietly(Tokens *tokens)
-{
-	MemoryContext context = CurrentMemoryContext;
-	ErrorContextCallback *callbacks = error_context_stack;
-	int client_level = client_min_messages;
-	uint32 holdoffs = InterruptHoldoffCount;
-
-	error_context_stack = NULL;
-	client_min_messages = ERROR;
-	HOLD_INTERRUPTS();
-	PG_TRY();
-	{
-		ListTokens(tokens);
-	}
-	PG_CATCH();
-	{
-		MemoryContextSwitchTo(context);
-		FlushErrorState();
-	}
-	PG_END_TRY();
-	InterruptHoldoffCount = holdoffs;
-	client_min_messages = client_level;
-	error_context_stack = callbacks;
-}
-
-/*
- * Is the token at "index" this lower-case word, as a keyword, an identifier or a string? "index" may be past the end.
- */
-static bool
-IsWord(const Tokens *tokens, int index, const char *word)
-{
-	const Token *token = index < tokens->count ? &tokens->all[index] : NULL;
-
-	if (token && (token->code == TOKEN_IDENT || token->code == TOKEN_SCONST))
-		return strcmp(token->value.str, word) == 0;
-	return token && token->code > TOKEN_PARAM && token->end - token->start == (int) strlen(word) &&
-		pg_strncasecmp(tokens->text + token->start, word, strlen(word)) == 0;
-}
-
-/* Is this a plain string constant with a backslash? Its value then depends on standard_conforming_strings. */
-static bool
-MayHaveEscapes(const char *raw, int length)
-{
-	return raw[0] == '\'' && memchr(raw, '\\', length);
-}
-
-/*
- * If the text is a DO block in PL/pgSQL, returns the string constant that is its body; otherwise NULL. PL/pgSQL has
- * the same tokens as SQL, so such a body can be normalized instead of being replaced as a whole.
- */
-static const Token *
-FindBlockBody(const Tokens *tokens)
-{
-	const Token *body = NULL;
-
-	if (!tokens->is_complete || !IsWord(tokens, 0, "do"))
-		return NULL;
-	for (int i = 1; i < tokens->count; i++)
-	{
-		if (!IsWord(tokens, i, "language"))
-			body = body ? body : &tokens->all[i];
-		else if (!IsWord(tokens, ++i, "plpgsql"))
-			return NULL;
-	}
-	return body && body->code == TOKEN_SCONST && !MayHaveEscapes(tokens->text + body->start, body->end - body->start)
-		? body
-		: NULL;
-}
-
-/* Is the token a constant that is to be replaced by $n? */
-static bool
-IsConstant(const Tokens *tokens, const Token *token)
-{
-	if (token->end == strlen("SELECT 1") && strncmp(tokens->text, EXISTENCE_CHECK, strlen(EXISTENCE_CHECK)) == 0)
-		return false;
-	return (token->code >= TOKEN_FCONST && token->code <= TOKEN_XCONST) || token->code == TOKEN_ICONST;
-}
-
-/* Appends the text between two tokens. If that holds a comment, appends one space instead. */
-static void
-AppendGap(StringInfo out, const char *gap, int length)
-{
-	int blanks = 0;
-
-	while (blanks < length && scanner_isspace(gap[blanks]))
-		blanks++;
-	appendBinaryStringInfo(out, blanks == length ? gap : " ", blanks == length ? length : 1);
-}
-
-/* Returns the highest n of any $n in the text, or 0. The replaced constants are numbered on from there. */
-static int64
-FindHighestParameter(const Tokens *tokens)
-{
-	int highest = 0;
-
-	for (const Token *token = tokens->all; token < tokens->all + tokens->count; token++)
-		if (token->code == TOKEN_PARAM)
-			highest = Max(highest, token->value.ival);
-	return highest;
-}
-
-/* Appends the tokens, with $n for each constant. "body" is the result of FindBlockBody, or NULL. */
-static void
-AppendTokens(StringInfo out, const Tokens *tokens, const Token *body)
-{
-	int64 parameters = FindHighestParameter(tokens);
-
-	for (const Token *token = tokens->all; token < tokens->all + tokens->count; token++)
-	{
-		if (token > tokens->all)
-			AppendGap(out, tokens->text + token[-1].end, token->start - token[-1].end);
-		if (body && token == body)
+		while (ClassOf(*at) == BYTE_SPACE && at < stop)
+			at++;
+		if ((after = HashName(&hash, at, stop, true)) == NULL)
+			break;
+		at = after;
+		previous = TOKEN_WORD;
+		if (*at == '.')
 		{
-			appendStringInfoString(out, "$$ ");
-			AppendNormalized(out, token->value.str, false);
-			appendStringInfoString(out, " $$");
+			uint64 qualified = Mix(hash, '.');
+
+			if ((after = HashName(&qualified, at + 1, stop, false)) == NULL)
+				break;
+			at = after;
+			hash = qualified;
 		}
-		else if (IsConstant(tokens, token))
-			appendStringInfo(out, "$" INT64_FORMAT, ++parameters);
-		else
-			appendBinaryStringInfo(out, tokens->text + token->start, token->end - token->start);
+		if (*at == ',' && state->depth != state->comma_depth)
+		{
+			hash = Mix(hash, ',');
+			previous = TOKEN_COMMA;
+			at++;
+		}
+		if (*at == ' ')
+			at++;
 	}
+	state->lexer.next = at;
+	state->hash = hash;
+	state->previous = previous;
 }
 
-/* Appends the normalized form of a text. may_be_block is false within a DO block's body, which ends the recursion. */
-static void
-AppendNormalized(StringInfo out, const char *text, bool may_be_block)
+/* Reads a whole text, and returns its statementid. "writer" may be NULL. */
+static uint64
+Normalize(StatementText text, TextOrigin origin, Writer *writer, bool is_block)
 {
-	Tokens *tokens = palloc0(sizeof(Tokens));
+	OpenList lists[MAX_NESTED_LISTS];
+	Normalizer state = {.lexer = StartLexer(text, origin),
+		.hash = HASH_SEED,
+		.writer = writer,
+		.is_block = is_block,
+		.comma_depth = NO_DEPTH,
+		.lists = lists};
+	Token token;
 
-	tokens->text = text;
-	ListTokensQuietly(tokens);
-	AppendTokens(out, tokens, may_be_block ? FindBlockBody(tokens) : NULL);
-	if (!tokens->is_complete)
-		appendStringInfoString(out, tokens->count > 0 ? " " ELLIPSIS : ELLIPSIS);
-}
-
-/* Could we catch an error of the scanner? In a process that is exiting, core turns every ERROR into a FATAL. */
-static bool
-MayUseScanner(void)
-{
-	return !ExitOnAnyError && !proc_exit_inprogress;
-}
-
-/* Does the work of FindFirstStatement with the scanner, so that semicolons in strings and comments do not count. */
-static StatementText
-ScanFirstStatement(const char *text, int length)
-{
-	Tokens *tokens = palloc0(sizeof(Tokens));
-	int first = 0;
-	int start;
-
-	tokens->text = pnstrdup(text, length);
-	ListTokensQuietly(tokens);
-	while (first < tokens->count && tokens->all[first].code == ';')
-		first++;
-	start = first > 0 ? tokens->all[first - 1].end : 0;
-	for (int i = first; i < tokens->count; i++)
-		if (tokens->all[i].code == ';')
-			return (StatementText){text + start, tokens->all[i].start - start};
-	return (StatementText){text + start, length - start};
-}
-
-StatementText
-FindFirstStatement(const char *text)
-{
-	const char *start = text + strspn(text, "; \t\r\n");
-	StatementText found = {start, (int) strnlen(start, MAX_SEARCHED_BYTES)};
-	MemoryContext scratch;
-	MemoryContext caller;
-
-	/* Most texts have no semicolon before their last byte, and so need no scan. */
-	if (found.length == 0 || memchr(start, ';', found.length - 1) == NULL)
-		return found;
-	if (!MayUseScanner())
-		return (StatementText){start, (int) strcspn(start, ";")};
-	scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tsc_instr scan", ALLOCSET_DEFAULT_SIZES);
-	caller = MemoryContextSwitchTo(scratch);
-	found = ScanFirstStatement(start, found.length);
-	MemoryContextSwitchTo(caller);
-	MemoryContextDelete(scratch);
-	return found;
-}
-
-char *
-NormalizeText(const char *text, int length)
-{
-	char *copy = pnstrdup(text, length);
-	StringInfoData out;
-
-	/* Without the scanner, the text ends before the first character that could begin a constant or a comment. */
-	if (!MayUseScanner())
+	if (writer)
+		writer->gap = NULL;
+	TakeFirstWords(&state);
+	while ((token = ReadToken(&state.lexer)).kind != TOKEN_END)
 	{
-		int safe = (int) strcspn(copy, "'$-/0123456789");
-
-		return safe == length ? copy : psprintf("%.*s" ELLIPSIS, safe, copy);
+		TakeAnyToken(&state, token);
+		if (writer == NULL && token.kind >= TOKEN_OPERATOR && state.lexer.end - state.lexer.next > READ_AHEAD)
+			HashColumns(
+				&state, state.lexer.next + Min(state.lexer.end - state.lexer.next - READ_AHEAD, MAX_UNCHECKED_BYTES));
 	}
-	initStringInfo(&out);
-	AppendNormalized(&out, copy, true);
-	return out.data;
-}
-
-uint64
-WriteNormalized(char *buffer, int size, StatementText text, TextOrigin origin)
-{
-	MemoryContext scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tsc_instr scan", ALLOCSET_DEFAULT_SIZES);
-	MemoryContext caller = MemoryContextSwitchTo(scratch);
-	char *whole = NormalizeText(text.start, text.length);
-	uint64 id = HashStatement((StatementText){whole, (int) strlen(whole)}) | 1;
-
-	if (strlcpy(buffer, whole, size) >= size)
-		strlcpy(buffer + size - sizeof(ELLIPSIS), ELLIPSIS, sizeof(ELLIPSIS));
-	MemoryContextSwitchTo(caller);
-	MemoryContextDelete(scratch);
-	return id;
+	while (state.list_count > 0)
+		EndList(&state);
+	if (state.lexer.is_incomplete)
+	{
+		state.hash = Mix(state.hash, HASHED_ELLIPSIS);
+		if (writer)
+			WriteString(writer, writer->gap ? " " ELLIPSIS : ELLIPSIS);
+	}
+	state.hash = Mix(state.hash, 0);
+	state.hash ^= state.hash >> 32;
+	return state.hash != 0 ? state.hash : 1;
 }
 
 uint64
 HashNormalized(StatementText text)
 {
-	char buffer[8];
+	return Normalize(text, TEXT_PARSED, NULL, false);
+}
 
-	return WriteNormalized(buffer, sizeof(buffer), text, TEXT_PARSED);
+/*
+ * Does the work of WriteNormalized. Two things are known only at the end of the text: its highest $n, from which the
+ * constants are numbered on, and whether it fits. Each of them can make us write it once more.
+ */
+static uint64
+WriteText(char *buffer, int size, StatementText text, TextOrigin origin, bool keeps_names)
+{
+	Writer blank = {.excerpt = PlanExcerpt(buffer, size, 0, 0), .keeps_names = keeps_names};
+	Writer writer;
+	uint64 id;
+
+	if (text.length >= strlen(EXISTENCE_CHECK) && memcmp(text.start, EXISTENCE_CHECK, strlen(EXISTENCE_CHECK)) == 0)
+		blank.kept_number = text.start + strlen("SELECT ");
+	writer = blank;
+	id = Normalize(text, origin, &writer, false);
+	if (writer.highest_parameter > 0 && writer.last_number > 0)
+	{
+		blank.last_number = writer.highest_parameter;
+		writer = blank;
+		Normalize(text, origin, &writer, false);
+	}
+	if (writer.excerpt.length >= size)
+	{
+		blank.excerpt = PlanExcerpt(buffer, size, writer.excerpt.length, writer.from_offset);
+		writer = blank;
+		Normalize(text, origin, &writer, false);
+	}
+	FinishExcerpt(&writer.excerpt);
+	return id;
+}
+
+uint64
+WriteNormalized(char *buffer, int size, StatementText text, TextOrigin origin)
+{
+	return WriteText(buffer, size, text, origin, false);
+}
+
+char *
+NormalizeText(const char *text, int length)
+{
+	/* At worst each byte becomes a $n with 11 digits. */
+	int size = (int) Min((int64) length * 12 + 16, MAX_LABEL_BYTES + 1);
+	char *buffer = palloc(size);
+
+	WriteText(buffer, size, (StatementText){text, length}, TEXT_PARSED, true);
+	return buffer;
+}
+
+/* A long script may follow the statement, so we do not ask for the text's length, but read ever larger beginnings. */
+StatementText
+FindFirstStatement(const char *text)
+{
+	text += strspn(text, "; \t\r\n");
+	for (size_t limit = 1024;; limit *= 4)
+	{
+		int length = (int) strnlen(text, limit);
+		Lexer lexer = StartLexer((StatementText){text, length}, TEXT_CUT);
+		const char *start = text;
+		Token token = {0};
+
+		if (memchr(text, ';', length) != NULL)
+			while ((token = ReadToken(&lexer)).kind == TOKEN_SEMICOLON)
+				start = lexer.next;
+		while (!EndsStatement(token))
+			token = ReadToken(&lexer);
+		if (token.kind == TOKEN_SEMICOLON)
+			return (StatementText){start, (int) (token.start - start)};
+		if (length < limit)
+			return (StatementText){start, (int) (text + length - start)};
+	}
 }

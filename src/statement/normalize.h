@@ -1,6 +1,12 @@
 /*
  * normalize.h
  *	  A statement's text without its constants and comments, any of which may be a secret, and the id of that text.
+ *
+ * What a developer wrote once has one statementid, whatever values, list lengths and cursor names a driver fills in.
+ * Ids are saved in the history's file, so they are the same on every server, and must not change between releases.
+ *
+ * All functions take time linear in the text, and can be cancelled. But for NormalizeText, they allocate nothing and
+ * raise no other error, so they also work while a transaction aborts or a process exits.
  */
 #ifndef TSC_STATEMENT_NORMALIZE_H
 #define TSC_STATEMENT_NORMALIZE_H
@@ -15,16 +21,19 @@ typedef enum TextOrigin
 	TEXT_UNPARSED /* it may not be SQL at all, and may be cut */
 } TextOrigin;
 
-/* Returns the statementid of a text that has parsed, which is never 0. Allocates nothing, and can be cancelled. */
+/* Returns the statementid of a text that has parsed, which is never 0. */
 extern uint64 HashNormalized(StatementText text);
 
 /*
  * Writes the normalized text and a zero byte to "buffer", and returns its statementid. A text that does not fit loses
- * its middle. Allocates nothing, and raises no error but for a cancel.
+ * its middle, but keeps what follows its FROM. The name of a cursor, a savepoint or a prepared statement becomes "?".
  */
 extern uint64 WriteNormalized(char *buffer, int size, StatementText text, TextOrigin origin);
 
-/* Returns the whole normalized text, in the current memory context. */
+/*
+ * Returns the normalized form of a text that has parsed, in the current memory context and of at most MAX_LABEL_BYTES.
+ * It is for a profile, which is about one execution, and so keeps those names.
+ */
 extern char *NormalizeText(const char *text, int length);
 
 /* Returns the first statement in the text, for when the parser has not yet told us where that ends. */

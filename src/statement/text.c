@@ -259,17 +259,13 @@ LabelStatement(StatementText text)
 	return text.length == 0 ? &no_text_label : RememberText(text)->whole;
 }
 
-/* The scratch context is a child of the caller's, so an error here leaks nothing. */
 static pg_noinline Label *
-MakeNormalizedLabel(const Label *whole)
+MakeNormalizedLabel(StatementText text)
 {
-	MemoryContext scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tsc_instr scan", ALLOCSET_DEFAULT_SIZES);
-	MemoryContext caller = MemoryContextSwitchTo(scratch);
-	const char *text = NormalizeText(whole->text, whole->length);
-	Label *label = MakeTextLabel((StatementText){text, (int) strlen(text)});
+	char *normalized = NormalizeText(text.start, text.length);
+	Label *label = MakeTextLabel((StatementText){normalized, (int) strlen(normalized)});
 
-	MemoryContextSwitchTo(caller);
-	MemoryContextDelete(scratch);
+	pfree(normalized);
 	return label;
 }
 
@@ -279,7 +275,7 @@ LabelNormalized(StatementText text)
 	RecentText *known = text.length > 0 ? RememberText(text) : NULL;
 
 	if (known && known->normalized == NULL)
-		known->normalized = MakeNormalizedLabel(known->whole);
+		known->normalized = MakeNormalizedLabel(text);
 	return known ? known->normalized : &no_text_label;
 }
 

@@ -1,5 +1,5 @@
 # Libraries that tests and benchmarks load into throwaway servers.
-MODULES = custom_scan fake_system meddler odd_waits old_library outsider
+MODULES = custom_scan fake_system meddler odd_waits normalizer old_library outsider
 PG_CPPFLAGS = -I../../src
 override with_llvm = no
 
@@ -8,3 +8,4 @@ PGXS := $(shell $(PG_CONFIG) --pgxs)
 include $(PGXS)
 
 fake_system$(DLSUFFIX): LDFLAGS_SL += -Wl,--no-as-needed -ldl
+normalizer.o: $(wildcard ../../src/statement/*.[ch])

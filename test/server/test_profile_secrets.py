@@ -51,7 +51,7 @@ def test_password_set_by_a_procedure(client, log):
 @pytest.mark.parametrize(
     "statement, label",
     [
-        ("SELECT 'hunter2', 42, 4.2e1, B'01', X'1f', -7 FROM dims", "SELECT $1, $2, $3, $4, $5, -$6 FROM dims"),
+        ("SELECT 'hunter2', 42, 4.2e1, B'01', X'1f', -7 FROM dims", "SELECT $1, $2, $3, $4, $5, $6 FROM dims"),
         (r"SELECT E'hunter2\'', U&'hunter2', $x$ 'hunter2 $x$, N'hunter2'", "SELECT $1, $2, $3, N$4"),
         ("SELECT 'hun'\n'hunter2' AS \"it's\"", 'SELECT $1 AS "it\'s"'),
         ("/* hunter2 */ SELECT/* a /* hunter2 */ b */id -- hunter2\nFROM\n\tdims", "SELECT id FROM\n\tdims"),
@@ -62,9 +62,9 @@ def test_password_set_by_a_procedure(client, log):
         ("DO LANGUAGE plpgsql 'BEGIN /* hunter2 */ END'", "DO LANGUAGE plpgsql $$ BEGIN END $$"),
         ("EXPLAIN ANALYZE SELECT 'hunter2' FROM dims", "SELECT $1 FROM dims"),
         ("CREATE TEMP TABLE copy AS SELECT 'hunter2' AS a", "CREATE TEMP TABLE copy AS SELECT $1 AS a"),
-        (r"SELECT 'C:\', 'hunter2'", "SELECT ..."),
-        ("SELECT id, '" + "x" * 1100000 + "hunter2' FROM dims", "SELECT id, ..."),
-        ("SELECT 'hunter2" + "x" * 1100000 + "'", "SELECT ..."),
+        (r"SELECT 'C:\', 'hunter2'", "SELECT $1, $2"),
+        (r"SELECT id, 'C:\' FROM dims -- ' hunter2", "SELECT id, ..."),
+        ("SELECT id, '" + "x" * 1100000 + "hunter2' FROM dims", "SELECT id, $1 FROM dims"),
     ],
     ids=lambda text: text[:30],
 )
@@ -79,7 +79,7 @@ def test_string_that_ends_elsewhere_without_standard_conforming_strings(connect,
     if session.version >= 19:
         pytest.skip("19 has only standard strings")
     session.set({"standard_conforming_strings": "off", "escape_string_warning": "off"})
-    assert inner_labels(run_inside(session, r"SELECT id, 'a\' hunter2 \'b' FROM dims")) == ["SELECT id, ..."]
+    assert inner_labels(run_inside(session, r"SELECT id, 'a\' hunter2 \'b' FROM dims")) == ["SELECT id, $1 FROM dims"]
 
 
 def test_statement_prepared_by_a_function(connect, log):
@@ -113,15 +113,10 @@ def test_block_in_another_language_is_a_constant(connect, log, statement):
     assert "$1" in last_profile(session).top.label
 
 
-def test_scanner_sends_no_message_of_its_own(connect):
+def test_normalizing_sends_no_message_of_its_own(connect):
     session = connect()
     run_inside(session, f"SELECT 1 AS {'x' * 70}")
     assert len(session.notices) == 1
-
-
-def test_scanners_error_does_not_end_a_session_that_exits_on_error(connect, log):
-    session = connect(options=f"{LOG_ALL} -c exit_on_error=on")
-    assert inner_labels(run_inside(session, "SELECT 'hunter2" + "x" * 1100000 + "'")) == ["SELECT ..."]
 
 
 def test_what_stands_in_a_functions_source_keeps_its_constants(connect):
@@ -184,6 +179,21 @@ def test_statement_that_is_queued_before_any_hook(connect):
         assert Profile(watcher, session.pid).top.label == "ALTER ROLE alice PASSWORD $1; TABLE dims"
 
 
+def test_queued_block_whose_language_is_cut_off(connect):
+    session, watcher = connect(), connect()
+    watcher.run("BEGIN; LOCK dims")
+    message = 'TABLE dims; DO $$ password = "hunter2" $$' + " " * 2000 + "LANGUAGE other"
+    with waiting(session, message, watcher, "relation"):
+        assert Profile(watcher, session.pid).top.label == "TABLE dims; DO $1"
+
+
+def test_statement_that_is_queued_for_a_catalog_may_not_have_parsed(connect):
+    session, watcher = connect(), connect()
+    watcher.run("BEGIN; LOCK pg_seclabel")
+    with waiting(session, "SELECT 1, 'a', hunter2 FROM pg_seclabel", watcher, "relation"):
+        assert Profile(watcher, session.pid).top.label == "SELECT $1, ..."
+
+
 def test_statement_that_a_function_has_prepared(connect, log):
     session = connect(options=LOG_ALL)
     session.run("SELECT run(format('PREPARE q AS SELECT %L', 'hun' || 'ter2'))")
@@ -200,4 +210,4 @@ def test_block_whose_quotes_are_escapes(connect):
 
 def test_statement_of_very_many_tokens(connect):
     profile = profile_of(connect(), "SELECT run('SELECT ARRAY[' || repeat('1,', 100000) || '1]')")
-    assert profile.one("SELECT ARRAY").label.endswith(",$100001]")
+    assert profile.one("SELECT ARRAY").label == "SELECT ARRAY[$1, ...]"
