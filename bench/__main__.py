@@ -6,6 +6,7 @@ import time
 
 from . import report
 from .accuracy import accuracy
+from .blockers import blockers
 from .fixed_costs import cursor, instructions, short_statements, startup
 from .history import history, history_worker
 from .memory import memory, profile_size, shared_memory
@@ -21,6 +22,7 @@ OTHERS = [
     agreement,
     profile,
     pgbench,
+    blockers,
     startup,
     cursor,
     memory,

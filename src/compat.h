@@ -355,6 +355,18 @@ typedef slist_iter WorkerIterator;
 		(PG_VERSION_NUM >= 170000 && IsA(statement, CallStmt)) || \
 		(PG_VERSION_NUM >= 180000 && IsA(statement, VariableSetStmt)))
 
+/*
+ * Before 16, the lock table's lists are SHM_QUEUEs, which have the layout of a dlist but not its type. A wait queue
+ * begins with such a list on every version. QueuedProcess returns the PGPROC of a node in a wait queue.
+ */
+#define AsDlist(list) ((dlist_head *) &(list))
+#define ContainerOf(type, member, node) ((type *) ((char *) (node) -offsetof(type, member)))
+#if PG_VERSION_NUM >= 190000
+#define QueuedProcess(node) ContainerOf(PGPROC, waitLink, node)
+#else
+#define QueuedProcess(node) ContainerOf(PGPROC, links, node)
+#endif
+
 /* Returns the index of a PGPROC's entry in core's array of PgBackendStatus, which pg_stat_activity shows. */
 #if PG_VERSION_NUM >= 170000
 #define StatusIndex(process) ((int) ((process) -ProcGlobal->allProcs))

@@ -248,7 +248,9 @@ HoldSample(int number, BackendSample *sample, int64 us)
 		held->identified_count = sample->identified_count;
 	}
 
-	if (!held->is_shown && held->pending_count < MAX_PENDING && held->pending_us + us < MAX_PENDING_US)
+	/* A lock wait is shown at once, because a pending sample has no place for its blocker. */
+	if (!held->is_shown && !IsLockWait(sample->event) && held->pending_count < MAX_PENDING &&
+		held->pending_us + us < MAX_PENDING_US)
 	{
 		held->pending[held->pending_count++] = (PendingSample){sample->event, us};
 		held->pending_us += us;

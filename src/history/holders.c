@@ -1,92 +1,84 @@
 /*
  * holders.c
  *	  Adds the stack nodes that name the holder of a lock, below the node of the statement that waits for it.
+ *
+ * Each sample names the process that is in the waiter's way at that moment; see sampler/blockers.c. That process may
+ * be waiting too, and then its own blocker follows:
+ *
+ *	  SELECT * FROM orders
+ *	    Parsing and locks
+ *	      Blocked by ALTER TABLE orders ADD note text
+ *	        Blocked by idle in transaction: SELECT count(*) FROM orders
  */
 #include "postgres.h"
 
-#include "storage/procarray.h"
-#include "utils/memutils.h"
+#include "miscadmin.h"
 
 #include "history/worker.h"
 
-/* A blocker may itself be blocked. The chain is followed for at most this many blockers. */
+/* The chain is followed for at most this many blockers. */
 #define MAX_BLOCKERS 3
 
-/* The process that blocks a backend's lock wait, as it was when we first learned of it from sampler/blockers.c. */
-typedef struct KnownBlocker
+/* The label of a blocker's node, and whose it is. A label without a role may be read by anyone who sees the waiter. */
+typedef struct BlockerLabel
 {
-	TimestampTz wait_start; /* identifies the wait */
-	int32 pid;
-	const PGPROC *process;	 /* NULL for a prepared transaction, or if the process has exited */
-	TimestampTz transaction; /* the blocker's xact_start */
-} KnownBlocker;
+	const char *text; /* NULL if the blocker's status could not be read */
+	Oid database;
+	Oid role;
+} BlockerLabel;
 
-/*
- * Returns the blocker of a backend's lock wait, or NULL if none is known. A blocker that has ended its transaction
- * since we learned of it may have passed the lock to another process. In that case we return NULL, and ask for a new
- * lookup.
- */
-static const KnownBlocker *
-FindKnownBlocker(int number)
+/* Names a backend by its current or last statement. */
+static BlockerLabel
+DescribeBackend(const PGPROC *process)
 {
-	static KnownBlocker *blockers;
-	TimestampTz wait_start = FindWaitStart(&ProcGlobal->allProcs[number]);
-	int32 pid = wait_start != 0 ? FindConfirmedBlocker(number, wait_start) : NO_BLOCKER;
-	KnownBlocker *known;
-	BackendStatus status;
+	BackendStatus status = ReadStatus(process);
+	const char *text = status.pid != 0 ? ReadStatusText(process, &status) : NULL;
+	const char *state = "";
 
-	if (pid == NO_BLOCKER)
-		return NULL;
-	if (blockers == NULL)
-		blockers = MemoryContextAllocZero(TopMemoryContext, SharedElementCount() * sizeof(KnownBlocker));
-	known = &blockers[number];
-	if (known->wait_start != wait_start || known->pid != pid)
-	{
-		*known = (KnownBlocker){wait_start, pid, pid == PREPARED_BLOCKER ? NULL : BackendPidGetProc(pid)};
-		known->transaction = known->process ? ReadStatus(known->process).transaction : 0;
-	}
-	status = known->process ? ReadStatus(known->process) : (BackendStatus){0};
-	if (pid == PREPARED_BLOCKER || (status.pid == pid && status.transaction == known->transaction))
-		return known;
-	known->wait_start = 0;
-	RecheckBlocker(number);
-	return NULL;
+	if (text == NULL)
+		return (BlockerLabel){NULL};
+	if (status.state != STATE_DISABLED && !IsAtWork(&status))
+		state = status.transaction != 0 ? "idle in transaction: " : "idle: ";
+	return (BlockerLabel){psprintf(BLOCKED_BY "%s%s", state, text), status.database, status.role};
 }
 
-/*
- * Returns the child of the node "waiter" that names a blocker by its current or last statement. "process" is NULL for a
- * prepared transaction.
- */
-static uint32
-EnsureBlockerNode(uint32 waiter, const PGPROC *process)
+static BlockerLabel
+DescribeBlocker(const PGPROC *process)
 {
-	BackendStatus status = process ? ReadStatus(process) : (BackendStatus){0};
-	const char *text;
-	bool is_idle;
+	if (IsPreparedTransaction(process))
+		return (BlockerLabel){BLOCKED_BY "a prepared transaction"};
 
-	if (process == NULL)
-		return EnsureTextNode(waiter, ROW_BLOCKER, BLOCKED_BY "a prepared transaction", InvalidOid, InvalidOid);
-	if (status.pid == 0 || !IsFollowed(NumberOfProcess(process)) || !(text = ReadStatusText(process, &status)))
-		return EnsureTextNode(waiter, ROW_BLOCKER, BLOCKED_BY "a session that is not followed", InvalidOid, InvalidOid);
-	is_idle = status.state != STATE_DISABLED && !IsAtWork(&status);
-	text = psprintf(BLOCKED_BY "%s%s",
-		!is_idle					  ? ""
-			: status.transaction != 0 ? "idle in transaction: "
-									  : "idle: ",
-		text);
-	return EnsureTextNode(waiter, ROW_BLOCKER, text, status.database, status.role);
+	/* Of the auxiliary processes, only the startup process takes locks. It does so for the primary's transactions. */
+	if (NumberOfProcess(process) >= MaxBackends)
+		return (BlockerLabel){BLOCKED_BY "replay of a lock taken on the primary"};
+	if (!IsFollowed(NumberOfProcess(process)))
+		return (BlockerLabel){BLOCKED_BY "a session that is not followed"};
+	return DescribeBackend(process);
 }
 
 uint32
 EnsureBlockerChain(int number, uint32 node)
 {
-	const KnownBlocker *blocker;
+	PGPROC *chain[MAX_BLOCKERS + 1] = {&ProcGlobal->allProcs[number]};
 
-	for (int i = 0; i < MAX_BLOCKERS && (blocker = FindKnownBlocker(number)) != NULL; i++)
+	for (int length = 1; length <= MAX_BLOCKERS; length++)
 	{
-		node = EnsureBlockerNode(node, blocker->process);
-		if (blocker->process == NULL || (number = NumberOfProcess(blocker->process)) >= SharedElementCount())
-			break;
+		PGPROC *waiter = chain[length - 1];
+		BlockerLabel label;
+
+		if ((chain[length] = FindLockWait(waiter).blocker) == NULL)
+			return node;
+
+		/* In a deadlock, the chain comes round to a process that it has named already. */
+		for (int i = 0; i < length; i++)
+			if (chain[i] == chain[length])
+				return node;
+
+		/* If the blocker has let go meanwhile, the label may be that of a later statement, which blocked nobody. */
+		label = DescribeBlocker(chain[length]);
+		if (label.text == NULL || !IsStillBlocked(waiter))
+			return node;
+		node = EnsureTextNode(node, ROW_BLOCKER, label.text, label.database, label.role);
 	}
 	return node;
 }

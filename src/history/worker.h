@@ -93,8 +93,11 @@ extern bool IsFollowed(int number);
  * holders.c
  */
 
-/* Returns the node below "waiter" for the holder of the lock that a backend waits for, or "waiter" if none is known. */
-extern uint32 EnsureBlockerChain(int number, uint32 waiter);
+/*
+ * Returns the node below "node" for whoever now blocks the process with this number, or for the last of a chain of
+ * blockers. Returns "node" if none is found. The process may be an auxiliary one.
+ */
+extern uint32 EnsureBlockerChain(int number, uint32 node);
 
 /*
  * resolve.c: from a slot's calls and sites to stack nodes, which are added as needed.

@@ -313,30 +313,49 @@ extern bool WorkerMayReturnSoon(void);
  * waiting backend is asleep. In these functions, "number" is the index of the waiter's PGPROC.
  */
 
-/* A blocker is a pid, or NO_BLOCKER if it is unknown, or PREPARED_BLOCKER for a prepared transaction. */
+/* What a process waits for, and who is in its way. */
+typedef struct LockWait
+{
+	/*
+	 * A process that holds the lock in a conflicting mode, or else one that is queued for such a mode ahead of the
+	 * waiter. A parallel worker is represented by its leader. This can also be a standby's startup process, or the
+	 * dummy PGPROC of a prepared transaction.
+	 */
+	PGPROC *blocker;
+	LOCKTAG tag;
+	LOCKMODE mode; /* the mode that the waiter wants */
+} LockWait;
+
+/*
+ * FindLockWait returns the wait of any process as it is now. The result is zeroed if the process is not waiting, or if
+ * its lock cannot be read at once. IsStillBlocked says whether the last result for that process still holds, so call it
+ * after reading anything else about the blocker. Both are only for the worker's main thread.
+ */
+extern LockWait FindLockWait(PGPROC *waiter);
+extern bool IsStillBlocked(PGPROC *waiter);
+
+static inline bool
+IsPreparedTransaction(const PGPROC *process)
+{
+	return NumberOfProcess(process) >= (int) ProcGlobal->allProcCount;
+}
+
+/* In a mailbox, a blocker is a pid, or NO_BLOCKER if it is unknown, or PREPARED_BLOCKER for a prepared transaction. */
 #define NO_BLOCKER 0
 #define PREPARED_BLOCKER (-1)
 
 /*
- * Looks up the blocker of at most one waiter, and returns the milliseconds until it should be called again. Only for
- * the worker's main thread.
+ * Puts the blockers of long waits into the waiters' mailboxes, and returns the milliseconds until it should be called
+ * again. Only for the worker's main thread.
  */
 extern long UpdateBlockers(void);
-
-/*
- * RecheckBlocker says that the blocker on record for a waiter may no longer hold the lock, so that UpdateBlockers looks
- * it up again. FindConfirmedBlocker is like FindBlocker, but returns NO_BLOCKER until that has happened. Both are only
- * for the worker's main thread.
- */
-extern void RecheckBlocker(int number);
-extern int32 FindConfirmedBlocker(int number, TimestampTz wait_start);
 
 /* Returns when the process began to wait for a heavyweight lock, or 0 if it is not waiting for one. */
 extern TimestampTz FindWaitStart(PGPROC *process);
 
 /*
- * Return the blocker in a process's last long lock wait, or NO_BLOCKER if that wait began before "since". They raise no
- * error.
+ * Return the last blocker in a process's last long lock wait, or NO_BLOCKER if that wait began before "since". They
+ * raise no error.
  */
 extern int32 FindBlocker(int number, TimestampTz since);
 extern int32 FindMyBlocker(TimestampTz since);
