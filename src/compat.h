@@ -374,4 +374,11 @@ typedef slist_iter WorkerIterator;
 #define StatusIndex(process) ((process)->backendId - 1)
 #endif
 
+/* How many entries for auxiliary processes follow those of the backends in that array. */
+#if PG_VERSION_NUM >= 170000
+#define AUXILIARY_STATUSES NUM_AUXILIARY_PROCS
+#else
+#define AUXILIARY_STATUSES NUM_AUXPROCTYPES
+#endif
+
 #endif

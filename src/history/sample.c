@@ -245,7 +245,9 @@ SampleBackend(int number, bool is_followed_by_default)
 	is_default_followed = is_followed_by_default;
 	if (sample.leader >= SharedElementCount() || !IsFollowed(sample.leader))
 		return sample;
-	if (reading.state != SLOT_IN_STATEMENT && sample.leader == number)
+	if (reading.state != SLOT_IN_STATEMENT && SampleServerProcess(number, &sample))
+		Assert(sample.kind == SAMPLE_IDLE || sample.node != NO_STACK_NODE);
+	else if (reading.state != SLOT_IN_STATEMENT && sample.leader == number)
 		SampleOutsideStatement(number, &reading, &sample);
 
 	/* A process that died in a statement leaves its slot unchanged. Only its status shows that it is gone. */

@@ -76,6 +76,19 @@ ReadStatus(const PGPROC *process)
 	return CopyStatus(process, NULL);
 }
 
+/* Before 17, an auxiliary process's PGPROC does not say which entry is its own, so we search by pid. */
+BackendStatus
+ReadAuxiliaryStatus(const PGPROC *process)
+{
+	const PgBackendStatus *entries = MyBEEntry - StatusIndex(MyProc) + MaxBackends;
+	pid_t pid = LOAD(process->pid);
+
+	for (int i = 0; pid != 0 && i < AUXILIARY_STATUSES; i++)
+		if (LOAD_ACQUIRE(entries[i].st_procpid) == pid)
+			return (BackendStatus){.pid = pid, .type = LOAD(entries[i].st_backendType)};
+	return (BackendStatus){0};
+}
+
 static char *
 GetTextBuffer(void)
 {

@@ -197,6 +197,8 @@ RunRound(bool is_on, int64 now)
 	for (int number = 0; number < SharedElementCount(); number++)
 		if (VisitBackend(number, is_on, elapsed_ns))
 			busy_ns = now;
+	if (is_on && SampleAuxiliaryProcesses(elapsed_ns / ONE_MICROSECOND))
+		busy_ns = now;
 	sampled_ns = now;
 
 	step = GetLastStep();

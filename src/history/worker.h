@@ -42,6 +42,9 @@ typedef struct BackendStatus
 
 extern BackendStatus ReadStatus(const PGPROC *process);
 
+/* For an auxiliary process, such as the checkpointer, which ReadStatus does not find. Sets only the pid and type. */
+extern BackendStatus ReadAuxiliaryStatus(const PGPROC *process);
+
 /* Also copies the query's text as it is, to a buffer of track_activity_query_size bytes. */
 extern BackendStatus CopyStatus(const PGPROC *process, char *text);
 
@@ -88,6 +91,19 @@ extern BackendSample SampleBackend(int number, bool is_followed_by_default);
 
 /* Is pg_tsc_instr.history on for the backend with this PGPROC number? */
 extern bool IsFollowed(int number);
+
+/*
+ * processes.c: the server's own work
+ */
+
+/*
+ * For a process whose slot shows no statement, with the sample's event and leader set. Completes the sample and returns
+ * true, unless the process is a client's or works on SQL of its own. An idle sample may get a node too, for live.c.
+ */
+extern bool SampleServerProcess(int number, BackendSample *sample);
+
+/* Adds "us" to the store for each auxiliary process that is at work. Returns whether there was any. */
+extern bool SampleAuxiliaryProcesses(int64 us);
 
 /*
  * holders.c

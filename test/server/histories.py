@@ -22,6 +22,9 @@ SETTINGS = [
     "max_parallel_workers_per_gather = 0",
 ]
 
+# The label of each of the server's own processes begins so.
+SERVER = "Server: "
+
 # pg_sleep in a function that the planner may put anywhere.
 SCHEMA = """
 CREATE EXTENSION IF NOT EXISTS pg_tsc_instr;
@@ -111,13 +114,14 @@ def timed(session, sql):
     return 1000 * (time.monotonic() - began)
 
 
-def top(session, window=""):
-    return select(session, f"pg_tsc_top({window})")
+def top(session, window="", server=False):
+    """The server's own processes work when they please, so their rows are left out unless "server" is set."""
+    return [row for row in select(session, f"pg_tsc_top({window})") if server or not row.query.startswith(SERVER)]
 
 
 def statement(session, start, window=""):
     """Returns the one row of pg_tsc_top() that starts so."""
-    rows = [row for row in top(session, window) if row.query.startswith(start)]
+    rows = [row for row in top(session, window, server=True) if row.query.startswith(start)]
     assert len(rows) == 1, top(session, window)[:20]
     return rows[0]
 
@@ -127,9 +131,9 @@ def is_named(label, start):
 
 
 class History:
-    """One reading of pg_tsc_history_nodes()."""
+    """One reading of pg_tsc_history_nodes(). As in top(), "server" keeps the rows of the server's own processes."""
 
-    def __init__(self, session, window=""):
+    def __init__(self, session, window="", server=False):
         self.rows = select(session, f"pg_tsc_history_nodes({window})")
         by_id = {row.id: row for row in self.rows}
         for row in self.rows:
@@ -140,6 +144,7 @@ class History:
             if row.above:
                 row.above.below_ms += row.total_ms
         assert all(abs(row.self_ms + row.below_ms - row.total_ms) < 0.01 for row in self.rows), self
+        self.rows = [row for row in self.rows if server or not row.path[0].startswith(SERVER)]
         self.total_ms = sum(row.self_ms for row in self.rows)
 
         # How far sampling can be off for a stretch of time: a sample at each end, and the worker's delays.
@@ -178,3 +183,28 @@ def report(session, window=""):
 def findings(html):
     """Returns the text of each of a report's findings."""
     return [re.sub("<.*?>", " ", card) for card in re.findall(r'<div class="finding t\d">(.*)', html)]
+
+
+def cpu_ms(pid):
+    with open(f"/proc/{pid}/stat") as stat:
+        user, system = stat.read().rpartition(")")[2].split()[11:13]
+    return 1000 * (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
+
+@contextmanager
+def assert_counted(reader, condition, label):
+    """
+    The row with this label must get about as much as the CPU time of the processes that "condition" selects from
+    pg_stat_activity, and no more than their elapsed time. A process that wakes often has CPU time inside its waits.
+    """
+    pids = [pid for pid, in reader.run(f"SELECT pid FROM pg_stat_activity WHERE {condition}")]
+    began = time.monotonic()
+    reader.run("SELECT pg_tsc_history_reset()")
+    before = sum(map(cpu_ms, pids))
+    yield
+    used_ms = sum(map(cpu_ms, pids)) - before
+    history = History(reader, server=True)
+    elapsed_ms = 1000 * (time.monotonic() - began)
+    row = history.one(SERVER + label)
+    assert 0.4 * used_ms - 20 - history.slack_ms <= row.total_ms <= len(pids) * elapsed_ms + history.slack_ms, history
+    assert (row.parent, row.queryid, row.calls, int(row.userid)) == (None, None, None, 10)

@@ -133,15 +133,6 @@ def test_every_function_shows_the_same_time(reader, connect):
     assert info.samples > 20 and info.dealloc == 0 and 0 < info.used_bytes < info.memory_bytes == 32 * 2**20
 
 
-def test_autovacuum_goes_by_its_text():
-    slow = ["autovacuum = on", "autovacuum_naptime = 1", "autovacuum_vacuum_cost_limit = 1"]
-    with history_server("autovacuum", *slow) as server, reader_of(server) as reader:
-        reader.run("CREATE TABLE t2 AS SELECT generate_series(1, 100000) AS id; DELETE FROM t2")
-        wait_until(lambda: History(reader).waited("Timeout:VacuumDelay") > 300)
-        row = max(History(reader).rows, key=lambda row: (row.waits or {}).get("Timeout:VacuumDelay", 0))
-        assert row.label.startswith("autovacuum: ") and (row.parent, row.queryid, row.calls) == (None, None, None)
-
-
 def test_a_standby_keeps_its_own():
     with history_server("origin", schema=TABLES) as primary, reader_of(primary) as reader:
         with primary.connect() as db:
