@@ -30,10 +30,11 @@
 #define STORE_RELEASE(word, value) __atomic_store_n(&(word), value, __ATOMIC_RELEASE)
 
 /*
- * For the few words that have several writers. Each is a full barrier. FETCH_ADD and EXCHANGE return the old value.
+ * For the few words that have several writers. Each is a full barrier. The first three return the old value.
  * COMPARE_EXCHANGE returns whether it stored "value"; if it did not, it sets "expected" to what it found.
  */
 #define FETCH_ADD(word, amount) __atomic_fetch_add(&(word), amount, __ATOMIC_SEQ_CST)
+#define FETCH_OR(word, bits) __atomic_fetch_or(&(word), bits, __ATOMIC_SEQ_CST)
 #define EXCHANGE(word, value) __atomic_exchange_n(&(word), value, __ATOMIC_SEQ_CST)
 #define COMPARE_EXCHANGE(word, expected, value) \
 	__atomic_compare_exchange_n(&(word), &(expected), value, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST)

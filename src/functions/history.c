@@ -153,7 +153,7 @@ AddCounter(Rows *rows, const char *type, StatementCounter counter)
 	AddText(rows, type);
 	AddValueIf(rows, type == NULL, Int64GetDatum(counter.query_id));
 	AddValue(rows, Float8GetDatum((double) counter.us / USECS_PER_SEC));
-	AddValue(rows, Float8GetDatum((double) counter.inherited_us / USECS_PER_SEC));
+	AddValue(rows, Float8GetDatum(0)); /* inherited_seconds: every counter starts from 0 */
 	EndRow(rows);
 }
 

@@ -32,39 +32,39 @@ typedef struct Output
 typedef void (*TreeWriter)(Output *output, const View *view);
 
 /*
- * Is this stack node a nested statement with the given query id, and without an ancestor that has the same id? A
- * statement that runs within itself is already part of the outer one's tree, and must not be shown twice.
+ * Is this stack node a nested statement that "matches" selects, without such an ancestor? A statement that runs within
+ * itself is already part of the outer one's tree, and must not be shown twice.
  */
 static bool
-IsOutermostWithId(const Window *window, uint32 node, int64 id)
+IsOutermostMatch(const Window *window, uint32 node, const bool *matches)
 {
 	const StackNode *nodes = window->store.nodes;
 
-	if (nodes[node].parent == NO_STACK_NODE || id == 0 || nodes[node].kind != ROW_STATEMENT ||
-		nodes[node].query_id != id || !IsInWindow(window, node))
+	if (nodes[node].parent == NO_STACK_NODE || !matches[node] || !IsInWindow(window, node))
 		return false;
 	while ((node = nodes[node].parent) != NO_STACK_NODE)
-		if (nodes[node].kind == ROW_STATEMENT && nodes[node].query_id == id)
+		if (matches[node])
 			return false;
 	return true;
 }
 
 /*
  * Returns the stack nodes whose trees are to be shown. With wants_all, those are all top-level statements. Otherwise
- * they are the top-level statements with this query id, followed by the nested ones. An id of 0 selects the top-level
- * statements that have no id.
+ * they are the top-level statements with this statementid or query id, followed by the nested ones. An id of 0 selects
+ * the top-level statements that have no query id.
  */
 static List *
 ListStatements(const WindowTree *tree, bool wants_all, int64 id)
 {
 	const Window *window = tree->window;
+	const bool *matches = wants_all || id == 0 ? NULL : FindStatementsById(window, id);
 	List *nodes = NIL;
 
 	for (uint32 i = 0; i < tree->root_count; i++)
-		if (wants_all || window->store.nodes[tree->roots[i]].query_id == id)
+		if (wants_all || (matches ? matches[tree->roots[i]] : window->store.nodes[tree->roots[i]].query_id == 0))
 			nodes = lappend_int(nodes, (int) tree->roots[i]);
-	for (uint32 node = 0; !wants_all && node < window->store.header->used.nodes; node++)
-		if (IsOutermostWithId(window, node, id))
+	for (uint32 node = 0; matches && node < window->store.header->used.nodes; node++)
+		if (IsOutermostMatch(window, node, matches))
 			nodes = lappend_int(nodes, (int) node);
 	return nodes;
 }
@@ -193,9 +193,12 @@ WriteNodes(Output *output, const View *view)
 Datum
 pg_tsc_history_nodes_needs_1_2_reconnect_or_restart(PG_FUNCTION_ARGS)
 {
-	const Window *window = ReadWindowOfArguments(fcinfo, 0);
+	TimestampTz since;
+	TimestampTz until;
 
-	WriteTrees(window, BeginRows(fcinfo), true, 0, WriteNodes);
+	GetWindowArguments(fcinfo, 0, &since, &until);
+	BeginReadingHistory();
+	WriteTrees(ReadWindowByRole(since, until), BeginRows(fcinfo), true, 0, WriteNodes);
 	return (Datum) 0;
 }
 

@@ -2,21 +2,22 @@
  * backend.h
  *	  The backend's side of the history: publishing its call stack for the history's worker to sample.
  *
- * The worker has no catalog, and may follow no pointer into a backend. A backend in turn
- * must spend next to nothing on a statement that it has run before. So the first time
- * that a statement or a function is called from some place, the backend adds a Call to its
- * slot of shared memory, with a Descriptor that holds all the names and no constants.
- * From then on it stores only the Call's serial number and a "site" within that call: a
- * plan node, a line or a phase. For SELECT f(), whose line 3 runs a query:
+ * The worker has no catalog, and may follow no pointer into a backend. A backend in turn must spend next to nothing on
+ * a statement that it has run before. So the first time that a statement or a function is called from some place, the
+ * backend adds a Call to its slot of shared memory. From then on it only adds to the Call's count, and stores the
+ * Call's serial number and a "site" within that call: a plan node, a line or a phase. For SELECT f(), whose line 3 runs
+ * a query:
  *
  *	  Call 7	SELECT f(), with its plan
  *	  Call 8	f, called from site 0 of Call 7: the Result node
  *	  Call 9	SELECT count(*) FROM t, with its plan, called from line 3 of Call 8
  *	  slot		is at site 1 of Call 9: the Seq Scan
  *
- * Calls and descriptors are two ring buffers, whose oldest entries are overwritten unless
- * they are on the stack. The worker copies an entry and then checks that it was not. The
- * next process to get the slot carries on with both, so the counts of one that has exited can still be read.
+ * A Call has only ids, so it is small and quick to make however long its statement is. The text and the plan that those
+ * ids stand for travel apart, as Descriptors in a queue. The backend sends each once, and the worker keeps it.
+ *
+ * The Calls are a ring, in which a new Call replaces one that has not been used lately and whose count the worker has
+ * taken. The next process to get the slot leaves them there, so the counts of one that has exited can still be read.
  */
 #ifndef TSC_HISTORY_BACKEND_H
 #define TSC_HISTORY_BACKEND_H
@@ -27,12 +28,11 @@
 #include "statement/normalize.h"
 #include "statement/plan.h"
 
-#define MAX_CALLS 1024
+#define MAX_CALLS 2048
 #define MAX_IDENTIFIED 1024
-#define DESCRIPTOR_RING_BYTES ((uint64) 128 * 1024)
+#define DESCRIPTOR_QUEUE_BYTES ((uint64) 128 * 1024)
 
 #define NO_CALL 0
-#define NO_DESCRIPTOR 0
 
 /* A site is a plan_node_id in a statement, a line in a function (see HistoryEnterLine), or one of these. */
 typedef enum Site
@@ -48,16 +48,48 @@ typedef enum Site
 	SITE_COMMIT = -9,
 } Site;
 
+typedef enum CalleeKind
+{
+	CALLEE_STATEMENT,
+	CALLEE_FUNCTION,
+	CALLEE_REQUEST,		 /* what a client asks for that is no SQL: a connection, or a fast-path call */
+	CALLEE_LEADERS_PLAN, /* in a parallel worker: its part of the leader's plan, which has the same sites */
+	CALLEE_LEADERS_WORK, /* in a parallel worker: anything else that it does for a call of the leader's */
+	CALLEE_TOO_DEEP,	 /* stands for all that is called beyond MAX_OPEN_CALLS */
+} CalleeKind;
+
+/* Call.tag of a utility statement, which may start parallel workers without a plan. The tags of plans are odd. */
+#define UTILITY_TAG 2
+
+/* What a Call stands for. It does not change while the Call has the same serial. */
+typedef struct CallFacts
+{
+	/*
+	 * For a statement: its statementid, and the HashPlan of its plan, or 0 without one. For a function: its oid, and
+	 * its version. For a request: its label's key, and 0. For the two kinds of a parallel worker: the
+	 * serial of the leader's call, or NO_CALL if that was not found, and the leader's number.
+	 */
+	uint64 id;
+	uint64 variant;
+	int64 query_id; /* core's, or 0 */
+	Oid database;
+	Oid role;
+	uint32 caller; /* a serial, or NO_CALL at the top */
+
+	int32 call_site;
+	uint8 kind;		  /* a CalleeKind */
+	bool is_enclosed; /* it is the caller's own statement again, as the plan inside a DECLARE or an EXPLAIN is */
+} CallFacts;
+
 typedef struct Call
 {
 	ChangeCounter changes; /* for when the entry is reused */
-	uint32 serial;		   /* counts all calls of the slot; the entry's index is this modulo MAX_CALLS */
-	uint32 caller;		   /* a serial, or NO_CALL at the top */
-	int32 call_site;
-	uint64 descriptor; /* an offset that keeps growing as the ring wraps; NO_DESCRIPTOR beyond the limits */
-	uint32 count;	   /* executions */
+	uint32 serial;		   /* grows with each new call of the slot; the entry's index is this modulo MAX_CALLS */
+	CallFacts facts;
+	uint32 count; /* executions */
+	uint32 tag;	  /* of a parallel plan, the same in its leader and its workers; UTILITY_TAG; or 0 */
 	int16 outside_nodes;
-	uint16 count_class;
+	bool was_used; /* since the search for a free entry last passed this one */
 
 	/* The worker writes these. They are of this call only if seen_serial equals serial. */
 	uint32 seen_serial;
@@ -65,9 +97,11 @@ typedef struct Call
 	uint64 node_key;   /* of the call's stack node, or 0 */
 } Call;
 
-/* If a count is overwritten unread, nobody knows whose it was. So all counts of its class become unknown. */
-#define COUNT_CLASSES 4
-#define ClassOfCount(is_inner, has_query_id) (2 * (is_inner) + (has_query_id))
+static inline bool
+HasPlan(const CallFacts *facts)
+{
+	return facts->kind == CALLEE_STATEMENT && facts->variant != 0;
+}
 
 /*
  * Says which statement a backend was parsing, for samples that were taken before it knew;
@@ -107,93 +141,130 @@ typedef struct HistorySlot
 	uint32 call;	  /* a serial */
 	Oid role;		  /* the session's current user between statements */
 	uint32 identified_count;
-	TimestampTz message; /* of the client's last statement, or 0 */
+	uint32 identified_base; /* identified_count when the ring last began again at its first entry */
+	uint32 executions;		/* the sum of all counts, which tells the worker whether any has changed */
+	TimestampTz message;	/* of the client's last statement, or 0 */
 
 	uint32 last_serial pg_attribute_aligned(64);
-	uint32 losses[COUNT_CLASSES]; /* how many calls were overwritten before the worker had their counts */
-	uint64 descriptors_end;
+	uint32 used_calls;		  /* no entry from this index on is in use */
+	uint64 descriptors_start; /* where the queue last began again at its first byte */
+	uint64 descriptors_end;	  /* these offsets keep growing as the queue wraps */
 
-	Identified identified[MAX_IDENTIFIED] pg_attribute_aligned(64); /* a ring, by identified_count */
+	/* The worker writes these. */
+	uint64 descriptors_read pg_attribute_aligned(64);
+	uint32 seen_serial;		/* last_serial, when it last took the counts of new calls */
+	uint32 seen_executions; /* "executions", when it last took all counts */
+
+	Identified identified[MAX_IDENTIFIED] pg_attribute_aligned(64);
 	Call calls[MAX_CALLS];
-	char descriptors[DESCRIPTOR_RING_BYTES];
+	char descriptors[DESCRIPTOR_QUEUE_BYTES];
 } HistorySlot;
+
+/* What all backends share. */
+typedef struct HistoryCommon
+{
+	/* The worker raises this when it is about to forget descriptors. Backends then send those that they use again. */
+	uint32 epoch;
+
+	/* A bit for each cell of Store.losses that the worker is to raise. Any process may set these; see ReportLoss. */
+	bool has_losses pg_attribute_aligned(64);
+	uint64 losses[LOSS_CELLS / 64];
+} HistoryCommon;
+
+static inline Identified *
+GetIdentified(HistorySlot *slot, uint32 count)
+{
+	return &slot->identified[(count - LOAD(slot->identified_base)) % MAX_IDENTIFIED];
+}
 
 /* Never NULL. It is a private slot until TakeHistorySlot has found a shared one. */
 #define my_history_slot ((HistorySlot *) my_history_site)
 
-/* Has the ring not yet come round to the descriptor at this offset? */
-static inline bool
-IsDescriptorIntact(const HistorySlot *slot, uint64 descriptor)
-{
-	return LOAD(slot->descriptors_end) <= descriptor + DESCRIPTOR_RING_BYTES;
-}
-
 /*
- * descriptor.c: what the worker is told of a statement and its plan, or of a function
+ * identify.c: the ids of statements and plans
  */
 
-#define MAX_DESCRIPTOR_BYTES (DESCRIPTOR_RING_BYTES / 4)
+/* Returns the statementid of a text that has parsed. A text that this backend has seen lately is not normalized again.
+ */
+extern uint64 IdentifyText(StatementText text);
 
-/* How many bytes of a statement's text are read, and how many of the normalized text are kept. */
-#define MAX_READ_TEXT (16 * 1024)
+typedef struct QueryIds
+{
+	uint64 statement;
+	uint64 plan; /* its HashPlan */
+} QueryIds;
+
+/* A plan in core's plan cache gets its ids once. Pass the statementid if it is known already, and otherwise 0. */
+extern QueryIds IdentifyQuery(const QueryDesc *desc, uint64 statement_id);
+
+/*
+ * descriptor.c: telling the worker the text and plan of a statement, or the name of a function
+ */
+
+#define MAX_DESCRIPTOR_BYTES (DESCRIPTOR_QUEUE_BYTES / 4)
+
+/* How many bytes of a statement's normalized text are kept. */
 #define MAX_KEPT_TEXT 2048
 
-typedef enum CalleeKind
+/* The role and the database are compared as they are, so that a crafted hash cannot reach another role's text. */
+typedef struct DescriptorKey
 {
-	CALLEE_STATEMENT,
-	CALLEE_FUNCTION,
-	CALLEE_LEADERS_PLAN, /* in a parallel worker: whatever its leader is running */
-	CALLEE_REQUEST,		 /* what a client asks for that is no SQL: a connection, or a fast-path call */
-} CalleeKind;
+	uint64 hash;
+	Oid database;
+	Oid role;
+} DescriptorKey;
 
-/* It holds no constant and no pointer. The offsets count from its start. */
+/* Either a text or a plan's shape. It holds no constant and no pointer. The offsets count from its start. */
 typedef struct Descriptor
 {
 	uint32 size;
-	CalleeKind kind;
-	uint64 key;		/* tells it from its siblings: its query id or oid, or else a hash of its text */
-	int64 query_id; /* 0 if it has none */
-	int64 plan_id;	/* 0 if it has no plan */
-	int64 tables;	/* its plan's Shape.tables */
-	Oid database;
-	Oid role;
-	int32 leader;	  /* the number of the lock group's leader, or -1 */
-	uint32 tag;		  /* of a parallel plan, the same in its leader and its workers; else 0 */
-	uint16 text;	  /* offset of its label */
+	uint16 text; /* offset of the text */
+
+	/* The rest, but for the key, is only for a plan. */
 	uint16 node_rows; /* offset of an array that has, for each plan_node_id, the index into "rows" */
 	uint16 node_count;
+	DescriptorKey key;
+	int64 plan_id;
+	int64 tables;
 	ShapeRow rows[FLEXIBLE_ARRAY_MEMBER];
 } Descriptor;
 
-/* What is called, as far as a hook knows that without doing any work. */
-typedef struct Callee
+static inline DescriptorKey
+KeyOfText(const CallFacts *facts)
 {
-	CalleeKind kind;
-	Oid role;
-	int64 id;			/* a query id or 0, or a function's oid */
-	const char *source; /* a statement's source text, a function's signature, or a request's label */
-	int location;
-	int length;
-	const QueryDesc *query;	 /* if not NULL, this locates the text in place of the two fields above */
-	const PlannedStmt *plan; /* NULL if the history is not to show one */
-	bool is_prepare;		 /* a PREPARE, whose text is also that of the statement which it prepares */
-} Callee;
+	uint64 version = facts->kind == CALLEE_FUNCTION ? facts->variant : 0;
 
-/* Returns a hash that differs wherever two callees' descriptors would. It is quick for a callee that has an id. */
-extern uint64 HashCallee(const Callee *callee);
+	return (DescriptorKey){MixKey(MixKey(facts->id, facts->kind), version), facts->database, facts->role};
+}
 
-/* The descriptor lasts until the next call. */
-extern const Descriptor *MakeDescriptor(const Callee *callee);
-
-/* Returns a text as the history keeps it: normalized, and cut to MAX_KEPT_TEXT. */
-extern char *NormalizeForHistory(StatementText text);
-extern uint64 HashText(const char *text);
+static inline DescriptorKey
+KeyOfPlan(const CallFacts *facts)
+{
+	return (DescriptorKey){MixKey(KeyOfText(facts).hash, facts->variant), facts->database, facts->role};
+}
 
 static inline const char *
 DescriptorText(const Descriptor *descriptor, uint16 offset)
 {
 	return (const char *) descriptor + offset;
 }
+
+/* What a hook is about to call. The first five fields are as in CallFacts, and the rest is for making descriptors. */
+typedef struct Callee
+{
+	CalleeKind kind;
+	Oid role;
+	uint64 id;
+	uint64 variant;
+	int64 query_id;
+	const QueryDesc *query; /* has the text and the plan of a statement that has one; else NULL */
+	StatementText text;		/* without a query: a statement's text, a function's signature, or a request's label */
+} Callee;
+
+/* Sends the descriptors that the worker lacks for a call. Returns false if the queue has no room for them now. */
+extern bool SendDescriptors(const CallFacts *facts, const Callee *callee);
+
+extern uint64 HashText(const char *text);
 
 /*
  * call_stack.c: entering and leaving calls
@@ -228,18 +299,49 @@ extern CallStack call_stack __attribute__((visibility("hidden")));
 extern void RequestHistorySlots(void);
 extern bool HasHistorySlots(void);
 extern HistorySlot *GetHistorySlot(int number);
+extern HistoryCommon *GetHistoryCommon(void);
 
 /* Moves to the shared slot of this process, if it has one and has not done so. Cannot fail. */
 extern void TakeHistorySlot(void);
 
-/* "key" is HashCallee's. Returns NULL, and enters nothing, within a call that is beyond the limits. */
-extern Call *EnterCall(const Callee *callee, uint64 key, int32 site, uintptr_t activation);
+/* Returns NULL, and enters nothing, within a call that is beyond the limits. */
+extern Call *EnterCall(const Callee *callee, int32 site, uintptr_t activation);
 
 /* Enters an earlier top-level call again, on an empty stack. Returns false if it has been overwritten. */
 extern bool ReenterCall(uint32 serial, Site site);
 
 /* Leaves the calls beyond this depth. Cannot fail. */
 extern void LeaveCalls(int depth);
+
+/* Tells the worker that some executions of the statement or request with this id will never reach the store. */
+extern void ReportLoss(uint64 id);
+
+/* A private copy of another process's Call. */
+typedef struct CopiedCall
+{
+	int number; /* of the process's PGPROC */
+	uint32 serial;
+	CallFacts facts;
+	uint32 count;
+	uint32 tag;
+	int32 outside_nodes;
+} CopiedCall;
+
+/* Returns false if the call has been replaced. */
+extern bool CopyCall(int number, uint32 serial, CopiedCall *copy);
+
+/*
+ * Copies the innermost call on a leader's stack that has this Call.tag, or with a tag of 0, that has any. That is the
+ * call that a parallel worker works for. Returns false if there is none.
+ */
+extern bool FindLeadersCall(int leader, uint32 tag, CopiedCall *copy);
+
+/* Returns the site of this call of a leader's that gets the time of its workers outside the plan. */
+static inline Site
+SiteOfWorkers(const CopiedCall *leaders)
+{
+	return HasPlan(&leaders->facts) ? SITE_START_UP : SITE_OWN;
+}
 
 /*
  * follow.c: what the hooks tell the history. "is_client" says that the hook is for the client's statement.

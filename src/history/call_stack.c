@@ -2,19 +2,19 @@
  * call_stack.c
  *	  Keeps this backend's stack of calls for the history, and publishes it in the backend's slot of shared memory.
  *
- * A Call is a statement or function as called from one site (a plan node, line or phase) of another Call. Its
- * Descriptor has its text and plan. The slot has a ring buffer of each, which the history worker reads without a lock;
- * see backend.h. The first execution of a call adds to both rings. Later executions find the Call in a private hash
- * table, and only publish its serial number. Calls that are on the stack are "open", and neither they nor their
- * descriptors are ever overwritten.
+ * A Call is a statement or function as called from one site (a plan node, line or phase) of another Call. The slot has
+ * a ring of them, which the history worker reads without a lock; see backend.h. The first execution of a call adds it
+ * to the ring. Later executions find it in a private hash table, and only publish its serial number. Calls that are on
+ * the stack are "open", and are never replaced.
  */
 #include "postgres.h"
 
 #include "access/xact.h"
+#include "miscadmin.h"
 
 #include "history/backend.h"
 
-static SharedArray history_slots = {"pg_tsc_instr history slots"};
+static SharedArray history_slots = {"pg_tsc_instr history slots", sizeof(HistoryCommon)};
 
 /* Takes this process's writes while it has no shared slot, so that writers need not test for one. */
 static HistorySlot private_slot;
@@ -34,6 +34,23 @@ HasHistorySlots(void)
 	return history_slots.element_size > 0;
 }
 
+/*
+ * Lets a slot's rings begin again at their first entries, if the worker has read all that is in them. Core hands out
+ * PGPROCs in rotation, so a client that keeps reconnecting would otherwise come to touch every page of every slot.
+ */
+static void
+RewindSlot(HistorySlot *slot)
+{
+	if (LOAD_ACQUIRE(slot->seen_executions) != slot->executions ||
+		Max(LOAD_ACQUIRE(slot->descriptors_read), slot->descriptors_start) != slot->descriptors_end)
+		return;
+	STORE(slot->identified_base, slot->identified_count);
+	STORE(slot->used_calls, 0);
+	STORE(slot->last_serial, (uint32) TYPEALIGN(MAX_CALLS, slot->last_serial));
+	STORE(slot->descriptors_start, TYPEALIGN64(DESCRIPTOR_QUEUE_BYTES, slot->descriptors_end));
+	STORE_RELEASE(slot->descriptors_end, slot->descriptors_start);
+}
+
 void
 TakeHistorySlot(void)
 {
@@ -42,6 +59,7 @@ TakeHistorySlot(void)
 
 	if (shared == NULL)
 		return;
+	RewindSlot(shared);
 	STORE(shared->is_followed, true);
 	STORE(shared->state, SLOT_IDLE);
 	STORE(shared->call, NO_CALL);
@@ -58,6 +76,12 @@ GetHistorySlot(int number)
 	return GetSharedElement(&history_slots, number);
 }
 
+HistoryCommon *
+GetHistoryCommon(void)
+{
+	return (HistoryCommon *) history_slots.header;
+}
+
 /*
  * An element of the private, chained hash table of the calls that this process has added. index_entries[i] belongs to
  * the slot's calls[i].
@@ -66,6 +90,8 @@ typedef struct IndexEntry
 {
 	uint64 key;
 	struct IndexEntry *next;
+	Call *call;		   /* the slot's calls[i] */
+	bool is_described; /* the call's descriptors have been sent */
 } IndexEntry;
 
 /* The place from which a call is made: the calling Call, or NO_CALL, and the site within it. */
@@ -80,20 +106,26 @@ static IndexEntry *index_buckets[MAX_CALLS];
 
 CallStack call_stack;
 
-/* Mixes the caller into a callee's key, so that the same callee has a separate Call for each place that calls it. */
+/*
+ * The same callee has a separate Call for each place that calls it. It also gets a new one in each epoch, which is what
+ * makes the backend send its descriptors again.
+ */
 static inline uint64
-KeyUnder(Caller caller, uint64 key)
+HashCall(const Callee *callee, Caller caller)
 {
-	return MixKey(key, (uint64) caller.serial << 32 | (uint32) caller.site);
+	uint64 key = MixKey(callee->id, (uint64) callee->role << 32 | LOAD(GetHistoryCommon()->epoch));
+
+	return MixKey(MixKey(key, callee->variant + callee->query_id), (uint64) caller.serial << 32 | (uint32) caller.site);
 }
 
-static inline Call *
+static inline IndexEntry *
 FindCall(uint64 key)
 {
-	for (const IndexEntry *entry = index_buckets[key % MAX_CALLS]; entry; entry = entry->next)
-		if (entry->key == key)
-			return &my_history_slot->calls[entry - index_entries];
-	return NULL;
+	IndexEntry *entry = index_buckets[key % MAX_CALLS];
+
+	while (entry && entry->key != key)
+		entry = entry->next;
+	return entry;
 }
 
 /* Moves an entry of the hash table to the chain for a new key, when its Call is reused. */
@@ -106,64 +138,8 @@ ChangeKey(IndexEntry *entry, uint64 key)
 		link = &(*link)->next;
 	if (*link)
 		*link = entry->next;
-	*entry = (IndexEntry){key, index_buckets[key % MAX_CALLS]};
+	*entry = (IndexEntry){key, index_buckets[key % MAX_CALLS], &my_history_slot->calls[entry - index_entries]};
 	index_buckets[key % MAX_CALLS] = entry;
-}
-
-static uint64
-SizeInRing(const Descriptor *descriptor)
-{
-	return MAXALIGN(descriptor->size);
-}
-
-static Descriptor *
-DescriptorAt(uint64 offset)
-{
-	return (Descriptor *) (my_history_slot->descriptors + offset % DESCRIPTOR_RING_BYTES);
-}
-
-/*
- * Returns "start" if a descriptor of this size can be written at that offset. Otherwise returns the offset just past
- * what is in the way: the end of the ring, or the descriptor of an open call.
- */
-static uint64
-SkipObstacle(uint64 start, uint64 size)
-{
-	if (start % DESCRIPTOR_RING_BYTES + size > DESCRIPTOR_RING_BYTES)
-		return TYPEALIGN64(DESCRIPTOR_RING_BYTES, start);
-	for (const OpenCall *open = call_stack.open; open < call_stack.open + call_stack.depth; open++)
-	{
-		uint64 again = open->call->descriptor + DESCRIPTOR_RING_BYTES;
-
-		if (again < start + size && start < again + SizeInRing(DescriptorAt(again)))
-			return again + SizeInRing(DescriptorAt(again));
-	}
-	return start;
-}
-
-/*
- * Copies a descriptor into the ring, and returns its offset. Returns NO_DESCRIPTOR if the descriptors of open calls
- * leave no room. Offsets begin at DESCRIPTOR_RING_BYTES, so that none equals NO_DESCRIPTOR.
- */
-static uint64
-AddDescriptor(const Descriptor *descriptor)
-{
-	uint64 size = SizeInRing(descriptor);
-	uint64 end = Max(my_history_slot->descriptors_end, DESCRIPTOR_RING_BYTES);
-	uint64 start = end;
-
-	for (uint64 next; (next = SkipObstacle(start, size)) != start; start = next)
-		if (next + size - end > DESCRIPTOR_RING_BYTES)
-			return NO_DESCRIPTOR;
-
-	/* The descriptors that we skipped stay in place. Advance their offsets by one lap, so that they count as intact. */
-	for (const OpenCall *open = call_stack.open; open < call_stack.open + call_stack.depth; open++)
-		if (open->call->descriptor + DESCRIPTOR_RING_BYTES < start)
-			STORE(open->call->descriptor, open->call->descriptor + DESCRIPTOR_RING_BYTES);
-	STORE_RELEASE(my_history_slot->descriptors_end, start + size);
-	WriteBarrier();
-	memcpy(DescriptorAt(start), descriptor, descriptor->size);
-	return start;
 }
 
 static bool
@@ -175,59 +151,95 @@ IsOpen(const Call *call)
 	return false;
 }
 
-/* Tells the worker that some executions of this ClassOfCount will never reach the store. */
-static void
-NoteLoss(int count_class)
+void
+ReportLoss(uint64 id)
 {
-	STORE(my_history_slot->losses[count_class], my_history_slot->losses[count_class] + 1);
+	HistoryCommon *common = GetHistoryCommon();
+
+	for (int probe = 0; probe < LOSS_PROBES; probe++)
+		FETCH_OR(common->losses[LossCellOf(id, probe) / 64], UINT64CONST(1) << LossCellOf(id, probe) % 64);
+	STORE_RELEASE(common->has_losses, true);
 }
 
-/* Adds a call to the ring and to the hash table, in place of the oldest call that is not open. */
-static Call *
-AddCall(uint64 key, Caller caller, uint64 descriptor, int count_class)
+static bool
+HasUnreadCount(const Call *call)
 {
-	uint32 serial = my_history_slot->last_serial;
-	Call *call;
-
-	do
-		call = &my_history_slot->calls[++serial % MAX_CALLS];
-	while (serial == NO_CALL || IsOpen(call));
-
-	if (call->count != (LOAD(call->seen_serial) == call->serial ? LOAD(call->seen_count) : 0))
-		NoteLoss(call->count_class);
-	BeginChange(&call->changes);
-	STORE(call->caller, caller.serial);
-	STORE(call->call_site, caller.site);
-	STORE(call->count, 0);
-	STORE(call->count_class, count_class);
-	STORE(call->descriptor, descriptor);
-	STORE(call->outside_nodes, SITE_RUN);
-	STORE(call->serial, serial);
-	EndChange(&call->changes);
-	STORE_RELEASE(my_history_slot->last_serial, serial);
-	ChangeKey(&index_entries[call - my_history_slot->calls], key);
-	return call;
+	return call->count != (LOAD_ACQUIRE(call->seen_serial) == call->serial ? LOAD(call->seen_count) : 0);
 }
 
 /*
- * The slow path of EnterCall, for a callee that has no Call yet or whose descriptor has been overwritten. If the stack
- * is too deep or the ring has no room, the callee gets no descriptor. All such callees of one site share one Call.
+ * Returns the serial for a new call, which decides the entry that it replaces. This goes round the ring as a clock
+ * sweep does. It spares a call that was used since the last pass, because samples or its callees may still refer to it.
+ * It spares a call with an unread count too, unless two whole passes have found nothing else. Then the worker is absent
+ * or far behind, and until it has caught up we do not search like that again.
  */
-static pg_noinline Call *
-DescribeCall(const Callee *callee, uint64 key, Caller caller)
+static uint32
+ChooseSerial(void)
 {
-	bool is_too_deep = call_stack.depth == MAX_OPEN_CALLS - 1;
-	uint64 descriptor = is_too_deep ? NO_DESCRIPTOR : AddDescriptor(MakeDescriptor(callee));
-	int count_class = ClassOfCount(caller.serial != NO_CALL, callee->id != 0);
-	Call *call;
+	static int64 gave_up_at = -1; /* the slot's seen_executions at the last search that failed */
+	HistorySlot *slot = my_history_slot;
+	uint32 seen_executions = LOAD(slot->seen_executions);
+	int tries = seen_executions == gave_up_at ? 0 : 2 * MAX_CALLS;
 
-	if (descriptor != NO_DESCRIPTOR)
-		return AddCall(key, caller, descriptor, count_class);
-	if (!is_too_deep)
-		NoteLoss(count_class);
-	key = KeyUnder(caller, 0);
-	call = FindCall(key);
-	return call ? call : AddCall(key, caller, NO_DESCRIPTOR, count_class);
+	for (uint32 serial = slot->last_serial + 1;; serial++)
+	{
+		Call *call = &slot->calls[serial % MAX_CALLS];
+		bool was_used = call->was_used;
+
+		if (serial == NO_CALL || IsOpen(call))
+			continue;
+		if (serial % MAX_CALLS >= slot->used_calls)
+			return serial;
+		call->was_used = false;
+		if (!was_used && !HasUnreadCount(call))
+			return serial;
+		if (tries-- > 0 || was_used)
+			continue;
+		gave_up_at = seen_executions;
+		ReportLoss(call->facts.id);
+		return serial;
+	}
+}
+
+/* Is this callee the statement of the innermost open call, called from that statement's own work or its commit? */
+static bool
+IsEnclosed(const Callee *callee, Caller caller)
+{
+	const CallFacts *outer = call_stack.depth > 0 ? &call_stack.open[call_stack.depth - 1].call->facts : NULL;
+
+	return outer && callee->kind == CALLEE_STATEMENT && outer->kind == CALLEE_STATEMENT && outer->id == callee->id &&
+		outer->role == callee->role && (caller.site == SITE_OWN || caller.site == SITE_COMMIT);
+}
+
+/*
+ * The slow path of EnterCall, for a callee that has no Call yet, or whose descriptors have not been sent. "entry" is
+ * NULL in the first case. The descriptors go first, so that the worker has them by the time it sees the Call.
+ */
+static pg_noinline IndexEntry *
+AddCall(const Callee *callee, Caller caller, uint64 key, IndexEntry *entry)
+{
+	HistorySlot *slot = my_history_slot;
+	CallFacts facts = {callee->id, callee->variant, callee->query_id, MyDatabaseId, callee->role, caller.serial,
+		caller.site, callee->kind, IsEnclosed(callee, caller)};
+	bool is_described = SendDescriptors(&facts, callee);
+
+	if (entry == NULL)
+	{
+		uint32 serial = ChooseSerial();
+		Call *call = &slot->calls[serial % MAX_CALLS];
+
+		BeginChange(&call->changes);
+		call->serial = serial;
+		call->facts = facts;
+		call->count = call->tag = 0;
+		call->outside_nodes = SITE_RUN;
+		EndChange(&call->changes);
+		STORE(slot->used_calls, Max(slot->used_calls, serial % MAX_CALLS + 1));
+		STORE_RELEASE(slot->last_serial, serial);
+		ChangeKey(entry = &index_entries[serial % MAX_CALLS], key);
+	}
+	entry->is_described = is_described;
+	return entry;
 }
 
 /*
@@ -252,33 +264,37 @@ Push(Call *call, int32 site, uintptr_t activation)
 {
 	Assert(call_stack.depth < MAX_OPEN_CALLS);
 	call_stack.open[call_stack.depth++] = (OpenCall){call, activation, site, GetCurrentTransactionNestLevel()};
+	call->was_used = true;
 	Publish(call, site, activation);
 	STORE_RELEASE(my_history_slot->state, SLOT_IN_STATEMENT);
 }
 
 Call *
-EnterCall(const Callee *callee, uint64 key, int32 site, uintptr_t activation)
+EnterCall(const Callee *callee, int32 site, uintptr_t activation)
 {
+	static const Callee too_deep = {CALLEE_TOO_DEEP};
 	Caller caller = {NO_CALL, SITE_OWN};
-	Call *call;
+	IndexEntry *entry;
+	uint64 key;
 
 	if (call_stack.depth > 0)
 	{
 		OpenCall *outer = &call_stack.open[call_stack.depth - 1];
 
-		if (unlikely(outer->call->descriptor == NO_DESCRIPTOR))
+		if (unlikely(call_stack.depth == MAX_OPEN_CALLS))
 			return NULL;
+		if (unlikely(call_stack.depth == MAX_OPEN_CALLS - 1))
+			callee = &too_deep;
 		SaveNodeAsHistorySite();
 		outer->site = my_history_slot->at.site;
 		caller = (Caller){outer->call->serial, outer->site == SITE_RUN ? outer->call->outside_nodes : outer->site};
-		key = KeyUnder(caller, key);
 	}
-	key = MixKey(key, callee->role);
-	call = FindCall(key);
-	if (unlikely(call == NULL || !IsDescriptorIntact(my_history_slot, call->descriptor)))
-		call = DescribeCall(callee, key, caller);
-	Push(call, site, activation);
-	return call;
+	key = HashCall(callee, caller);
+	entry = FindCall(key);
+	if (unlikely(entry == NULL || !entry->is_described))
+		entry = AddCall(callee, caller, key, entry);
+	Push(entry->call, site, activation);
+	return entry->call;
 }
 
 bool
@@ -287,7 +303,7 @@ ReenterCall(uint32 serial, Site site)
 	Call *call = &my_history_slot->calls[serial % MAX_CALLS];
 
 	Assert(call_stack.depth == 0);
-	if (serial == NO_CALL || call->serial != serial || !IsDescriptorIntact(my_history_slot, call->descriptor))
+	if (serial == NO_CALL || call->serial != serial)
 		return false;
 	Push(call, site, NO_ACTIVATION);
 	return true;
@@ -309,4 +325,30 @@ LeaveCalls(int depth)
 	call_stack.has_client_statement = false;
 	Publish(call_stack.open[0].call, SITE_OWN, NO_ACTIVATION);
 	STORE(my_history_slot->state, SLOT_IDLE);
+}
+
+/*
+ * Reading another process's calls
+ */
+
+bool
+CopyCall(int number, uint32 serial, CopiedCall *copy)
+{
+	const Call *call = &GetHistorySlot(number)->calls[serial % MAX_CALLS];
+	uint32 seen = BeginRead(&call->changes);
+
+	*copy = (CopiedCall){
+		number, LOAD(call->serial), call->facts, LOAD(call->count), LOAD(call->tag), LOAD(call->outside_nodes)};
+	return ReadWasStable(&call->changes, seen) && copy->serial == serial && serial != NO_CALL;
+}
+
+bool
+FindLeadersCall(int leader, uint32 tag, CopiedCall *copy)
+{
+	uint32 serial = LOAD_ACQUIRE(GetHistorySlot(leader)->call);
+
+	for (int depth = 0; depth < MAX_OPEN_CALLS && CopyCall(leader, serial, copy); depth++, serial = copy->facts.caller)
+		if (copy->tag != 0 && (tag == 0 || tag == copy->tag))
+			return true;
+	return false;
 }

@@ -288,6 +288,29 @@ SizeOfText(const Store *store, uint32 node)
 }
 
 /*
+ * A ROW_QUERY_ID has no time of its own. All those of one statement share its weight, so that a statement with
+ * thousands of query ids loses them long before its own node.
+ */
+static void
+ClassifyQueryIds(const Store *store, const double *weights, uint16 *classes)
+{
+	const StackNode *nodes = store->nodes;
+	uint32 *counts = AllocatePerNode(store, sizeof(uint32));
+
+	for (uint32 node = 0; node < store->header->used.nodes; node++)
+		if (nodes[node].kind == ROW_QUERY_ID)
+			counts[nodes[node].parent]++;
+	for (uint32 node = 0; node < store->header->used.nodes; node++)
+	{
+		uint32 parent = nodes[node].parent;
+
+		if (nodes[node].kind == ROW_QUERY_ID)
+			classes[node] = Min(classes[parent], Max(ClassOfWeight(weights[parent] / counts[parent]), 1));
+	}
+	pfree(counts);
+}
+
+/*
  * Returns each node's class, by the weight of its subtree over all steps. Class 0 is for a subtree without entries, and
  * class 1 for one with entries but no time, such as only counts of calls. A parent's class is never lower than its
  * child's, so a node that is kept keeps its ancestors.
@@ -320,6 +343,7 @@ ClassifyNodes(const Store *store)
 		weights[parent] += weights[node];
 		classes[parent] = Max(classes[parent], Min(classes[node], 1));
 	}
+	ClassifyQueryIds(store, weights, classes);
 	pfree(weights);
 	return classes;
 }
@@ -349,6 +373,49 @@ FindLowestClass(const Store *store, const uint16 *classes, StoreCounts room)
 	return 1;
 }
 
+/* Orders node numbers by their elements of the array "paths". */
+static int
+ComparePaths(const void *a, const void *b, void *paths)
+{
+	uint64 first = ((const uint64 *) paths)[*(const uint32 *) a];
+	uint64 second = ((const uint64 *) paths)[*(const uint32 *) b];
+
+	return (first > second) - (first < second);
+}
+
+/*
+ * Readers add up the nodes that differ only in their role or database. If one of those is removed with its counts, the
+ * sum would be too low. So this gives its range of lost counts to those that stay.
+ */
+static void
+PassOnLostCounts(Store *store, const uint16 *classes, int lowest)
+{
+	uint32 count = store->header->used.nodes;
+	uint64 *paths = AllocatePerNode(store, sizeof(uint64));
+	uint32 *order = AllocatePerNode(store, sizeof(uint32));
+
+	for (uint32 node = 0; node < count; node++)
+	{
+		uint32 parent = store->nodes[node].parent;
+
+		paths[node] = MixKey(HashNodeIdentity(store, node), parent == NO_STACK_NODE ? 0 : paths[parent] + 1);
+		order[node] = node;
+	}
+	qsort_arg(order, count, sizeof(uint32), ComparePaths, paths);
+	for (uint32 first = 0, end = 0; first < count; first = end)
+	{
+		StackNode lost = {0};
+
+		for (; end < count && paths[order[end]] == paths[order[first]]; end++)
+			if (classes[order[end]] < lowest)
+				MarkUncounted(&lost, store->nodes[order[end]].uncounted_from, store->nodes[order[end]].uncounted_until);
+		for (uint32 i = first; i < end; i++)
+			MarkUncounted(&store->nodes[order[i]], lost.uncounted_from, lost.uncounted_until);
+	}
+	pfree(paths);
+	pfree(order);
+}
+
 /* Records the loss of the counts of all nodes below the class "lowest", which are about to be removed. */
 static void
 NoteRemovedCounts(Store *store, const uint16 *classes, int lowest)
@@ -360,11 +427,12 @@ NoteRemovedCounts(Store *store, const uint16 *classes, int lowest)
 		for (const Entry *entry = store->entries + step->first_entry; entry < store->entries + EndOfStep(store, i);
 			 entry++)
 			if (entry->wait == CALL_COUNT && classes[entry->node] < lowest)
-				NoteLostCalls(store, &store->nodes[entry->node], step->start + step->buckets);
+				MarkUncounted(&store->nodes[entry->node], step->start, step->start + step->buckets);
 	}
 	for (const StackNode *node = store->nodes; node < store->nodes + store->header->used.nodes; node++)
 		if (classes[node - store->nodes] < lowest && node->uncounted_from < node->uncounted_until)
 			NoteLostCalls(store, node, node->uncounted_until);
+	PassOnLostCounts(store, classes, lowest);
 }
 
 /*
@@ -392,7 +460,7 @@ FoldNodes(Store *store, StoreCounts room)
 		new_nodes[old] = stays[old] ? kept.nodes++ : node.parent == NO_STACK_NODE ? OTHER_NODE : node.parent;
 		if (!stays[old])
 		{
-			store->nodes[new_nodes[old]].has_folded |= classes[old] > 1;
+			store->nodes[new_nodes[old]].has_folded |= classes[old] > 1 && node.kind != ROW_QUERY_ID;
 			continue;
 		}
 		memmove(store->text + kept.text, store->text + node.label, size);

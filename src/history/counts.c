@@ -6,111 +6,104 @@
  * backend increments a Call's count at each execution. The worker never resets that count. It records in
  * Call.seen_count how much it has taken, and adds the difference to the store's last step.
  *
- * If the backend reuses a Call before the worker has taken its count, the backend reports that in HistorySlot.losses.
- * The step is then marked, so that readers show no count rather than one that is too low.
+ * A backend replaces a Call with an unread count only if it has no other, which takes an absent worker and thousands of
+ * different statements. It then reports the loss. That statement's nodes are marked, so that readers show no count for
+ * it rather than one that is too low. The counts of all other statements stay exact.
  */
 #include "postgres.h"
+
+#include "port/pg_bitutils.h"
 
 #include "history/worker.h"
 
 /*
- * TakeUrgentCounts reads the whole ring each time the backend has added this many calls, and otherwise only the new
- * calls.
+ * Adds a call's executions since its count was last taken to the store. Those of a plan count for its statement too.
+ * Unless "must", a count is left for later while the backend has not been able to send the call's descriptors.
  */
-#define URGENT_CALLS (MAX_CALLS / 4)
-
-/* Marks the last step's counts of this ClassOfCount as incomplete. */
 static void
-NoteLostCounts(int count_class)
+TakeCount(int number, Call *call, bool must)
 {
-}
-
-/* Adds a call's executions since its count was last taken to the store. Those of a plan count for its statement too. */
-static void
-TakeCount(int number, Call *call)
-{
-	Store *store = GetSharedStore();
-	uint32 seen = BeginRead(&call->changes);
 	uint32 serial = LOAD(call->serial);
-	uint32 count = LOAD(call->count);
-	uint32 fresh = count - (call->seen_serial == serial ? call->seen_count : 0);
-	int count_class = LOAD(call->count_class);
-	uint32 node;
+	uint32 taken = call->seen_serial == serial ? call->seen_count : 0;
+	CopiedCall copy;
+	CallNodes nodes;
 
-	/* If the backend reused this entry while we read it, it has already added to "losses", so skip it. */
-	if (fresh == 0 || serial == NO_CALL || !ReadWasStable(&call->changes, seen))
+	/* If the backend replaces this call while we read it, it reports any loss itself. */
+	if (LOAD(call->count) == taken || !CopyCall(number, serial, &copy))
 		return;
 	MakeRoom();
-	node = ResolveCall(number, serial);
-	if (node == NO_STACK_NODE)
-	{
-		NoteLostCounts(count_class);
-		call->node_key = 0; /* may be an earlier call's, and would pass for this one's once seen_serial is set */
-	}
+	if (!must && !IsDescribed(&copy))
+		return;
+	nodes = ResolveCall(&copy);
+	if (nodes.own == NO_STACK_NODE)
+		ReportLoss(copy.facts.id);
 	else
 	{
-		AddEntry(store, (Entry){node, CALL_COUNT, fresh});
-		if (store->nodes[node].kind == ROW_PLAN)
-			AddEntry(store, (Entry){store->nodes[node].parent, CALL_COUNT, fresh});
+		NoteQueryId(nodes.callee, &copy.facts);
+		if (!copy.facts.is_enclosed)
+			AddEntry(GetSharedStore(), (Entry){nodes.callee, CALL_COUNT, copy.count - taken});
+		if (nodes.own != nodes.callee)
+			AddEntry(GetSharedStore(), (Entry){nodes.own, CALL_COUNT, copy.count - taken});
 	}
-	STORE(call->seen_count, count);
-	STORE(call->seen_serial, serial);
+	AdoptCall(call, serial);
+	STORE_RELEASE(call->seen_count, copy.count);
 }
 
-/*
- * Takes the counts of "count" calls of the ring, ending with the serial "last", and notes any losses that the backend
- * has reported.
- */
-static void
-TakeCounts(int number, uint32 last, uint32 count)
-{
-	HistorySlot *slot = GetHistorySlot(number);
-	SampledBackend *backend = GetSampledBackend(number);
-
-	for (uint32 serial = last - count + 1; count-- > 0; serial++)
-		TakeCount(number, &slot->calls[serial % MAX_CALLS]);
-	backend->seen_serial = last;
-	for (int count_class = 0; count_class < COUNT_CLASSES; count_class++)
-	{
-		uint32 losses = LOAD(slot->losses[count_class]);
-
-		if (losses != backend->seen_losses[count_class])
-			NoteLostCounts(count_class);
-		backend->seen_losses[count_class] = losses;
-	}
-}
-
-static uint32
-ReadLastSerial(int number)
-{
-	return LOAD_ACQUIRE(GetHistorySlot(number)->last_serial);
-}
-
-/*
- * Until the ring has been filled once, this reads only the part that is in use, because untouched pages of shared
- * memory take no RAM. A low serial could also mean that the serials have wrapped around, which the test of
- * descriptors_end rules out.
- */
 void
 TakeAllCounts(int number)
 {
-	uint32 last = ReadLastSerial(number);
-	bool is_first_lap = last < MAX_CALLS && LOAD(GetHistorySlot(number)->descriptors_end) < 2 * DESCRIPTOR_RING_BYTES;
+	HistorySlot *slot = GetHistorySlot(number);
+	uint32 executions = LOAD_ACQUIRE(slot->executions);
+	uint32 used = LOAD(slot->used_calls);
 
-	TakeCounts(number, last, is_first_lap ? last : MAX_CALLS);
+	if (executions == slot->seen_executions)
+		return;
+	for (uint32 index = 0; index < used; index++)
+		TakeCount(number, &slot->calls[index], true);
+	STORE_RELEASE(slot->seen_executions, executions);
 }
 
+/*
+ * A new call is resolved at once, while its caller is surely still in the ring. And once the ring is full, all counts
+ * are taken after every MAX_CALLS / 2 executions, so that the backend finds calls that it can replace.
+ */
 void
 TakeUrgentCounts(int number)
 {
-	uint32 seen = GetSampledBackend(number)->seen_serial;
-	uint32 last = ReadLastSerial(number);
+	HistorySlot *slot = GetHistorySlot(number);
+	uint32 last = LOAD_ACQUIRE(slot->last_serial);
+	uint32 used = LOAD(slot->used_calls);
 
-	TakeCounts(number, last, last / URGENT_CALLS != seen / URGENT_CALLS ? MAX_CALLS : last - seen);
+	ReceiveDescriptors(number);
+	for (uint32 serial = last - Min(last - slot->seen_serial, MAX_CALLS); serial != last;)
+		if (++serial % MAX_CALLS < used)
+			TakeCount(number, &slot->calls[serial % MAX_CALLS], false);
+	if (slot->seen_serial != last)
+		slot->seen_serial = last;
+	if (used > MAX_CALLS / 2 && LOAD(slot->executions) - slot->seen_executions >= MAX_CALLS / 2)
+		TakeAllCounts(number);
 }
 
-bool
-HasNewCalls(int number)
+void
+TakeLosses(void)
 {
-	return ReadLastSerial(number) != GetSampledBackend(number)->seen_serial;
+	HistoryCommon *common = GetHistoryCommon();
+	Store *store = GetSharedStore();
+	const Step *step = &store->steps[store->header->used.steps - 1];
+	int32 until = step->start + step->buckets;
+
+	if (!EXCHANGE(common->has_losses, false))
+		return;
+	for (int word = 0; word < (int) lengthof(common->losses); word++)
+	{
+		for (uint64 bits = EXCHANGE(common->losses[word], 0); bits != 0; bits &= bits - 1)
+		{
+			int32 *cell = &store->losses[64 * word + pg_rightmost_one_pos64(bits)];
+
+			*cell = Max(*cell, until);
+		}
+	}
+	for (StackNode *node = store->nodes + FIXED_NODES; node < store->nodes + store->header->used.nodes; node++)
+		if ((node->kind == ROW_STATEMENT || node->parent == NO_STACK_NODE) && FindLostCalls(store, node) >= until)
+			MarkUncounted(node, step->start, until);
 }

@@ -21,12 +21,13 @@
 
 #define RECENT_QUERIES 32
 
-/* Saves a query's runs from hashing its plan again. */
+/* Saves a query's runs from identifying it again. */
 typedef struct RecentQuery
 {
 	const QueryDesc *desc;
-	const PlannedStmt *plan; /* NULL in mode "off" */
-	uint64 key;
+	const PlannedStmt *plan;
+	uint64 id;		/* as in CallFacts */
+	uint64 variant; /* as in CallFacts; 0 in mode "off", which shows no plans */
 } RecentQuery;
 
 bool history_is_on = true;
@@ -50,8 +51,10 @@ SetHistoryFollowing(bool is_on)
 static inline void
 CountCall(Call *call)
 {
-	if (call && call->descriptor != NO_DESCRIPTOR)
-		STORE(call->count, call->count + 1);
+	if (call == NULL || call->facts.kind == CALLEE_TOO_DEEP)
+		return;
+	STORE(call->count, call->count + 1);
+	STORE_RELEASE(my_history_slot->executions, my_history_slot->executions + 1);
 }
 
 /* Tells the worker whose the samples are that it has taken since the client's last statement. */
@@ -59,7 +62,7 @@ static inline void
 PublishIdentified(const Call *call, uint32 message, uint32 bind_message)
 {
 	HistorySlot *slot = my_history_slot;
-	Identified *entry = &slot->identified[slot->identified_count % MAX_IDENTIFIED];
+	Identified *entry = GetIdentified(slot, slot->identified_count);
 
 	STORE(entry->call, call->serial);
 	STORE(entry->message, message);
@@ -70,7 +73,7 @@ PublishIdentified(const Call *call, uint32 message, uint32 bind_message)
 
 /* Makes the client's statement the only call on the stack. It is entered again once its plan is known. */
 static inline Call *
-EnterClientsCall(const Callee *callee, uint64 key, Site site, uintptr_t activation)
+EnterClientsCall(const Callee *callee, Site site, uintptr_t activation)
 {
 	bool is_new = !call_stack.has_client_statement;
 	Call *call;
@@ -78,7 +81,7 @@ EnterClientsCall(const Callee *callee, uint64 key, Site site, uintptr_t activati
 	TakeHistorySlot();
 	call_stack.depth = 0;
 	call_stack.has_client_statement = false;
-	call = EnterCall(callee, key, site, activation);
+	call = EnterCall(callee, site, activation);
 	call_stack.has_client_statement = true;
 	call_stack.client_query = callee->query;
 	if (is_new)
@@ -104,40 +107,59 @@ SetClientsSite(Site site, uintptr_t activation)
 	STORE_RELEASE(at->activation, activation);
 }
 
-/* Says yes if in doubt, as for a quote within a comment. */
-static bool
-MayHaveConstant(StatementText text)
+/*
+ * A session with track_activities off shows no text. Its statements get ids of their own, or else they would share a
+ * stack node with those of other sessions, and whichever came first would decide the text for all.
+ */
+static inline uint64
+AdjustId(uint64 statement_id)
 {
-	for (int i = 1; i < Min(text.length, MAX_READ_TEXT); i++)
-		if (text.start[i] == '\'' || text.start[i] == '$' ||
-			(isdigit((unsigned char) text.start[i]) && strchr(" \t\n(,=-", text.start[i - 1])))
-			return true;
-	return text.length > MAX_READ_TEXT;
+	return likely(pgstat_track_activities) ? statement_id : MixKey(statement_id, 1);
 }
 
-/* Core's id of most utility statements hashes their constants. We must not keep the hash of a password. */
-static void
-DropUnsafeId(Callee *callee, const Node *utility)
+static inline Callee
+DescribeStatement(Oid role, int64 query_id, StatementText text)
 {
-	if (callee->id != 0 &&
-		(!HAS_UTILITY_IDS || utility == NULL ||
-			(!IdIgnoresConstants(utility) &&
-				MayHaveConstant(CutStatement(callee->source, callee->location, callee->length)))))
-		callee->id = 0;
+	return (Callee){CALLEE_STATEMENT, role, AdjustId(IdentifyText(text)), 0, query_id, NULL, text};
+}
+
+static Callee
+DescribeRequest(Oid role, const Label *label)
+{
+	return (Callee){CALLEE_REQUEST, role, label->key, 0, 0, NULL, {label->text, label->length}};
+}
+
+/*
+ * Describes a utility statement. "utility" is its parse tree, or NULL if the caller does not have that. A FETCH or a
+ * MOVE is part of its cursor's statement. A PREPARE is not the statement that it prepares, although that has the same
+ * text.
+ */
+static pg_noinline Callee
+DescribeUtility(Oid role, int64 query_id, StatementText text, NodeTag type, const Node *utility)
+{
+	const PortalData *cursor =
+		utility && type == T_FetchStmt ? GetPortalByName(((const FetchStmt *) utility)->portalname) : NULL;
+	Callee callee = cursor && cursor->sourceText ? DescribeStatement(role, 0, CutPortalText(cursor))
+												 : DescribeStatement(role, 0, text);
+
+	if (type == T_PrepareStmt)
+		callee.id = MixKey(callee.id, 2);
+	if (type != T_FetchStmt && query_id != 0 && !MayHashConstant(utility, text))
+		callee.query_id = query_id;
+	return callee;
 }
 
 /* "utility" is the statement's parse tree, if it is a utility statement and the caller has that. */
-static Callee
+static inline Callee
 DescribeClientsStatement(const Node *utility)
 {
-	Callee callee = {CALLEE_STATEMENT, client.role, client.query_id, client.source, client.location, client.length};
+	StatementText text = CutStatement(client.source, client.location, client.length);
 
 	if (unlikely(client.is_fast_path))
-		return (Callee){CALLEE_REQUEST, client.role, 0, fast_path_label.text};
-	callee.is_prepare = client.utility == T_PrepareStmt;
+		return DescribeRequest(client.role, &fast_path_label);
 	if (client.utility != T_Invalid && client.utility != T_ExecuteStmt)
-		DropUnsafeId(&callee, utility);
-	return callee;
+		return DescribeUtility(client.role, client.query_id, text, client.utility, utility);
+	return DescribeStatement(client.role, client.query_id, text);
 }
 
 void
@@ -145,18 +167,17 @@ HistoryBeginStatement(const Node *utility)
 {
 	Callee callee = DescribeClientsStatement(utility);
 
-	EnterClientsCall(
-		&callee, HashCallee(&callee), client.phase == PHASE_PARSING ? SITE_PARSING : SITE_OWN, NO_ACTIVATION);
+	EnterClientsCall(&callee, client.phase == PHASE_PARSING ? SITE_PARSING : SITE_OWN, NO_ACTIVATION);
 }
 
 void
 HistoryCountConnection(Oid role)
 {
-	Callee callee = {CALLEE_REQUEST, role, 0, connecting_label.text};
+	Callee callee = DescribeRequest(role, &connecting_label);
 	Call *call;
 
 	TakeHistorySlot();
-	call = EnterCall(&callee, HashCallee(&callee), SITE_OWN, NO_ACTIVATION);
+	call = EnterCall(&callee, SITE_OWN, NO_ACTIVATION);
 	CountCall(call);
 	PublishIdentified(call, MyProcPid, MyProcPid);
 	call_stack.last_run = call->serial;
@@ -217,35 +238,77 @@ HistoryAbort(bool is_subtransaction)
 }
 
 /*
- * Enters a call for whatever has called a function or an inner statement while the stack was
- * empty. The current user may be the function's owner, who must not get to read the caller's text.
+ * Returns the Call.tag by which a parallel worker finds the leader's plan that it runs. The tag is a hash of the source
+ * text, because a parallel worker receives nothing else that tells which of the leader's plans that is.
  */
+static pg_noinline uint32
+TagPlan(const QueryDesc *desc)
+{
+	return (uint32) HashText(desc->sourceText ? desc->sourceText : "") | 1;
+}
+
+/*
+ * Describes what a parallel worker does for its leader: the plan with this tag, or with a tag of 0 any other work. The
+ * leader's call is looked up once, and by the parallel worker, because the leader may have moved on by the time that
+ * the history worker takes the counts.
+ */
+static pg_noinline Callee
+DescribeLeadersCall(uint32 tag)
+{
+	static uint32 serials[2];
+	uint32 *serial = &serials[tag != 0];
+	int leader = MyProc->lockGroupLeader ? NumberOfProcess(MyProc->lockGroupLeader) : NumberOfProcess(MyProc);
+	CopiedCall found;
+
+	if (*serial == NO_CALL && FindLeadersCall(leader, tag, &found))
+		*serial = found.serial;
+	return (Callee){tag != 0 ? CALLEE_LEADERS_PLAN : CALLEE_LEADERS_WORK, InvalidOid, *serial, leader, tag != 0};
+}
+
+/*
+ * Describes a statement of which we know only its text in pg_stat_activity. The current user may be the owner of a
+ * function that it called, who must not get to read that text. Nothing says that the text is SQL, so it is normalized
+ * here as one that has not parsed.
+ */
+static Callee
+DescribeActivity(char *buffer)
+{
+	Oid role = MyBEEntry && OidIsValid(MyBEEntry->st_userid) ? MyBEEntry->st_userid : BOOTSTRAP_SUPERUSERID;
+
+	WriteNormalized(
+		buffer, MAX_KEPT_TEXT, CutStatement(MyBEEntry ? MyBEEntry->st_activity_raw : NULL, 0, 0), TEXT_UNPARSED);
+	return DescribeStatement(role, 0, (StatementText){buffer, (int) strlen(buffer)});
+}
+
+/* Enters a call for whatever has called a function or an inner statement while the stack was empty. */
 static pg_noinline void
 EnterUnseenCaller(void)
 {
-	Oid session_role = MyBEEntry && OidIsValid(MyBEEntry->st_userid) ? MyBEEntry->st_userid : BOOTSTRAP_SUPERUSERID;
-	Callee callee = {CALLEE_STATEMENT, session_role, 0, MyBEEntry ? MyBEEntry->st_activity_raw : NULL};
+	char buffer[MAX_KEPT_TEXT];
+	Callee callee;
 
 	if (IsParallelWorker())
-		callee = (Callee){CALLEE_LEADERS_PLAN, session_role, 0, ""};
+		callee = DescribeLeadersCall(0);
 	else if (client.is_known)
 		callee = DescribeClientsStatement(NULL);
 	else if (debug_query_string == NULL && ReenterCall(call_stack.last_run, SITE_OWN))
 		return; /* a login trigger, which is part of connecting */
-	EnterCall(&callee, HashCallee(&callee), SITE_OWN, NO_ACTIVATION);
+	else
+		callee = DescribeActivity(buffer);
+	EnterCall(&callee, SITE_OWN, NO_ACTIVATION);
 }
 
 /* Returns whether an inner callee is to be entered. In mode "off", the history has only top-level statements. */
 static inline bool
-PrepareEntry(const Callee *callee)
+PrepareEntry(CalleeKind kind)
 {
 	if (likely(call_stack.depth > 0))
 		return timing_mode != MODE_OFF;
 	TakeHistorySlot();
 
 	/* In a process without a client, such as a job scheduler, each statement outside any other is a top-level one. */
-	if (callee->kind == CALLEE_LEADERS_PLAN ||
-		(callee->kind == CALLEE_STATEMENT && MyBackendType != B_BACKEND && !client.is_known && !IsParallelWorker()))
+	if (kind == CALLEE_LEADERS_PLAN ||
+		(kind == CALLEE_STATEMENT && MyBackendType != B_BACKEND && !client.is_known && !IsParallelWorker()))
 		return true;
 	EnterUnseenCaller();
 	return timing_mode != MODE_OFF;
@@ -253,34 +316,39 @@ PrepareEntry(const Callee *callee)
 
 /* Returns NULL if the callee is not entered. */
 static inline Call *
-EnterStatement(const Callee *callee, uint64 key, Site site, uintptr_t activation, bool is_client)
+EnterStatement(const Callee *callee, Site site, uintptr_t activation, bool is_client)
 {
 	if (is_client)
-		return EnterClientsCall(callee, key, site, activation);
-	return PrepareEntry(callee) ? EnterCall(callee, key, site, activation) : NULL;
+		return EnterClientsCall(callee, site, activation);
+	return PrepareEntry(callee->kind) ? EnterCall(callee, site, activation) : NULL;
+}
+
+/* In mode "off" an inner statement is not entered, so it need not be identified either. */
+static inline bool
+IsIgnored(bool is_client)
+{
+	return unlikely(timing_mode == MODE_OFF) && !is_client && call_stack.depth > 0;
+}
+
+static pg_noinline void
+EnterPlanningCall(const Query *query, const char *source, bool is_client)
+{
+	Callee callee = DescribeStatement(
+		GetUserId(), (int64) query->queryId, CutStatement(source, query->stmt_location, query->stmt_len));
+
+	EnterStatement(&callee, SITE_PLANNING, NO_ACTIVATION, is_client);
 }
 
 void
 HistoryEnterPlanning(const Query *query, const char *source, bool is_client)
 {
-	Callee callee = {
-		CALLEE_STATEMENT, GetUserId(), (int64) query->queryId, source, query->stmt_location, query->stmt_len};
-
 	if (is_client && call_stack.has_client_statement)
 		SetClientsSite(SITE_PLANNING, NO_ACTIVATION);
 
 	/* PL/pgSQL plans each of its expressions. One without a table or a subquery is not shown as a statement. */
-	else if (is_client || call_stack.depth == 0 || query->rtable != NIL || query->hasSubLinks)
-		EnterStatement(&callee, HashCallee(&callee), SITE_PLANNING, NO_ACTIVATION, is_client);
-}
-
-static inline Callee
-DescribeQuery(const QueryDesc *desc, const PlannedStmt *plan)
-{
-	if (unlikely(IsParallelWorker()) && desc->dest->mydest == DestTupleQueue)
-		return (Callee){CALLEE_LEADERS_PLAN, GetUserId(), 0, desc->sourceText};
-	return (Callee){
-		CALLEE_STATEMENT, GetUserId(), (int64) desc->plannedstmt->queryId, desc->sourceText, 0, 0, desc, plan};
+	else if (!IsIgnored(is_client) &&
+		(is_client || call_stack.depth == 0 || query->rtable != NIL || query->hasSubLinks))
+		EnterPlanningCall(query, source, is_client);
 }
 
 static inline RecentQuery *
@@ -289,24 +357,52 @@ FindRecentQuery(const QueryDesc *desc)
 	return &recent_queries[MixKey((uintptr_t) desc, 0) % RECENT_QUERIES];
 }
 
-static inline Callee
-RememberQuery(RecentQuery *recent, const QueryDesc *desc)
+static inline bool
+IsLeadersPlan(const QueryDesc *desc)
 {
-	const PlannedStmt *plan = timing_mode == MODE_OFF ? NULL : desc->plannedstmt;
-	Callee callee = DescribeQuery(desc, plan);
+	return unlikely(IsParallelWorker()) && desc->dest->mydest == DestTupleQueue;
+}
 
-	*recent = (RecentQuery){desc, plan, HashCallee(&callee)};
-	return callee;
+/* The client's statement has its id from when it was parsed, unless we only guessed at it then. */
+static inline void
+RememberQuery(RecentQuery *recent, const QueryDesc *desc, bool is_client)
+{
+	const CallFacts *parsed = is_client && call_stack.has_client_statement ? &call_stack.open[0].call->facts : NULL;
+	bool has_id = parsed && parsed->query_id != 0 && parsed->query_id == (int64) desc->plannedstmt->queryId;
+	QueryIds ids =
+		IsLeadersPlan(desc) ? (QueryIds){0} : IdentifyQuery(desc, has_id && pgstat_track_activities ? parsed->id : 0);
+
+	*recent = (RecentQuery){desc, desc->plannedstmt, AdjustId(ids.statement), timing_mode == MODE_OFF ? 0 : ids.plan};
+}
+
+static inline Call *
+EnterQuery(const RecentQuery *recent, Site site, uintptr_t activation, bool is_client)
+{
+	const QueryDesc *desc = recent->desc;
+	Callee callee = {
+		CALLEE_STATEMENT, GetUserId(), recent->id, recent->variant, (int64) desc->plannedstmt->queryId, desc};
+	Call *call;
+
+	if (IsLeadersPlan(desc))
+		callee = DescribeLeadersCall(TagPlan(desc));
+	call = EnterStatement(&callee, site, activation, is_client);
+	if (unlikely(desc->plannedstmt->parallelModeNeeded) && call)
+		STORE(call->tag, TagPlan(desc));
+	return call;
 }
 
 void
 HistoryEnterStartUp(const QueryDesc *desc, bool is_client)
 {
 	RecentQuery *recent = FindRecentQuery(desc);
-	Callee callee = RememberQuery(recent, desc);
-	Call *call = EnterStatement(&callee, recent->key, SITE_START_UP, NO_ACTIVATION, is_client);
+	Call *call;
 
-	if (callee.kind == CALLEE_STATEMENT)
+	recent->desc = NULL;
+	if (IsIgnored(is_client))
+		return;
+	RememberQuery(recent, desc, is_client);
+	call = EnterQuery(recent, SITE_START_UP, NO_ACTIVATION, is_client);
+	if (!IsLeadersPlan(desc))
 		CountCall(call);
 }
 
@@ -322,20 +418,22 @@ void
 HistoryEnterRun(const QueryDesc *desc, bool at_finish, bool is_client, bool is_timed)
 {
 	RecentQuery *recent = FindRecentQuery(desc);
-	bool is_recent = recent->desc == desc && (recent->plan == desc->plannedstmt || recent->plan == NULL);
+	bool is_recent = recent->desc == desc && recent->plan == desc->plannedstmt;
 	Call *call = call_stack.open[0].call;
 
 	if (is_client && is_recent && call_stack.has_client_statement && call_stack.client_query == desc)
 		SetClientsSite(SITE_RUN, (uintptr_t) desc);
+	else if (IsIgnored(is_client))
+		return;
 	else
 	{
-		Callee callee = likely(is_recent) ? DescribeQuery(desc, recent->plan) : RememberQuery(recent, desc);
-
-		call = EnterStatement(&callee, recent->key, SITE_RUN, (uintptr_t) desc, is_client);
+		if (unlikely(!is_recent))
+			RememberQuery(recent, desc, false);
+		call = EnterQuery(recent, SITE_RUN, (uintptr_t) desc, is_client);
 	}
 
 	/* Without wrappers we cannot tell the nodes' time from the rest, and all of it stays with the plan. */
-	if (call && recent->plan && (is_timed || FollowNodes(desc)))
+	if (call && timing_mode != MODE_OFF && (is_timed || FollowNodes(desc)))
 		STORE(call->outside_nodes, at_finish ? SITE_TRIGGERS : FindSiteOutsideNodes(desc));
 }
 
@@ -344,11 +442,10 @@ static pg_noinline Call *
 EnterUtilityCall(const PlannedStmt *pstmt, const char *source, bool is_client)
 {
 	int64 id = pstmt->queryId == 0 && is_client ? (int64) pgstat_get_my_query_id() : (int64) pstmt->queryId;
-	Callee callee = {CALLEE_STATEMENT, GetUserId(), id, source, pstmt->stmt_location, pstmt->stmt_len};
+	Callee callee = DescribeUtility(GetUserId(), id, CutStatement(source, pstmt->stmt_location, pstmt->stmt_len),
+		nodeTag(pstmt->utilityStmt), pstmt->utilityStmt);
 
-	callee.is_prepare = IsA(pstmt->utilityStmt, PrepareStmt);
-	DropUnsafeId(&callee, pstmt->utilityStmt);
-	return EnterStatement(&callee, HashCallee(&callee), SITE_OWN, NO_ACTIVATION, is_client);
+	return EnterStatement(&callee, SITE_OWN, NO_ACTIVATION, is_client);
 }
 
 void
@@ -358,12 +455,13 @@ HistoryEnterUtility(const PlannedStmt *pstmt, const char *source, bool is_client
 
 	if (is_client && call_stack.has_client_statement)
 		SetClientsSite(SITE_OWN, NO_ACTIVATION);
-	else if ((call = EnterUtilityCall(pstmt, source, is_client)) == NULL)
+	else if (IsIgnored(is_client) || (call = EnterUtilityCall(pstmt, source, is_client)) == NULL)
 		return;
 	call_stack.open[call_stack.depth - 1].spans_transactions = true;
+	STORE(call->tag, UTILITY_TAG);
 
-	/* A NOTIFY that a rule has added to the client's statement is no further execution of that. */
-	if (!is_client || pstmt->canSetTag)
+	/* A FETCH is no further execution of its cursor's statement, nor is a NOTIFY that a rule added to the client's. */
+	if (!IsA(pstmt->utilityStmt, FetchStmt) && (!is_client || pstmt->canSetTag))
 		CountCall(call);
 }
 
@@ -379,14 +477,16 @@ LeaveEarlierCallAt(const PLpgSQL_execstate *estate)
 void
 HistoryEnterFunction(const PLpgSQL_execstate *estate, const PLpgSQL_function *function)
 {
-	Callee callee = {CALLEE_FUNCTION, GetUserId(), function->fn_oid, function->fn_signature};
+	const ItemPointerData *row = CompiledFrom(function);
+	uint64 version = (uint64) ItemPointerGetBlockNumberNoCheck(row) << 16 | ItemPointerGetOffsetNumberNoCheck(row);
+	Callee callee = {CALLEE_FUNCTION, GetUserId(), function->fn_oid, version, 0, NULL, {function->fn_signature}};
 	OpenCall *open;
 	int depth;
 
 	LeaveEarlierCallAt(estate);
 	depth = call_stack.depth;
-	if (!history_is_following || timing_mode == MODE_OFF || !PrepareEntry(&callee) ||
-		EnterCall(&callee, HashCallee(&callee), SITE_OWN, NO_ACTIVATION) == NULL)
+	if (!history_is_following || timing_mode == MODE_OFF || !PrepareEntry(CALLEE_FUNCTION) ||
+		EnterCall(&callee, SITE_OWN, NO_ACTIVATION) == NULL)
 		return;
 	MakeRoomForLines(function);
 	open = &call_stack.open[call_stack.depth - 1];

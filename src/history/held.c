@@ -38,6 +38,7 @@ typedef struct HeldSamples
 {
 	BackendStatus status; /* at the first sample; its pid is 0 if nothing is held */
 	char *text;			  /* the message as it is, with its constants; NULL for a connection */
+	TextOrigin origin;
 	uint32 identified_count;
 
 	int pending_count;
@@ -85,13 +86,14 @@ EnsureProvisionalNode(const HeldSamples *held)
 {
 	const BackendStatus *status = &held->status;
 	uint32 node = held->is_shown ? FindStackNode(GetSharedStore(), held->provisional_key) : NO_STACK_NODE;
+	char text[MAX_KEPT_TEXT];
 
 	if (node != NO_STACK_NODE)
 		return node;
 	if (held->text == NULL)
-		return EnsureTextNode(NO_STACK_NODE, ROW_OTHER, connecting_label.text, InvalidOid, BOOTSTRAP_SUPERUSERID);
-	node = EnsureTextNode(NO_STACK_NODE, ROW_STATEMENT, NormalizeForHistory(CutStatement(held->text, 0, 0)),
-		status->database, status->role);
+		return EnsureRequestNode(&connecting_label, InvalidOid, BOOTSTRAP_SUPERUSERID);
+	node =
+		EnsureTopStatement(NormalizeStatusText(text, held->text, held->origin), text, status->database, status->role);
 	return EnsurePhaseNode(node, SITE_PARSING);
 }
 
@@ -185,8 +187,8 @@ ReleaseSamples(int number, HeldSamples *held, uint32 target)
 static uint32
 FindIdentified(int number, const HeldSamples *held)
 {
-	const HistorySlot *slot = GetHistorySlot(number);
-	const Identified *entry = &slot->identified[held->identified_count % MAX_IDENTIFIED];
+	HistorySlot *slot = GetHistorySlot(number);
+	const Identified *entry = GetIdentified(slot, held->identified_count);
 	uint32 ours = held->text ? (uint32) held->status.message : (uint32) held->status.pid;
 	bool is_ours = LOAD(entry->message) == ours || LOAD(entry->bind_message) == ours;
 	uint32 call = LOAD(entry->call);
@@ -232,6 +234,7 @@ HoldSample(int number, BackendSample *sample, int64 us)
 {
 	HeldSamples *held = &all_held[number];
 	bool is_parsing = sample->kind == SAMPLE_PARSING;
+	TextOrigin origin = FindTextOrigin(&ProcGlobal->allProcs[number], &sample->status);
 	const char *text = is_parsing ? ReadRawStatusText(&ProcGlobal->allProcs[number], &sample->status) : NULL;
 
 	/*
@@ -246,6 +249,14 @@ HoldSample(int number, BackendSample *sample, int64 us)
 		held->status = sample->status;
 		held->text = text ? MemoryContextStrdup(TopMemoryContext, text) : NULL;
 		held->identified_count = sample->identified_count;
+		held->origin = TEXT_UNPARSED;
+	}
+
+	/* Once the text is known to have parsed, more of it can be shown, under another provisional node. */
+	if (origin != TEXT_UNPARSED && held->origin == TEXT_UNPARSED)
+	{
+		held->origin = origin;
+		held->provisional_key = 0;
 	}
 
 	/* A lock wait is shown at once, because a pending sample has no place for its blocker. */

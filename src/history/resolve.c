@@ -3,36 +3,29 @@
  *	  Finds or adds the stack node for a place in a backend's call stack. Runs in the history worker.
  *
  * A backend's slot (backend.h) says where the backend is as a Call and a site. A Call is a statement or function, and a
- * site is a plan node, line or phase within it. Each Call names its caller and the site that called it, and has a
- * Descriptor with its labels. The store (store.h) has a tree with one stack node for each call path. To resolve a site,
- * we resolve the site that called its Call, recursively, and then descend:
+ * site is a plan node, line or phase within it. Each Call names its caller and the site that called it, and has ids by
+ * which we find the Descriptors with its labels. The store (store.h) has a tree with one stack node for each call path.
+ * To resolve a site, we resolve the site that called its Call, recursively, and then descend:
  *
  *	  for a statement:   caller's node > statement > plan > plan node > ... > plan node
  *	  for a function:    caller's node > function > line
  *
- * The backend may overwrite a Call or a Descriptor at any time, so both are copied and checked before they are used. A
- * Call's own node is cached in Call.node_key, which usually ends the recursion at once.
+ * The backend may replace a Call at any time, so it is copied before it is used. A Call's own node is cached in
+ * Call.node_key, which usually ends the recursion at once. A descriptor is missing if the backend's queue was full. The
+ * time and the counts then go to a placeholder, which for a statement has the right statementid all the same.
  *
  * The Ensure functions return a node, adding it if it is new. The Draft functions only fill in a StackNode for them.
  */
 #include "postgres.h"
 
-#include "utils/memutils.h"
-
 #include "history/worker.h"
 
 #define LAST_RANK PG_UINT32_MAX
 
-/* A private copy of a Call and its Descriptor. */
-typedef struct CopiedCall
-{
-	int number; /* the backend's PGPROC number */
-	uint32 serial;
-	uint32 caller;
-	int32 call_site;
-	int32 outside_nodes;
-	const Descriptor *descriptor; /* NULL if the call was too deep, or its descriptor had no room */
-} CopiedCall;
+#define UNKNOWN_PLAN_LABEL "(a plan that is not known)"
+
+/* A call in a parallel worker is resolved through one of its leader's, so a path can have the calls of two stacks. */
+#define MAX_RESOLVED_DEPTH (2 * MAX_OPEN_CALLS)
 
 /* The stack node for each phase, indexed by the negated Site. */
 static const struct
@@ -57,33 +50,7 @@ static const struct
  */
 #define CALLEE_RANK (1 << 30)
 
-/* A second way to find a top-level statement's node; see EnsureTopStatement. */
-typedef struct AliasEntry
-{
-	uint64 key;
-	uint32 node;
-	char status;
-} AliasEntry;
-
-#define SH_PREFIX alias
-#define SH_ELEMENT_TYPE AliasEntry
-#define SH_KEY_TYPE uint64
-#define SH_KEY key
-#define SH_HASH_KEY(table, key) ((uint32) (key))
-#define SH_EQUAL(table, a, b) ((a) == (b))
-#define SH_SCOPE static inline
-#define SH_DECLARE
-#define SH_DEFINE
-#include "lib/simplehash.h"
-
-/* The table of aliases holds node numbers, so it is rebuilt after each rewrite of the store. */
-static struct
-{
-	alias_hash *table;
-	uint32 store_changes; /* HistoryState.changes.count when the table was built */
-} aliases;
-
-static uint32 ResolveWithin(const CopiedCall *found, uint32 own, int32 site);
+static CallNodes ResolveAtDepth(const CopiedCall *call, int depth);
 
 /*
  * Returns the node that "wanted" describes, or NO_STACK_NODE. On entry, wanted->key need only tell the node from its
@@ -149,236 +116,109 @@ DraftCallee(uint32 parent, RowKind kind, uint64 key, Oid database, Oid role)
 		.key = key, .parent = parent, .database = database, .role = role, .rank = CALLEE_RANK, .kind = kind};
 }
 
-/* "key" is a query id or the hash of a text. Each database and role has separate aliases. */
-static uint64
-KeyOfAlias(uint64 key, const StackNode *statement)
-{
-	return MixKey(key, (uint64) statement->database << 32 | statement->role);
-}
-
-/* Lets a top-level statement that has a query id be found both by that and by its text. */
-static void
-AddAliases(uint32 number)
-{
-	const Store *store = GetSharedStore();
-	const StackNode *node = &store->nodes[number];
-	const char *text = LabelOfNode(store, number);
-	bool found;
-
-	/*
-	 * With track_activities off, all statements have the same placeholder text. Other sessions must not find those
-	 * nodes, so they get no aliases.
-	 */
-	if (node->parent != NO_STACK_NODE || node->query_id == 0 || strcmp(text, untracked_label.text) == 0)
-		return;
-	alias_insert(aliases.table, KeyOfAlias(HashText(text), node), &found)->node = number;
-	alias_insert(aliases.table, KeyOfAlias((uint64) node->query_id, node), &found)->node = number;
-}
-
-/* Returns the top-level statement that "wanted" describes, by its query id or its text's hash; or NO_STACK_NODE. */
-static uint32
-FindAlias(const StackNode *wanted, uint64 key)
-{
-	const Store *store = GetSharedStore();
-	const AliasEntry *alias;
-
-	if (aliases.table == NULL || aliases.store_changes != GetHistoryState()->changes.count)
-	{
-		if (aliases.table)
-			alias_destroy(aliases.table);
-		aliases.table = alias_create(TopMemoryContext, 256, NULL);
-		aliases.store_changes = GetHistoryState()->changes.count;
-		for (uint32 number = FIXED_NODES; number < store->header->used.nodes; number++)
-			AddAliases(number);
-	}
-	alias = alias_lookup(aliases.table, KeyOfAlias(key, wanted));
-	return alias && store->nodes[alias->node].role == wanted->role ? alias->node : NO_STACK_NODE;
-}
-
-/*
- * Finds or adds the node of a top-level statement.
- *
- * A statement's query id is not always known: not while it is parsed, and not for a prepared utility statement whose id
- * pg_stat_statements has cleared. The statement must have a single node all the same. So a statement without an id uses
- * the node of one that has an id and the same text. Conversely, a statement with an id takes over a node that has the
- * same text and no id yet.
- */
-static uint32
-EnsureTopStatement(StackNode wanted, const char *text)
-{
-	Store *store = GetSharedStore();
-	StackNode by_text = wanted;
-	uint32 node = FindAlias(&wanted, wanted.key);
-
-	if (node != NO_STACK_NODE)
-		return node;
-	by_text.key = HashText(text);
-	if (wanted.query_id != 0 && strcmp(text, untracked_label.text) != 0 &&
-		(node = FindChild(&by_text)) != NO_STACK_NODE && store->nodes[node].query_id == 0)
-		STORE(store->nodes[node].query_id, wanted.query_id);
-	else
-		node = EnsureNode(wanted, text, "");
-	AddAliases(node);
-	return node;
-}
-
-uint32
-FindTopStatement(int64 query_id, Oid database, Oid role)
-{
-	return FindAlias(&(StackNode){.database = database, .role = role}, (uint64) query_id);
-}
-
-static uint32
-EnsureCallee(StackNode wanted, const char *label)
-{
-	if (wanted.parent == NO_STACK_NODE && wanted.kind == ROW_STATEMENT)
-		return EnsureTopStatement(wanted, label);
-	return EnsureNode(wanted, label, "");
-}
-
 uint32
 EnsureTextNode(uint32 parent, RowKind kind, const char *text, Oid database, Oid role)
 {
-	return EnsureCallee(DraftCallee(parent, kind, HashText(text), database, role), text);
+	StackNode wanted = DraftCallee(parent, kind, HashText(text), database, role);
+
+	wanted.id = kind == ROW_STATEMENT ? (int64) wanted.key : 0;
+	return EnsureNode(wanted, text, "");
 }
 
-/*
- * Returns a palloc'd copy of the descriptor at this offset, or NULL if it has been overwritten. That is known only
- * after copying, so the size that we read may be garbage and must be clamped.
- */
-static const Descriptor *
-CopyDescriptor(const HistorySlot *slot, uint64 offset)
+/* Describes the node of a statement, a function or a request. "id" is as in CallFacts. */
+static StackNode
+DraftIdentified(uint32 parent, RowKind kind, uint64 id, Oid database, Oid role)
 {
-	const char *start = slot->descriptors + offset % DESCRIPTOR_RING_BYTES;
-	uint64 size = LOAD(((const Descriptor *) start)->size);
-	Descriptor *copy;
+	StackNode wanted = DraftCallee(parent, kind, id, database, role);
 
-	size = Min(size, Min(MAX_DESCRIPTOR_BYTES, DESCRIPTOR_RING_BYTES - offset % DESCRIPTOR_RING_BYTES));
-	copy = memcpy(palloc(size), start, size);
-	ReadBarrier();
-	return IsDescriptorIntact(slot, offset) ? copy : NULL;
-}
-
-/*
- * Copies a backend's call and its descriptor to *found. Returns false if either has been overwritten.
- *
- * When the ring of descriptors comes round to that of a call on the stack, the backend leaves the descriptor in place
- * and advances the call's offset by one lap. The old offset then looks overwritten, so we try a second time.
- */
-static bool
-CopyCall(int number, uint32 serial, CopiedCall *found)
-{
-	const HistorySlot *slot = GetHistorySlot(number);
-	const Call *call = &slot->calls[serial % MAX_CALLS];
-
-	for (int tries = 0; tries < 2 && serial != NO_CALL; tries++)
-	{
-		uint32 seen = BeginRead(&call->changes);
-		uint64 offset = LOAD(call->descriptor);
-
-		if (LOAD(call->serial) != serial)
-			return false;
-		*found = (CopiedCall){number, serial, LOAD(call->caller), LOAD(call->call_site), LOAD(call->outside_nodes)};
-		found->descriptor = offset == NO_DESCRIPTOR ? NULL : CopyDescriptor(slot, offset);
-		if (found->descriptor || offset == NO_DESCRIPTOR)
-			return ReadWasStable(&call->changes, seen);
-	}
-	return false;
-}
-
-/*
- * Copies the innermost call on a leader's stack that has a parallel plan with this Descriptor.tag. A tag of 0 matches
- * any parallel plan. Returns false if there is no such call.
- */
-static bool
-FindParallelCall(int leader, uint32 tag, CopiedCall *found)
-{
-	uint32 serial = LOAD_ACQUIRE(GetHistorySlot(leader)->call);
-
-	for (int depth = 0; depth < MAX_OPEN_CALLS && CopyCall(leader, serial, found); depth++, serial = found->caller)
-		if (found->descriptor && found->descriptor->kind == CALLEE_STATEMENT && found->descriptor->tag != 0 &&
-			(tag == 0 || tag == found->descriptor->tag))
-			return true;
-	return false;
-}
-
-/*
- * Adds the node for a descriptor's statement or function, and below it the node for its plan, if it has one. Returns
- * the lower of the two.
- */
-static uint32
-EnsureCalleeNode(uint32 parent, const Descriptor *descriptor)
-{
-	RowKind kind = descriptor->kind == CALLEE_FUNCTION ? ROW_FUNCTION
-		: descriptor->kind == CALLEE_REQUEST		   ? ROW_OTHER
-													   : ROW_STATEMENT;
-	StackNode callee = DraftCallee(parent, kind, descriptor->key, descriptor->database, descriptor->role);
-	StackNode plan;
-	uint32 node;
-	char label[32];
-
-	callee.query_id = descriptor->query_id;
-	node = EnsureCallee(callee, DescriptorText(descriptor, descriptor->text));
-	if (descriptor->plan_id == 0 || node == parent)
-		return node;
-	plan = DraftChild(node, ROW_PLAN, (uint64) descriptor->plan_id, CALLEE_RANK);
-	plan.id = descriptor->plan_id;
-	plan.tables = descriptor->tables;
-	snprintf(label, sizeof(label), "Plan " INT64_FORMAT, descriptor->plan_id);
-	return EnsureNode(plan, label, "");
-}
-
-/*
- * Returns the node that is cached in Call.node_key, or NO_STACK_NODE if there is none or a compaction has removed it.
- */
-static uint32
-RecallNode(int number, uint32 serial)
-{
-	const Call *call = &GetHistorySlot(number)->calls[serial % MAX_CALLS];
-
-	return call->seen_serial == serial && call->node_key != 0 ? FindStackNode(GetSharedStore(), call->node_key)
-															  : NO_STACK_NODE;
-}
-
-/*
- * Returns a call's own node, as ResolveCall does, and caches it in the Call. If the store has no room for the node,
- * this returns NO_STACK_NODE and caches nothing, so a later sample tries again.
- */
-static uint32
-ResolveCopiedCall(const CopiedCall *found)
-{
-	const Store *store = GetSharedStore();
-	Call *call = &GetHistorySlot(found->number)->calls[found->serial % MAX_CALLS];
-	uint32 node = RecallNode(found->number, found->serial);
-	uint32 parent = NO_STACK_NODE;
-
-	if (node != NO_STACK_NODE)
-		return node;
-	if (found->caller != NO_CALL &&
-		(parent = ResolveSite(found->number, found->caller, found->call_site)) == NO_STACK_NODE)
-		return NO_STACK_NODE;
-	if (found->descriptor == NULL)
-		return parent == NO_STACK_NODE ? OTHER_NODE : EnsureBeyondNode(parent);
-	node = EnsureCalleeNode(parent, found->descriptor);
-	if (node == parent || node == OTHER_NODE ||
-		(found->descriptor->plan_id != 0 && store->nodes[node].kind != ROW_PLAN))
-		return NO_STACK_NODE;
-
-	/* seen_serial also covers seen_count, which may still be that of the Call's previous occupant. */
-	if (call->seen_serial != found->serial)
-		STORE(call->seen_count, 0);
-	STORE(call->seen_serial, found->serial);
-	call->node_key = store->nodes[node].key;
-	return node;
+	wanted.id = (int64) id;
+	return wanted;
 }
 
 uint32
-ResolveCall(int number, uint32 call)
+EnsureTopStatement(uint64 statement_id, const char *text, Oid database, Oid role)
 {
-	uint32 node = RecallNode(number, call);
-	CopiedCall found;
+	return EnsureNode(DraftIdentified(NO_STACK_NODE, ROW_STATEMENT, statement_id, database, role), text, "");
+}
 
-	return node == NO_STACK_NODE && CopyCall(number, call, &found) ? ResolveCopiedCall(&found) : node;
+uint32
+EnsureRequestNode(const Label *label, Oid database, Oid role)
+{
+	return EnsureNode(DraftIdentified(NO_STACK_NODE, ROW_OTHER, label->key, database, role), label->text, "");
+}
+
+static void
+RememberQueryId(uint32 statement, int64 query_id)
+{
+	StackNode wanted = DraftChild(statement, ROW_QUERY_ID, (uint64) query_id, LAST_RANK);
+
+	wanted.id = query_id;
+	EnsureNode(wanted, "", "");
+}
+
+/*
+ * Most statements only ever have one query id, and so get no ROW_QUERY_ID. An enclosed plan has an id other than that
+ * of its utility statement, which stays the one that is shown.
+ */
+void
+NoteQueryId(uint32 statement, const CallFacts *facts)
+{
+	StackNode *node = &GetSharedStore()->nodes[statement];
+
+	if (node->kind != ROW_STATEMENT || facts->query_id == 0 || facts->query_id == node->query_id)
+		return;
+	if (node->query_id != 0)
+		RememberQueryId(statement, facts->is_enclosed ? facts->query_id : node->query_id);
+	if (node->query_id == 0 || !facts->is_enclosed)
+		STORE(node->query_id, facts->query_id);
+}
+
+/*
+ * Returns the node of a call's statement, function or request, or NO_STACK_NODE if the store has no room for it. Clears
+ * *is_final if that is a placeholder. A function gets a new node when it is renamed, and readers join the two by its
+ * oid.
+ */
+static uint32
+EnsureCalleeNode(uint32 parent, const CopiedCall *call, bool *is_final)
+{
+	const CallFacts *facts = &call->facts;
+	RowKind kind = facts->kind == CALLEE_FUNCTION ? ROW_FUNCTION
+		: facts->kind == CALLEE_REQUEST			  ? ROW_OTHER
+												  : ROW_STATEMENT;
+	StackNode wanted = DraftIdentified(parent, kind, facts->id, facts->database, facts->role);
+	StackNode probe = wanted;
+	uint32 node = kind == ROW_FUNCTION ? NO_STACK_NODE : FindChild(&probe);
+	const Descriptor *descriptor = node == NO_STACK_NODE ? FindDescriptor(call->number, KeyOfText(facts)) : NULL;
+	const char *text = descriptor ? DescriptorText(descriptor, descriptor->text) : UNKNOWN_TEXT_LABEL;
+
+	if (node != NO_STACK_NODE)
+		return node;
+	*is_final &= descriptor != NULL;
+	if (descriptor == NULL || kind == ROW_FUNCTION)
+		wanted.key = MixKey(wanted.key, HashText(text));
+	node = EnsureNode(wanted, text, "");
+	return node == parent || node == OTHER_NODE ? NO_STACK_NODE : node;
+}
+
+/* Returns the node of a call's plan, or NO_STACK_NODE if the store has no room for it. *is_final is as above. */
+static uint32
+EnsurePlanNode(uint32 statement, const CopiedCall *call, bool *is_final)
+{
+	const Descriptor *descriptor = FindDescriptor(call->number, KeyOfPlan(&call->facts));
+	StackNode plan = DraftChild(statement, ROW_OTHER, HashText(UNKNOWN_PLAN_LABEL), CALLEE_RANK);
+	char label[32] = UNKNOWN_PLAN_LABEL;
+	uint32 node;
+
+	*is_final &= descriptor != NULL;
+	if (descriptor)
+	{
+		plan.kind = ROW_PLAN;
+		plan.key = plan.id = descriptor->plan_id;
+		plan.tables = descriptor->tables;
+		snprintf(label, sizeof(label), "Plan " INT64_FORMAT, descriptor->plan_id);
+	}
+	node = EnsureNode(plan, label, "");
+	return node == statement ? NO_STACK_NODE : node;
 }
 
 /*
@@ -413,73 +253,132 @@ EnsureLineNode(uint32 function, int32 site)
 	return node != NO_STACK_NODE ? node : AddStackNode(GetSharedStore(), line, LabelLineSite(site), "");
 }
 
-/* Returns the node for a site of a call that has a descriptor. "own" is the call's own node, from ResolveCopiedCall. */
+/* Returns the node for a site of a call, given the call's own nodes. */
 static uint32
-ResolveWithin(const CopiedCall *found, uint32 own, int32 site)
+ResolveWithin(const CopiedCall *call, CallNodes nodes, int32 site)
 {
-	const Descriptor *descriptor = found->descriptor;
-	uint32 statement = descriptor->plan_id != 0 ? GetSharedStore()->nodes[own].parent : own;
+	bool has_plan = nodes.own != NO_STACK_NODE && GetSharedStore()->nodes[nodes.own].kind == ROW_PLAN;
+	const Descriptor *plan;
 
-	if (descriptor->kind == CALLEE_FUNCTION)
-		return site >= 0 ? EnsureLineNode(own, site) : own;
+	if (nodes.own == NO_STACK_NODE || call->facts.kind == CALLEE_TOO_DEEP)
+		return nodes.own;
+	if (call->facts.kind == CALLEE_FUNCTION)
+		return site >= 0 ? EnsureLineNode(nodes.own, site) : nodes.own;
 	if (site == SITE_RUN)
-		site = found->outside_nodes;
-	if (site == SITE_RUN || (site >= 0 && descriptor->plan_id == 0))
-		return own;
-	if (site >= 0)
-		return EnsurePlanRowNode(descriptor, own,
-			site < descriptor->node_count ? (uint8) DescriptorText(descriptor, descriptor->node_rows)[site]
-										  : OVERFLOW_ROW);
+		site = call->outside_nodes;
 	if (site == SITE_OWN || -site >= (int) lengthof(phases))
-		return statement;
-	return EnsurePhaseNode(phases[-site].is_of_plan ? own : statement, site);
-}
-
-uint32
-ResolveLeadersWork(int leader)
-{
-	const HistorySlot *slot = GetHistorySlot(leader);
-	CopiedCall found;
-
-	if (FindParallelCall(leader, 0, &found))
-		return ResolveSite(leader, found.serial, SITE_START_UP);
-	if (LOAD(slot->state) != SLOT_IN_STATEMENT || !CopyCall(leader, LOAD(slot->call), &found))
-		return NO_STACK_NODE;
-
-	/*
-	 * A leader that builds an index may be inside a function that the index calls. Its workers belong under the
-	 * statement.
-	 */
-	for (int depth = 0; depth < MAX_OPEN_CALLS && found.descriptor && found.descriptor->kind == CALLEE_FUNCTION;
-		 depth++)
-		if (!CopyCall(leader, found.caller, &found))
-			return NO_STACK_NODE;
-	return found.descriptor && found.descriptor->kind != CALLEE_LEADERS_PLAN ? ResolveCopiedCall(&found)
-																			 : NO_STACK_NODE;
+		return nodes.callee;
+	if (site < SITE_OWN)
+		return EnsurePhaseNode(phases[-site].is_of_plan ? nodes.own : nodes.callee, site);
+	if (site == SITE_RUN || !has_plan || (plan = FindDescriptor(call->number, KeyOfPlan(&call->facts))) == NULL)
+		return nodes.own;
+	return EnsurePlanRowNode(
+		plan, nodes.own, site < plan->node_count ? (uint8) DescriptorText(plan, plan->node_rows)[site] : OVERFLOW_ROW);
 }
 
 /*
  * A parallel worker's plan has the same plan_node_ids as its leader's, so its sites are resolved in the leader's call.
  * But a worker sends its rows to the leader and not to the client, so its time outside the nodes stays with the plan.
  */
+static uint32
+ResolveSiteAtDepth(int number, uint32 serial, int32 site, int depth)
+{
+	CopiedCall call;
+
+	if (depth > MAX_RESOLVED_DEPTH || !CopyCall(number, serial, &call))
+		return NO_STACK_NODE;
+	if (call.facts.kind == CALLEE_LEADERS_PLAN || call.facts.kind == CALLEE_LEADERS_WORK)
+	{
+		bool runs_plan = call.facts.kind == CALLEE_LEADERS_PLAN;
+
+		if (!CopyCall((int) call.facts.variant, (uint32) call.facts.id, &call))
+			return NO_STACK_NODE;
+		call.outside_nodes = SITE_RUN;
+		site = runs_plan ? site : SiteOfWorkers(&call);
+	}
+	return ResolveWithin(&call, ResolveAtDepth(&call, depth), site);
+}
+
 uint32
 ResolveSite(int number, uint32 call, int32 site)
 {
-	CopiedCall found;
-	uint32 own;
+	return ResolveSiteAtDepth(number, call, site, 0);
+}
 
-	if (!CopyCall(number, call, &found))
-		return NO_STACK_NODE;
-	if (found.descriptor && found.descriptor->kind == CALLEE_LEADERS_PLAN)
+uint32
+ResolveLeadersWork(int leader)
+{
+	CopiedCall call;
+
+	return FindLeadersCall(leader, 0, &call) ? ResolveSite(leader, call.serial, SiteOfWorkers(&call)) : NO_STACK_NODE;
+}
+
+void
+AdoptCall(Call *call, uint32 serial)
+{
+	if (call->seen_serial == serial)
+		return;
+	STORE(call->seen_count, 0);
+	call->node_key = 0;
+	STORE_RELEASE(call->seen_serial, serial);
+}
+
+/* Returns the node that is cached in Call.node_key, or NO_STACK_NODE if there is none or a compaction has removed it.
+ */
+static uint32
+RecallNode(const CopiedCall *copy)
+{
+	const Call *call = &GetHistorySlot(copy->number)->calls[copy->serial % MAX_CALLS];
+
+	return call->seen_serial == copy->serial && call->node_key != 0 ? FindStackNode(GetSharedStore(), call->node_key)
+																	: NO_STACK_NODE;
+}
+
+bool
+IsDescribed(const CopiedCall *call)
+{
+	return RecallNode(call) != NO_STACK_NODE ||
+		(FindDescriptor(call->number, KeyOfText(&call->facts)) &&
+			(!HasPlan(&call->facts) || FindDescriptor(call->number, KeyOfPlan(&call->facts))));
+}
+
+/* Does the work of ResolveCall. A placeholder is not cached, so that a later sample tries again. */
+static CallNodes
+ResolveAtDepth(const CopiedCall *copy, int depth)
+{
+	const Store *store = GetSharedStore();
+	const CallFacts *facts = &copy->facts;
+	Call *call = &GetHistorySlot(copy->number)->calls[copy->serial % MAX_CALLS];
+	CallNodes nodes = {NO_STACK_NODE, RecallNode(copy)};
+	uint32 parent = NO_STACK_NODE;
+	bool is_final = true;
+
+	if (nodes.own != NO_STACK_NODE)
+		return (CallNodes){HasPlan(facts) ? store->nodes[nodes.own].parent : nodes.own, nodes.own};
+	if (facts->caller != NO_CALL)
+		parent = ResolveSiteAtDepth(
+			copy->number, facts->caller, facts->is_enclosed ? SITE_OWN : facts->call_site, depth + 1);
+	if (facts->caller != NO_CALL && parent == NO_STACK_NODE)
+		return nodes;
+
+	if (facts->kind == CALLEE_TOO_DEEP)
+		nodes.callee = EnsureBeyondNode(parent);
+	else
+		nodes.callee = facts->is_enclosed ? parent : EnsureCalleeNode(parent, copy, &is_final);
+	if (nodes.callee == NO_STACK_NODE)
+		return nodes;
+	NoteQueryId(nodes.callee, facts);
+	nodes.own = HasPlan(facts) ? EnsurePlanNode(nodes.callee, copy, &is_final) : nodes.callee;
+	if (nodes.own != NO_STACK_NODE && is_final)
 	{
-		int leader = found.descriptor->leader;
-
-		if (leader < 0 || found.descriptor->tag == 0)
-			return leader < 0 ? NO_STACK_NODE : ResolveLeadersWork(leader);
-		if (!FindParallelCall(leader, found.descriptor->tag, &found))
-			return NO_STACK_NODE;
-		found.outside_nodes = SITE_RUN;
+		AdoptCall(call, copy->serial);
+		call->node_key = store->nodes[nodes.own].key;
 	}
-	own = ResolveCopiedCall(&found);
-	return own == NO_STACK_NODE || found.descriptor == NULL ? own : ResolveWithin(&found, own, site);
+	return nodes;
+}
+
+CallNodes
+ResolveCall(const CopiedCall *call)
+{
+	return ResolveAtDepth(call, 0);
 }

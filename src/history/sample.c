@@ -114,21 +114,38 @@ ResolveReading(int number, const SlotReading *reading)
 	return node != NO_STACK_NODE ? node : OTHER_NODE;
 }
 
+/* Returns the serial of a backend's newest top-level call with the query id and role of its status, or NO_CALL. */
+static uint32
+FindCallByStatus(int number, const BackendStatus *status)
+{
+	const HistorySlot *slot = GetHistorySlot(number);
+	uint32 last = LOAD_ACQUIRE(slot->last_serial);
+
+	for (uint32 age = 0; age < LOAD(slot->used_calls) && status->query_id != 0; age++)
+	{
+		const Call *call = &slot->calls[(last - age) % MAX_CALLS];
+
+		if (call->facts.query_id == status->query_id && call->facts.caller == NO_CALL &&
+			call->facts.database == status->database && call->facts.role == status->role)
+			return LOAD(call->serial);
+	}
+	return NO_CALL;
+}
+
 /*
- * Returns a top-level node for the statement that pg_stat_activity shows. The query id of a utility statement may be a
- * hash of its constants, which the history must not keep. So the id is used only to find an existing node, and a new
- * node is identified by its normalized text.
+ * Returns the statement of a backend whose slot does not say what it is doing. The status has only the beginning of a
+ * long text, so a call of the backend's that has the same query id is preferred.
  */
 static uint32
 ResolveByStatus(const PGPROC *process, const BackendStatus *status)
 {
-	uint32 node =
-		status->query_id != 0 ? FindTopStatement(status->query_id, status->database, status->role) : NO_STACK_NODE;
+	int number = NumberOfProcess(process);
+	uint32 node = ResolveSite(number, FindCallByStatus(number, status), SITE_OWN);
 	const char *text = node == NO_STACK_NODE ? ReadStatusText(process, status) : NULL;
 
 	if (node != NO_STACK_NODE)
 		return node;
-	return text ? EnsureTextNode(NO_STACK_NODE, ROW_STATEMENT, text, status->database, status->role) : OTHER_NODE;
+	return text ? EnsureTopStatement(IdOfStatusText(process), text, status->database, status->role) : OTHER_NODE;
 }
 
 /*
@@ -140,8 +157,7 @@ ResolveFastPathCall(int number, const BackendStatus *status)
 {
 	Oid role = OwnsSlot(number) ? LOAD(GetHistorySlot(number)->role) : InvalidOid;
 
-	return EnsureTextNode(
-		NO_STACK_NODE, ROW_OTHER, fast_path_label.text, status->database, OidIsValid(role) ? role : status->role);
+	return EnsureRequestNode(&fast_path_label, status->database, OidIsValid(role) ? role : status->role);
 }
 
 /*

@@ -247,10 +247,13 @@ CopyStore(TimestampTz since, TimestampTz until)
  * The counters for dashboards. The worker adds to them here, and pg_tsc_history_counters reads them without a lock.
  */
 
-/*
- * Returns a statement's counter. If it has none, it takes over the lowest counter of the set, with that counter's
- * value.
- */
+static int64
+PriorityOfCounter(const StatementCounter *counter)
+{
+	return counter->inherited_us + counter->us;
+}
+
+/* Returns a statement's counter. If it has none, it takes over the one with the lowest priority in the set. */
 static StatementCounter *
 EnsureCounter(CounterSet *set, int64 query_id)
 {
@@ -260,11 +263,10 @@ EnsureCounter(CounterSet *set, int64 query_id)
 	{
 		if (counter->query_id == query_id)
 			return counter;
-		lowest = counter->us < lowest->us ? counter : lowest;
+		lowest = PriorityOfCounter(counter) < PriorityOfCounter(lowest) ? counter : lowest;
 	}
 	BeginChange(&set->changes);
-	lowest->query_id = query_id;
-	lowest->inherited_us = lowest->us;
+	*lowest = (StatementCounter){query_id, 0, PriorityOfCounter(lowest)};
 	EndChange(&set->changes);
 	return lowest;
 }

@@ -10,6 +10,7 @@
 
 #include "compat.h"
 
+#include "access/transam.h"
 #include "catalog/pg_authid.h"
 #include "utils/memutils.h"
 
@@ -24,8 +25,11 @@
 typedef struct KnownText
 {
 	uint64 hash;
+	uint64 statement_id;
 	char *normalized;
 } KnownText;
+
+static KnownText *known_texts; /* by PGPROC number */
 
 /*
  * Returns a process's entry in core's array of statuses, or NULL. Core does not export the array, so we locate it from
@@ -107,31 +111,71 @@ ReadRawStatusText(const PGPROC *process, const BackendStatus *status)
 	return again.pid == status->pid && again.message == status->message ? GetTextBuffer() : NULL;
 }
 
+TextOrigin
+FindTextOrigin(const PGPROC *process, const BackendStatus *status)
+{
+	const LOCK *lock = LOAD(process->waitLock);
+	bool awaits_table = LOAD(process->wait_event_info) == (PG_WAIT_LOCK | LOCKTAG_RELATION) && lock &&
+		LOAD(lock->tag.locktag_field2) >= FirstNormalObjectId;
+
+	if (status->type != B_BACKEND || status->message == 0 || !GetHistoryState())
+		return TEXT_UNPARSED;
+	return (awaits_table && status->state == STATE_RUNNING) ||
+			LOAD(GetHistorySlot(NumberOfProcess(process))->message) == status->message
+		? TEXT_CUT
+		: TEXT_UNPARSED;
+}
+
+/* Core cuts a status's text only at the end of its buffer. */
+uint64
+NormalizeStatusText(char *buffer, const char *raw, TextOrigin origin)
+{
+	bool is_whole = (int) strlen(raw) < pgstat_track_activity_query_size - 1;
+	uint64 id = WriteNormalized(
+		buffer, MAX_KEPT_TEXT, CutStatement(raw, 0, 0), origin == TEXT_CUT && is_whole ? TEXT_PARSED : origin);
+
+	if (buffer[0] == '\0')
+		strlcpy(buffer, no_text_label.text, MAX_KEPT_TEXT);
+	return id;
+}
+
 const char *
 ReadStatusText(const PGPROC *process, const BackendStatus *status)
 {
-	static KnownText *texts;
+	TextOrigin origin = FindTextOrigin(process, status);
 	char *raw = GetTextBuffer();
+	BackendStatus again = CopyStatus(process, raw);
+	char normalized[MAX_KEPT_TEXT];
 	KnownText *known;
-	BackendStatus again;
-	char *normalized;
+	uint64 hash;
 
-	if (status->state == STATE_DISABLED)
-		return untracked_label.text;
-	if (texts == NULL)
-		texts = MemoryContextAllocZero(TopMemoryContext, SharedElementCount() * sizeof(KnownText));
-	again = CopyStatus(process, raw);
 	if (again.pid != status->pid || again.role != status->role)
 		return NULL;
-	known = &texts[NumberOfProcess(process)];
-	if (known->normalized && known->hash == HashText(raw))
+	if (known_texts == NULL)
+		known_texts = MemoryContextAllocZero(TopMemoryContext, SharedElementCount() * sizeof(KnownText));
+	known = &known_texts[NumberOfProcess(process)];
+	origin = again.message == status->message ? origin : TEXT_UNPARSED;
+	hash = MixKey(HashText(raw), origin << 1 | (status->state == STATE_DISABLED));
+	if (known->normalized && known->hash == hash)
 		return known->normalized;
 
 	/* Autovacuum's text is not SQL, and has no constants. */
-	normalized = MemoryContextStrdup(
-		TopMemoryContext, status->type == B_AUTOVAC_WORKER ? raw : NormalizeForHistory(CutStatement(raw, 0, 0)));
+	if (status->state == STATE_DISABLED || status->type == B_AUTOVAC_WORKER)
+	{
+		strlcpy(normalized, status->state == STATE_DISABLED ? untracked_label.text : raw, sizeof(normalized));
+		known->statement_id = HashText(normalized);
+	}
+	else
+		known->statement_id = NormalizeStatusText(normalized, raw, origin);
 	if (known->normalized)
 		pfree(known->normalized);
-	*known = (KnownText){HashText(raw), normalized};
-	return normalized;
+	known->hash = hash;
+	known->normalized = MemoryContextStrdup(TopMemoryContext, normalized);
+	return known->normalized;
+}
+
+uint64
+IdOfStatusText(const PGPROC *process)
+{
+	return known_texts[NumberOfProcess(process)].statement_id;
 }

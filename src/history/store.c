@@ -125,11 +125,25 @@ IndexNodes(Store *store)
 		*ProbeNodes(store, store->nodes[node].key) = node;
 }
 
+uint64
+HashNodeIdentity(const Store *store, uint32 number)
+{
+	const StackNode *node = &store->nodes[number];
+
+	if (node->id == 0)
+		return MixKey(HashText(LabelOfNode(store, number)), (uint64) node->rank << 16 | node->kind);
+	return MixKey(MixKey((uint64) node->id, node->kind), node->kind == ROW_FUNCTION ? node->database : 0);
+}
+
 /* A backend that loses a count knows only the statementid, so a statement goes by that wherever it is called. */
 static int32 *
 FindLossCell(const Store *store, const StackNode *node, int probe)
 {
-	return &store->losses[LossCellOf(node->kind == ROW_PLAN || node->id == 0 ? node->key : (uint64) node->id, probe)];
+	uint64 key = node->id != 0 ? (uint64) node->id : node->key;
+
+	if (node->kind == ROW_PLAN && node->parent != NO_STACK_NODE)
+		key = MixKey(key, (uint64) store->nodes[node->parent].id);
+	return &store->losses[LossCellOf(key, probe)];
 }
 
 void
@@ -154,6 +168,8 @@ MarkUncounted(StackNode *node, int32 from, int32 until)
 {
 	bool is_first = node->uncounted_from >= node->uncounted_until;
 
+	if (from >= until)
+		return;
 	STORE(node->uncounted_from, is_first ? from : Min(node->uncounted_from, from));
 	STORE(node->uncounted_until, is_first ? until : Max(node->uncounted_until, until));
 }

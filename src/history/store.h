@@ -74,6 +74,9 @@
 /* The label of every ROW_BLOCKER node begins with this. */
 #define BLOCKED_BY "Blocked by "
 
+/* The label of a statement or a function whose backend could not send its text. */
+#define UNKNOWN_TEXT_LABEL "(a text that is not known)"
+
 #define MAX_WAITS 512
 #define MAX_STEPS 5120
 
@@ -245,6 +248,12 @@ extern void IndexNodes(Store *store);
  */
 extern uint32 AddStackNode(Store *store, StackNode node, const char *label, const char *remark);
 
+/*
+ * Returns a hash that tells a node from its siblings, but is the same for every role and database, and for a statement
+ * whether or not its text is known. Readers show such nodes as one.
+ */
+extern uint64 HashNodeIdentity(const Store *store, uint32 node);
+
 /* Records in Store.losses that some calls of this node, before the bucket "until", are not in the store. */
 extern void NoteLostCalls(Store *store, const StackNode *node, int32 until);
 
@@ -311,9 +320,9 @@ TimeOfBucket(int32 bucket)
  * folded. So the worker also adds each sample to a counter for its type of wait, and to one for its top-level
  * statement. The counters are not saved in the file.
  *
- * A query id selects one set of statement counters. A statement that has no counter takes over the lowest of its set,
- * and counts on from that value. A statement that loses its counter and later gets another therefore has no less than
- * it had.
+ * A query id selects one set of statement counters. A statement that has no counter takes over the one with the lowest
+ * priority in its set, and counts from 0. It inherits that priority, as in the Space-Saving algorithm, so that a
+ * statement which is costly now can displace one that used to be.
  */
 
 #define COUNTER_SETS 256
@@ -323,7 +332,7 @@ typedef struct StatementCounter
 {
 	int64 query_id; /* 0 while the counter is unused */
 	int64 us;
-	int64 inherited_us; /* the part of "us" that was there when this statement took the counter over */
+	int64 inherited_us; /* the counter's priority is this plus "us" */
 } StatementCounter;
 
 typedef struct CounterSet
@@ -392,14 +401,9 @@ typedef struct LiveSample
 	int64 us;
 } LiveSample;
 
-/* What the worker keeps for each PGPROC. Being in shared memory, it outlasts both the worker and the backend. */
+/* The samples of the statement that a backend is running; see live.c. There is one for each PGPROC. */
 typedef struct SampledBackend
 {
-	/* For counts.c: HistorySlot.last_serial and HistorySlot.losses, as they were when counts were last taken. */
-	uint32 seen_serial;
-	uint32 seen_losses[COUNT_CLASSES];
-
-	/* For live.c: the samples of the statement that the backend is running. */
 	ChangeCounter changes; /* guards the fields below */
 	pid_t pid;			   /* 0 unless the last sample found the backend at work in a known node */
 	TimestampTz message;   /* the backend's query_start, which identifies the client's message */

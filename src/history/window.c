@@ -38,7 +38,6 @@ HideNodes(Window *window)
 				.rank = nodes[i].rank,
 				.kind = is_blocker ? ROW_BLOCKER : ROW_STATEMENT};
 		*total = (Total){.shown_as = shown_as, .first = PG_INT32_MAX, .last = PG_INT32_MIN};
-		total->top = parent == NO_STACK_NODE ? shown_as : window->totals[parent].top;
 	}
 	pfree(visibility);
 }
@@ -92,8 +91,6 @@ SumStep(Window *window, uint32 number, uint32 *wait_count)
 		if (entry->wait != RUNNING)
 			AddWait(window, total, entry, wait_count);
 	}
-	window->first = Min(window->first, step->start);
-	window->last = Max(window->last, step->start + step->buckets);
 }
 
 /*
@@ -136,8 +133,8 @@ MentionWidening(const Window *window, TimestampTz since, TimestampTz until)
 			timestamptz_to_str(TimeOfBucket(window->last))));
 }
 
-Window *
-ReadWindow(TimestampTz since, TimestampTz until)
+static Window *
+MakeWindow(TimestampTz since, TimestampTz until, bool by_role)
 {
 	Window *window = palloc(sizeof(Window));
 	TimestampTz now = GetCurrentTimestamp();
@@ -150,7 +147,13 @@ ReadWindow(TimestampTz since, TimestampTz until)
 	used = window->store.header->used;
 	window->totals = palloc_extended((Size) used.nodes * sizeof(Total), MCXT_ALLOC_HUGE);
 	window->waits = palloc_extended(((Size) used.entries + 1) * sizeof(WaitTotal), MCXT_ALLOC_HUGE);
+	for (const Step *step = window->store.steps; step < window->store.steps + used.steps; step++)
+	{
+		window->first = Min(window->first, step->start);
+		window->last = Max(window->last, step->start + step->buckets);
+	}
 	HideNodes(window);
+	MergeNodes(window, by_role);
 	for (uint32 step = 0; step < used.steps; step++)
 	{
 		CHECK_FOR_INTERRUPTS();
@@ -161,13 +164,27 @@ ReadWindow(TimestampTz since, TimestampTz until)
 	return window;
 }
 
+Window *
+ReadWindow(TimestampTz since, TimestampTz until)
+{
+	return MakeWindow(since, until, false);
+}
+
+Window *
+ReadWindowByRole(TimestampTz since, TimestampTz until)
+{
+	return MakeWindow(since, until, true);
+}
+
+/* A backend reports a lost count by its statement, so the counts of that statement's plans are in doubt too. */
 int64
 CountCalls(const Window *window, uint32 number)
 {
 	const StackNode *node = &window->store.nodes[number];
+	bool is_plan = node->kind != ROW_STATEMENT && node->parent != NO_STACK_NODE;
 
-	if (window->totals[number].calls == 0 || IsHiddenNode(window, number) ||
-		Max(node->uncounted_from, window->first) < Min(node->uncounted_until, window->last))
+	if (window->totals[number].calls == 0 || IsHiddenNode(window, number) || IsUncounted(window, node) ||
+		(is_plan && IsUncounted(window, &window->store.nodes[node->parent])))
 		return NO_COUNT;
 	return window->totals[number].calls;
 }

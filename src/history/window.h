@@ -48,7 +48,7 @@ typedef struct Total
 	int64 calls;	 /* may be incomplete; use CountCalls */
 	float variance;	 /* of self_us, which is estimated from samples */
 	uint32 waits;	 /* the index in Window.waits of the node's first wait, or NO_WAITS */
-	uint32 shown_as; /* the node itself; or if the user may not see it, the hidden node that takes its time */
+	uint32 shown_as; /* the node that takes its time: itself, one that it is merged into, or a hidden placeholder */
 	uint32 top;		 /* the root of the node's tree, or HIDDEN_NODE if the user may not see that root */
 
 	/*
@@ -76,6 +76,9 @@ typedef struct Window
  */
 extern Window *ReadWindow(TimestampTz since, TimestampTz until);
 
+/* The same, but a statement that ran as several roles or in several databases has a tree for each. */
+extern Window *ReadWindowByRole(TimestampTz since, TimestampTz until);
+
 /* Returns a node's number of executions, or NO_COUNT if it has none, is hidden, or its count may be incomplete. */
 extern int64 CountCalls(const Window *window, uint32 node);
 
@@ -91,6 +94,13 @@ static inline bool
 IsInWindow(const Window *window, uint32 node)
 {
 	return window->totals[node].first < window->totals[node].last;
+}
+
+/* May counts of this node's calls be missing in the window? */
+static inline bool
+IsUncounted(const Window *window, const StackNode *node)
+{
+	return Max(node->uncounted_from, window->first) < Min(node->uncounted_until, window->last);
 }
 
 /* Is this a placeholder for statements, functions or blockers that ran as roles which the user may not see? */
@@ -162,6 +172,21 @@ extern WindowTree *BuildWindowTree(const Window *window);
 
 /* Fills "roots" as in a WindowTree, and returns their number. The array must have room for all the window's nodes. */
 extern uint32 ListRootNodes(const Window *window, uint32 *roots);
+
+/*
+ * merge.c: showing several stack nodes as one
+ */
+
+/*
+ * Sets Total.shown_as so that siblings which stand for the same thing are shown as one. With by_role, those of
+ * different roles or databases stay apart. Call it after the hidden nodes have been dealt with, and before any entry is
+ * summed.
+ */
+extern void MergeNodes(Window *window, bool by_role);
+
+/* Returns an array that says for each node whether it is a statement that has this statementid, or has had this query
+ * id. */
+extern bool *FindStatementsById(const Window *window, int64 id);
 
 /*
  * live.c: stack nodes as the rows of a record, and the record of a statement that is still running

@@ -32,6 +32,9 @@
  */
 #define LONGEST_SAMPLE_NS (2 * ONE_SECOND)
 
+/* A reader's request is never put off for longer than this. */
+#define MAX_ANSWER_DELAY_NS (ONE_SECOND / 4)
+
 #define KNOWN_EVENTS 256
 
 int history_interval_ms = 10;
@@ -84,6 +87,7 @@ CatchUpWithBackends(void)
 		SettleHeldSamples(number);
 		TakeAllCounts(number);
 	}
+	TakeLosses();
 }
 
 /*
@@ -139,8 +143,9 @@ VisitBackend(int number, bool is_on, int64 elapsed_ns)
 		STORE(store->header->samples, store->header->samples + 1);
 	UpdateHeldSamples(number, &sample, weight.us);
 	AddLiveSample(number, &sample, weight.us);
-	if (HasNewCalls(number))
-		TakeUrgentCounts(number);
+	TakeUrgentCounts(number);
+	if (pid == 0)
+		TakeAllCounts(number);
 	return sample.kind != SAMPLE_IDLE;
 }
 
@@ -193,6 +198,7 @@ RunRound(bool is_on, int64 now)
 	Step *step;
 
 	NoteLateness((now - due_ns) / ONE_MICROSECOND);
+	BeginEpochIfDue(now);
 	BeginWeighing(GetHistoryState()->period_us * ONE_MICROSECOND, now - alarm_ns);
 	for (int number = 0; number < SharedElementCount(); number++)
 		if (VisitBackend(number, is_on, elapsed_ns))
@@ -209,6 +215,23 @@ RunRound(bool is_on, int64 now)
 }
 
 /*
+ * Catches up with the backends for a reader and returns true, unless that was done too recently. Any user can read in a
+ * loop, and must not keep the worker busy by that. A request that is put off is answered after one of the next rounds.
+ */
+static bool
+CatchUpForReader(void)
+{
+	static int64 allowed_ns;
+	int64 began = ReadSystemClock();
+
+	if (began < allowed_ns)
+		return false;
+	CatchUpWithBackends();
+	allowed_ns = began + Min((ReadSystemClock() - began) * BUSY_CORE_PARTS, MAX_ANSWER_DELAY_NS);
+	return true;
+}
+
+/*
  * Answers readers that have called AskWorker, and resets the history if one asked for that. The backends' counts are
  * taken before a reset, so that it discards them too.
  */
@@ -219,9 +242,8 @@ AnswerRequests(void)
 	uint32 requests = LOAD_ACQUIRE(state->requests);
 	TimestampTz reset_at;
 
-	if (requests == state->answered)
+	if (requests == state->answered || !CatchUpForReader())
 		return;
-	CatchUpWithBackends();
 	if ((reset_at = LOAD(state->reset_wanted)) != 0)
 	{
 		BeginChange(&GetHistoryState()->changes);
@@ -276,6 +298,7 @@ StartHistoryWorker(void)
 	}
 	StartSaving(file_size);
 	ForgetHeldSamples();
+	BeginEpochIfDue(ReadSystemClock());
 	BeginStepIfDue(false);
 	sampled_ns = ReadSystemClock();
 	PlanNextRound(sampled_ns, true);

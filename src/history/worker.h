@@ -51,8 +51,22 @@ extern BackendStatus CopyStatus(const PGPROC *process, char *text);
 /* Returns the query's text as it is, until the next call; or NULL if the status is no longer of this message. */
 extern const char *ReadRawStatusText(const PGPROC *process, const BackendStatus *status);
 
+/*
+ * Says what is known of the text in a status. It has parsed if the backend has identified a statement of that message,
+ * or is waiting for the lock of a user's table, which it cannot ask for before. Call this after reading "status", and
+ * before reading the text, which checks that the message is still the same.
+ */
+extern TextOrigin FindTextOrigin(const PGPROC *process, const BackendStatus *status);
+
+/* Writes the normalized form of a text from a status to a buffer of MAX_KEPT_TEXT bytes, and returns its statementid.
+ */
+extern uint64 NormalizeStatusText(char *buffer, const char *raw, TextOrigin origin);
+
 /* Returns the normalized text, until the next call for this process; or NULL if another session has taken its place. */
 extern const char *ReadStatusText(const PGPROC *process, const BackendStatus *status);
+
+/* Returns the statementid of the text that ReadStatusText last returned for this process. */
+extern uint64 IdOfStatusText(const PGPROC *process);
 
 /* With track_activities off, the state does not tell. The caller then goes by the wait event. */
 static inline bool
@@ -120,21 +134,35 @@ extern uint32 EnsureBlockerChain(int number, uint32 node);
  * If the store has no room for the node of a phase, a plan node or a line, its parent is returned.
  */
 
-/* These three return NO_STACK_NODE if the backend has overwritten the call, or the store has no room for it. */
+/* These three return NO_STACK_NODE if the backend has replaced the call, or the store has no room for its node. */
 extern uint32 ResolveSite(int number, uint32 call, int32 site);
 
-/* Returns the node at which a call is counted: its plan, or without one its statement. */
-extern uint32 ResolveCall(int number, uint32 call);
+typedef struct CallNodes
+{
+	uint32 callee; /* the statement, function or request */
+	uint32 own;	   /* its plan if it has one, and otherwise the same */
+} CallNodes;
+
+extern CallNodes ResolveCall(const CopiedCall *call);
 
 /* Returns the node for a parallel worker outside any hook: under its leader's parallel plan or utility statement. */
 extern uint32 ResolveLeadersWork(int leader);
 
-/* Returns the top-level statement with this query id, or NO_STACK_NODE. */
-extern uint32 FindTopStatement(int64 query_id, Oid database, Oid role);
+/* Would ResolveCall need no placeholder for this call? */
+extern bool IsDescribed(const CopiedCall *call);
 
-/* For a node that has only a normalized text. A top-level statement is the one with an id, if that has the same text.
- */
+/* Makes a call's query id the latest of its statement's node, which also remembers the earlier ones. */
+extern void NoteQueryId(uint32 statement, const CallFacts *facts);
+
+/* Makes the worker's fields of a Call those of the call with this serial, if they are still an earlier call's. */
+extern void AdoptCall(Call *call, uint32 serial);
+
+/* For a node that no backend has a Call for. It goes by its text, which must have no constants. */
 extern uint32 EnsureTextNode(uint32 parent, RowKind kind, const char *text, Oid database, Oid role);
+
+/* These two return the same nodes as for a backend's Call. */
+extern uint32 EnsureTopStatement(uint64 statement_id, const char *text, Oid database, Oid role);
+extern uint32 EnsureRequestNode(const Label *label, Oid database, Oid role);
 extern uint32 EnsurePhaseNode(uint32 statement, Site phase);
 
 /*
@@ -156,9 +184,24 @@ extern void ForgetHeldSamples(void);
 
 extern void TakeAllCounts(int number);
 
-/* For each round in which HasNewCalls. Takes only the counts that the backend might soon overwrite. */
+/* For each backend in each round. Takes its descriptors, and only those counts that cannot wait. */
 extern void TakeUrgentCounts(int number);
-extern bool HasNewCalls(int number);
+
+/* Marks the statements whose counts were reported as lost. Call it before the last step is closed or read. */
+extern void TakeLosses(void);
+
+/*
+ * descriptor_cache.c
+ */
+
+/* Call this before any of the others, and then once in each round. */
+extern void BeginEpochIfDue(int64 now_ns);
+
+/* Moves the descriptors in a backend's queue to the cache. */
+extern void ReceiveDescriptors(int number);
+
+/* Returns NULL if the backend with this number has not sent it. The result lasts until the next call of these three. */
+extern const Descriptor *FindDescriptor(int number, DescriptorKey key);
 
 /*
  * weights.c

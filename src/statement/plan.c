@@ -17,14 +17,6 @@
 /* The planner numbers nodes densely from 0. A larger id was made up by some extension, and must not size an array. */
 #define MAX_NODE_ID (1 << 20)
 
-/* The hash of a plan in core's plan cache. It lives in that plan's memory context, and so cannot outlast the plan. */
-typedef struct KnownPlan
-{
-	MemoryContextCallback tag;
-	const PlannedStmt *stmt;
-	uint64 hash;
-} KnownPlan;
-
 Index
 ScannedRangeIndex(const Plan *plan)
 {
@@ -161,36 +153,10 @@ SurveyPlan(const PlannedStmt *stmt)
 	return survey;
 }
 
-/* Only its address matters: HashPlan finds a KnownPlan by it. */
-static void
-TagKnownPlan(void *unused)
-{
-}
-
-static pg_noinline uint64
-HashUnknownPlan(const PlannedStmt *stmt, MemoryContext context)
-{
-	uint64 hash = SurveyPlan(stmt).hash;
-	KnownPlan *known;
-
-	/* Other contexts hold plans that run once, and may hold thousands of them. */
-	if (context == MessageContext || strcmp(context->name, "CachedPlan") != 0)
-		return hash;
-	known = MemoryContextAlloc(context, sizeof(KnownPlan));
-	*known = (KnownPlan){{TagKnownPlan, known}, stmt, hash};
-	MemoryContextRegisterResetCallback(context, &known->tag);
-	return hash;
-}
-
 uint64
 HashPlan(const PlannedStmt *stmt)
 {
-	MemoryContext context = GetMemoryChunkContext((void *) stmt);
-
-	for (const MemoryContextCallback *callback = context->reset_cbs; callback; callback = callback->next)
-		if (callback->func == TagKnownPlan && ((const KnownPlan *) callback->arg)->stmt == stmt)
-			return ((const KnownPlan *) callback->arg)->hash;
-	return HashUnknownPlan(stmt, context);
+	return SurveyPlan(stmt).hash | 1;
 }
 
 Oid

@@ -26,6 +26,7 @@
 #include "nodes/memnodes.h"
 #include "nodes/parsenodes.h"
 #include "tcop/tcopprot.h"
+#include "utils/portal.h"
 
 /* Adds a value to a 64-bit hash. Saved histories hold such hashes, so the formula must not change. */
 static inline uint64
@@ -184,8 +185,17 @@ extern StatementText CutStatement(const char *source, int location, int length);
 /* The same for a query, which may be a cursor's whose DECLARE has ended. */
 extern StatementText CutQueryText(const QueryDesc *desc);
 
-/* Makes the enclosing DECLARE's location known to CutQueryText, for as long as this started query lasts. */
+/* The same for a cursor, which may have outlasted its query by WITH HOLD. */
+extern StatementText CutPortalText(const PortalData *portal);
+
+/* Makes the enclosing DECLARE's location known to the two functions above. Call it when its query has started. */
 extern void RememberCursorText(const QueryDesc *desc);
+
+/*
+ * Could core's query id of this utility statement be a hash of one of its constants? Such an id must not be kept, since
+ * a password could be guessed from it. "utility" may be NULL.
+ */
+extern bool MayHashConstant(const Node *utility, StatementText text);
 
 /* Does nothing but white space and comments come before, or after, the statement that the parser found there? */
 extern bool IsFirstStatement(const char *source, int location);

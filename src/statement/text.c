@@ -12,6 +12,7 @@
 #include "common/hashfn.h"
 #include "mb/pg_wchar.h"
 #include "parser/scansup.h"
+#include "tcop/pquery.h"
 #include "utils/memutils.h"
 
 #include "statement/normalize.h"
@@ -83,10 +84,11 @@ static struct
 	int location;
 } parsed;
 
-/* The place of a DECLARE in its source text. It lives in the memory of the cursor's query. */
+/* The place of a DECLARE in its source text. It lives in the memory of the cursor's portal. */
 typedef struct CursorText
 {
 	MemoryContextCallback tag;
+	const char *source; /* the portal's copy */
 	int location;
 	int length;
 } CursorText;
@@ -154,21 +156,65 @@ TagCursorText(void *unused)
 void
 RememberCursorText(const QueryDesc *desc)
 {
-	CursorText *text = MemoryContextAlloc(desc->estate->es_query_cxt, sizeof(CursorText));
+	CursorText *text;
 
 	Assert(enclosing.utility == T_DeclareCursorStmt);
-	*text = (CursorText){{TagCursorText, text}, enclosing.location, enclosing.length};
-	MemoryContextRegisterResetCallback(desc->estate->es_query_cxt, &text->tag);
+	if (ActivePortal == NULL || ActivePortal->sourceText != desc->sourceText)
+		return;
+	text = MemoryContextAlloc(ActivePortal->portalContext, sizeof(CursorText));
+	*text = (CursorText){{TagCursorText, text}, desc->sourceText, enclosing.location, enclosing.length};
+	MemoryContextRegisterResetCallback(ActivePortal->portalContext, &text->tag);
 }
 
+/* A portal's query has its memory directly under the portal's. */
 StatementText
 CutQueryText(const QueryDesc *desc)
 {
-	const CursorText *cursor = desc->estate ? FindResetCallback(desc->estate->es_query_cxt, TagCursorText) : NULL;
+	MemoryContext portal = desc->estate ? desc->estate->es_query_cxt->parent : NULL;
+	const CursorText *cursor = portal ? FindResetCallback(portal, TagCursorText) : NULL;
 
-	if (cursor)
+	if (cursor && cursor->source == desc->sourceText)
 		return CutStatement(desc->sourceText, cursor->location, cursor->length);
 	return CutStatement(desc->sourceText, desc->plannedstmt->stmt_location, desc->plannedstmt->stmt_len);
+}
+
+StatementText
+CutPortalText(const PortalData *portal)
+{
+	const CursorText *cursor = FindResetCallback(portal->portalContext, TagCursorText);
+	const PlannedStmt *stmt = portal->stmts != NIL ? linitial(portal->stmts) : NULL;
+
+	if (cursor)
+		return CutStatement(portal->sourceText, cursor->location, cursor->length);
+	return CutStatement(portal->sourceText, stmt ? stmt->stmt_location : -1, stmt ? stmt->stmt_len : 0);
+}
+
+/* Says yes if in doubt, as for a quote within a comment. */
+static bool
+MayHaveConstant(StatementText text)
+{
+	for (int i = 1; i < text.length; i++)
+		if (text.start[i] == '\'' || text.start[i] == '$' ||
+			(isdigit((unsigned char) text.start[i]) && !isalnum((unsigned char) text.start[i - 1]) &&
+				text.start[i - 1] != '_'))
+			return true;
+	return false;
+}
+
+bool
+MayHashConstant(const Node *utility, StatementText text)
+{
+	/* The id of an EXPLAIN or a CREATE TABLE AS takes in that of the utility statement within, such as an EXECUTE. */
+	while (utility && (IsA(utility, ExplainStmt) || IsA(utility, CreateTableAsStmt)))
+	{
+		const Node *inner = IsA(utility, ExplainStmt) ? ((const ExplainStmt *) utility)->query
+													  : ((const CreateTableAsStmt *) utility)->query;
+
+		if (IsA(inner, Query) && ((const Query *) inner)->utilityStmt == NULL)
+			break;
+		utility = IsA(inner, Query) ? ((const Query *) inner)->utilityStmt : NULL;
+	}
+	return !HAS_UTILITY_IDS || utility == NULL || (!IdIgnoresConstants(utility) && MayHaveConstant(text));
 }
 
 /* A semicolon in a leading comment makes the answer false. The profile then lacks the time of parsing. */
