@@ -114,15 +114,15 @@ typedef struct Identified
 	uint32 bind_message;
 } Identified;
 
-/* The cells of the filter of lost counts; see Store.losses in store.h. */
-#define LOSS_CELL_BITS 15
-#define LOSS_CELLS (1 << LOSS_CELL_BITS)
+/* Lost counts are reported in a Bloom filter of statementids, in which each sets LOSS_PROBES of LOSS_BITS bits. */
+#define LOSS_BITS_LOG2 20
+#define LOSS_BITS (1 << LOSS_BITS_LOG2)
 #define LOSS_PROBES 3
 
 static inline uint32
-LossCellOf(uint64 key, int probe)
+LossBitOf(uint64 key, int probe)
 {
-	return (MixKey(key, 0) >> (64 - (probe + 1) * LOSS_CELL_BITS)) % LOSS_CELLS;
+	return (MixKey(key, 0) >> (64 - (probe + 1) * LOSS_BITS_LOG2)) % LOSS_BITS;
 }
 
 typedef enum SlotState
@@ -166,9 +166,9 @@ typedef struct HistoryCommon
 	/* The worker raises this when it is about to forget descriptors. Backends then send those that they use again. */
 	uint32 epoch;
 
-	/* A bit for each cell of Store.losses that the worker is to raise. Any process may set these; see ReportLoss. */
+	/* The losses that the worker has not taken yet. Any process may set these; see ReportLoss. */
 	bool has_losses pg_attribute_aligned(64);
-	uint64 losses[LOSS_CELLS / 64];
+	uint64 losses[LOSS_BITS / 64];
 } HistoryCommon;
 
 static inline Identified *

@@ -157,7 +157,7 @@ ReportLoss(uint64 id)
 	HistoryCommon *common = GetHistoryCommon();
 
 	for (int probe = 0; probe < LOSS_PROBES; probe++)
-		FETCH_OR(common->losses[LossCellOf(id, probe) / 64], UINT64CONST(1) << LossCellOf(id, probe) % 64);
+		FETCH_OR(common->losses[LossBitOf(id, probe) / 64], UINT64CONST(1) << LossBitOf(id, probe) % 64);
 	STORE_RELEASE(common->has_losses, true);
 }
 

@@ -84,26 +84,50 @@ TakeUrgentCounts(int number)
 		TakeAllCounts(number);
 }
 
+/* Returns how many of an id's bits are set in a filter of losses. */
+static int
+CountLossBits(const uint64 *filter, uint64 id)
+{
+	int count = 0;
+
+	for (int probe = 0; probe < LOSS_PROBES; probe++)
+		count += (int) (filter[LossBitOf(id, probe) / 64] >> LossBitOf(id, probe) % 64 & 1);
+	return count;
+}
+
+/*
+ * The losses go to Store.losses, for nodes that are added later. The nodes that exist are tested against the finer
+ * filter that was reported. A backend may be halfway through setting its bits, so an id counts if some
+ * of its bits are new, and the others came the time before.
+ */
 void
 TakeLosses(void)
 {
+	static uint64 latest[LOSS_BITS / 64];
 	HistoryCommon *common = GetHistoryCommon();
 	Store *store = GetSharedStore();
 	const Step *step = &store->steps[store->header->used.steps - 1];
-	int32 until = step->start + step->buckets;
+	uint64 *filter;
 
 	if (!EXCHANGE(common->has_losses, false))
 		return;
-	for (int word = 0; word < (int) lengthof(common->losses); word++)
+	filter = palloc(sizeof(latest));
+	for (int word = 0; word < LOSS_BITS / 64; word++)
 	{
-		for (uint64 bits = EXCHANGE(common->losses[word], 0); bits != 0; bits &= bits - 1)
-		{
-			int32 *cell = &store->losses[64 * word + pg_rightmost_one_pos64(bits)];
+		uint64 bits = LOAD(common->losses[word]) != 0 ? EXCHANGE(common->losses[word], 0) : 0;
 
-			*cell = Max(*cell, until);
+		filter[word] = bits | latest[word];
+		latest[word] = bits;
+		for (; bits != 0; bits &= bits - 1)
+		{
+			int32 *cell = &store->losses[(64 * word + pg_rightmost_one_pos64(bits)) / LOSS_BITS_PER_CELL];
+
+			*cell = Max(*cell, step->start + step->buckets);
 		}
 	}
 	for (StackNode *node = store->nodes + FIXED_NODES; node < store->nodes + store->header->used.nodes; node++)
-		if ((node->kind == ROW_STATEMENT || node->parent == NO_STACK_NODE) && FindLostCalls(store, node) >= until)
-			MarkUncounted(node, step->start, until);
+		if ((node->kind == ROW_STATEMENT || node->parent == NO_STACK_NODE) &&
+			CountLossBits(filter, (uint64) node->id) == LOSS_PROBES && CountLossBits(latest, (uint64) node->id) > 0)
+			MarkUncounted(node, step->start, step->start + step->buckets);
+	pfree(filter);
 }

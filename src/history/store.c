@@ -143,7 +143,7 @@ FindLossCell(const Store *store, const StackNode *node, int probe)
 
 	if (node->kind == ROW_PLAN && node->parent != NO_STACK_NODE)
 		key = MixKey(key, (uint64) store->nodes[node->parent].id);
-	return &store->losses[LossCellOf(key, probe)];
+	return &store->losses[LossBitOf(key, probe) / LOSS_BITS_PER_CELL];
 }
 
 void

@@ -194,6 +194,9 @@ typedef struct StoreHeader
  * loss raises the LOSS_PROBES cells of its key to the bucket after the loss. The lowest of a key's cells is then a
  * bucket from which on nothing of that key was lost. A cell that was never raised has PG_INT32_MIN.
  */
+#define LOSS_CELLS 32768
+#define LOSS_BITS_PER_CELL (LOSS_BITS / LOSS_CELLS)
+
 typedef struct Store
 {
 	StoreHeader *header;

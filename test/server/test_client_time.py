@@ -167,7 +167,7 @@ def test_a_client_that_reads_late(wire, reader, protocol, before, sql):
     time.sleep(0.4)
     wire.receive_all()
     waited_ms, history = ms_since(began), History(reader)
-    (sending,) = [row for row in history.all("Sending rows") if row.path[0].startswith(sql[:9])]
+    (sending,) = [row for row in history.all("Sending rows") if row.path[0].startswith([sql, *before][-1][:7])]
     assert_took(history, sending, 400, waited_ms)
     assert sending.waits["Client:ClientWrite"] >= 400 - history.slack_ms
     assert 400 <= last_profile(wire).one("Sending rows").total_ms <= waited_ms
@@ -208,8 +208,8 @@ def test_an_enclosed_plan_is_not_labelled_with_the_whole_message(connect, reader
     db = connect(options=f"-c pg_tsc_instr.profile={scope}")
     db.run(f"BEGIN; SELECT 1 AS first; {sql}; SELECT 2 AS last")
     db.run("FETCH ALL c" if "DECLARE" in sql else "SHOW work_mem")
-    inner = [row.label for row in History(reader).rows if row.kind == "statement" and row.parent]
-    assert inner and all("nap($" in label and "first" not in label and "last" not in label for label in inner)
+    (row,) = [row for row in History(reader).rows if row.kind == "statement" and "nap($" in row.label]
+    assert row.label.startswith(sql[:7]) and "last" not in row.label and row.total_ms > 150
 
 
 @pytest.mark.parametrize("order", ["pg_stat_statements, pg_tsc_instr", "pg_tsc_instr, pg_stat_statements"])

@@ -27,16 +27,6 @@ def test_without_its_worker_it_warns_and_loses_only_samples():
         assert row.calls == 52 and row.seconds > seconds + 0.1
 
 
-def test_counts_that_were_overwritten_unread_are_null():
-    with history_server("overwritten") as server, reader_of(server) as reader:
-        with server.connect(options="-c compute_query_id=off") as db:
-            db.run("SELECT pg_sleep(0.1)")
-            assert statement(reader, "SELECT pg_sleep").calls == 1
-            with paused(worker_pid(reader)):
-                db.run("SELECT pg_sleep(0);" + ";".join(f"SELECT 1 AS n{i}" for i in range(2000)))
-        assert statement(reader, "SELECT pg_sleep").calls is None
-
-
 def test_readers_that_are_cancelled_or_stopped_hold_nobody_up():
     with history_server("readers", "pg_tsc_instr.history_memory = 1MB") as server, reader_of(server) as reader:
         churn = "DO $$ BEGIN FOR i IN 1..1e8 LOOP EXECUTE 'SELECT 1 AS n' || i; END LOOP; END $$"

@@ -36,10 +36,15 @@ def test_counters_fall_only_at_a_reset():
         # More statements than there are counters or names, and then some of them again.
         for batch in [*range(8), *range(2)]:
             for i in range(400):
-                columns = ("true" if bit == "1" else "0" for bit in f"{400 * batch + i:b}")
+                columns = ("now()" if bit == "1" else "pi()" for bit in f"{400 * batch + i:b}")
                 db.run(f"SELECT pg_sleep(0.001), {', '.join(columns)}")
             now = counters(reader)
-            assert all(seconds >= highest.get(key, 0) for key, seconds in now.items())
+            assert all(seconds >= highest[key] for key, seconds in now.items() if key[0].isalpha())
+
+            # A statement that loses its counter and gets another starts from 0, and has none of the others' seconds.
+            assert sum(seconds for key, seconds in now.items() if not key[0].isalpha()) <= sum(
+                seconds for key, seconds in now.items() if key[0].isalpha()
+            ) * (0.95 if batch < 2 and len(highest) > 2500 else 1.001)
             highest |= now
         assert len(highest) > len(now) and reader.value("SELECT dealloc FROM pg_tsc_history_info()") > 0
         restart_worker(reader)

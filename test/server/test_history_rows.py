@@ -75,7 +75,7 @@ CASES = {
     "a line after an error and a rollback": ("CALL catcher()", ["CALL catcher()", "catcher", "line 7: CONTINUE"]),
     "a utility statement's plan": (
         f"CREATE TEMP TABLE copied AS SELECT * FROM few WHERE {NAPS}",
-        ["CREATE TEMP TABLE", "", "Plan", "Seq Scan on few"],
+        ["CREATE TEMP TABLE", "Plan", "Seq Scan on few"],
     ),
 }
 
@@ -116,7 +116,7 @@ def test_cursors_fetched_in_turn_keep_their_own_nodes(reader, connect):
     )
     for _ in range(10):
         db.run("FETCH a; FETCH b")
-    History(reader).assert_slept(300, "FETCH b", "", "Plan", "Limit", "Seq Scan on few")
+    History(reader).assert_slept(300, "DECLARE", "Plan", "Limit", "Seq Scan on few")
 
 
 def test_a_failed_statement_keeps_its_time_and_leaves_nothing_open(reader, connect):
