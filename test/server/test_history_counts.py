@@ -38,7 +38,9 @@ def test_long_statements_in_rotation(cluster, reader, connect, statements, kilob
                 sql = long_statement(number, kilobytes) + " LIMIT 0"
                 if prepared and lap == 0:
                     wire.parse(sql, f"s{number}")
-                wire.bind(statement=f"s{number}").execute().sync() if prepared else wire.run(sql)
+                wire.bind(statement=f"s{number}").execute() if prepared else wire.run(sql)
+                if prepared and number % 20 == 19:
+                    wire.sync()
     assert counts_by_number(reader) == {number: laps for number in range(statements)}
     assert statement(reader, "SELECT $1 AS bystander").calls == 1
 
