@@ -1,11 +1,14 @@
 """The report's findings and the timeline say what a DBA with all the facts would say, and no more."""
 
+import random
 import re
 import time
+from contextlib import contextmanager
 
 import pytest
 
 from histories import Clock, History, findings, history_server, report, statement, top
+from history_file import CALL_COUNT, PLAN, POSTGRES_EPOCH, STATEMENT, HistoryFile, present_beat
 from plans import wait_until
 from profiles import running, select, waiting
 
@@ -77,8 +80,8 @@ def app(connect):
     return run
 
 
-def causes(reader):
-    return [text for text in findings(report(reader)) if "The costliest statement" not in text]
+def causes(reader, window=""):
+    return [text for text in findings(report(reader, window)) if "The costliest statement" not in text]
 
 
 def changed_calls(reader):
@@ -88,7 +91,7 @@ def changed_calls(reader):
 
 
 def play(app, next_step, steps):
-    """Each step is the calls of the quick plan and of the slow one. Steps have about the same length, as real ones do."""
+    """Each step is the calls of the quick plan and of the slow one. Like real steps, they have about one length."""
     for quick, slow in steps:
         end = time.monotonic() + 0.15
         app(quick)
@@ -294,20 +297,6 @@ def test_the_timeline_names_the_statement_that_had_its_wait(reader, next_step, c
     )
 
 
-def test_a_bar_of_one_character_shows_the_larger_part(reader, next_step, connect):
-    db = connect()
-    db.run("SELECT pg_sleep(0.04)")
-    while (period := select(reader, "pg_tsc_timeline(step => '366 days')")[0]).running < 2 * period.waiting:
-        db.run("SELECT count(*) FROM items")
-
-    # Idle time dilutes both. The bar then shrinks through every length, with less than half a character of running.
-    bars = set()
-    while (period := select(reader, "pg_tsc_timeline(step => '366 days')")[0]).bar:
-        bars.add(period.bar)
-        time.sleep(0.02)
-    assert {bar for bar in bars if len(bar) == 1} == {"#"} and any("#-" in bar for bar in bars)
-
-
 def test_an_open_end_leaves_out_the_future(reader, app, next_step, clock):
     app(10, False)
     top(reader)
@@ -321,3 +310,87 @@ def test_an_open_end_leaves_out_the_future(reader, app, next_step, clock):
     for step in ("NULL", "'10s'"):
         assert 2 <= len(select(reader, f"pg_tsc_timeline(step => {step})")) <= 4
     assert 2 <= report(reader).count("<g><title>") <= 4
+
+
+@contextmanager
+def reader_of_file(made):
+    with history_server("made_findings") as server:
+        pass
+    made.write(server.data)
+    with history_server("made_findings") as server, server.connect(options="-c pg_tsc_instr.history=off") as session:
+        yield session
+
+
+def test_which_waits_are_called_out():
+    """Each case is one step, with the seconds of running and of some waits."""
+    cases = [
+        (88, {"IPC:SyncRep": 12}, "Waiting for a synchronous standby: 12%"),
+        (96, {"IPC:SyncRep": 4}, None),
+        (80, {"IO:WALSync": 20}, None),
+        (70, {"IO:WalSync": 10, "LWLock:WALWrite": 20}, "Waiting for WAL: 30%.*LWLock:WALWrite"),
+        (0.2, {"IO:DataFileRead": 0.8}, None),
+        (2, {"IO:DataFileRead": 8}, "Waiting to read data: 80%"),
+        (90, {"IO:BuffileWrite": 10}, "temporary files: 10%.*work_mem"),
+        (92, {"Lock:tuple": 4, "Lock:transactionid": 4}, "Waiting for locks: 8%"),
+        (90, {"Lock:extend": 10}, "extend a table: 10%"),
+        (90, {"LWLock:SubtransSLRU": 10}, "subtransactions: 10%"),
+        (90, {"LWLock:NotifyQueue": 10}, "internal lock: 10%.*LWLock:NotifyQueue"),
+        (90, {"Client:ClientWrite": 10}, "clients to read: 10%"),
+        (10, {"Extension:<b>": 90}, "in an extension: 90%.*Extension:&#60;b&#62;"),
+        (10, {"Timeout:PgSleep": 30, "IPC:ExecuteGather": 30, "LWLock:ParallelHashJoin": 30}, None),
+    ]
+    made, first = HistoryFile(), present_beat() - 100
+    runner, waiter = made.name("SELECT runner", STATEMENT, id=1), made.name("SELECT waiter", STATEMENT, id=2)
+    for i, (seconds, waits, _) in enumerate(cases):
+        made.step(first + i)
+        made.cell(runner, int(seconds * 1e6))
+        for name, seconds in waits.items():
+            made.waits += [name] * (name not in made.waits)
+            made.cell(waiter, int(seconds * 1e6), made.waits.index(name))
+    with reader_of_file(made) as reader:
+        for i, (_, waits, expected) in enumerate(cases):
+            start = POSTGRES_EPOCH + 10 * (first + i)
+            found = causes(reader, window := f"to_timestamp({start}), to_timestamp({start + 10})")
+            assert len(found) == bool(expected), waits
+            assert not expected or re.search(f"{expected}.*SELECT waiter", found[0])
+        assert select(reader, f"pg_tsc_timeline({window})")[0].chiefly.endswith("SELECT waiter")
+
+
+def test_plans_that_are_chosen_at_random_make_no_change():
+    """Hundreds of statements choose between a quick and a slow plan, at all rates. One of them really changes."""
+    made, chance = HistoryFile(), random.Random(1)
+    statements = []
+    for i in range(300):
+        node = made.name(f"SELECT {i}", STATEMENT, id=i + 1)
+        plans = [made.name(f"Plan {id}", PLAN, node, id=id) for id in (1, 2)]
+        statements.append((plans, 10 ** chance.uniform(-1.5, 1), chance.choice([0.01, 0.1, 0.5, 0.9, 0.99])))
+    for step in range(100):
+        made.step(present_beat() - 200 + step)
+        statements[0] = (statements[0][0], 1, step >= 60)
+        for plans, rate, slow_share in statements:
+            calls = [chance.random() < slow_share for _ in range(20) if chance.random() < rate / 20]
+            for is_slow, plan in enumerate(plans):
+                if count := calls.count(is_slow):
+                    made.cell(plan, count, CALL_COUNT)
+                    made.cell(plan, count * (100000 if is_slow else 1000))
+    with reader_of_file(made) as reader:
+        assert re.findall(r'colspan="5"><b><code>(.*?)<', report(reader)) == ["SELECT 0"]
+
+
+def test_the_timelines_bar_and_chiefly_show_the_larger_part():
+    """Each case is one step, with the seconds of running, of Lock:tuple and of Lock:transactionid."""
+    cases = [
+        ((30, 0, 10), "running 75%; SELECT runner", "############----"),
+        ((1.2, 0, 0.4), "running 75%; SELECT runner", "#"),
+        ((0.4, 0, 1.2), "Lock:transactionid 75%; UPDATE waiter", "-"),
+        ((4.4, 3, 2.6), "Lock:tuple 30%; UPDATE waiter", "##--"),
+    ]
+    made = HistoryFile(waits=["running", "Other", "Lock:tuple", "Lock:transactionid"])
+    runner, waiter = made.name("SELECT runner", STATEMENT, id=1), made.name("UPDATE waiter", STATEMENT, id=2)
+    for start, (times, _, _) in enumerate(cases, present_beat() - 100):
+        made.step(start)
+        for node, wait, seconds in zip((runner, waiter, waiter), (0, 2, 3), times):
+            made.cell(node, int(seconds * 1e6), wait)
+    with reader_of_file(made) as reader:
+        periods = reader.run("SELECT chiefly, bar FROM pg_tsc_timeline(until => now() - '1 min'::interval)")
+    assert periods == [(chiefly, bar) for _, chiefly, bar in cases]
