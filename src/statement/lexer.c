@@ -7,6 +7,8 @@
  */
 #include "postgres.h"
 
+#include "miscadmin.h"
+
 #include "statement/lexer.h"
 
 static const struct
@@ -45,9 +47,6 @@ FillTables(void)
 		if (byte >= 128 || byte == '_' || ((byte | 0x20) >= 'a' && (byte | 0x20) <= 'z'))
 			byte_classes[byte] = BYTE_LETTER;
 	SetClass(" \t\n\r\f\v", BYTE_SPACE);
-	SetClass(",", BYTE_COMMA);
-	SetClass(".", BYTE_DOT);
-	SetClass("\"", BYTE_DOUBLE_QUOTE);
 	SetClass("~!@#^&|`?+-*/%<>=", BYTE_OPERATOR);
 	SetClass("$", BYTE_DOLLAR);
 	SetClass("0123456789", BYTE_DIGIT);
@@ -223,6 +222,14 @@ SkipQuotedName(const char *quote, const char *end)
 	while ((quote = memchr(quote + 1, '"', end - quote - 1)) != NULL && ByteAt(++quote, end) == '"')
 		CHECK_FOR_INTERRUPTS();
 	return quote;
+}
+
+static inline const char *
+SkipWord(const char *at, const char *end)
+{
+	while (at < end && ClassOf(*at) >= BYTE_DOLLAR)
+		at++;
+	return at;
 }
 
 /* Skips the letters and digits between the two dollar signs of $tag$. */

@@ -13,8 +13,6 @@
 #ifndef TSC_STATEMENT_LEXER_H
 #define TSC_STATEMENT_LEXER_H
 
-#include "miscadmin.h"
-
 #include "statement/normalize.h"
 
 typedef enum TokenKind
@@ -108,7 +106,7 @@ IsName(Token token)
 }
 
 /*
- * The rest is the inline part of ReadToken, for the one loop that is worth it.
+ * The lexer's tables, which token_hash.h also uses. The first StartLexer fills them.
  */
 
 /* What a byte can be. The order matters: the bytes from BYTE_DOLLAR on continue a word. */
@@ -116,9 +114,6 @@ typedef enum ByteClass
 {
 	BYTE_OTHER,
 	BYTE_SPACE,
-	BYTE_COMMA,
-	BYTE_DOT,
-	BYTE_DOUBLE_QUOTE,
 	BYTE_OPERATOR,
 	BYTE_DOLLAR,
 	BYTE_DIGIT,
@@ -137,21 +132,6 @@ static inline ByteClass
 ClassOf(char byte)
 {
 	return byte_classes[(uint8) byte];
-}
-
-static pg_attribute_always_inline const char *
-SkipWord(const char *at, const char *end)
-{
-	for (; end - at >= 8; at += 8)
-	{
-#pragma GCC unroll 8
-		for (int i = 0; i < 8; i++)
-			if (ClassOf(at[i]) < BYTE_DOLLAR)
-				return at + i;
-	}
-	while (at < end && ClassOf(*at) >= BYTE_DOLLAR)
-		at++;
-	return at;
 }
 
 static pg_attribute_always_inline TokenKind

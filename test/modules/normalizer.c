@@ -16,8 +16,20 @@
 #include "parser/scanner.h"
 #include "utils/builtins.h"
 
-/* Every loop that could read a byte again checks for interrupts or calls memchr, so those are what we count. */
+/* A step is a check for interrupts, which comes at least once for each token read, or a byte that memchr reads. */
 static int64 steps;
+
+/* If this is positive, a cancel arrives after so many more checks. */
+static int checks_before_cancel;
+
+static void
+CheckAndCount(void)
+{
+	steps++;
+	if (checks_before_cancel > 0 && --checks_before_cancel == 0)
+		InterruptPending = QueryCancelPending = true;
+	CHECK_FOR_INTERRUPTS();
+}
 
 static void *
 CountingMemchr(const void *bytes, int byte, size_t length)
@@ -29,7 +41,7 @@ CountingMemchr(const void *bytes, int byte, size_t length)
 }
 
 #undef CHECK_FOR_INTERRUPTS
-#define CHECK_FOR_INTERRUPTS() (steps++, InterruptPending ? ProcessInterrupts() : (void) 0)
+#define CHECK_FOR_INTERRUPTS() CheckAndCount()
 #define memchr CountingMemchr
 
 #include "statement/excerpt.c"
@@ -42,6 +54,7 @@ SQL_FUNCTION(normalizer_write);
 SQL_FUNCTION(normalizer_hash);
 SQL_FUNCTION(normalizer_first);
 SQL_FUNCTION(normalizer_steps);
+SQL_FUNCTION(normalizer_cancel);
 SQL_FUNCTION(normalizer_tokens);
 SQL_FUNCTION(normalizer_core_tokens);
 
@@ -98,6 +111,16 @@ normalizer_first(PG_FUNCTION_ARGS)
 	StatementText first = FindFirstStatement(text_to_cstring(PG_GETARG_TEXT_PP(0)));
 
 	PG_RETURN_TEXT_P(cstring_to_text_with_len(first.start, first.length));
+}
+
+/* Hashes a text, and is cancelled at the given check for interrupts if there are so many. */
+Datum
+normalizer_cancel(PG_FUNCTION_ARGS)
+{
+	checks_before_cancel = PG_GETARG_INT32(1);
+	HashNormalized(GetText(fcinfo));
+	checks_before_cancel = 0;
+	PG_RETURN_VOID();
 }
 
 /* Returns the steps since the last call. */

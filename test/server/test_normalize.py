@@ -3,7 +3,6 @@
 import os
 import random
 import re
-import threading
 
 import psycopg2
 import pytest
@@ -16,6 +15,7 @@ FUNCTIONS = {
     "write(bytea, int, int)": "bytea",
     "hash(bytea)": "bigint",
     "first(text)": "text",
+    "cancel(bytea, int)": "void",
     "steps()": "bigint",
     "tokens(bytea, bool)": "text",
     "core_tokens(text)": "text",
@@ -362,12 +362,9 @@ def test_steps_are_linear_in_the_text(normalizer, start, unit):
     assert 0.5 < long < 500 and short / 2 < long < short * 2
 
 
-def test_long_text_can_be_cancelled(normalizer):
-    """The query calls no other code that would see the cancel, and goes on until one is seen."""
-    session = normalizer.session
-    hashes = " # ".join(["pg_temp.normalizer_hash(t)"] * 1000)
-    timer = threading.Timer(0.5, session.connection.cancel)
-    timer.start()
+@pytest.mark.parametrize("start, unit", [("", "ab, "), ("", " "), ("/*", "a"), ("'", "''"), ("", "+"), ("$$", "$a")])
+def test_cancel_is_seen_every_few_kilobytes(normalizer, start, unit):
+    cancel = "SELECT pg_temp.normalizer_cancel(textsend(%s || repeat(%s, %s)), 200)"
+    normalizer.session.run(cancel, start, unit, 10)
     with pytest.raises(psycopg2.errors.QueryCanceled):
-        session.run(f"SELECT {hashes} FROM (SELECT textsend(repeat('ab, ', 4000000)) t OFFSET 0) s")
-    timer.join()
+        normalizer.session.run(cancel, start, unit, 2000000)
