@@ -125,9 +125,14 @@ def test_autovacuum_goes_by_its_text():
         with reader_of(server) as reader:
             reader.run("CREATE TABLE t AS SELECT generate_series(1, 500000) AS id; CREATE INDEX ON t (id)")
             reader.run("DELETE FROM t WHERE id % 2 = 0")
-            wait_until(lambda: History(reader).all("autovacuum: VACUUM"))
-            row = max(History(reader).all("autovacuum: VACUUM"), key=lambda row: row.total_ms)
-            assert row.label.endswith("public.t") and (row.parent, row.queryid, row.calls) == (None, None, None)
+
+            def find_rows():
+                return [row for row in History(reader).all("autovacuum: VACUUM") if row.label.endswith(" public.t")]
+
+            wait_until(find_rows)
+            assert {(row.kind, row.parent, row.queryid, row.calls) for row in find_rows()} == {
+                ("statement", None, None, None)
+            }
 
 
 def test_parallel_autovacuum_counts_under_its_leader(reader):
