@@ -76,6 +76,7 @@ extern void AddNulls(Rows *rows, int count);
 extern void AddText(Rows *rows, const char *text);				/* NULL for a null pointer */
 extern void AddNumeric(Rows *rows, double value, int decimals); /* NULL unless the value is finite */
 extern void AddBar(Rows *rows, double fraction);				/* text: a bar of '#', full at 1 */
+extern void AddFigure(Rows *rows, Figure figure);				/* numeric */
 extern void AddMilliseconds(Rows *rows, int64 us);				/* numeric */
 extern void AddCount(Rows *rows, int64 count);					/* bigint; NULL for NO_COUNT */
 extern void AddWaits(Rows *rows, const ViewLine *line);			/* jsonb; NULL if the waits are unknown */

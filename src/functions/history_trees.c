@@ -107,8 +107,8 @@ WriteTable(Output *output, const View *whole)
 		BeginRow(rows);
 		AddText(rows, table[i].node);
 		AddNumeric(rows, output->total_us > 0 ? 100 * line->share_us / (double) output->total_us : 0, 1);
-		AddMilliseconds(rows, line->self_us);
-		AddMilliseconds(rows, line->total_us);
+		AddFigure(rows, SelfFigure(line));
+		AddFigure(rows, TotalFigure(line));
 		AddCount(rows, line->loops);
 		AddText(rows, table[i].note[0] != '\0' ? table[i].note : NULL);
 		EndRow(rows);

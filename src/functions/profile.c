@@ -112,8 +112,8 @@ pg_tsc_profile_needs_1_1_reconnect_or_restart(PG_FUNCTION_ARGS)
 		BeginRow(&rows);
 		AddText(&rows, table[i].node);
 		AddNumeric(&rows, PercentOfAll(view, line), 1);
-		AddMilliseconds(&rows, line->self_us);
-		AddMilliseconds(&rows, line->total_us);
+		AddFigure(&rows, SelfFigure(line));
+		AddFigure(&rows, TotalFigure(line));
 		AddCount(&rows, line->loops);
 		AddCount(&rows, line->rows);
 		AddText(&rows, table[i].note[0] != '\0' ? table[i].note : NULL);

@@ -130,6 +130,12 @@ AddMilliseconds(Rows *rows, int64 us)
 }
 
 void
+AddFigure(Rows *rows, Figure figure)
+{
+	AddNumeric(rows, figure.ms, figure.decimals);
+}
+
+void
 AddCount(Rows *rows, int64 count)
 {
 	AddValueIf(rows, count != NO_COUNT, Int64GetDatum(count));

@@ -158,6 +158,10 @@ typedef struct HistorySlot
 	Identified identified[MAX_IDENTIFIED] pg_attribute_aligned(64);
 	Call calls[MAX_CALLS];
 	char descriptors[DESCRIPTOR_QUEUE_BYTES];
+
+	/* For the Hash and bitmap nodes that may be running in plans that we do not time; see sites.c. */
+	int32 lent_count;
+	PublishedInstr lent_instrs[MAX_PUBLISHED_INSTRS];
 } HistorySlot;
 
 /* What all backends share. */
@@ -381,6 +385,18 @@ extern void HistoryLeaveFunction(const PLpgSQL_execstate *estate);
 
 /* Wraps the nodes of a plan that we do not time, at its first run. Returns whether the top node has our wrapper. */
 extern bool FollowNodes(const QueryDesc *desc);
+
+/*
+ * A Hash or a bitmap node never stores itself as the site. Returns such a node if it is running below "site" in the
+ * plan "activation", and otherwise "site". The node's Instrumentation is in the position if we time the plan, and
+ * otherwise in the slot.
+ */
+static inline int32
+FindInnermostSite(const HistorySlot *slot, const Position *position, uintptr_t activation, int32 site)
+{
+	site = DescendPublished(position->published_instrs, LOAD_ACQUIRE(position->published_count), activation, site);
+	return DescendPublished(slot->lent_instrs, LOAD_ACQUIRE(slot->lent_count), activation, site);
+}
 
 /* A line's site is its number, one flag and its cmd_type in one word, so that no descriptor need list the lines. */
 #define LINE_TYPES 64

@@ -66,6 +66,7 @@ TakeHistorySlot(void)
 	STORE(shared->role, InvalidOid);
 	STORE(shared->at.activation, NO_ACTIVATION);
 	STORE(shared->message, 0);
+	STORE(shared->lent_count, 0);
 	STORE_RELEASE(shared->pid, MyProcPid);
 	my_history_site = &shared->at;
 }
@@ -288,6 +289,7 @@ EnterCall(const Callee *callee, int32 site, uintptr_t activation)
 		SaveNodeAsHistorySite();
 		outer->site = my_history_slot->at.site;
 		caller = (Caller){outer->call->serial, outer->site == SITE_RUN ? outer->call->outside_nodes : outer->site};
+		caller.site = FindInnermostSite(my_history_slot, my_position, outer->activation, caller.site);
 	}
 	key = HashCall(callee, caller);
 	entry = FindCall(key);

@@ -57,9 +57,10 @@ ReadSite(int number)
 	const Position *position = GetSharedPosition(number);
 	uintptr_t run = LOAD_ACQUIRE(position->run);
 	int32 plan_node = LOAD_ACQUIRE(position->node);
+	uintptr_t activation = LOAD_ACQUIRE(slot->at.activation);
+	int32 site = activation == run && LOAD_ACQUIRE(position->run) == run ? plan_node : LOAD_ACQUIRE(slot->at.site);
 
-	return LOAD_ACQUIRE(slot->at.activation) == run && LOAD_ACQUIRE(position->run) == run ? plan_node
-																						  : LOAD_ACQUIRE(slot->at.site);
+	return FindInnermostSite(slot, position, activation, site);
 }
 
 /*

@@ -7,6 +7,11 @@
  * wrapper, which stores the node's plan_node_id for the length of the call. These wrappers have no state of their own,
  * so they need not be removed when the query ends or fails.
  *
+ * Hash and the bitmap nodes are run through MultiExecProcNode, which passes no wrapper. While one of them may run, it
+ * is lent an Instrumentation in the slot, in which core notes the start and the end of its call without reading a
+ * clock; see PublishedInstr in sampler/position.h. The site then names the parent, and FindInnermostSite goes on from
+ * there.
+ *
  * The second part of the file supports HistoryEnterLine, and makes the labels of lines.
  */
 #include "postgres.h"
@@ -16,6 +21,13 @@
 
 #include "history/backend.h"
 #include "timing/timing.h"
+
+/* For each entry of my_history_slot->lent_instrs: the node that has it, and that node's own Instrumentation or NULL. */
+static struct
+{
+	PlanState *node;
+	NodeInstrumentation *home;
+} borrowers[MAX_PUBLISHED_INSTRS];
 
 static TupleTableSlot *FirstSiteWrapper(PlanState *node);
 
@@ -46,6 +58,99 @@ InstrumentedSiteWrapper(PlanState *node)
 }
 
 /*
+ * Lends an Instrumentation to a node whose call will pass no wrapper, and likewise to the nodes below it. That is also
+ * true of a Parallel Hash Join that has not been called yet, because the walk reaches one only from a Gather or a Hash,
+ * and a starting Gather removes its wrapper. A node for which the slot has no room counts as part of its parent.
+ * Returns false, so that it can be used as a tree walker.
+ */
+static bool
+LendInstrs(PlanState *node, void *parent)
+{
+	HistorySlot *slot = my_history_slot;
+	int32 index = slot->lent_count;
+
+	if (node == NULL || index == MAX_PUBLISHED_INSTRS ||
+		!(TimesItself(node) || (AwaitsWrapper(node) && node->ExecProcNode == FirstSiteWrapper)))
+		return false;
+	borrowers[index].node = node;
+	borrowers[index].home = node->instrument;
+	PublishInstr(&slot->lent_instrs[index], slot->at.activation, parent, node);
+	STORE_RELEASE(slot->lent_count, index + 1);
+	return !IsA(node, BitmapIndexScanState) && planstate_tree_walker(node, LendInstrs, node);
+}
+
+/* Takes back what LendInstrs has lent, until only the first "keep" entries are left. Cannot fail. */
+static void
+TakeBackInstrs(int32 keep)
+{
+	for (int32 index = my_history_slot->lent_count - 1; index >= keep; index--)
+	{
+		PlanState *node = borrowers[index].node;
+
+		STORE(my_history_slot->lent_count, index);
+		UnpublishInstr(&my_history_slot->lent_instrs[index], node, borrowers[index].home);
+
+		/* Core's wrapper of a Parallel Hash Join would go on using the Instrumentation that the join no longer has. */
+		if (IsA(node, HashJoinState) && HasCoreWrapper(node))
+			node->ExecProcNode = FirstSiteWrapper;
+
+		/*
+		 * A starting Gather gives a Hash with an Instrumentation room in its segment of shared memory. Core only drops
+		 * that pointer along with the segment if the whole plan is instrumented, and a later EXPLAIN would follow it.
+		 */
+		if (IsA(node, HashState) && borrowers[index].home == NULL)
+			((HashState *) node)->shared_info = NULL;
+	}
+}
+
+/* Makes a call in which a node's child passes no wrapper. An error must not leave the slot with lent entries. */
+static pg_noinline TupleTableSlot *
+CallLending(PlanState *node, PlanState *child)
+{
+	int32 earlier_count = my_history_slot->lent_count;
+	TupleTableSlot *volatile slot = NULL;
+
+	PG_TRY();
+	{
+		LendInstrs(child, node);
+		slot = CallAtSite(node, node->instrument ? CallAsCore : node->ExecProcNodeReal);
+	}
+	PG_FINALLY();
+	{
+		TakeBackInstrs(earlier_count);
+	}
+	PG_END_TRY();
+	return slot;
+}
+
+/* The wrapper for a Hash Join, which runs its Hash in a call that begins without a hash table. */
+static NO_STACK_PROTECTOR pg_attribute_aligned(64) TupleTableSlot *HashJoinSiteWrapper(PlanState *node)
+{
+	if (unlikely(((HashJoinState *) node)->hj_HashTable == NULL))
+		return CallLending(node, innerPlanState(node));
+	return unlikely(node->instrument) ? InstrumentedSiteWrapper(node) : CallAtSite(node, node->ExecProcNodeReal);
+}
+
+/* The wrapper for a Bitmap Heap Scan, which builds its bitmap in the first call of each loop. */
+static NO_STACK_PROTECTOR pg_attribute_aligned(64) TupleTableSlot *BitmapSiteWrapper(PlanState *node)
+{
+	if (unlikely(!((BitmapHeapScanState *) node)->initialized))
+		return CallLending(node, outerPlanState(node));
+	return unlikely(node->instrument) ? InstrumentedSiteWrapper(node) : CallAtSite(node, node->ExecProcNodeReal);
+}
+
+/* Returns the wrapper for all calls of a node but the first. */
+static inline ExecProcNodeMtd
+ChooseSiteWrapper(const PlanState *node)
+{
+	if (IsA(node, HashJoinState))
+		return HashJoinSiteWrapper;
+	if (IsA(node, BitmapHeapScanState))
+		return BitmapSiteWrapper;
+	return node->instrument ? InstrumentedSiteWrapper : SiteWrapper;
+}
+
+/*
  * Wraps one node, unless it already has a wrapper of ours or of another module. Returns false, so that it can be used
  * as a tree walker.
  */
@@ -70,20 +175,27 @@ WrapTree(PlanState *node, void *unused)
 	return planstate_tree_walker(node, WrapTree, NULL);
 }
 
+/* Wraps the nodes that a node calls: its children, and the child of its Hash. */
+static bool
+WrapCallee(PlanState *node, void *unused)
+{
+	return WrapOne(node && IsA(node, HashState) ? outerPlanState(node) : node, NULL);
+}
+
 /*
  * Makes a node's first call in a plan that runs in parallel mode. Core resets the ExecProcNode of a Parallel Hash Join
- * when the Gather above it starts, which removes our wrapper. That happens before or during the first call of the
- * join's parent, so the node's children are wrapped again both before and after this call.
+ * when the Gather above it starts, which removes our wrapper. So each node wraps its callees again.
+ *
+ * A Gather starts within its first call, so the joins directly below it begin their first calls without a wrapper. They
+ * are lent an Instrumentation for those calls, and the first node to run below them wraps them again for later calls.
  */
 static pg_noinline TupleTableSlot *
 CallFirstInLeader(PlanState *node, ExecProcNodeMtd wrapper)
 {
-	TupleTableSlot *slot;
-
-	planstate_tree_walker(node, WrapOne, NULL);
-	slot = wrapper(node);
-	planstate_tree_walker(node, WrapOne, NULL);
-	return slot;
+	for (int32 index = 0; index < my_history_slot->lent_count; index++)
+		WrapOne(borrowers[index].node, NULL);
+	planstate_tree_walker(node, WrapCallee, NULL);
+	return IsA(node, GatherState) ? CallLending(node, outerPlanState(node)) : wrapper(node);
 }
 
 /*
@@ -94,7 +206,7 @@ CallFirstInLeader(PlanState *node, ExecProcNodeMtd wrapper)
 static TupleTableSlot *
 FirstSiteWrapper(PlanState *node)
 {
-	ExecProcNodeMtd wrapper = node->instrument ? InstrumentedSiteWrapper : SiteWrapper;
+	ExecProcNodeMtd wrapper = ChooseSiteWrapper(node);
 
 	check_stack_depth();
 	if (node->ExecProcNode != FirstSiteWrapper)
@@ -109,7 +221,7 @@ FollowNodes(const QueryDesc *desc)
 	PlanState *top = desc->planstate;
 
 	if (desc->already_executed)
-		return top->ExecProcNode == SiteWrapper || top->ExecProcNode == InstrumentedSiteWrapper;
+		return top->ExecProcNode == ChooseSiteWrapper(top);
 	if (desc->estate->es_subplanstates == NIL && IsLoneNode(top))
 		WrapOne(top, NULL);
 	else

@@ -106,10 +106,12 @@ SumUpwards(Window *window)
 		uint32 parent = window->store.nodes[i].parent;
 
 		total->total_us += total->self_us;
+		total->total_variance += total->variance;
 		window->total_us += total->self_us;
 		if (parent == NO_STACK_NODE)
 			continue;
 		window->totals[parent].total_us += total->total_us;
+		window->totals[parent].total_variance += total->total_variance;
 		window->totals[parent].first = Min(window->totals[parent].first, total->first);
 		window->totals[parent].last = Max(window->totals[parent].last, total->last);
 	}

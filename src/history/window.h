@@ -43,13 +43,14 @@ typedef struct WaitTotal
 /* One stack node's totals over the window. */
 typedef struct Total
 {
-	int64 self_us;	 /* running and waiting, without the node's descendants */
-	int64 total_us;	 /* with the descendants */
-	int64 calls;	 /* may be incomplete; use CountCalls */
-	float variance;	 /* of self_us, which is estimated from samples */
-	uint32 waits;	 /* the index in Window.waits of the node's first wait, or NO_WAITS */
-	uint32 shown_as; /* the node that takes its time: itself, one that it is merged into, or a hidden placeholder */
-	uint32 top;		 /* the root of the node's tree, or HIDDEN_NODE if the user may not see that root */
+	int64 self_us;		  /* running and waiting, without the node's descendants */
+	int64 total_us;		  /* with the descendants */
+	int64 calls;		  /* may be incomplete; use CountCalls */
+	float variance;		  /* of self_us, which is estimated from samples */
+	float total_variance; /* of total_us */
+	uint32 waits;		  /* the index in Window.waits of the node's first wait, or NO_WAITS */
+	uint32 shown_as;	  /* what takes its time: itself, a node that it is merged into, or a hidden placeholder */
+	uint32 top;			  /* the root of the node's tree, or HIDDEN_NODE if the user may not see that root */
 
 	/*
 	 * The buckets from "first" up to but excluding "last" span the steps in which the node or a descendant has entries.

@@ -2,6 +2,9 @@
  * plpgsql.c
  *	  A PL/pgSQL plugin, which tells the profile and the history which function and which line are running.
  *
+ * A profile is the tree of one statement's times. The history is the server-wide record of load, which a background
+ * worker samples.
+ *
  * A "line" here is one PL/pgSQL statement. In a profile, a function has a "row" under its caller, and each of its
  * lines has a row under that. A call of the function enters one "frame", which is a level in our stack of things being
  * timed. Lines get no frames. Instead frame->root, the CallStats that the frame's time goes to, moves from line to
@@ -180,6 +183,9 @@ EndAnyLine(PLpgSQL_execstate *estate, PLpgSQL_stmt *stmt)
  * Each has a fast path from one hot line to another. TryHotLine sets hot_key to "estate", and hot_key is overwritten
  * when the innermost frame changes, a line is timed exactly, or a sample arrives. So one comparison shows that the
  * innermost frame belongs to this call, and that no clock has to be read.
+ *
+ * A sample must clear hot_key, because we give its time to whichever line is running when we collect it. So the slow
+ * path has to collect it before the next line begins, and the fast path tests nothing else that could send us there.
  */
 static void
 BeginLine(PLpgSQL_execstate *estate, PLpgSQL_stmt *stmt)
@@ -229,8 +235,9 @@ EndLineForHistory(PLpgSQL_execstate *estate, PLpgSQL_stmt *stmt)
 }
 
 /*
- * Gives a function's row empty LineSlots. An array of another length is replaced but not freed, so every array that is
- * allocated counts toward the profile's limit on memory.
+ * Gives a function's row empty LineSlots. An array of another length is replaced but not freed, because the frame of a
+ * call that is still in progress may point to it through frame->lines. It goes with the profile's memory context. So
+ * every array that is allocated counts toward the profile's limit on memory, MAX_TEXT_BYTES.
  */
 static pg_noinline void
 ResetLineSlots(Row *row, const PLpgSQL_function *function)
@@ -251,7 +258,8 @@ ResetLineSlots(Row *row, const PLpgSQL_function *function)
 
 /*
  * Returns the function's row under "caller", with LineSlots that fit the function's present definition. If the profile
- * is full, returns its overflow row. The function's name is looked up only when the row is new.
+ * is full, returns its overflow row, which takes the time of all that got no row of its own. The function's name is
+ * looked up only when the row is new.
  */
 static Row *
 EnsureFunctionRow(const Row *caller, const PLpgSQL_function *function)

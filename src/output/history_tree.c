@@ -14,6 +14,7 @@
 
 #include "clock/clock.h"
 #include "output/output.h"
+#include "timing/timing.h"
 
 /* Did this plan's statement have another plan too in the window? */
 static bool
@@ -25,6 +26,15 @@ HasSiblingPlan(const WindowTree *tree, uint32 plan)
 	while (other != NO_STACK_NODE && (other == plan || nodes[other].kind != ROW_PLAN))
 		other = tree->next_siblings[other];
 	return other != NO_STACK_NODE;
+}
+
+static const char *
+FormatTimePerCall(const Total *total, int64 calls)
+{
+	double error_ns = ChanceErrorNs((double) total->total_variance * ONE_MICROSECOND * ONE_MICROSECOND);
+
+	return FormatFigure(
+		RoundEstimate(Milliseconds(total->total_us) / (double) calls, error_ns / ONE_MILLISECOND / (double) calls));
 }
 
 /*
@@ -55,8 +65,8 @@ WriteRemark(const Window *window, uint32 node)
 		remark = psprintf("first seen %s" NOTE_SEPARATOR "%s", FormatMoment(FirstSeen(window, node), session_timezone),
 			DescribeLastUse(window, node));
 		if (calls != NO_COUNT)
-			remark = psprintf("%s" NOTE_SEPARATOR "%.3f ms per call", remark,
-				Milliseconds(window->totals[node].total_us) / (double) calls);
+			remark =
+				psprintf("%s" NOTE_SEPARATOR "%s ms per call", remark, FormatTimePerCall(&window->totals[node], calls));
 	}
 	if (window->store.nodes[node].has_folded && node != OTHER_NODE)
 		remark = psprintf("%s%smay hold folded rows", remark, remark[0] != '\0' ? NOTE_SEPARATOR : "");

@@ -35,14 +35,21 @@ FormatCount(int64 count)
 	return count == NO_COUNT ? "" : psprintf(INT64_FORMAT, count);
 }
 
+/* Pads a time that has fewer than three decimals, so that the units of a column stay aligned. */
+static const char *
+FormatTime(Figure figure)
+{
+	return psprintf("%s%*s", FormatFigure(figure), figure.decimals > 0 ? 3 - figure.decimals : 4, "");
+}
+
 static void
 AppendLine(StringInfo out, const View *view, int32 index)
 {
 	const ViewLine *line = &view->lines[index];
 	const char *note = WriteNote(view, index, &(NoteContext){.zone = log_timezone});
 
-	appendStringInfo(out, "\n%7.1f %11.3f %11.3f %8s %10s  ", PercentOfAll(view, line), Milliseconds(line->self_us),
-		Milliseconds(line->total_us), FormatCount(line->loops), FormatCount(line->rows));
+	appendStringInfo(out, "\n%7.1f %11s %11s %8s %10s  ", PercentOfAll(view, line), FormatTime(SelfFigure(line)),
+		FormatTime(TotalFigure(line)), FormatCount(line->loops), FormatCount(line->rows));
 	appendStringInfoSpaces(out, 2 * line->depth);
 	AppendLabel(out, line->label, line->kind, MAX_LOGGED_LABEL, MAX_LOGGED_LABEL);
 	if (note[0] != '\0')

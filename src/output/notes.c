@@ -223,7 +223,7 @@ WriteNote(const View *view, int32 index, const NoteContext *note_context)
 		AddFact(&note, line->remark);
 	NoteWaits(&note, view, line);
 	if (IsSignificant(view, line->error_us))
-		AddFact(&note, psprintf("+/-%.*f ms", line->error_us < 1000 ? 3 : 1, Milliseconds(line->error_us)));
+		AddFact(&note, psprintf("+/-%s ms", FormatFigure(RoundError(Milliseconds(line->error_us)))));
 	NoteRows(&note, view, line);
 	NoteDiagnostics(&note, line);
 	if (line->processes > 0)

@@ -49,6 +49,37 @@ extern int CharacterLength(const char *character);
 extern int TextWidth(const char *text, int length);
 
 /*
+ * digits.c: rounding a sampled time to the digits that are known. Output for programs is not rounded so.
+ */
+
+/* A number of milliseconds, and how many decimals of it to show. */
+typedef struct Figure
+{
+	double ms;
+	int decimals;
+} Figure;
+
+/* Rounds a time that can be off by error_ms. If that is 0, the time is exact and keeps its microseconds. */
+extern Figure RoundEstimate(double ms, double error_ms);
+
+/* Rounds up an error, to the last place that RoundEstimate shows for it. */
+extern Figure RoundError(double error_ms);
+
+extern char *FormatFigure(Figure figure);
+
+static inline Figure
+SelfFigure(const ViewLine *line)
+{
+	return RoundEstimate(Milliseconds(line->self_us), Milliseconds(line->error_us));
+}
+
+static inline Figure
+TotalFigure(const ViewLine *line)
+{
+	return RoundEstimate(Milliseconds(line->total_us), Milliseconds(line->total_error_us));
+}
+
+/*
  * notes.c: the note beside each line, a list of short facts such as "planned 10; spilled 24 MB".
  */
 

@@ -17,6 +17,8 @@
  */
 #include "postgres.h"
 
+#include <math.h>
+
 #include "output/output.h"
 
 /* The first threshold: a subtree with a smaller share of the elapsed time is cheap. */
@@ -63,6 +65,13 @@ AddLine(View *view, ViewLine line, int32 parent)
 	return view->count++;
 }
 
+/* Returns the error of the sum of two times, taking their own errors to be independent. */
+static int64
+AddErrors(int64 first_us, int64 second_us)
+{
+	return llrint(hypot((double) first_us, (double) second_us));
+}
+
 /* Adds all the time and waits of the old view's subtree at "index" to a summary line, as self time. */
 static void
 AddToSum(const Copier *copier, ViewLine *sum, int32 index)
@@ -72,6 +81,8 @@ AddToSum(const Copier *copier, ViewLine *sum, int32 index)
 		sum->self_us += line->self_us;
 		sum->total_us += line->self_us;
 		sum->share_us += line->share_us;
+		sum->error_us = AddErrors(sum->error_us, line->error_us);
+		sum->total_error_us = AddErrors(sum->total_error_us, line->error_us);
 		sum->has_waits |= line->has_waits;
 		for (int i = 0; i < line->wait_count; i++)
 			AddLineWait(sum, line->waits[i].event, line->waits[i].us);
@@ -147,6 +158,7 @@ CopyPartitions(Copier *copier, List *partitions, int32 parent)
 		if (line->is_active || (foreach_current_index(lc) < SHOWN_PARTITIONS && IsWorthShowing(copier, index)))
 		{
 			sum->total_us += line->total_us;
+			sum->total_error_us = AddErrors(sum->total_error_us, line->total_error_us);
 			CopySubtree(copier, index, (int32) (sum - copier->to->lines));
 		}
 		else

@@ -279,7 +279,10 @@ FindNodeInfo(const PlanInfo *info, const Plan *plan)
 	return node && node->plan == plan ? node : NULL;
 }
 
-/* Adds the row for a plan node. Like AddRow, returns the overflow row if the record has reached a limit. */
+/*
+ * Adds the row for a plan node. Like AddRow, if the record has too many rows or too much text, returns its "overflow
+ * row", which takes the time of all that got no row of its own.
+ */
 extern Row *AddNodeRow(Record *record, const Row *parent, NodeInfo *info, PlanInfo *plan, const TimedNode *timed);
 
 /*

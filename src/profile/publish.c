@@ -3,8 +3,9 @@
  *	  Copies the profile of this backend's running statement to shared memory, where other backends can read it.
  *
  * The profile is a "record", a tree of "rows". Each process has a slot of fixed size, in which the copy of a row is an
- * "item". If the record does not fit, the most important rows get regular items, and a row that was left out gets a
- * temporary item when it runs. slot.h describes the layout and the protocol.
+ * "item". Every 1 to 100 ms a "refresh" writes all items anew; those are the "regular" items. If the record does not
+ * fit, only the most important rows get one, and a row that was left out gets a "temporary" item when it runs. slot.h
+ * describes the layout and the protocol.
  */
 #include "postgres.h"
 
@@ -419,7 +420,10 @@ RankRows(const Record *record, int32 active)
 			totals[row->facts.parent] += totals[i];
 	}
 
-	/* Give the highest rank to the active row, its callers and their ancestors. The limit guards against a cycle. */
+	/*
+	 * Give the highest rank to "active", the row that is running now, and to its callers and their ancestors. The limit
+	 * guards against a cycle.
+	 */
 	for (int32 steps = 0; active != NO_ROW && steps < record->count; steps++)
 	{
 		for (int32 i = active; i != NO_ROW && ranks[i] != ACTIVE_RANK; i = record->rows[i]->facts.parent)

@@ -222,7 +222,8 @@ PlaceAgain(ProfiledQuery *query, RowPlace *place)
 
 /*
  * Finds or adds a node's row, caches it in the NodeInfo, and returns its CallStats. A node that cannot have a row gets
- * a private CallStats, whose time is charged to the nearest row above it or to the overflow row.
+ * a private CallStats, whose time is charged to the nearest row above it, or to the overflow row that stands for all
+ * the rows that a full record has refused.
  */
 static pg_noinline CallStats *
 FindNodeStats(ProfiledQuery *query, Record *record, TimedNode *timed)

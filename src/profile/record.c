@@ -1,6 +1,6 @@
 /*
  * record.c
- *	  Adds rows to a record, within its limits, and finds them by parent and key.
+ *	  Adds rows to a record, within limits on their number, depth and text, and finds them by parent and key.
  *
  * A record is the tree that holds one statement's profile, and a row is a node of that tree; see record.h. Most records
  * are small, so the first FIRST_ROWS rows and their hash table are inside the Record itself. Later rows are allocated

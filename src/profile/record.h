@@ -26,8 +26,8 @@
  * Rows are numbered in the order in which they were added, so a parent always has a lower number than its children.
  *
  * profile.h describes how a backend fills the record of its own statement. A record may also be rebuilt from another
- * backend's shared memory (slot.h), or be made from the history's samples. Every output format takes a View, and so
- * works for all three.
+ * backend's shared memory (slot.h), or be made from the samples of the history, which is the server-wide record of
+ * load. Every output format takes a View, and so works for all three.
  */
 #ifndef TSC_PROFILE_RECORD_H
 #define TSC_PROFILE_RECORD_H
@@ -316,7 +316,8 @@ typedef struct ViewLine
 	int64 total_us;
 	double share_us;
 
-	int64 error_us; /* half the 95% confidence interval of self_us; 0 if that time is exact */
+	int64 error_us;		  /* half the 95% confidence interval of self_us; 0 if that time is exact */
+	int64 total_error_us; /* the same for total_us, but rough: it only decides how many digits are shown */
 	int64 loops;
 	int64 rows;
 	int64 planned_rows;
@@ -339,7 +340,7 @@ typedef struct View
 	Summary summary;
 	ViewLine *lines; /* each line is directly followed by its descendants */
 	int32 count;
-	int32 innermost; /* the line that shows the row summary.active, or NO_LINE */
+	int32 innermost; /* the line of summary.active, the row that is running or that failed; or NO_LINE */
 } View;
 
 /*

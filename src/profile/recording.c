@@ -21,8 +21,9 @@
 #include "profile/slot.h"
 
 /*
- * The interval between calls of RefreshRecord. A reader gives all the time since the last refresh to the running row,
- * so the interval should be short. But a refresh copies the rows, so the interval grows with their number.
+ * The interval between "refreshes", which copy the record's times to shared memory; see RefreshRecord. A reader gives
+ * all the time since the last refresh to the running row, so the interval should be short. But a refresh copies every
+ * row, so the interval grows with their number.
  */
 #define SHORTEST_REFRESH_NS ONE_MILLISECOND
 #define LONGEST_REFRESH_NS (100 * ONE_MILLISECOND)

@@ -2,7 +2,8 @@
  * rights.c
  *	  Decides which rows of a profile or of the history a reader may see.
  *
- * Both are trees, whose nodes are called rows here. The row of a statement or a function has the role that it ran as.
+ * A profile has the times of one statement, and the history those of the whole server. Both are trees, whose nodes are
+ * called rows here. The row of a statement or a function has the role that it ran as.
  * If the reader lacks that role's privileges, the row and all rows below it are replaced by one row that shows only
  * their total time.
  */

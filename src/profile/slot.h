@@ -8,6 +8,8 @@
  *
  *	  | ProfileSlot | regular items | temporary items | --> free <-- | the items' text, diagnostics and waits |
  *
+ * Normally every row has a regular item. Temporary ones are only for a record that does not fit; see below.
+ *
  * The backend adds an item before a new row first runs. It "refreshes" the slot, by copying all times anew, once in 1
  * to 100 ms, but can do so only when some call begins or returns. A reader makes up for the time since the last refresh
  * from two other things in shared memory: the backend's "position", which names the row and the plan node that are
@@ -191,7 +193,8 @@ extern void PublishCaller(const Row *row);
 
 /*
  * Replaces the contents of the open slot with the record's current figures. If not all rows fit, prefers the row
- * "active" and its callers, and then the rows with the most time. Leaves room for rows that are added later.
+ * "active", which is running now, and its callers, and then the rows with the most time. Leaves room for rows that are
+ * added later.
  */
 extern void RefreshSlot(Record *record, int32 active);
 

@@ -3,9 +3,9 @@
  *	  Copies another backend's profile slot without disturbing that backend, and rebuilds a record from the copy.
  *
  * A record is the tree of rows that holds a statement's profile. The slot, in shared memory, has an "item" for each row
- * that fitted, with the times as of the backend's last refresh; see slot.h. The time since then is assigned with the
- * help of the backend's "position", which names the running row and plan node, and its "mailbox", which holds the
- * samples that it has not yet collected.
+ * that fitted, with the times as of the backend's last "refresh", when it last copied them there; see slot.h. The time
+ * since then is assigned with the help of the backend's "position", which names the running row and plan node, and its
+ * "mailbox", which holds the samples that it has not yet collected.
  */
 #include "postgres.h"
 
@@ -44,6 +44,7 @@ ReadProgress(int number, SlotSnapshot *snapshot)
 
 	copy->row = LOAD(position->row);
 	copy->node = LOAD(position->node);
+	copy->run = LOAD(position->run);
 	copy->published_count = Min(Max(LOAD_ACQUIRE(position->published_count), 0), MAX_PUBLISHED_INSTRS);
 	memcpy(copy->published_instrs, position->published_instrs, copy->published_count * sizeof(PublishedInstr));
 
@@ -116,7 +117,10 @@ FindItemIndex(const ProfileSlot *slot, int32 number, int32 otherwise)
 	return item ? (int32) (item - slot->items) : otherwise;
 }
 
-/* Does every row of the backend's record have a regular item? */
+/*
+ * Does every row of the backend's record have a regular item, that is, one that has the row's times? The other kind is
+ * added only to name a running row that did not fit.
+ */
 static bool
 HoldsAllRows(const ProfileSlot *slot)
 {
@@ -238,9 +242,10 @@ AddPublishedTimes(Record *record, const SlotSnapshot *snapshot, int64 unclaimed_
 }
 
 /*
- * Adds the time and the samples since the slot was written. Once a refresh is due, the backend does it at its next call
- * or return. So if much time has passed, nearly all of it was spent in the row that is running now, and that row gets
- * it. "fallback" gets the time if the running row is not found.
+ * Adds the time and the samples since the slot was written. A refresh is due 1 to 100 ms after the one before, later
+ * for a record with more rows. The backend then does it as soon as it calls, or returns from, any plan node, function,
+ * line or statement. So if much more time has passed, nearly all of it was spent in the row that is running now, the
+ * "active" row, and that row gets it. "fallback" gets the time if the running row is not found.
  */
 static void
 BringUpToDate(Record *record, const SlotSnapshot *snapshot, Row *fallback)
@@ -248,7 +253,7 @@ BringUpToDate(Record *record, const SlotSnapshot *snapshot, Row *fallback)
 	const ProfileSlot *slot = snapshot->slot;
 	const Position *position = &snapshot->position;
 	Summary *summary = &record->summary;
-	Row *active = FindRowAt(record, slot, position->row, ReadNode(position, position->row));
+	Row *active = FindRowAt(record, slot, position->row, ReadNode(position));
 	int64 unclaimed_ns;
 
 	active = active ? active : fallback;
@@ -285,8 +290,9 @@ RebuildRecord(SlotSnapshot *snapshot)
 		RebuildRow(record, slot, &slot->items[i]);
 
 		/*
-		 * Only a huge slot can reach a record's limits. The overflow row would make the later rows' numbers differ from
-		 * their items' indexes, so ignore the remaining items.
+		 * Only a huge slot can hold more rows or text than a record accepts. The record then adds an "overflow row" for
+		 * the excess. That would make the later rows' numbers differ from their items' indexes, so ignore the
+		 * remaining items.
 		 */
 		if (record->overflow)
 			slot->item_count = i;

@@ -77,8 +77,9 @@ StartDrafts(const Record *record, bool checks_rights)
 }
 
 /*
- * Marks the row "call", its callers and all their ancestors as active. Callers that were read from a running backend
- * may form a cycle, so the number of steps is limited.
+ * Marks the row "call", its callers and all their ancestors as active, which means that a call of theirs is in
+ * progress, or was when the statement failed. Callers that were read from a running backend may form a cycle, so the
+ * number of steps is limited.
  */
 static void
 MarkActive(const Record *record, Draft *drafts, int32 call)
@@ -236,7 +237,7 @@ FillDetails(ViewLine *line, const Summary *summary, const Row *row)
 		FillWaits(line, summary, row);
 }
 
-/* Appends the line for the row "index". total_us and share_us are set later. */
+/* Appends the line for the row "index". total_us, share_us and the errors are set later. */
 static void
 AddViewLine(View *view, const Record *record, Draft *drafts, int32 index)
 {
@@ -253,7 +254,6 @@ AddViewLine(View *view, const Record *record, Draft *drafts, int32 index)
 		.label = HIDDEN_LABEL,
 		.remark = "",
 		.self_us = draft->own_us + draft->workers_us,
-		.error_us = draft->variance > 0 ? (int64) ceil(Z_95 * sqrt(draft->variance) / ONE_MICROSECOND) : 0,
 		.loops = NO_COUNT,
 		.rows = NO_COUNT,
 		.planned_rows = NO_COUNT,
@@ -360,6 +360,103 @@ ShareOutTime(View *view)
 			ShareOutGather(view, view->lines[i].parent);
 }
 
+/*
+ * Errors. The error of a self time is that of chance plus a bias that grows with the number of calls; timing/errors.c
+ * explains both.
+ */
+
+/* What StateErrors knows of a line. */
+typedef struct ErrorTerms
+{
+	double calls;			 /* its own estimated calls, and those that it made */
+	double variance;		 /* of its self time */
+	double subtree_variance; /* the sum of that over the line and its descendants */
+	double running_ns;		 /* its self time without its waits, which the bias does not affect */
+	double subtree_running_ns;
+	int32 loop; /* the line of the statement or function in which it takes turns with other nodes or lines */
+} ErrorTerms;
+
+/* Is this a plan node or a PL/pgSQL line? Those can be called every few nanoseconds. */
+static bool
+IsPartOfLoop(RowKind kind)
+{
+	return kind == ROW_NODE || kind == ROW_LINE;
+}
+
+/* Returns how often a row was called. The server-wide history has only samples of nodes and lines, and no counts. */
+static double
+CountRowsCalls(const Record *record, const Row *row)
+{
+	if (record->summary.is_from_samples && IsPartOfLoop(row->facts.kind))
+		return INFINITY;
+	return (double) row->stats.loops + (row->facts.kind == ROW_NODE ? (double) row->stats.rows : 0);
+}
+
+/* Returns the terms of each line. The calls of hidden rows are left out, or the errors would reveal their number. */
+static ErrorTerms *
+GatherErrorTerms(const View *view, const Record *record, const Draft *drafts)
+{
+	ErrorTerms *terms = palloc0(view->count * sizeof(ErrorTerms));
+
+	for (int32 i = 0; i < record->count; i++)
+	{
+		const Row *row = record->rows[i];
+		int32 caller = row->facts.caller != NO_ROW ? row->facts.caller : row->facts.parent;
+
+		if (i != TOP_ROW && drafts[i].line == 0)
+			continue; /* the row has no line */
+		terms[drafts[i].line].variance = drafts[i].variance;
+		if (drafts[i].variance == 0 || drafts[i].is_hidden || caller == NO_ROW)
+			continue;
+		terms[drafts[i].line].calls += CountRowsCalls(record, row);
+		terms[drafts[drafts[caller].shown_as].line].calls += CountRowsCalls(record, row);
+	}
+	for (int32 i = 0; i < view->count; i++)
+	{
+		const ViewLine *line = &view->lines[i];
+
+		terms[i].loop =
+			i > 0 && IsPartOfLoop(view->lines[line->parent].kind) ? terms[line->parent].loop : Max(line->parent, 0);
+		terms[i].running_ns = (double) line->self_us * ONE_MICROSECOND;
+		for (int j = 0; j < line->wait_count; j++)
+			terms[i].running_ns -= (double) line->waits[j].us * ONE_MICROSECOND;
+	}
+	for (int32 i = view->count - 1; i >= 0; i--)
+	{
+		terms[i].subtree_variance += terms[i].variance;
+		terms[i].subtree_running_ns += terms[i].running_ns;
+		if (i == 0)
+			continue;
+		terms[view->lines[i].parent].subtree_variance += terms[i].subtree_variance;
+		terms[view->lines[i].parent].subtree_running_ns += terms[i].subtree_running_ns;
+	}
+	return terms;
+}
+
+/*
+ * Sets each line's error_us and total_error_us. Where the elapsed time was measured, a total is also the elapsed time
+ * less that of all other lines. So it is exact if those are, however uncertain its own parts may be.
+ */
+static void
+StateErrors(View *view, const Record *record, const Draft *drafts)
+{
+	ErrorTerms *terms = GatherErrorTerms(view, record, drafts);
+
+	for (int32 i = 0; i < view->count; i++)
+	{
+		const ErrorTerms *own = &terms[i];
+		double bias_ns =
+			own->variance > 0 ? BiasBoundNs(own->calls, own->running_ns, terms[own->loop].subtree_running_ns) : 0;
+		bool is_rest_exact = !record->summary.is_from_samples && own->subtree_variance == terms[0].subtree_variance;
+
+		view->lines[i].error_us = (int64) ceil((ChanceErrorNs(own->variance) + bias_ns) / ONE_MICROSECOND);
+		if (!is_rest_exact)
+			view->lines[i].total_error_us =
+				(int64) ceil((ChanceErrorNs(own->subtree_variance) + bias_ns) / ONE_MICROSECOND);
+	}
+	pfree(terms);
+}
+
 View *
 BuildView(const Record *record, bool checks_rights)
 {
@@ -388,6 +485,7 @@ BuildView(const Record *record, bool checks_rights)
 	}
 	SumTotals(view, record, drafts);
 	ShareOutTime(view);
+	StateErrors(view, record, drafts);
 	if (active != NO_ROW)
 		view->innermost = drafts[drafts[active].shown_as].line;
 	pfree(drafts);

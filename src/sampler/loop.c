@@ -107,7 +107,7 @@ ReadBackend(const Target *target)
 	Sample seen = {.wait_event = LOAD_ACQUIRE(*target->wait_event)};
 
 	seen.row = LOAD(target->position->row);
-	seen.node = ReadNode(target->position, seen.row);
+	seen.node = ReadNode(target->position);
 	ReadBarrier();
 	if (seen.wait_event != LOAD(*target->wait_event))
 		seen.wait_event = 0;

@@ -26,14 +26,22 @@
 /*
  * Hash and the bitmap nodes are run by MultiExecProcNode, which bypasses our wrappers, so they never store their id in
  * the position. Only their Instrumentation shows whether they are running. While such a node may run, the backend
- * therefore moves its Instrumentation into the position, where other processes can read it.
+ * therefore moves its Instrumentation into shared memory ("publishes" it), where other processes can read it.
+ *
+ * If core times the node, it is running while its starttime is set. Otherwise no clock may be read, so we ask core to
+ * count the node's WAL usage instead. InstrStartNode then overwrites the NOT_STARTED that we leave in walusage_start,
+ * and InstrStopNode sets "running". That shows only the first call of a loop, but these nodes make no other.
  */
+#define NOT_STARTED (-1)
+
 typedef struct PublishedInstr
 {
+	uintptr_t run;		/* the QueryDesc of the node's plan; never dereferenced */
 	int32 row;			/* Position.row of the frame that runs the node's plan */
 	int32 node;			/* the node's plan_node_id */
 	int32 parent;		/* its parent's plan_node_id */
 	bool is_leaf;		/* a Bitmap Index Scan, whose time includes no other node's */
+	bool wanted_wal;	/* the node counted its WAL usage before it was published */
 	double ns_per_tick; /* converts the times in "instr"; see CoreNsPerTick */
 	int64 counted_ns;	/* the part of the time in "instr" that the profile already includes */
 	NodeInstrumentation instr;
@@ -79,22 +87,36 @@ TripGuards(Position *position)
 	STORE(position->slow_path_at, PG_INT64_MIN);
 }
 
+static inline bool
+IsPublishedNodeRunning(const PublishedInstr *published)
+{
+	const NodeInstrumentation *instr = &published->instr;
+
+	if (LOAD(InstrBase(instr)->need_timer))
+		return InstrCallIsTiming(instr);
+	return LOAD(InstrBase(instr)->walusage_start.wal_records) != NOT_STARTED && !LOAD(InstrLoopHasBegun(instr));
+}
+
 /*
- * Returns the plan_node_id of the innermost node that is running, or NO_NODE. "row" is the value that the caller read
- * from position->row. Starting at position->node, this descends into each published child that core is timing right
- * now. It is safe whatever the position holds, so the backend may be changing it meanwhile.
+ * Starting at a node of the plan "run", descends into each published child that is running right now. Returns the
+ * plan_node_id at which that ends. It is safe whatever the array holds, so the backend may be changing it meanwhile.
  */
 static inline int32
-ReadNode(const Position *position, int32 row)
+DescendPublished(const PublishedInstr *instrs, int32 count, uintptr_t run, int32 node)
 {
-	int32 node = LOAD(position->node);
-	uint32 end = Min((uint32) LOAD(position->published_count), MAX_PUBLISHED_INSTRS);
-
-	for (const PublishedInstr *published = position->published_instrs; published < position->published_instrs + end;
+	for (const PublishedInstr *published = instrs; published < instrs + Min((uint32) count, MAX_PUBLISHED_INSTRS);
 		 published++)
-		if (LOAD(published->row) == row && LOAD(published->parent) == node && InstrCallIsTiming(&published->instr))
+		if (LOAD(published->run) == run && LOAD(published->parent) == node && IsPublishedNodeRunning(published))
 			node = LOAD(published->node);
 	return node;
+}
+
+/* Returns the plan_node_id of the innermost node that is running, or NO_NODE. */
+static inline int32
+ReadNode(const Position *position)
+{
+	return DescendPublished(
+		position->published_instrs, LOAD(position->published_count), LOAD(position->run), LOAD(position->node));
 }
 
 /*

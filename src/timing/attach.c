@@ -115,16 +115,8 @@ AddNode(TimedQuery *query, PlanState *node)
 	return query->by_id[id] = timed;
 }
 
-/* Is the node run through MultiExecProcNode? Such a node passes no wrapper, and calls InstrStartNode itself. */
-static inline bool
-TimesItself(const PlanState *node)
-{
-	return IsA(node, HashState) || IsA(node, BitmapIndexScanState) || IsA(node, BitmapAndState) ||
-		IsA(node, BitmapOrState);
-}
-
 /*
- * Lists a node as unwrapped, and has core time it.
+ * Lists a node as "unwrapped", which means without a wrapper of ours, and has core time it.
  *
  * The time that core measures is later taken out of the parent's self time, so the parent's call must be exact. A
  * node that times itself, or a Parallel Hash Join before it is wrapped, runs only during the parent's first call in a
@@ -136,19 +128,19 @@ LeaveToCore(TimedQuery *query, TimedNode *timed)
 {
 	TimedNode *parent = timed->parent;
 	TimedNode **list = parent ? &parent->first_unwrapped : &query->first_unwrapped;
-	bool is_expected = TimesItself(timed->node) || AwaitsWrapper(timed);
+	bool is_expected = TimesItself(timed->node) || AwaitsWrapper(timed->node);
 
 	timed->next_unwrapped = *list;
 	*list = timed;
+	if (parent)
+		parent->publishes_children |= TimesItself(timed->node) || (is_expected && IsA(parent->node, GatherState));
 	if (!query->is_timed)
 		return;
 	InstrEnableCoreTimer(timed->node->instrument);
 	if (!is_expected && !timed->node->async_capable)
 		query->why_exact = RUN_BY_OTHERS;
-	if (parent == NULL)
-		return;
-	parent->is_never_hot |= !is_expected;
-	parent->publishes_children |= TimesItself(timed->node) || (is_expected && IsA(parent->node, GatherState));
+	if (parent)
+		parent->is_never_hot |= !is_expected;
 }
 
 /* Returns the number of workers planned for a Gather, or of children planned for an Append; 0 for other nodes. */
@@ -197,7 +189,7 @@ AttachWalker(PlanState *node, void *arg)
 		/* A custom scan may call its children at any time, so they are treated like subplans. */
 		timed->has_dynamic_caller |= parent && IsA(parent->node, CustomScanState);
 		timed->feeds_hash = parent && IsA(parent->node, HashState) && !timed->has_dynamic_caller;
-		timed->is_wrapped = !TimesItself(node) && !AwaitsWrapper(timed) && MayWrap(query, node);
+		timed->is_wrapped = !TimesItself(node) && !AwaitsWrapper(node) && MayWrap(query, node);
 		if (unlikely(!timed->is_wrapped))
 			LeaveToCore(query, timed);
 	}

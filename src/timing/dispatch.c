@@ -13,8 +13,8 @@
  *	               +------ the run ends --------+--------------------------------------------+
  *
  * A wrapper that finds it is no longer the right one calls Dispatch, which installs the right one. ResetWrappers
- * makes the transition at the end of a run. In a query that only counts rows, nodes get the hot wrapper at their
- * first call.
+ * makes the transition at the end of a run. In a query that only counts rows, nodes get CallHot, the "hot wrapper",
+ * at their first call. A node that has no wrapper of ours at all, such as a Hash, is "unwrapped", and core times it.
  *
  * A "special" node needs extra work around its calls. Its pointer holds CallSpecial, and the states above apply to
  * TimedNode.wrapper instead. CallSpecial goes through those of the following steps that apply, outermost first:
@@ -24,7 +24,8 @@
  *	CallSpiller     a node that can write temporary files: counts the blocks written during the call
  *	CallPublishing  the parent of a Hash or bitmap node: lets the sampler see that child's Instrumentation
  *
- * state.h explains the terms "owner", "frame", "position" and "guard".
+ * The "position" is where this backend stores which node is running, for the sampler to read. The "owner" is the
+ * innermost call that reads the clock, and gets the passing time. state.h explains both, and "frame" and "guard".
  */
 #include "postgres.h"
 
@@ -68,12 +69,18 @@ MayWrap(const TimedQuery *query, const PlanState *node)
 		InstrHasUsageOptions(node->instrument, query->options);
 }
 
+/* Does a step of CallSpecial other than CallPublishing apply? Those steps are only for a query that is timed. */
+static inline bool
+NeedsMoreThanPublishing(const TimedNode *timed)
+{
+	return timed->has_dynamic_caller || timed->feeds_hash || timed->is_spiller;
+}
+
 void
 WrapNode(const TimedQuery *query, TimedNode *timed)
 {
 	timed->is_wrapped = true;
-	timed->is_special = query->is_timed &&
-		(timed->has_dynamic_caller || timed->feeds_hash || timed->publishes_children || timed->is_spiller);
+	timed->is_special = timed->publishes_children || (query->is_timed && NeedsMoreThanPublishing(timed));
 	timed->wrapper = Dispatch;
 	timed->node->ExecProcNode = timed->installed = timed->is_special ? CallSpecial : Dispatch;
 }
@@ -99,7 +106,7 @@ Install(const TimedQuery *query, TimedNode *timed, ExecProcNodeMtd wrapper)
 {
 	if (unlikely(timed->is_special))
 	{
-		bool only_publishes = !timed->has_dynamic_caller && !timed->feeds_hash && !timed->is_spiller;
+		bool only_publishes = !query->is_timed || !NeedsMoreThanPublishing(timed);
 
 		timed->wrapper = wrapper;
 		wrapper = only_publishes && wrapper == query->hot_wrapper ? query->hot_publishing_wrapper : CallSpecial;
@@ -133,7 +140,7 @@ WrapParallelJoins(const TimedQuery *query, TimedNode **link)
 	{
 		TimedNode *timed = *link;
 
-		if (!AwaitsWrapper(timed) || !MayWrap(query, timed->node))
+		if (!AwaitsWrapper(timed->node) || !MayWrap(query, timed->node))
 		{
 			WrapParallelJoins(query, &timed->first_unwrapped);
 			link = &timed->next_unwrapped;
@@ -151,8 +158,9 @@ WrapParallelJoins(const TimedQuery *query, TimedNode **link)
 		{
 			timed->stats->instr = timed->node->instrument;
 			timed->stats->total_ns -= timed->core_ns;
-			WrapParallelJoins(query, &timed->first_unwrapped);
 		}
+		if (timed->key != 0)
+			WrapParallelJoins(query, &timed->first_unwrapped);
 	}
 }
 
@@ -224,26 +232,38 @@ TakeCoreTimesBelow(const TimedNode *timed)
 }
 
 /*
- * Makes a node's first call in a loop, with its unwrapped children's Instrumentation published in the position.
- *
- * The call is forced to be exact, by making stats->calls very low. That ensures that the children's time ends up in
- * this node's self time, from where TakeCoreTime moves it to them.
+ * Forces one call to be exact, by making stats->calls very low. That ensures that the time of the node's unwrapped
+ * children ends up in its own self time, from where TakeCoreTime moves it to them.
+ */
+static inline TupleTableSlot *
+ForceExactCall(const TimedQuery *query, const TimedNode *timed)
+{
+	int64 calls = timed->stats->calls;
+	TupleTableSlot *slot;
+
+	timed->stats->calls = PG_INT64_MIN;
+	slot = query->exact_wrapper(timed->node);
+	timed->stats->calls = calls + 1;
+	return slot;
+}
+
+/*
+ * Makes a node's first call in a loop, with its unwrapped children's Instrumentation published in the position. A query
+ * that only counts rows does so too, because the history of the server's load samples its position.
  */
 static pg_noinline TupleTableSlot *
 CallPublishing(TimedNode *timed)
 {
 	TimedQuery *query = running.frame->query;
 	int32 earlier_count = my_position->published_count;
-	int64 calls = timed->stats->calls;
 	TupleTableSlot *slot;
 
 	PublishChildrenInstr(timed);
-	timed->stats->calls = PG_INT64_MIN;
-	slot = query->exact_wrapper(timed->node);
-	timed->stats->calls = calls + 1;
+	slot = query->is_timed ? ForceExactCall(query, timed) : timed->wrapper(timed->node);
 	UnpublishInstrs(earlier_count);
 
-	TakeCoreTimesBelow(timed);
+	if (query->is_timed)
+		TakeCoreTimesBelow(timed);
 	if (IsA(timed->node, GatherState))
 		WrapParallelJoins(query, &timed->first_unwrapped);
 	return slot;
@@ -362,6 +382,8 @@ CallSpecial(PlanState *node)
 
 	if (unlikely(timed == NULL || timed->key == 0 || !timed->is_special))
 		return BeginSpecialCall(timed, node);
+	if (unlikely(timed->stats == NULL))
+		return CallOrPublish(timed, node);
 	if (timed->has_dynamic_caller)
 		return CallOnDemand(timed, node);
 	return timed->feeds_hash ? CallForHash(timed, node) : CallBehindSpecial(timed, node);

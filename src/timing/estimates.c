@@ -7,9 +7,9 @@
  * that the sample found running. The moved time is then "settled": it will not move again. state.h has a worked
  * example.
  *
- * The estimate is unbiased, because the sampler's schedule does not depend on what the backend does. And only
- * measured time is moved, so an estimated total never exceeds that of an exact caller, or falls short of that of
- * exact callees.
+ * The sampler's schedule does not depend on what the backend does, so it favours no call; errors.c bounds the bias
+ * that remains. And only measured time is moved, so an estimated total never exceeds that of an exact caller, or falls
+ * short of that of exact callees.
  */
 #include "postgres.h"
 
@@ -61,9 +61,10 @@ EndSampling(void)
 }
 
 /*
- * Settles all estimates and returns to exact timing. Sampling stays off until the outermost anchored frame has ended,
- * which is usually the statement's run. Until then a node may still have the wrapper for hot calls, which reads no
- * clock. If sampling turned on again, that node would make hot calls although its CallStats is no longer marked as hot.
+ * Settles all estimates and returns to exact timing. Sampling stays off until the outermost anchored frame (a level of
+ * nesting whose times are final when it ends) has ended, which is usually the statement's run. Until then a node may
+ * still have the wrapper for hot calls, which reads no clock. If sampling turned on again, that node would make hot
+ * calls although its CallStats is no longer marked as hot.
  */
 static void
 GiveUpEstimates(const char *problem)

@@ -29,9 +29,12 @@ const Observer *observer;
 
 static Frame *outermost;				  /* the first of the allocated frames, whether in use or not */
 static const Frame *observed;			  /* the frame whose end removes the observer */
-static int64 next_refresh = PG_INT64_MAX; /* when observer->refresh is due, on running.clock */
+static int64 next_refresh = PG_INT64_MAX; /* when a profile's periodic work is due, on running.clock */
 
-/* Returns the value of hot_key that admits the query's hot wrappers, or 0 if no call may be hot. */
+/*
+ * Returns the value of hot_key that admits the query's hot wrappers, which call a node without reading a clock. Returns
+ * 0 if no call may be hot.
+ */
 static pg_attribute_always_inline uintptr_t
 FindHotKey(const TimedQuery *query)
 {

@@ -3,9 +3,10 @@
  *	  Copies counts and times between core's Instrumentation and our CallStats.
  *
  * Rows and loops are always counted in the Instrumentation, and we copy them from there. A wrapped node's time is
- * measured by us, and added to the Instrumentation when a run ends. An unwrapped node, such as a Hash, is timed by
- * core, so its time goes the other way. While such a node may run, its Instrumentation is "published": moved into
- * my_position, where the sampler and other backends can see whether the node is running. state.h has an example.
+ * measured by us, and added to the Instrumentation when a run ends. An "unwrapped" node, such as a Hash, has no
+ * wrapper of ours around its calls. Core times it, so its time goes the other way. While such a node may run, its
+ * Instrumentation is "published": moved into my_position, the "position" that tells the sampler and other backends what
+ * this backend is running. state.h has an example.
  *
  * Only the nodes that a run has reached are touched, so a cursor that fetches one row does not pay for its whole
  * plan.
@@ -34,8 +35,7 @@ WorkersTimeNs(const PlanState *node)
 	return ns;
 }
 
-/* Returns the time in the node's Instrumentation, without the workers' times that core has added to it. */
-static inline int64
+int64
 OwnCoreTimeNs(const PlanState *node)
 {
 	return InstrTotalNs(node->instrument) - WorkersTimeNs(node);
@@ -80,23 +80,43 @@ NoteCalled(TimedQuery *query, TimedNode *timed, CallStats *root)
 			NoteCalled(query, child, root);
 }
 
-/*
- * Copies a child's Instrumentation into an entry of the position. The sampler may still be reading the entry's
- * previous contents, so the fields that it reads are written with STORE.
- */
-static void
-FillPublishedInstr(PublishedInstr *published, const TimedNode *parent, const TimedNode *child)
+/* The sampler may still be reading the entry's old contents, so the fields that it reads are written with STORE. */
+void
+PublishInstr(PublishedInstr *published, uintptr_t run, const PlanState *parent, PlanState *node)
 {
-	const uint64 *words = (const uint64 *) child->node->instrument;
+	const uint64 *words = (const uint64 *) node->instrument;
+	Instrumentation *base = InstrBase(&published->instr);
 
-	STORE(published->row, my_position->row);
-	STORE(published->node, child->id);
-	STORE(published->parent, parent->id);
-	published->is_leaf = IsA(child->node, BitmapIndexScanState);
-	published->ns_per_tick = CoreNsPerTick();
-	published->counted_ns = child->seen_ns;
-	for (size_t i = 0; i < sizeof(published->instr) / sizeof(uint64); i++)
-		STORE(((uint64 *) &published->instr)[i], words[i]);
+	STORE(published->run, run);
+	STORE(published->node, node->plan->plan_node_id);
+	STORE(published->parent, parent->plan->plan_node_id);
+	if (words == NULL)
+		ZeroWords(&published->instr, sizeof(published->instr));
+	else
+		for (size_t i = 0; i < sizeof(published->instr) / sizeof(uint64); i++)
+			STORE(((uint64 *) &published->instr)[i], words[i]);
+
+	published->wanted_wal = base->need_walusage;
+	if (!base->need_timer)
+	{
+		base->need_walusage = true;
+		STORE(base->walusage_start.wal_records, NOT_STARTED);
+	}
+	node->instrument = &published->instr;
+}
+
+void
+UnpublishInstr(const PublishedInstr *published, PlanState *node, NodeInstrumentation *home)
+{
+	node->instrument = home;
+	if (home == NULL)
+		return;
+	*home = published->instr;
+	if (!published->wanted_wal)
+	{
+		InstrBase(home)->need_walusage = false;
+		InstrBase(home)->walusage = (WalUsage){0};
+	}
 }
 
 void
@@ -112,8 +132,11 @@ PublishChildrenInstr(const TimedNode *timed)
 		published_nodes[index].timed = child;
 		published_nodes[index].home = child->node->instrument;
 		published_nodes[index].frame = running.frame;
-		FillPublishedInstr(published, timed, child);
-		child->node->instrument = &published->instr;
+		published->row = my_position->row;
+		published->is_leaf = IsA(child->node, BitmapIndexScanState);
+		published->ns_per_tick = CoreNsPerTick();
+		published->counted_ns = child->seen_ns;
+		PublishInstr(published, my_position->run, timed->node, child->node);
 		STORE_RELEASE(my_position->published_count, index + 1);
 		PublishChildrenInstr(child);
 	}
@@ -125,8 +148,8 @@ UnpublishInstrs(int32 keep)
 	for (int32 index = my_position->published_count - 1; index >= keep; index--)
 	{
 		STORE(my_position->published_count, index);
-		*published_nodes[index].home = my_position->published_instrs[index].instr;
-		published_nodes[index].timed->node->instrument = published_nodes[index].home;
+		UnpublishInstr(
+			&my_position->published_instrs[index], published_nodes[index].timed->node, published_nodes[index].home);
 	}
 }
 
@@ -352,7 +375,6 @@ CloseNodes(const Frame *frame, const RunLength *length)
 			continue;
 		AddTimeToInstr(query, timed, length);
 		timed->variance += timed->stats->variance;
-		query->variance = Max(query->variance, timed->variance);
 	}
 	if (length)
 	{

@@ -13,9 +13,9 @@
 
 #include "timing/timing.h"
 
+/* No other mode is recommended, because reading a clock for every row distorts the shares more than sampling does. */
 #define ESTIMATES_MESSAGE \
 	"times of busy nodes are estimates from %lld samples; a node's share can be off by %.0f points"
-#define ESTIMATES_HINT "For exact times, at a higher cost, set " MODE_SETTING " to %s."
 
 static bool have_warned; /* this session has reported a fault of the cycle counter */
 
@@ -61,10 +61,9 @@ EstimateNote
 MakeEstimateNote(const TimedQuery *query)
 {
 	/* The largest error_ms that a profile would show for any node, as a share of the time of all processes. */
-	double share = Z_95 * sqrt(query->variance) / (double) Max(query->ns, 1);
+	double share = FindLargestErrorNs(query) / (double) Max(query->ns, 1);
 
-	/* Recommend the mode that reads this query's clock, because a CPU without a usable counter refuses "tsc". */
-	return (EstimateNote){query->samples, Min(ceil(100 * share), 100), query->clock};
+	return (EstimateNote){query->samples, Min(ceil(100 * share), 100)};
 }
 
 void
@@ -72,8 +71,7 @@ ReportEstimates(const TimedQuery *query)
 {
 	EstimateNote note = MakeEstimateNote(query);
 
-	ereport(NOTICE, errmsg(ESTIMATES_MESSAGE, (long long) note.samples, note.points),
-		errhint(ESTIMATES_HINT, ModeName(note.exact_mode)));
+	ereport(NOTICE, errmsg(ESTIMATES_MESSAGE, (long long) note.samples, note.points));
 }
 
 void
@@ -82,6 +80,5 @@ AddEstimateNote(void *argument)
 	const EstimateNote *note = argument;
 
 	if (geterrcode() == ERRCODE_SUCCESSFUL_COMPLETION)
-		errcontext(
-			ESTIMATES_MESSAGE ". " ESTIMATES_HINT, (long long) note->samples, note->points, ModeName(note->exact_mode));
+		errcontext(ESTIMATES_MESSAGE, (long long) note->samples, note->points);
 }

@@ -115,7 +115,6 @@ CollectWorkerReports(TimedQuery *query, WorkerSetup setup)
 		timed->stats->diagnostics.spilled += report->nodes[timed->id].spilled;
 		timed->stats->variance += report->nodes[timed->id].variance;
 		timed->variance += report->nodes[timed->id].variance;
-		query->variance = Max(query->variance, timed->variance);
 	}
 	dsm_detach(setup.segment);
 }

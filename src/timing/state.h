@@ -51,8 +51,9 @@
  * The calls that the sampler found are still in progress at that moment. In the example, the backend learns that the
  * sample at 3000 belongs to Seq Scan simply from where it is itself.
  *
- * When not tripped, hot_key holds the key that admits the running query's hot wrappers (see WrapperKey), or 0 if no
- * call may be hot. slow_path_at holds the time at which a profile's next periodic refresh is due.
+ * When not tripped, hot_key holds the key that admits the running query's "hot wrappers", the functions that make hot
+ * calls of its nodes (see WrapperKey). It is 0 if no call may be hot. slow_path_at holds the time at which a profile is
+ * next due to be "refreshed", that is, copied to shared memory for other backends to read.
  *
  * Frames and anchored frames
  * --------------------------
@@ -86,6 +87,8 @@
  *	   is running below it.
  *	3. After the call the Instrumentation is moved back. The time that core measured for the index scan is moved from
  *	   the heap scan's self time to the index scan's.
+ *
+ * A query that only counts rows publishes them too, but reads no clock; see PublishedInstr in sampler/position.h.
  */
 #ifndef TSC_TIMING_STATE_H
 #define TSC_TIMING_STATE_H
@@ -361,7 +364,6 @@ typedef struct TimedQuery
 	/* Totals over all anchored runs, including the parallel workers. */
 	int64 ns;
 	int64 samples;
-	double variance; /* the largest of any node */
 
 	/* InitTimedQuery does not zero the fields from here on. ChooseWrappers and AttachNodes set them. */
 	ExecProcNodeMtd exact_wrapper;

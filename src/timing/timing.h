@@ -10,6 +10,7 @@
  *
  *	exact call      a call that reads the clock when it begins and when it returns
  *	hot call        a call that reads no clock, and only stores what is running in the position
+ *	hot wrapper     the function in a node's ExecProcNode that makes hot calls; the exact wrapper makes exact ones
  *	position        my_position: where this backend is, for the sampler and other backends to read
  *	owner           the CallStats of the innermost exact call; it gets all time until samples move some to hot calls
  *	settled         said of time that no sample can move any more
@@ -71,9 +72,6 @@ extern CallStats *UsePrivateStats(TimedQuery *query, CallStats **kept, CallStats
  * Nothing here allocates memory or raises an error.
  */
 
-/* Standard deviations in the half-width of a 95% interval. */
-#define Z_95 1.96
-
 /* The state of sampling. It lasts from the start to the end of the outermost anchored frame. */
 typedef struct Sampling
 {
@@ -132,19 +130,36 @@ DecideHotCall(CallStats *stats)
 }
 
 /*
+ * errors.c: how far an estimate can be off in 95 cases of 100. That is the sum of its chance error and its bias.
+ */
+
+/* Returns the half-width of the 95% interval that a variance, in ns squared, amounts to. */
+extern double ChanceErrorNs(double variance);
+
+/*
+ * Returns how much of a node's or line's self time, own_ns, the sampler may have seen in the wrong place. "calls" is
+ * the number of its own calls plus those that it made, or infinity if nobody counted them. around_ns is the whole time
+ * of the plan or function that it is part of. Leave waits out of both times where they are known.
+ */
+extern double BiasBoundNs(double calls, double own_ns, double around_ns);
+
+/* Returns the largest error of any node's self time, over all the runs of a query whose times core has been given. */
+extern double FindLargestErrorNs(const TimedQuery *query);
+
+/*
  * frames.c: entering and leaving planning, executor start-up, a run, a utility statement, a trigger or a function.
  *
  * An error skips LeaveFrame and leaves frames open. They are closed by whichever comes first: the PG_CATCH around the
  * outermost frame, the abort of a subtransaction, or the deletion of their query's memory context.
  */
 
-/* Callbacks through which a profile follows the timing. Only "refresh" may raise an error. */
+/* Callbacks through which a profile follows the timing. Only the callback "refresh" may raise an error. */
 typedef struct Observer
 {
 	/* Samples have been taken from the mailbox. */
 	void (*collect)(const SampleBatch *batch);
 
-	/* Does the profile's periodic work. Returns the nanoseconds until it is to be called again. */
+	/* Does the profile's periodic work, such as publishing it. Returns the nanoseconds until that is due again. */
 	int64 (*refresh)(void);
 
 	/* A node is called for the first time in a run, or from a different caller than before. */
@@ -286,23 +301,34 @@ IsLoneNode(const PlanState *node)
 	return (IsA(node, IndexScanState) || IsA(node, IndexOnlyScanState) || IsA(node, ResultState)) && !node->lefttree;
 }
 
+/* Is the node run through MultiExecProcNode? Such a node passes no wrapper, and calls InstrStartNode itself. */
+static inline bool
+TimesItself(const PlanState *node)
+{
+	return IsA(node, HashState) || IsA(node, BitmapIndexScanState) || IsA(node, BitmapAndState) ||
+		IsA(node, BitmapOrState);
+}
+
 /*
  * Is this a Parallel Hash Join? Core resets such a node's ExecProcNode when the Gather above it starts, which would
  * remove our wrapper. So we wrap the node only after that.
  */
 static inline bool
-AwaitsWrapper(const TimedNode *timed)
+AwaitsWrapper(const PlanState *node)
 {
-	return IsA(timed->node, HashJoinState) && timed->node->plan->parallel_aware;
+	return IsA(node, HashJoinState) && node->plan->parallel_aware;
 }
 
 /*
  * instrumentation.c: what is copied between a node's CallStats and core's Instrumentation.
  *
- * Nothing here allocates memory, raises an error or reads the Plan tree, because it may run while an error is being
- * handled or the process is exiting. Except for UpdateFrameStats and TakeWorkerStats, these functions work on the
+ * Nothing here allocates memory or raises an error, and only publishing reads the Plan tree, because the rest may run
+ * while an error is being handled or the process is exiting. A function that is given no frame or query works on the
  * innermost frame.
  */
+
+/* Returns the time in the node's Instrumentation, without the workers' times that core has added to it. */
+extern int64 OwnCoreTimeNs(const PlanState *node);
 
 /* How long a run took. */
 typedef struct RunLength
@@ -316,6 +342,13 @@ typedef struct RunLength
  * prepared too, because no wrapper will see their first call. "root" becomes the caller of a node that has no parent.
  */
 extern void NoteCalled(TimedQuery *query, TimedNode *timed, CallStats *root);
+
+/*
+ * Points a node's Instrumentation at an entry in shared memory, which begins as a copy of the node's own, or empty if
+ * the node has none. "run" is the plan's QueryDesc. UnpublishInstr undoes this; "home" is the node's own, or NULL.
+ */
+extern void PublishInstr(PublishedInstr *published, uintptr_t run, const PlanState *parent, PlanState *node);
+extern void UnpublishInstr(const PublishedInstr *published, PlanState *node, NodeInstrumentation *home);
 
 /*
  * Moves the Instrumentation of the unwrapped nodes directly below this node, and of the unwrapped nodes below those,
@@ -421,8 +454,7 @@ extern void ReportUnreliableQuery(const TimedQuery *query);
 typedef struct EstimateNote
 {
 	int64 samples;
-	double points;		   /* the largest error of any node's share of the time, in percentage points */
-	TimingMode exact_mode; /* the mode to recommend for exact times */
+	double points; /* the largest error of any node's share of the time, in percentage points */
 } EstimateNote;
 
 extern EstimateNote MakeEstimateNote(const TimedQuery *query);

@@ -3,9 +3,9 @@
  *	  The functions that stand in for core's ExecProcNodeInstr, and so run for every row of every node.
  *
  * There are two kinds. CallExact reads the clock before and after the node's call. CallHot reads no clock, and only
- * stores the node's id in my_position, where the sampler finds it. Both count rows, buffers and WAL as core would.
- * Macros make a copy of each for every combination of clock, BUFFERS, WAL and vector width, so that no wrapper tests
- * an option.
+ * stores the node's id in my_position, the "position" that the sampler reads. Both count rows, buffers and WAL as core
+ * would. Macros make a copy of each for every combination of clock, BUFFERS, WAL and vector width, so that no wrapper
+ * tests an option.
  *
  * Each wrapper begins by comparing a key (see WrapperKey), and leaves the call to Dispatch if the key does not match.
  * That happens when the node needs another wrapper, when the sampler has cleared hot_key to announce a sample, and
@@ -88,7 +88,7 @@ CountCall(PlanState *node, const Usage *start, TupleTableSlot *slot, int usage, 
 
 /*
  * Finishes an exact call that took "ns", in two less common cases. The first call of a loop is start-up time. And if
- * the caller is hot or unwrapped, the callers that read no clock need "ns" added to their totals.
+ * the caller is hot, or has no wrapper of ours, the callers that read no clock need "ns" added to their totals.
  */
 static pg_noinline TupleTableSlot *
 CloseFirstOrNestedCall(const PlanState *node, CallStats *stats, int64 ns, TupleTableSlot *slot)

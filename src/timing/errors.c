@@ -1,0 +1,100 @@
+/*
+ * errors.c
+ *	  Works out how far a time that was estimated from samples can be from the truth.
+ *
+ * The error has two parts. Chance shrinks as samples accumulate, and follows from the estimate's variance. The other
+ * part is a bias, which stays however long a query runs. A "hot" call reads no clock, and only stores which node or
+ * line is running for the sampler to read. But a CPU works on a hundred or more instructions at once, and other CPUs
+ * see its stores late and in bursts. So the sampler sees each call begin and end a little away from where it did, and
+ * in a loop that shift is the same for every row. Its direction depends on the CPU and even on the process's memory
+ * layout, so it cannot be corrected, only bounded.
+ *
+ * For a scan that returns a million rows in 60 ms of a query's 200, sampled 800 times:
+ *
+ *	chance  1.96 * sqrt(800 * 0.3 * 0.7) samples of 0.25 ms           6 ms
+ *	bias    a million calls of 10 ns; 0.2 * sqrt(60 * 140) is more   10 ms
+ *	error                                                            16 ms, or 8 points of the query's time
+ *
+ * The suite "accuracy" of the benchmark checks these errors against perf, on whatever CPU it is run.
+ */
+#include "postgres.h"
+
+#include <math.h>
+
+#include "timing/timing.h"
+
+/* Standard deviations in the half-width of a 95% interval. */
+#define Z_95 1.96
+
+/*
+ * How much time one hot call can misplace. This is how long a server's CPU takes for the hundred or so instructions
+ * that it has in flight, at 3 or 4 instructions a cycle and about 3 GHz.
+ */
+#define BIAS_NS_PER_CALL 10
+
+/*
+ * A loop that does almost nothing per row is no longer than those hundred instructions, and the bound per call would
+ * then allow any share at all. But the sampler still sees the loop stop at one instruction or another. If each of them
+ * is favoured or slighted at random, a share is as good as one from this many independent samples.
+ */
+#define SHORTEST_LOOP_INSTRUCTIONS 100
+
+double
+ChanceErrorNs(double variance)
+{
+	return Z_95 * sqrt(Max(variance, 0));
+}
+
+/* A row that was hardly ever seen running is not taken to have had more than twice its time. */
+double
+BiasBoundNs(double calls, double own_ns, double around_ns)
+{
+	double own = Max(own_ns, 0);
+	double in_tight_loop = ChanceErrorNs(own * (around_ns - own) / SHORTEST_LOOP_INSTRUCTIONS);
+
+	return Min(calls * BIAS_NS_PER_CALL, Min(in_tight_loop, own));
+}
+
+/* What a node's children add to its calls, and take from its time. */
+typedef struct ChildSums
+{
+	double calls;
+	double ns;
+} ChildSums;
+
+/* Returns the number of a node's calls if its time is an estimate, else 0. A loop's last call returns no row. */
+static double
+CountEstimatedCalls(const TimedNode *timed)
+{
+	return timed->variance > 0 ? InstrRows(timed->node->instrument) + InstrLoops(timed->node->instrument) : 0;
+}
+
+double
+FindLargestErrorNs(const TimedQuery *query)
+{
+	ChildSums *children = palloc0(query->id_limit * sizeof(ChildSums));
+	double largest = 0;
+
+	for (const TimedNode *timed = query->first; timed; timed = timed->next)
+	{
+		const TimedNode *parent = timed->parent;
+
+		if (parent == NULL)
+			continue;
+		children[parent->id].calls += CountEstimatedCalls(timed);
+
+		/* A Gather's time does not include that of the workers below it. */
+		children[parent->id].ns += (double) (parent->node->worker_instrument ? InstrTotalNs(timed->node->instrument)
+																			 : OwnCoreTimeNs(timed->node));
+	}
+	for (const TimedNode *timed = query->first; timed; timed = timed->next)
+	{
+		double calls = CountEstimatedCalls(timed) + children[timed->id].calls;
+		double own_ns = (double) InstrTotalNs(timed->node->instrument) - children[timed->id].ns;
+
+		if (timed->variance > 0)
+			largest = Max(largest, ChanceErrorNs(timed->variance) + BiasBoundNs(calls, own_ns, (double) query->ns));
+	}
+	pfree(children);
+	return largest;
+}
