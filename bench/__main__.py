@@ -5,7 +5,7 @@ import sys
 import time
 
 from . import report
-from .accuracy import accuracy
+from .accuracy import accuracy, stated_error
 from .blockers import blockers
 from .fixed_costs import cursor, instructions, short_statements, startup
 from .history import history, history_worker
@@ -14,7 +14,17 @@ from .method import Rounds
 from .overhead import agreement, freund, hardships, long_plans, overhead, parallel, shapes
 from .profiling import pgbench, profile
 
-PUBLISHED = [overhead, freund, hardships, accuracy, short_statements, instructions, history, history_worker]
+PUBLISHED = [
+    overhead,
+    freund,
+    hardships,
+    accuracy,
+    stated_error,
+    short_statements,
+    instructions,
+    history,
+    history_worker,
+]
 OTHERS = [
     long_plans,
     shapes,

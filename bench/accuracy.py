@@ -1,4 +1,4 @@
-"""How far each mode's share of time for a node is from the truth.
+"""How far each mode's share of time for a node is from the truth, and whether the error that we state covers that.
 
 The truth comes from perf, on the plain query: the share of stack samples that
 have the node's function in them. It needs PostgreSQL 18 with its symbols.
@@ -9,7 +9,7 @@ import re
 import subprocess
 from contextlib import contextmanager
 from dataclasses import dataclass
-from math import ceil
+from math import ceil, inf
 from statistics import mean, median
 from typing import Iterator, Mapping
 
@@ -78,6 +78,14 @@ TRIALS = {
     "1 s, beside four busy processes": Trial(1, 4, 4, ["auto"]),
 }
 
+# A plan that auto_explain logs gets our CONTEXT line only in this order, and libpq leaves that line out of a notice.
+LOG_STATED_ERRORS = ["shared_preload_libraries = 'auto_explain, pg_tsc_instr'", "log_min_messages = notice"]
+
+TRIALS_OF_STATED_ERROR = {
+    "40 ms": Trial(0.04, 0, 20, ["auto", "auto, auto_explain"]),
+    "10 s": Trial(10, 0, 4, ["auto"]),
+}
+
 
 def true_share(cluster: Cluster, case: Case) -> float:
     data = str(sandbox() / "perf.data")
@@ -98,21 +106,47 @@ def true_share(cluster: Cluster, case: Case) -> float:
     return 100 * len(in_node) / len(in_plan)
 
 
-def reported_share(cluster: Cluster, case: Case, variant: Variant, sql: str) -> float:
+def measure_truths(cluster: Cluster, rounds: Rounds) -> tuple[dict[str, float], list[float]]:
+    """Returns each case's true share, and how far off that may be itself, which is the suite's control."""
+    progress("perf")
+    halves = {label: [mean(true_share(cluster, case) for _ in range(2)) for _ in "ab"] for label, case in CASES.items()}
+
+    # Each half is as far from their mean as that is likely to be from the truth.
+    errors = [abs(first - second) / 2 for first, second in halves.values()]
+    rounds.controls.append(Control(Interval(median(errors), 0, max(errors)), 3, 0))
+    return {label: mean(shares) for label, shares in halves.items()}, errors
+
+
+@dataclass(frozen=True)
+class Run:
+    """Both figures are in points of the query's time."""
+
+    error: float  # of the node's share, against perf's
+    stated: int  # what the NOTICE or auto_explain's CONTEXT line owned up to; 0 if none was logged
+
+
+def run_once(cluster: Cluster, case: Case, variant: Variant, sql: str, truth: float) -> Run:
     """Each run has a new process, because memory layout alone moves a tight plan's shares."""
     with cluster.connect() as session:
         variant.time(session, repeated(case.query, 1))
+        logged = len(cluster.log())
         if variant.options:
             plan = session.value(f"EXPLAIN ({variant.options}, FORMAT JSON) {sql}")[0]
         else:
             session.run(sql)
             notice = [text for text in session.notices if '"Plan"' in text][-1]
             plan, _ = json.JSONDecoder().raw_decode(notice, notice.index("{"))
-    return 100 * total_ms(find(plan, case.node)) / total_ms(plan["Plan"])
+    stated = re.search(r"can be off by (\d+) points", cluster.log()[logged:])
+    share = 100 * total_ms(find(plan, case.node)) / total_ms(plan["Plan"])
+    return Run(abs(share - truth), int(stated[1]) if stated else 0)
+
+
+def percentile(values: list[float], percent: int) -> float:
+    return sorted(values)[ceil(percent * len(values) / 100) - 1]
 
 
 def summarize(errors: list[float]) -> str:
-    return f"{median(errors):.1f} / {sorted(errors)[ceil(0.95 * len(errors)) - 1]:.1f}"
+    return f"{median(errors):.1f} / {percentile(errors, 95):.1f}"
 
 
 @contextmanager
@@ -127,36 +161,53 @@ def busy(count: int) -> Iterator[None]:
             process.wait()
 
 
-def run_trial(cluster: Cluster, trial: Trial, runs: int, truths: Mapping[str, float]) -> list[str]:
-    errors: dict[str, list[float]] = {name: [] for name in trial.variants}
+def run_trial(cluster: Cluster, trial: Trial, rounds: Rounds, truths: Mapping[str, float]) -> dict[str, list[Run]]:
+    """Returns each variant's runs, of all cases together."""
+    runs: dict[str, list[Run]] = {name: [] for name in trial.variants}
     for label, case in CASES.items():
         with cluster.connect() as session:
             sql = lengthen(session, case.query, trial.seconds)
         with busy(trial.busy_processes):
-            for name in trial.variants * runs:
-                errors[name].append(abs(reported_share(cluster, case, VARIANTS[name], sql) - truths[label]))
-    return [str(len(errors["auto"])), *(summarize(errors[name]) if name in errors else "" for name in VARIANTS)]
+            for name in trial.variants * min(ceil(trial.runs * rounds.time_factor), rounds.most):
+                runs[name].append(run_once(cluster, case, VARIANTS[name], sql, truths[label]))
+    return runs
 
 
 def accuracy(rounds: Rounds) -> Table:
     """error in a node's share of the time, in points: median, and 95th percentile (needs perf)"""
     table = [["query", "runs", *VARIANTS]]
     with start() as cluster:
-        progress("accuracy: perf")
-        halves = {
-            label: [mean(true_share(cluster, case) for _ in range(2)) for _ in "ab"] for label, case in CASES.items()
-        }
-        truths = {label: mean(shares) for label, shares in halves.items()}
+        truths, control = measure_truths(cluster, rounds)
         for label, trial in TRIALS.items():
             progress(f"accuracy: {label}")
-            table.append(
-                [label, *run_trial(cluster, trial, min(ceil(trial.runs * rounds.time_factor), rounds.most), truths)]
-            )
-
-    # Each half is as far from their mean as that is likely to be from the truth.
-    errors = [abs(first - second) / 2 for first, second in halves.values()]
-    rounds.controls.append(Control(Interval(median(errors), 0, max(errors)), 3, 0))
+            runs = run_trial(cluster, trial, rounds, truths)
+            cells = [summarize([run.error for run in runs[name]]) if name in runs else "" for name in VARIANTS]
+            table.append([label, str(len(runs["auto"])), *cells])
     return [
         *table,
-        [f"{CONTROL}: perf against itself", str(len(errors)), *[""] * (len(VARIANTS) - 1), summarize(errors)],
+        [f"{CONTROL}: perf against itself", str(len(control)), *[""] * (len(VARIANTS) - 1), summarize(control)],
     ]
+
+
+def judge_stated_errors(runs: list[Run]) -> list[str]:
+    """The last cell is the factor by which every stated error could shrink, and still cover 90% of the runs."""
+    needed = percentile([run.error / run.stated if run.stated else inf for run in runs], 90)
+    return [
+        str(len(runs)),
+        f"{median(run.stated for run in runs):.0f}",
+        f"{percentile([run.error for run in runs], 90):.1f}",
+        f"{100 * mean(run.error <= run.stated for run in runs):.0f}%",
+        f"{1 / needed:.2f}",
+    ]
+
+
+def stated_error(rounds: Rounds) -> Table:
+    """how often the stated error covers the true share, and how much wider it is than 90% needs (needs perf)"""
+    table = [["query", "variant", "runs", "stated, median", "error, 90th percentile", "covered", "wider by"]]
+    with start(*LOG_STATED_ERRORS) as cluster:
+        truths, _ = measure_truths(cluster, rounds)
+        for label, trial in TRIALS_OF_STATED_ERROR.items():
+            progress(f"stated_error: {label}")
+            for name, runs in run_trial(cluster, trial, rounds, truths).items():
+                table.append([label, name, *judge_stated_errors(runs)])
+    return table
