@@ -72,7 +72,8 @@ def test_another_extensions_worker_counts_only_while_it_works(cluster, reader):
     idle_ms = 1400
     elapsed_ms = timed(reader, "SELECT run_chores()")
     history = History(reader, server=True)
-    assert 950 - history.slack_ms < history.one(SERVER + "chores").total_ms < elapsed_ms - idle_ms + history.slack_ms
+    worked_ms = sum(row.total_ms for row in history.all(SERVER + "chores"))  # it has no database while it starts
+    assert 950 - history.slack_ms < worked_ms < elapsed_ms - idle_ms + history.slack_ms
     assert not history.all("chores are done")
 
 
