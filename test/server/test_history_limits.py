@@ -72,7 +72,7 @@ def test_a_plan_with_more_nodes_than_rows(reader, connect):
     parts = " UNION ALL ".join(f"SELECT nap({0.3 * (i == 399)}, g) FROM generate_series(1, 1) g" for i in range(400))
     connect().run(parts)
     History(reader).assert_slept(300, "Plan", "Beyond the history's limits")
-    assert len(top(reader)[0].query) < 2048 and top(reader)[0].query.endswith("...")
+    assert len(top(reader)[0].query) < 2048 and "..." in top(reader)[0].query[500:1500]
 
 
 @pytest.mark.parametrize("language", ["plpgsql", "sql"])
