@@ -25,7 +25,8 @@ cluster = history_cluster(
     CREATE FUNCTION doze_as_bob(float8) RETURNS bool SET role = bob LANGUAGE sql AS 'SELECT doze($1)';
     CREATE DOMAIN slow AS float8 CHECK (doze(VALUE));
     CREATE DOMAIN slow_as_bob AS float8 CHECK (doze_as_bob(VALUE));
-    CREATE FUNCTION linger() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM pg_sleep(new.seconds); RETURN NULL; END';
+    CREATE FUNCTION linger() RETURNS trigger LANGUAGE plpgsql AS
+        'BEGIN PERFORM pg_sleep(new.seconds); RETURN NULL; END';
     CREATE CONSTRAINT TRIGGER linger AFTER INSERT ON late INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION linger();
     GRANT ALL ON ALL TABLES IN SCHEMA public TO public; GRANT ALL ON SCHEMA public TO public;
     ANALYZE""",
