@@ -55,6 +55,22 @@ require() {
 	as_root "$ROOT/scripts/apt-install" "${missing[@]}" >&2
 }
 
+# Usage: unpack_package PACKAGE DIRECTORY
+# Puts a package's files into a directory, and installs the libraries that they need.
+# Installing the package itself would start its service, now and at every boot.
+unpack_package() {
+	local libraries
+	update_package_lists
+	mapfile -t libraries < <(LC_ALL=C apt-cache depends "$1" | awk '$1 ~ /^[|]?Depends:/ && $2 ~ /^lib/ { print $2 }')
+	require "${libraries[@]}"
+	(
+		umask 022
+		rm -rf "$2" && mkdir -p "$2" && cd "$2" &&
+			quietly apt-get download "$1" &&
+			dpkg-deb --extract ./*.deb .
+	)
+}
+
 # Prints the newest supported server that is installed, or else that can be.
 debian_server_major() {
 	local major
