@@ -10,7 +10,8 @@
  *	  3. FoldEntries, if too many entries remain, folds each node in those steps in which it took little time.
  *
  * To fold a node is to give its time to an ancestor, or to OTHER_NODE if no ancestor remains. Counts of calls cannot be
- * given to another node. They are dropped, and the range of time is noted so that readers show no count rather than a
+ * given to another node. Where a node's time is folded, its counts are instead added up by the hour. If even those take
+ * too much room, the oldest are dropped, and the range of time is noted so that readers show no count rather than a
  * wrong one.
  *
  * The "weight" that decides what is folded is time divided by the length of its step. A short, recent step therefore
@@ -28,6 +29,9 @@
 
 /* A compaction leaves at most this fraction of the room in use, so that the next one is not needed soon. */
 #define FILL 0.7
+
+/* The counts of this many of the latest buckets keep their steps, so that a recent window of any length has them. */
+#define RECENT_BUCKETS (BUCKETS_PER_HOUR / 6 + 1)
 
 /*
  * To find a cutoff without sorting, weights are counted in a histogram. Its classes are on a logarithmic scale; see
@@ -55,7 +59,8 @@ static const struct
 /* The time of a node and all its descendants in one step. */
 typedef struct Subtotal
 {
-	uint32 step; /* the step's index plus one; "us" is stale if this is not the current step */
+	uint32 step;	   /* the step's index plus one; "us" is stale if this is not the current step */
+	uint32 last_count; /* one more than the index of the node's last count that this pass has written; or 0 */
 	int64 us;
 } Subtotal;
 
@@ -70,6 +75,10 @@ typedef struct Pass
 	/* For folding, if "subtotals" is not NULL. */
 	int64 threshold_us;	 /* a subtree with less time than this per bucket is folded */
 	Subtotal *subtotals; /* by node */
+	bool keeps_time;	 /* only counts are changed */
+	int32 recent_from;	 /* the first of the RECENT_BUCKETS */
+	uint32 counts_from;	 /* the counts of folded nodes are dropped in the steps before this one */
+	uint32 *kept_counts; /* by step: how many counts of folded nodes the pass has kept */
 
 	/* For renumbering, if "new_nodes" is not NULL. Both arrays are indexed by a node's old number. */
 	const uint32 *new_nodes; /* its new number; for a removed node, that of the node which takes its time */
@@ -128,19 +137,46 @@ SumSubtrees(const Pass *pass, uint32 step, const Entry *entry, const Entry *end)
 		{
 			Subtotal *subtotal = &pass->subtotals[node];
 
-			*subtotal = (Subtotal){
-				step, (subtotal->step == step ? subtotal->us : 0) + (entry->wait == CALL_COUNT ? 0 : entry->value)};
+			subtotal->us = (subtotal->step == step ? subtotal->us : 0) + (entry->wait == CALL_COUNT ? 0 : entry->value);
+			subtotal->step = step;
 		}
 	}
 }
 
 /*
- * Moves an entry to the nearest node, starting with its own, whose subtree reaches the threshold in this step; or to
- * OTHER_NODE if none does. Returns false if the entry is to be dropped, because it is a count of calls that would have
- * to move.
+ * Deals with the count of a node whose time is folded in the step with this index. Returns false if the entry is to be
+ * dropped. "hour_from" is the index of the first entry that the pass has written for the step's hour.
  */
 static bool
-FoldEntry(const Pass *pass, const Step *step, Entry *entry)
+FoldCount(const Pass *pass, uint32 index, const Step *step, uint32 hour_from, const Entry *entry)
+{
+	StackNode *node = &pass->store->nodes[entry->node];
+	uint32 last_count = pass->subtotals[entry->node].last_count;
+
+	if (index < pass->counts_from)
+	{
+		/* The count may hold those of later steps of its hour. */
+		int32 hour_end = (int32) FloorToMultiple(step->start, BUCKETS_PER_HOUR) + BUCKETS_PER_HOUR;
+
+		MarkUncounted(node, step->start, Max(step->start + step->buckets, Min(hour_end, node->hourly_until)));
+		return false;
+	}
+	if (last_count > hour_from && step->start < pass->recent_from)
+	{
+		pass->store->entries[last_count - 1].value += entry->value;
+		node->hourly_until = Max(node->hourly_until, step->start + step->buckets);
+		return false;
+	}
+	pass->kept_counts[index]++;
+	return true;
+}
+
+/*
+ * Moves an entry of time to the nearest node, starting with its own, whose subtree reaches the threshold in this step;
+ * or to OTHER_NODE if none does.
+ */
+static void
+FoldTime(const Pass *pass, const Step *step, Entry *entry)
 {
 	StackNode *nodes = pass->store->nodes;
 	int64 least_us = pass->threshold_us * step->buckets;
@@ -148,12 +184,6 @@ FoldEntry(const Pass *pass, const Step *step, Entry *entry)
 
 	while (node != NO_STACK_NODE && pass->subtotals[node].us < least_us)
 		node = nodes[node].parent;
-	if (entry->wait == CALL_COUNT)
-	{
-		if (node != entry->node)
-			MarkUncounted(&nodes[entry->node], step->start, step->start + step->buckets);
-		return node == entry->node;
-	}
 
 	/* In OTHER_NODE, an entry loses any mark of being held. A short wait that was already there also loses its name. */
 	if (node == NO_STACK_NODE || node == OTHER_NODE)
@@ -163,7 +193,24 @@ FoldEntry(const Pass *pass, const Step *step, Entry *entry)
 	if (node != entry->node && node != NO_STACK_NODE)
 		nodes[node].has_folded = true;
 	entry->node = node == NO_STACK_NODE ? OTHER_NODE : node;
-	return true;
+}
+
+/* Writes an entry of a folding pass, unless FoldCount drops it. The arguments are as for that. */
+static void
+FoldEntry(const Pass *pass, uint32 index, const Step *step, uint32 hour_from, Entry entry)
+{
+	Subtotal *subtotal = &pass->subtotals[entry.node];
+	uint32 written = pass->store->header->used.entries;
+	bool is_count = entry.wait == CALL_COUNT;
+
+	if (is_count && subtotal->us < pass->threshold_us * step->buckets &&
+		!FoldCount(pass, index, step, hour_from, &entry))
+		return;
+	if (!is_count && !pass->keeps_time)
+		FoldTime(pass, step, &entry);
+	AddEntry(pass->store, entry);
+	if (is_count && pass->store->header->used.entries > written)
+		subtotal->last_count = written + 1;
 }
 
 /*
@@ -204,6 +251,8 @@ RunPass(const Pass *pass, uint32 first_step)
 {
 	Store *store = pass->store;
 	StoreCounts before = store->header->used;
+	int64 hour = PG_INT64_MIN;
+	uint32 hour_from = 0;
 
 	store->header->used.steps = store->header->used.entries = 0;
 	for (uint32 i = first_step; i < before.steps; i++)
@@ -214,11 +263,15 @@ RunPass(const Pass *pass, uint32 first_step)
 		if (pass->subtotals)
 			SumSubtrees(pass, i + 1, store->entries + step.first_entry, end);
 		MergeStep(store, &step);
+		hour_from = FloorToMultiple(step.start, BUCKETS_PER_HOUR) == hour ? hour_from : store->header->used.entries;
+		hour = FloorToMultiple(step.start, BUCKETS_PER_HOUR);
 		for (const Entry *old = store->entries + step.first_entry; old < end; old++)
 		{
 			Entry entry = *old;
 
-			if (pass->subtotals ? FoldEntry(pass, &step, &entry) : !pass->new_nodes || RenumberEntry(pass, &entry))
+			if (pass->subtotals)
+				FoldEntry(pass, i, &step, hour_from, entry);
+			else if (!pass->new_nodes || RenumberEntry(pass, &entry))
 				AddEntry(store, entry);
 		}
 	}
@@ -260,22 +313,45 @@ FindThreshold(Store *store, uint32 most)
 }
 
 /*
- * Folds entries until at most "most" remain, and returns whether any folding was needed. Folding creates entries for
- * the ancestors, so one pass may not be enough, and each further pass at least doubles the threshold. At worst a step
- * is left with two entries, OTHER_NODE's running and waiting, and those always fit.
+ * Lets the next pass drop the oldest of the counts that this one has kept for folded nodes, so that at most "most" of
+ * them remain. Returns how many do.
+ */
+static uint32
+LimitKeptCounts(Pass *pass, uint32 most)
+{
+	uint32 steps = pass->store->header->used.steps;
+	uint32 kept = 0;
+
+	for (pass->counts_from = steps; pass->counts_from > 0 && kept + pass->kept_counts[pass->counts_from - 1] <= most;)
+		kept += pass->kept_counts[--pass->counts_from];
+	memset(pass->kept_counts, 0, steps * sizeof(uint32));
+	return kept;
+}
+
+/*
+ * Folds entries until at most "most" remain, and returns whether any time had to be folded. The first pass only adds up
+ * counts, which may be enough. Folding creates entries for the ancestors, so several more passes may be needed, and
+ * each at least doubles the threshold. At worst a step is left with OTHER_NODE's running and waiting, and those always
+ * fit.
  */
 static bool
 FoldEntries(Store *store, uint32 most)
 {
+	uint32 steps = store->header->used.steps;
+	Pass pass = {store, .keeps_time = true, .kept_counts = palloc0(steps * sizeof(uint32))};
+	uint32 kept_counts = 0;
 	int64 threshold_us = 0;
 
 	while (store->header->used.entries > most && threshold_us < PG_INT64_MAX / 4 / PG_UINT16_MAX)
 	{
-		Pass pass = {store, FindThreshold(store, most - most / 8), AllocatePerNode(store, sizeof(Subtotal))};
-
-		threshold_us = pass.threshold_us = Max(pass.threshold_us, 2 * threshold_us);
+		pass.threshold_us = Max(FindThreshold(store, most - most / 8 - kept_counts), 2 * threshold_us);
+		pass.subtotals = AllocatePerNode(store, sizeof(Subtotal));
+		pass.recent_from = store->steps[steps - 1].start - RECENT_BUCKETS;
 		RunPass(&pass, 0);
 		pfree(pass.subtotals);
+		kept_counts = LimitKeptCounts(&pass, most / 2);
+		threshold_us = pass.keeps_time ? 0 : pass.threshold_us;
+		pass.keeps_time = false;
 	}
 	return threshold_us > 0;
 }
@@ -427,7 +503,8 @@ NoteRemovedCounts(Store *store, const uint16 *classes, int lowest)
 		for (const Entry *entry = store->entries + step->first_entry; entry < store->entries + EndOfStep(store, i);
 			 entry++)
 			if (entry->wait == CALL_COUNT && classes[entry->node] < lowest)
-				MarkUncounted(&store->nodes[entry->node], step->start, step->start + step->buckets);
+				MarkUncounted(&store->nodes[entry->node], step->start,
+					Max(step->start + step->buckets, store->nodes[entry->node].hourly_until));
 	}
 	for (const StackNode *node = store->nodes; node < store->nodes + store->header->used.nodes; node++)
 		if (classes[node - store->nodes] < lowest && node->uncounted_from < node->uncounted_until)

@@ -68,6 +68,7 @@ static const Field node_fields[] = {
 	FIELD(StackNode, added_at),
 	FIELD(StackNode, uncounted_from),
 	FIELD(StackNode, uncounted_until),
+	FIELD(StackNode, hourly_until),
 	FIELD(StackNode, has_folded),
 	{0},
 };

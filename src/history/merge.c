@@ -129,7 +129,7 @@ MergeInto(Window *window, uint32 to, uint32 from, uint32 *last_entries)
 	target->added_at = Min(target->added_at, source->added_at);
 	target->has_folded |= source->has_folded;
 	if (IsUncounted(window, source))
-		MarkUncounted(target, source->uncounted_from, source->uncounted_until);
+		MarkUncounted(target, window->first, window->last);
 	if (source->query_id != 0 && (is_later || target->query_id == 0))
 	{
 		int64 earlier = target->query_id;

@@ -10,7 +10,7 @@
 #include "history/store.h"
 
 /* The bytes of text that are reserved per stack node. Most labels are short, but those of statements are long. */
-#define TEXT_PER_NODE 80
+#define TEXT_PER_NODE 112
 
 /* The index of entries can be much smaller than their array, because it covers only the last step. */
 #define ENTRIES_PER_INDEX_SLOT 4

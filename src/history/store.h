@@ -109,6 +109,9 @@ typedef struct StackNode
 	/* The buckets in which this node's counts of calls may be incomplete; none if from >= until. */
 	int32 uncounted_from;
 	int32 uncounted_until;
+
+	/* Before this bucket, a count of calls may have been moved to an earlier step of the same hour; 0 if none was. */
+	int32 hourly_until;
 	uint16 kind;	  /* a RowKind */
 	uint8 has_folded; /* may include the time of descendants that were folded into it */
 	uint8 node_class; /* a NodeClass */

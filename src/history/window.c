@@ -135,6 +135,21 @@ MentionWidening(const Window *window, TimestampTz since, TimestampTz until)
 			timestamptz_to_str(TimeOfBucket(window->last))));
 }
 
+/* Returns Window.hour_cut_at. An hour is cut if the range leaves out a part of it, in which there may be other steps.
+ */
+static int32
+FindHourCut(const Window *window, TimestampTz since, TimestampTz until)
+{
+	int64 first_hour = FloorToMultiple(window->first, BUCKETS_PER_HOUR);
+	int64 end_of_last_hour = -FloorToMultiple(-(int64) window->last, BUCKETS_PER_HOUR);
+
+	if (window->first >= window->last)
+		return PG_INT32_MAX;
+	if (window->first > first_hour && since > first_hour * BUCKET_US)
+		return window->first;
+	return window->last < end_of_last_hour && until < end_of_last_hour * BUCKET_US ? window->last : PG_INT32_MAX;
+}
+
 static Window *
 MakeWindow(TimestampTz since, TimestampTz until, bool by_role)
 {
@@ -154,6 +169,7 @@ MakeWindow(TimestampTz since, TimestampTz until, bool by_role)
 		window->first = Min(window->first, step->start);
 		window->last = Max(window->last, step->start + step->buckets);
 	}
+	window->hour_cut_at = FindHourCut(window, since, until);
 	HideNodes(window);
 	MergeNodes(window, by_role);
 	for (uint32 step = 0; step < used.steps; step++)

@@ -69,6 +69,9 @@ typedef struct Window
 	TimestampTz now;  /* when the copy was made */
 	int32 first;	  /* the bucket at which the earliest step starts */
 	int32 last;		  /* the bucket after the latest step; first >= last if there is no step */
+
+	/* The bucket at which the window cuts an hour in two, or the earlier of two such; PG_INT32_MAX if there is none. */
+	int32 hour_cut_at;
 } Window;
 
 /*
@@ -97,11 +100,12 @@ IsInWindow(const Window *window, uint32 node)
 	return window->totals[node].first < window->totals[node].last;
 }
 
-/* May counts of this node's calls be missing in the window? */
+/* May the window lack some of this node's calls, or have some from outside it? */
 static inline bool
 IsUncounted(const Window *window, const StackNode *node)
 {
-	return Max(node->uncounted_from, window->first) < Min(node->uncounted_until, window->last);
+	return Max(node->uncounted_from, window->first) < Min(node->uncounted_until, window->last) ||
+		window->hour_cut_at < node->hourly_until;
 }
 
 /* Is this a placeholder for statements, functions or blockers that ran as roles which the user may not see? */

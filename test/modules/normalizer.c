@@ -42,6 +42,7 @@ CountingMemchr(const void *bytes, int byte, size_t length)
 
 #undef CHECK_FOR_INTERRUPTS
 #define CHECK_FOR_INTERRUPTS() CheckAndCount()
+#undef memchr
 #define memchr CountingMemchr
 
 #include "statement/excerpt.c"

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from harness import PARALLEL
-from histories import History, history_cluster, history_server, reader_of, statement, top
+from histories import Clock, History, history_cluster, history_server, reader_of, statement, top
 from plans import paused, wait_until, worker_pid
 from profiles import Wire
 
@@ -23,8 +23,8 @@ def long_statement(number, kilobytes):
     return f"SELECT id AS n{number}{', id AS a_column_with_quite_a_long_name_like_those_of_an_orm' * 17 * kilobytes} FROM few"
 
 
-def counts_by_number(reader):
-    rows = [(re.match(r"SELECT (?:id|\$1) AS n(\d+)", row.query), row) for row in top(reader)]
+def counts_by_number(reader, window=""):
+    rows = [(re.match(r"SELECT (?:id|\$1) AS n(\d+)", row.query), row) for row in top(reader, window)]
     return {int(match[1]): row.calls for match, row in rows if match}
 
 
@@ -104,6 +104,30 @@ def test_a_statement_that_is_new_after_others_were_folded_has_its_count():
             for number in range(10):
                 db.run(long_statement(number, 2))
             assert {counts_by_number(reader).get(number) for number in range(10)} <= {None, 2}
+
+
+def test_counts_stay_exact_when_the_steps_of_their_times_are_folded():
+    """A megabyte has room for some thirty steps of these statements. The clock runs through four hours."""
+    clock, lap = Clock("hourly"), ";".join(f"SELECT 1 AS n{number}" for number in range(300))
+    settings = ["pg_tsc_instr.history_memory = 1MB"]
+    with history_server("hourly", *settings, fake=clock.fake) as server, reader_of(server) as reader:
+        with server.connect() as db:
+            clock.jump(reader, int(3630 - reader.value("SELECT to_json(extract(epoch FROM now()))") % 3600))
+            hour = f"'{reader.value('SELECT now()')}'::timestamptz"
+            hour = f"date_trunc('hour', {hour}, 'UTC')"
+            for _ in range(60):
+                db.run(lap)
+                counts_by_number(reader, "now()")
+                clock.jump(reader, 240)
+
+        def counts(window):
+            return set(counts_by_number(reader, window).values())
+
+        assert counts_by_number(reader) == {number: 60 for number in range(300)}
+        assert counts(f"{hour} + '1h', {hour} + '2h'") == {15}
+        assert counts("now() - interval '9 min 30 s'") == {2}
+        assert None in counts(f"{hour}, {hour} + '27 min'") <= {None, 7}
+        assert None in counts(f"{hour} + '27 min', {hour} + '2h'") <= {None, 23}
 
 
 def shared_kilobytes(pid):
