@@ -77,8 +77,9 @@ typedef struct CallFacts
 	uint32 caller; /* a serial, or NO_CALL at the top */
 
 	int32 call_site;
-	uint8 kind;		  /* a CalleeKind */
-	bool is_enclosed; /* it is the caller's own statement again, as the plan inside a DECLARE or an EXPLAIN is */
+	uint8 kind;			 /* a CalleeKind */
+	bool is_enclosed;	 /* it is the caller's own statement again, as the plan inside a DECLARE or an EXPLAIN is */
+	bool is_rule_action; /* a plan that a rule has added to a statement, which another plan counts */
 } CallFacts;
 
 typedef struct Call
@@ -139,6 +140,7 @@ typedef struct HistorySlot
 	bool is_followed; /* the session's pg_tsc_instr.history */
 	uint8 state;	  /* a SlotState */
 	uint32 call;	  /* a serial */
+	uint32 moves;	  /* counts the changes of "call", so that the worker can tell if it changed and changed back */
 	Oid role;		  /* the session's current user between statements */
 	uint32 identified_count;
 	uint32 identified_base; /* identified_count when the ring last began again at its first entry */
@@ -263,6 +265,7 @@ typedef struct Callee
 	int64 query_id;
 	const QueryDesc *query; /* has the text and the plan of a statement that has one; else NULL */
 	StatementText text;		/* without a query: a statement's text, a function's signature, or a request's label */
+	bool is_rule_action;
 } Callee;
 
 /* Sends the descriptors that the worker lacks for a call. Returns false if the queue has no room for them now. */

@@ -114,7 +114,8 @@ CallStack call_stack;
 static inline uint64
 HashCall(const Callee *callee, Caller caller)
 {
-	uint64 key = MixKey(callee->id, (uint64) callee->role << 32 | LOAD(GetHistoryCommon()->epoch));
+	uint64 key = MixKey(callee->id * UINT64CONST(0x9E3779B97F4A7C15) + callee->is_rule_action,
+		(uint64) callee->role << 32 | LOAD(GetHistoryCommon()->epoch));
 
 	return MixKey(MixKey(key, callee->variant + callee->query_id), (uint64) caller.serial << 32 | (uint32) caller.site);
 }
@@ -202,14 +203,18 @@ ChooseSerial(void)
 	}
 }
 
-/* Is this callee the statement of the innermost open call, called from that statement's own work or its commit? */
+/*
+ * Is this callee the statement of the innermost open call, called from that statement's own work or its commit? It must
+ * have the same role, except that REFRESH runs its plan as the view's owner.
+ */
 static bool
 IsEnclosed(const Callee *callee, Caller caller)
 {
 	const CallFacts *outer = call_stack.depth > 0 ? &call_stack.open[call_stack.depth - 1].call->facts : NULL;
 
 	return outer && callee->kind == CALLEE_STATEMENT && outer->kind == CALLEE_STATEMENT && outer->id == callee->id &&
-		outer->role == callee->role && (caller.site == SITE_OWN || caller.site == SITE_COMMIT);
+		(outer->role == callee->role || enclosing.utility == T_RefreshMatViewStmt) &&
+		(caller.site == SITE_OWN || caller.site == SITE_COMMIT);
 }
 
 /*
@@ -221,7 +226,7 @@ AddCall(const Callee *callee, Caller caller, uint64 key, IndexEntry *entry)
 {
 	HistorySlot *slot = my_history_slot;
 	CallFacts facts = {callee->id, callee->variant, callee->query_id, MyDatabaseId, callee->role, caller.serial,
-		caller.site, callee->kind, IsEnclosed(callee, caller)};
+		caller.site, callee->kind, IsEnclosed(callee, caller), callee->is_rule_action};
 	bool is_described = SendDescriptors(&facts, callee);
 
 	if (entry == NULL)
@@ -256,6 +261,7 @@ Publish(const Call *call, int32 site, uintptr_t activation)
 	STORE(slot->at.activation, NO_ACTIVATION);
 	STORE_RELEASE(slot->at.site, SITE_OWN);
 	STORE_RELEASE(slot->call, call->serial);
+	STORE_RELEASE(slot->moves, slot->moves + 1);
 	STORE_RELEASE(slot->at.site, site);
 	STORE_RELEASE(slot->at.activation, activation);
 }

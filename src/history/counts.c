@@ -40,7 +40,7 @@ TakeCount(int number, Call *call, bool must)
 	else
 	{
 		NoteQueryId(nodes.callee, &copy.facts);
-		if (!copy.facts.is_enclosed)
+		if (!copy.facts.is_enclosed && !copy.facts.is_rule_action)
 			AddEntry(GetSharedStore(), (Entry){nodes.callee, CALL_COUNT, copy.count - taken});
 		if (nodes.own != nodes.callee)
 			AddEntry(GetSharedStore(), (Entry){nodes.own, CALL_COUNT, copy.count - taken});
@@ -63,10 +63,23 @@ TakeAllCounts(int number)
 	STORE_RELEASE(slot->seen_executions, executions);
 }
 
-/*
- * A new call is resolved at once, while its caller is surely still in the ring. And once the ring is full, all counts
- * are taken after every MAX_CALLS / 2 executions, so that the backend finds calls that it can replace.
- */
+/* Could so many calls have unread counts that the backend will soon find none to replace? */
+static bool
+MayRunOutOfCalls(const HistorySlot *slot)
+{
+	return LOAD(slot->used_calls) > MAX_CALLS / 2 && LOAD(slot->executions) - slot->seen_executions >= MAX_CALLS / 2;
+}
+
+bool
+HasUrgentCounts(int number)
+{
+	const HistorySlot *slot = GetHistorySlot(number);
+
+	return LOAD(slot->last_serial) != slot->seen_serial || MayRunOutOfCalls(slot) ||
+		LOAD(slot->descriptors_end) > Max(slot->descriptors_read, LOAD(slot->descriptors_start));
+}
+
+/* A new call is resolved at once, while its caller is surely still in the ring. */
 void
 TakeUrgentCounts(int number)
 {
@@ -78,9 +91,8 @@ TakeUrgentCounts(int number)
 	for (uint32 serial = last - Min(last - slot->seen_serial, MAX_CALLS); serial != last;)
 		if (++serial % MAX_CALLS < used)
 			TakeCount(number, &slot->calls[serial % MAX_CALLS], false);
-	if (slot->seen_serial != last)
-		slot->seen_serial = last;
-	if (used > MAX_CALLS / 2 && LOAD(slot->executions) - slot->seen_executions >= MAX_CALLS / 2)
+	slot->seen_serial = last;
+	if (MayRunOutOfCalls(slot))
 		TakeAllCounts(number);
 }
 

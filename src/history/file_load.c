@@ -89,7 +89,7 @@ LoadHistory(Store *store)
 	if (error == 0)
 		size = DecodeFile(file, store);
 	else if (error != ENOENT)
-		SetAside("damaged", psprintf("It could not be read: %s.", strerror(error)), 0);
+		SetAside("unread", psprintf("It could not be read: %s.", strerror(error)), 0);
 
 	/* A crash during a save can have left this. */
 	unlink(history_place.new_file);

@@ -13,7 +13,7 @@
 #include "history/file.h"
 
 /* All entries' values together must not exceed this, so that no arithmetic on their totals can overflow. */
-#define MAX_TOTAL (PG_INT64_MAX / 4096)
+#define MAX_TOTAL (PG_INT64_MAX / 2048)
 
 /*
  * Nor may those of one step exceed this for each of its buckets. That is more than the most backends can take, and less

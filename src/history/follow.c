@@ -375,6 +375,23 @@ RememberQuery(RecentQuery *recent, const QueryDesc *desc, bool is_client)
 	*recent = (RecentQuery){desc, desc->plannedstmt, AdjustId(ids.statement), timing_mode == MODE_OFF ? 0 : ids.plan};
 }
 
+/*
+ * Is this plan one that rules have added, beside the one that counts as the statement's execution? That one sets the
+ * command tag. If none does, as when DO INSTEAD has another command, the first plan of the client's portal counts.
+ */
+static pg_noinline bool
+IsRuleAction(const PlannedStmt *stmt, bool is_client)
+{
+	const ListCell *lc;
+
+	if (!is_client || ActivePortal == NULL || ActivePortal->stmts == NIL)
+		return true;
+	foreach (lc, ActivePortal->stmts)
+		if (lfirst_node(PlannedStmt, lc)->canSetTag)
+			return true;
+	return stmt != linitial(ActivePortal->stmts);
+}
+
 static inline Call *
 EnterQuery(const RecentQuery *recent, Site site, uintptr_t activation, bool is_client)
 {
@@ -383,6 +400,7 @@ EnterQuery(const RecentQuery *recent, Site site, uintptr_t activation, bool is_c
 		CALLEE_STATEMENT, GetUserId(), recent->id, recent->variant, (int64) desc->plannedstmt->queryId, desc};
 	Call *call;
 
+	callee.is_rule_action = unlikely(!desc->plannedstmt->canSetTag) && IsRuleAction(desc->plannedstmt, is_client);
 	if (IsLeadersPlan(desc))
 		callee = DescribeLeadersCall(TagPlan(desc));
 	call = EnterStatement(&callee, site, activation, is_client);
@@ -461,7 +479,7 @@ HistoryEnterUtility(const PlannedStmt *pstmt, const char *source, bool is_client
 	STORE(call->tag, UTILITY_TAG);
 
 	/* A FETCH is no further execution of its cursor's statement, nor is a NOTIFY that a rule added to the client's. */
-	if (!IsA(pstmt->utilityStmt, FetchStmt) && (!is_client || pstmt->canSetTag))
+	if (!IsA(pstmt->utilityStmt, FetchStmt) && (pstmt->canSetTag || !is_client || !IsRuleAction(pstmt, true)))
 		CountCall(call);
 }
 

@@ -242,7 +242,10 @@ HoldSample(int number, BackendSample *sample, int64 us)
 	 * statement identified. If it does not, the empty text is shown as "(a statement without text)".
 	 */
 	if (is_parsing && text == NULL)
+	{
 		text = "";
+		origin = TEXT_UNPARSED;
+	}
 	if (!Continues(held, sample, text))
 	{
 		ReleaseSamples(number, held, NO_STACK_NODE);

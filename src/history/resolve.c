@@ -57,7 +57,7 @@ static CallNodes ResolveAtDepth(const CopiedCall *call, int depth);
  * siblings. It is replaced by the hash of the whole path, under which the caller can add the node.
  *
  * A user can craft a statement whose hash collides with another, and must not reach another role's nodes that way. So a
- * node with a different parent or role is no match, and the key is hashed again.
+ * node with a different parent, role or kind is no match, and the key is hashed again.
  */
 static uint32
 FindChild(StackNode *wanted)
@@ -69,7 +69,8 @@ FindChild(StackNode *wanted)
 	wanted->key =
 		MixKey(MixKey(MixKey(above, wanted->kind), wanted->key), (uint64) wanted->database << 32 | wanted->role);
 	while ((found = FindStackNode(store, wanted->key)) != NO_STACK_NODE &&
-		(store->nodes[found].parent != wanted->parent || store->nodes[found].role != wanted->role))
+		(store->nodes[found].parent != wanted->parent || store->nodes[found].role != wanted->role ||
+			store->nodes[found].kind != wanted->kind))
 		wanted->key = MixKey(wanted->key, 1);
 	return found;
 }

@@ -76,15 +76,18 @@ ReadSlot(int number)
 
 	for (int tries = 0; tries < MAX_TRIES; tries++)
 	{
+		uint32 moves;
+
 		reading.event = LOAD_ACQUIRE(*event);
 		reading.identified_count = LOAD_ACQUIRE(slot->identified_count);
 		if (!OwnsSlot(number))
 			return reading;
 		reading.state = LOAD_ACQUIRE(slot->state);
 		reading.message = LOAD_ACQUIRE(slot->message);
+		moves = LOAD_ACQUIRE(slot->moves);
 		reading.call = LOAD_ACQUIRE(slot->call);
 		reading.site = ReadSite(number);
-		if (LOAD_ACQUIRE(slot->call) == reading.call && LOAD_ACQUIRE(*event) == reading.event &&
+		if (LOAD_ACQUIRE(slot->moves) == moves && LOAD_ACQUIRE(*event) == reading.event &&
 			LOAD_ACQUIRE(slot->identified_count) == reading.identified_count)
 			return reading;
 	}

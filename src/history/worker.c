@@ -46,6 +46,12 @@ static int64 alarm_ns;	   /* when the worker expects to wake: due_ns, rounded to
 static int64 mean_work_ns; /* a moving average of how long a round takes */
 
 /*
+ * How long this round has spent on urgent counts. That grows with the backends' new statements, and fewer rounds would
+ * not lessen it but would let the backends' queues overflow. So it is left out of mean_work_ns.
+ */
+static int64 counting_ns;
+
+/*
  * A direct-mapped cache from wait_event_info to the index in Store.waits, which saves EnsureWait's search by name. An
  * unused element has the event 0, which is never looked up.
  */
@@ -143,7 +149,13 @@ VisitBackend(int number, bool is_on, int64 elapsed_ns)
 		STORE(store->header->samples, store->header->samples + 1);
 	UpdateHeldSamples(number, &sample, weight.us);
 	AddLiveSample(number, &sample, weight.us);
-	TakeUrgentCounts(number);
+	if (HasUrgentCounts(number))
+	{
+		int64 began = ReadSystemClock();
+
+		TakeUrgentCounts(number);
+		counting_ns += ReadSystemClock() - began;
+	}
 	if (pid == 0)
 		TakeAllCounts(number);
 	return sample.kind != SAMPLE_IDLE;
@@ -174,7 +186,8 @@ PlanNextRound(int64 began, bool was_busy)
 	int64 now = ReadSystemClock();
 	int64 period_ns;
 
-	mean_work_ns += (Min(now - began, 2 * mean_work_ns + ONE_MICROSECOND) - mean_work_ns) / 8;
+	mean_work_ns += (Min(now - began - counting_ns, 2 * mean_work_ns + ONE_MICROSECOND) - mean_work_ns) / 8;
+	counting_ns = 0;
 	period_ns =
 		Max(history_interval_ms * ONE_MILLISECOND, mean_work_ns * (was_busy ? BUSY_CORE_PARTS : IDLE_CORE_PARTS));
 	period_ns = Min(period_ns, LONGEST_SAMPLE_NS / 2);
@@ -263,14 +276,14 @@ AnswerRequests(void)
 
 /*
  * Saves the store when the worker exits. After an error in the middle of a rewrite the store is inconsistent, so the
- * existing file is kept instead.
+ * existing file is kept instead. So it is after an error in StartHistoryWorker, which leaves nothing to save with.
  */
 static void
 StopHistoryWorker(int code, Datum argument)
 {
 	STORE(GetHistoryState()->latch, NULL);
 	AwaitSave();
-	if (IsMidChange(GetHistoryState()->changes.count))
+	if (sampled_ns == 0 || IsMidChange(GetHistoryState()->changes.count))
 		return;
 	CatchUpWithBackends();
 	SaveNow();

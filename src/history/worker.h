@@ -184,7 +184,8 @@ extern void ForgetHeldSamples(void);
 
 extern void TakeAllCounts(int number);
 
-/* For each backend in each round. Takes its descriptors, and only those counts that cannot wait. */
+/* For each backend in each round. TakeUrgentCounts takes its descriptors, and only those counts that cannot wait. */
+extern bool HasUrgentCounts(int number);
 extern void TakeUrgentCounts(int number);
 
 /* Marks the statements whose counts were reported as lost. Call it before the last step is closed or read. */

@@ -475,6 +475,16 @@ StartLexer(StatementText text, TextOrigin origin)
 	return lexer;
 }
 
+/* Has a token that is no string a quote that its writer may have meant for one, as other languages do with "..."? */
+static bool
+HasOtherQuote(Token token)
+{
+	for (int i = 0; i < token.length && token.kind != TOKEN_STRING; i++)
+		if (token.start[i] != '$' && IsQuote(token.start + i, token.start + token.length))
+			return true;
+	return false;
+}
+
 bool
 HasSoundQuotes(StatementText text)
 {
@@ -482,9 +492,10 @@ HasSoundQuotes(StatementText text)
 	Token token;
 
 	while ((token = ReadToken(&lexer)).kind != TOKEN_END && token.kind != TOKEN_STRAY)
-		if (token.kind == TOKEN_STRING &&
-			(ClassOf(ByteAt(lexer.next, lexer.end)) >= BYTE_DOLLAR ||
-				(token.start > text.start && ClassOf(token.start[-1]) >= BYTE_DOLLAR)))
+		if (HasOtherQuote(token) ||
+			(token.kind == TOKEN_STRING &&
+				(ClassOf(ByteAt(lexer.next, lexer.end)) >= BYTE_DOLLAR ||
+					(token.start > text.start && ClassOf(token.start[-1]) >= BYTE_DOLLAR))))
 			return false;
 	return token.kind == TOKEN_END && !lexer.is_incomplete;
 }

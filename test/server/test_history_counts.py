@@ -145,3 +145,13 @@ def test_a_client_that_reconnects_touches_only_the_start_of_each_slot():
             sizes.append(shared_kilobytes(worker_pid(reader)))
         assert counts_by_number(reader) == {number: 400 for number in range(4)}
         assert sizes[1] - sizes[0] < 400
+
+
+@pytest.mark.parametrize("kind", ["ALSO", "INSTEAD"])
+def test_a_statement_that_rules_make_several_plans_of_counts_once(reader, connect, kind):
+    db = connect()
+    db.run("CREATE TEMP TABLE ruled (id int); CREATE TEMP TABLE log (id int)")
+    db.run(f"CREATE RULE r AS ON INSERT TO ruled DO {kind} (DELETE FROM log; UPDATE log SET id = 1; NOTIFY channel)")
+    for _ in range(5):
+        db.run("INSERT INTO ruled VALUES (1)")
+    assert statement(reader, "INSERT INTO ruled").calls == 5

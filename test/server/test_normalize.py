@@ -186,6 +186,10 @@ def test_ids_are_well_mixed(normalizer):
         ('DO $$ password = "x" $$ LANGUAGE other', "DO $1 LANGUAGE other"),
         ("DO 'BEGIN PERFORM ''x''; END'", "DO $$ BEGIN PERFORM ... $$"),
         ("DO $$ BEGIN PERFORM 'D'Arcy', 'swordfish', 'O'Neil'; END $$", "DO $$ BEGIN PERFORM ... $$"),
+        *(
+            (f"DO $$ BEGIN ALTER ROLE joe PASSWORD {secret}; END $$", "DO $$ BEGIN ALTER ROLE joe PASSWORD ... $$")
+            for secret in ('"hunter2"', "`hunter2`", "‘hunter2’")
+        ),
         ("DO $$ ORDER BY a LOOP RAISE 'x', 1234 $$", "DO $$ ORDER BY a LOOP RAISE $1, $2 $$"),
         (r"SELECT 'C:\', 'x', a", "SELECT $1, $2, a"),
         (r"SELECT 'it\'s', 'x', a", "SELECT $1, $2, a"),
