@@ -142,7 +142,7 @@ def test_notice_owns_up_to_estimates(db, mode):
     (notice,) = db.notices
     assert samples_in(notice) == int(db.status()["last_query_samples"]) > 0
     assert re.search(r"\d+(\.\d+)? ?(%|percent|point)", notice)
-    assert re.search(rf"HINT: .* to {db.status()['clock']}\.", notice)
+    assert "HINT" not in notice  # no other mode is truer
 
     db.set_mode("off")
     ours, stock = (re.sub(r"[\d.]+", "", str(plan)) for plan in (lines, db.run(explain)))

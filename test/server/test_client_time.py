@@ -288,7 +288,7 @@ def test_a_function_in_a_bind_stands_under_its_statement(wire, reader, sql):
 def test_a_function_in_the_parameters_of_an_execute(wire, reader):
     wire.run("PREPARE p(bool) AS SELECT $1 FROM keyed; SELECT 1 AS first; EXECUTE p(doze(0.3))")
     function = History(reader).one("doze")
-    assert function.path[:2] == ["PREPARE p(bool) AS SELECT $1 FROM keyed", "Parsing and locks"]
+    assert function.path[:2] == ["PREPARE ?(bool) AS SELECT $1 FROM keyed", "Parsing and locks"]
     assert function.above.above.calls == 1 and function.above.queryid is not None
 
 
