@@ -8,7 +8,7 @@ from . import report
 from .accuracy import accuracy, stated_error
 from .blockers import blockers
 from .fixed_costs import cursor, instructions, short_statements, startup
-from .history import history, history_worker
+from .history import history, history_partitions, history_worker
 from .memory import memory, profile_size, shared_memory
 from .method import Rounds
 from .overhead import agreement, freund, hardships, long_plans, overhead, parallel, shapes
@@ -23,6 +23,8 @@ PUBLISHED = [
     short_statements,
     instructions,
     history,
+    history_partitions,
+    blockers,
     history_worker,
 ]
 OTHERS = [
@@ -32,7 +34,6 @@ OTHERS = [
     agreement,
     profile,
     pgbench,
-    blockers,
     startup,
     cursor,
     memory,

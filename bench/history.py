@@ -73,6 +73,28 @@ def history(rounds: Rounds) -> Table:
     return [["work", *names[1:]], *([label, *result.cells(*names[1:])] for label, result in slowdowns.items())]
 
 
+def history_partitions(rounds: Rounds) -> Table:
+    """the slowdown by the history of a generic plan over 1,000 partitions that is pruned to one"""
+    names = list(libraries())
+    times: dict[str, list[float]] = {name: [] for name in names}
+    tables = "".join(f"CREATE TABLE pruned_{i} PARTITION OF pruned FOR VALUES IN ({i});" for i in range(1000))
+    executions = "".join(f"EXECUTE lookup({i});" for i in range(100))
+    for restart in range(RESTARTS // 4):
+        with ExitStack() as stack:
+            sessions = {name: stack.enter_context(stack.enter_context(start_one(name)).connect()) for name in names}
+            for session in sessions.values():
+                if restart == 0:
+                    session.run(f"CREATE TABLE pruned (key int) PARTITION BY LIST (key); {tables}")
+                session.run("SET plan_cache_mode = force_generic_plan")
+                session.run("PREPARE lookup(int) AS SELECT * FROM pruned WHERE key = $1")
+            runs = {name: partial(seconds, session, executions) for name, session in sessions.items()}
+            for name, values in Rounds(max(round(20 * rounds.time_factor), 1), 1).run("pruned", runs, inf).items():
+                times[name] += values
+    rounds.counts = [len(times[CONTROL])]
+    result = rounds.controlled(Result(times), 0.03)
+    return [["work", *names[1:]], ["a generic plan over 1,000 partitions, pruned to one", *result.cells(*names[1:])]]
+
+
 def percent_of_a_core(session: Session, duration: float) -> str:
     """Of the one background worker that is not core's."""
     postmaster = Path(f"/proc/{session.pid}/stat").read_text().rsplit(")", 1)[1].split()[1]

@@ -12,10 +12,10 @@
  * For a scan that returns a million rows in 60 ms of a query's 200, sampled 800 times:
  *
  *	chance  1.96 * sqrt(800 * 0.3 * 0.7) samples of 0.25 ms           6 ms
- *	bias    a million calls of 10 ns; 0.2 * sqrt(60 * 140) is more   10 ms
- *	error                                                            16 ms, or 8 points of the query's time
+ *	bias    a million calls of 15 ns; 0.2 * sqrt(60 * 140) is more   15 ms
+ *	error                                                            21 ms, or 11 points of the query's time
  *
- * The suite "accuracy" of the benchmark checks these errors against perf, on whatever CPU it is run.
+ * The suite "stated_error" of the benchmark checks these errors against perf, on whatever CPU it is run.
  */
 #include "postgres.h"
 
@@ -27,10 +27,10 @@
 #define Z_95 1.96
 
 /*
- * How much time one hot call can misplace. This is how long a server's CPU takes for the hundred or so instructions
- * that it has in flight, at 3 or 4 instructions a cycle and about 3 GHz.
+ * How much time one hot call can misplace. This is how long a server's CPU takes for the one or two hundred
+ * instructions that it has in flight, at 3 or 4 instructions a cycle and about 3 GHz.
  */
-#define BIAS_NS_PER_CALL 10
+#define BIAS_NS_PER_CALL 15
 
 /*
  * A loop that does almost nothing per row is no longer than those hundred instructions, and the bound per call would

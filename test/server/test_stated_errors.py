@@ -42,7 +42,7 @@ def test_the_error_of_a_tight_loop_does_not_shrink_to_that_of_chance(connect, is
         (node,) = [row for row in nodes if row.label.startswith(scan)]
         all_ms = sum(row.self_ms for row in nodes)
         running_ms = all_ms - sum(sum((row.waits or {}).values()) for row in nodes)
-        bias_ms = min(bias_of_tight_loop(node.self_ms, running_ms), node.rows * 10e-6)
+        bias_ms = min(bias_of_tight_loop(node.self_ms, running_ms), node.rows * 15e-6)
         assert node.error_ms > 0.9 * bias_ms > 0
         assert points_in(estimate_notices(db)[-1]) >= 90 * bias_ms / all_ms
         return node.error_ms / all_ms
