@@ -198,6 +198,17 @@ LabelUtility(const PlannedStmt *pstmt, const char *source, bool from_client)
 	return LabelNormalized(text);
 }
 
+/* Returns the query id of the client's utility statement, or 0 if that could give away one of its constants. */
+static int64
+FindSafeQueryId(const PlannedStmt *pstmt, const char *source)
+{
+	int64 id = (int64) pgstat_get_my_query_id();
+
+	if (id == 0 || MayHashConstant(pstmt->utilityStmt, CutStatement(source, pstmt->stmt_location, pstmt->stmt_len)))
+		return 0;
+	return id;
+}
+
 /*
  * Finds or adds the row of a utility statement, and begins a record for the statement if none is open. "prepared" is
  * the result of FindPrepared. If the utility statement is not profiled, the result's "statement" is NULL.
@@ -218,7 +229,7 @@ PlaceUtility(const PlannedStmt *pstmt, const char *source, ProcessUtilityContext
 	if (place.caller == NULL)
 	{
 		place = PlaceTopStatement(text, GetUserId(), from_client);
-		place.record->summary.query_id = from_client ? (int64) pgstat_get_my_query_id() : 0;
+		place.record->summary.query_id = from_client && !prepared ? FindSafeQueryId(pstmt, source) : 0;
 		place.record->ran_plan |= enclosing.explains_times || (traits & COUNTS_AS_RUN);
 		place.record->is_copy_from = IsA(pstmt->utilityStmt, CopyStmt) && ((CopyStmt *) pstmt->utilityStmt)->is_from;
 	}

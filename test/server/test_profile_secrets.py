@@ -211,3 +211,10 @@ def test_block_whose_quotes_are_escapes(connect):
 def test_statement_of_very_many_tokens(connect):
     profile = profile_of(connect(), "SELECT run('SELECT ARRAY[' || repeat('1,', 100000) || '1]')")
     assert profile.one("SELECT ARRAY").label == "SELECT ARRAY[$1, ...]"
+
+
+def test_a_utility_statement_has_no_query_id_that_hashes_its_constant(connect):
+    session = connect(options="-c compute_query_id=on -c pg_tsc_instr.profile=all")
+    session.run("DO $$ BEGIN PERFORM 'hunter2'; END $$")
+    profile = str(session.value("SELECT pg_tsc_profile_json()"))
+    assert "PERFORM" in profile and "Query Identifier" not in profile
