@@ -118,7 +118,7 @@ def made_up(statements=3, steps=3):
 
 def node(kind, parent, key, query_id=0, uncounted=(NEVER, NEVER), has_folded=0, node_class=0):
     """Returns the integers of a stack node in format 2."""
-    return [kind, parent, key, 0, query_id, 0, 10, 0, node_class, NEVER, *uncounted, has_folded]
+    return [kind, parent, key, 0, query_id, 0, 10, 0, node_class, NEVER, *uncounted, 0, has_folded]
 
 
 def step(number, *entries, buckets=1, start=None):
