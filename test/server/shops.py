@@ -59,7 +59,7 @@ def pgbouncer(cluster):
         (directory / name).unlink(missing_ok=True)
     (directory / "ini").write_text(PGBOUNCER_INI.format(server=cluster.data, directory=directory, port=port))
     (directory / "ini").chmod(0o644)
-    with subprocess.Popen(as_server_user([os.environ["PGBOUNCER"], "--quiet", str(directory / "ini")])) as process:
+    with subprocess.Popen(as_server_user([os.environ["ORM_PGBOUNCER"], "--quiet", str(directory / "ini")])) as process:
         wait_until(lambda: process.poll() is not None or (directory / f".s.PGSQL.{port}").exists() and pid(directory))
         assert process.poll() is None, "PgBouncer did not start"
         try:

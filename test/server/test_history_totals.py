@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from harness import Cluster, as_server_user, sandbox
-from histories import SETTINGS, History, history_cluster, history_server, reader_of, statement, top
+from histories import SERVER, SETTINGS, History, history_cluster, history_server, reader_of, statement, top
 from history_file import NAME
 from plans import wait_until
 from profiles import select
@@ -119,13 +119,15 @@ def test_every_function_shows_the_same_time(reader, connect):
     connect().run("SELECT pg_sleep(0.3); DO 'BEGIN PERFORM sum(id) FROM numbers, generate_series(1, 50); END'")
     history = History(reader)
     stacks = [line.rsplit(" ", 1) for line, in reader.run("SELECT pg_tsc_history_stacks()")]
+    stacks = [(stack, us) for stack, us in stacks if not stack.startswith(SERVER)]
     assert sum(int(us) for _, us in stacks) / 1000 == pytest.approx(history.total_ms, abs=0.01)
     assert 1000 * sum(row.seconds for row in top(reader)) == pytest.approx(history.total_ms, abs=len(history.rows))
     sleep = statement(reader, "SELECT pg_sleep")
     own = [line for line, in reader.run("SELECT pg_tsc_history_stacks(queryid => %s)", sleep.queryid)]
     assert all(line.startswith("SELECT pg_sleep") for line in own) and any(";Result;Timeout:PgSleep " in x for x in own)
     table = select(reader, f"pg_tsc_history({sleep.queryid})")
-    assert table[0].total_ms == pytest.approx(1000 * sleep.seconds, abs=1) and table[0].calls == 1
+    known_to_ms = max(history.one("SELECT pg_sleep", "Plan", "Result").error_ms, 1)  # the table is rounded to that
+    assert table[0].total_ms == pytest.approx(1000 * sleep.seconds, abs=known_to_ms) and table[0].calls == 1
     assert sum(row.percent for row in table) == pytest.approx(100, abs=0.5)
     node = history.one("SELECT pg_sleep", "Plan", "Result")
     assert 0 < node.error_ms < node.self_ms and node.first_seen < node.last_seen

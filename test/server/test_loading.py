@@ -120,7 +120,7 @@ def test_a_superusers_advice_serves_every_role(advised):
 
 
 def test_configuration_files_are_read_only_for_those_who_may_see_them():
-    with Cluster("misspelt") as cluster, cluster.connect(options="-c session_preload_libraries=pg_tsc_instr") as db:
+    with Cluster("files") as cluster, cluster.connect(options="-c session_preload_libraries=pg_tsc_instr") as db:
         db.run("CREATE EXTENSION pg_tsc_instr; CREATE ROLE ordinary; SET client_min_messages = debug5")
         with (cluster.data / "postgresql.auto.conf").open("a") as file:
             file.write("work_mem = 1 confidential\n")
