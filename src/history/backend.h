@@ -197,7 +197,7 @@ extern uint64 IdentifyText(StatementText text);
 typedef struct QueryIds
 {
 	uint64 statement;
-	uint64 plan; /* its HashPlan */
+	uint64 plan; /* from HashPlan, but never 0 */
 } QueryIds;
 
 /* A plan in core's plan cache gets its ids once. Pass the statementid if it is known already, and otherwise 0. */

@@ -75,7 +75,8 @@ TagKnownPlan(void *unused)
 static pg_noinline QueryIds
 IdentifyNewQuery(const QueryDesc *desc, uint64 statement_id, MemoryContext context)
 {
-	QueryIds ids = {statement_id != 0 ? statement_id : IdentifyText(CutQueryText(desc)), HashPlan(desc->plannedstmt)};
+	QueryIds ids = {
+		statement_id != 0 ? statement_id : IdentifyText(CutQueryText(desc)), HashPlan(desc->plannedstmt) | 1};
 	KnownPlan *known;
 
 	/* Other contexts hold plans that run once, and may hold thousands of them. */

@@ -156,7 +156,7 @@ SurveyPlan(const PlannedStmt *stmt)
 uint64
 HashPlan(const PlannedStmt *stmt)
 {
-	return SurveyPlan(stmt).hash | 1;
+	return SurveyPlan(stmt).hash;
 }
 
 Oid

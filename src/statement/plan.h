@@ -99,7 +99,7 @@ typedef struct PlanSurvey
 extern PlanSurvey SurveyPlan(const PlannedStmt *stmt);
 
 /*
- * Returns a hash of the PlanNodeKey of every node, which is never 0. Pruning at run time does not
+ * Returns a hash of the PlanNodeKey of every node, from a fresh SurveyPlan. Pruning at run time does not
  * change the Plan tree, so a generic plan has the same hash whichever partitions it reads.
  */
 extern uint64 HashPlan(const PlannedStmt *stmt);

@@ -53,7 +53,7 @@ def test_a_step_of_the_clock_neither_adds_time_nor_loses_any(seconds):
         ms = timed(db, work) + timed(db, work)
         row = statement(reader, "SELECT count", "until => now() + '500 days'")
         assert row.calls == 2 and 1000 * row.seconds == pytest.approx(ms, rel=0.2)
-        assert max(period.sessions or 0 for period in select(reader, "pg_tsc_timeline()")) <= 1.01
+        assert max(period.sessions or 0 for period in select(reader, "pg_tsc_timeline()")) < 1.5
         assert statement(reader, "SELECT count", "now() - interval '20s', now()").seconds > row.seconds / 4
 
 

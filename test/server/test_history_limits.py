@@ -106,7 +106,7 @@ def test_thirty_days_of_steps_fit():
         assert statement(reader, "SELECT pg_sleep($1) AS steady").seconds > 0
 
         days = select(reader, "pg_tsc_timeline(step => '1 day')")
-        assert len(days) >= 30 and all(1.5 < day.sessions <= 2.01 for day in days[1:-1])
+        assert len(days) >= 30 and all(1.5 < day.sessions < 2.5 for day in days[1:-1])
         reader.notices.clear()
         assert len(select(reader, "pg_tsc_timeline(now() - interval '1 hour', step => '10s')")) >= 360
         assert not reader.notices

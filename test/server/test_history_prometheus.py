@@ -24,6 +24,11 @@ def counters(reader):
     return dict(rows)
 
 
+def of_statements(counted):
+    """Leaves out the types of wait, which the server's own processes may add to at any time."""
+    return {key: seconds for key, seconds in counted.items() if not key[0].isalpha()}
+
+
 def test_counters_fall_only_at_a_reset():
     with history_server("counters", *SETTINGS) as server, reader_of(server) as reader:
         db = server.connect()
@@ -42,18 +47,20 @@ def test_counters_fall_only_at_a_reset():
             assert all(seconds >= highest[key] for key, seconds in now.items() if key[0].isalpha())
 
             # A statement that loses its counter and gets another starts from 0, and has none of the others' seconds.
-            assert sum(seconds for key, seconds in now.items() if not key[0].isalpha()) <= sum(
-                seconds for key, seconds in now.items() if key[0].isalpha()
-            ) * (0.95 if batch < 2 and len(highest) > 2500 else 1.001)
+            share = sum(of_statements(now).values()) / sum(now[key] for key in now.keys() - of_statements(now).keys())
+            assert share <= (0.9 if len(highest) > 2700 else 1.001)
             highest |= now
         assert len(highest) > len(now) and reader.value("SELECT dealloc FROM pg_tsc_history_info()") > 0
         restart_worker(reader)
-        assert counters(reader) == now and now[str(sleep.queryid)] == highest[str(sleep.queryid)]
-        assert sum(row.seconds for row in top(reader)) == pytest.approx(
+        assert (
+            of_statements(counters(reader)) == of_statements(now)
+            and now[str(sleep.queryid)] == highest[str(sleep.queryid)]
+        )
+        assert sum(row.seconds for row in top(reader, server=True)) == pytest.approx(
             sum(seconds for key, seconds in now.items() if key[0].isalpha()), rel=0.05
         )
         reader.run("SELECT pg_tsc_history_reset()")
-        assert set(counters(reader).values()) == {0}
+        assert of_statements(counters(reader)) == {} and counters(reader)["Timeout"] == 0
 
 
 @contextmanager

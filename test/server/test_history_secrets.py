@@ -91,7 +91,7 @@ def test_other_roles_rows_are_one_row(reader, connect):
 
     reader.run("SET ROLE auditor")
     assert all(word in all_shown(reader) for word in ("alices_own", "bobs_own", "bobs_lock", "private_work"))
-    assert History(reader).total_ms == pytest.approx(history.total_ms, abs=50)
+    assert History(reader, server=True).total_ms == pytest.approx(history.total_ms, abs=50)
 
 
 @pytest.mark.parametrize("way", ["a deferred key", "a domain's check"])

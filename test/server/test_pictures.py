@@ -161,9 +161,8 @@ def test_the_report_in_a_browser(reader, connect, tmp_path, width, dark):
 
 
 def test_an_empty_report_in_a_browser(reader, tmp_path):
-    (page := tmp_path / "report.html").write_text(report(reader))
+    (page := tmp_path / "report.html").write_text(reader.value("SELECT pg_tsc_report('2001-01-01', '2001-01-02')"))
     assert "No time was recorded" in evaluate(page, "page.body.textContent")
-    assert "No time was recorded" in reader.value("SELECT pg_tsc_report('2001-01-01', '2001-01-02')")
 
 
 def test_the_reader_sees_no_more_than_the_functions_show(reader, connect):
