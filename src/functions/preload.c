@@ -359,7 +359,7 @@ PreloadAdvice(void)
 		return pstrdup("-- To load " LIBRARY " in new connections, add it to " SESSION_SETTING ".\n"
 					   "-- The statements for that have names that this connection's encoding cannot show.");
 	return psprintf("-- To load " LIBRARY " in new connections, run as a superuser%s:%s\n"
-					"-- Standbys get this setting too. Install the library on them first, or their logins will fail.",
+					"-- Standbys get this setting too. Without the library, their logins will fail.",
 		RecoveryInProgress() ? " on the primary" : "", statements);
 }
 

@@ -523,7 +523,7 @@ DecodeItem(Input *in, RecordKind kind, Restore *restore)
 	StoreHeader header = {0};
 	StackNode node = {0};
 	Entry entry = {0};
-	LossRun run;
+	LossRun run = {0};
 	uint32 number;
 	const char *label;
 	const char *remark;

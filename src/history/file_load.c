@@ -26,8 +26,11 @@ ReadWholeFile(Bytes *bytes)
 		error = errno;
 	else if ((bytes->data = palloc_extended(status.st_size, MCXT_ALLOC_HUGE | MCXT_ALLOC_NO_OOM)) == NULL)
 		error = ENOMEM;
-	else if ((bytes->size = fread(bytes->data, 1, status.st_size, file)) < (Size) status.st_size && ferror(file))
-		error = errno;
+	else
+	{
+		bytes->size = fread(bytes->data, 1, status.st_size, file);
+		error = ferror(file) ? errno : 0;
+	}
 	FreeFile(file);
 	return error;
 }

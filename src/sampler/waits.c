@@ -86,11 +86,10 @@ TryTrancheName(uint32 event)
 static const char *
 FindEventName(uint32 event)
 {
-	uint32 class = event & WAIT_CLASS_MASK;
-
-	if (IsRegisteredClass(class) && event != PG_WAIT_EXTENSION)
+	if (IsRegisteredClass(event & WAIT_CLASS_MASK) && event != PG_WAIT_EXTENSION)
 		return FindRegisteredName(event);
-	if (UNKNOWN_TRANCHE_IS_ERROR && class == PG_WAIT_LWLOCK && (uint16) event >= LWTRANCHE_FIRST_USER_DEFINED)
+	if (UNKNOWN_TRANCHE_IS_ERROR && (event & WAIT_CLASS_MASK) == PG_WAIT_LWLOCK &&
+		(uint16) event >= LWTRANCHE_FIRST_USER_DEFINED)
 		return TryTrancheName(event);
 	return pgstat_get_wait_event(event);
 }

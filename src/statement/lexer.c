@@ -90,7 +90,7 @@ IsWord(Token token, const char *word)
 static inline char
 ByteAt(const char *at, const char *end)
 {
-	return at < end ? *at : '\0';
+	return (char) (at < end ? *at : '\0');
 }
 
 static inline bool
@@ -311,7 +311,7 @@ static const char *
 SkipFromLetter(const char *at, const char *end, TokenKind *kind)
 {
 	const char *after = SkipWord(at, end);
-	char prefix = after == at + 1 ? *at | 0x20 : '\0';
+	char prefix = (char) (after == at + 1 ? *at | 0x20 : '\0');
 
 	*kind = TOKEN_STRING;
 	if (prefix == 'e' && ByteAt(after, end) == '\'')

@@ -108,7 +108,7 @@ static uint64 Normalize(StatementText text, TextOrigin origin, Writer *writer, b
 static void
 WriteString(Writer *writer, const char *string)
 {
-	AppendToExcerpt(&writer->excerpt, string, strlen(string));
+	AppendToExcerpt(&writer->excerpt, string, (int64) strlen(string));
 }
 
 /* Writes "text" in the place of a token, after the white space before it. A gap with a comment becomes one space. */
@@ -430,20 +430,23 @@ EndList(Normalizer *state)
 	return list;
 }
 
+static bool
+BeginsQuery(Token token)
+{
+	return token.kind == WORD_SELECT || token.kind == WORD_VALUES || IsWord(token, "with");
+}
+
 /* Takes IN, ARRAY or VALUES, each of which has other uses than to begin a list. */
 static void
 TakeListWord(Normalizer *state, Token word)
 {
 	Token bracket = PeekToken(&state->lexer);
-	Token first;
 
-	if (bracket.kind != TOKEN_OPEN || *bracket.start != (word.kind == WORD_ARRAY ? '[' : '('))
+	if (bracket.kind != TOKEN_OPEN || *bracket.start != (word.kind == WORD_ARRAY ? '[' : '(') ||
+		(word.kind == WORD_IN && BeginsQuery(PeekSecondToken(state))))
 		TakeToken(state, word);
 	else if (word.kind != WORD_IN)
 		BeginList(state, word, word.kind == WORD_ARRAY ? LIST_ARRAY : LIST_ROWS);
-	else if (first = PeekSecondToken(state),
-		first.kind == WORD_SELECT || first.kind == WORD_VALUES || IsWord(first, "with"))
-		TakeToken(state, word);
 	else
 		BeginList(state, word, LIST_IN);
 }
@@ -556,7 +559,7 @@ TakeBlockBody(Normalizer *state, Token string)
 {
 	bool has_dollars = *string.start == '$';
 	int delimiter =
-		has_dollars ? (const char *) memchr(string.start + 1, '$', string.length - 1) + 1 - string.start : 1;
+		has_dollars ? (int) ((const char *) memchr(string.start + 1, '$', string.length - 1) + 1 - string.start) : 1;
 	StatementText body = {string.start + delimiter, string.length - 2 * delimiter};
 	TextOrigin origin;
 

@@ -36,7 +36,7 @@ CountingMemchr(const void *bytes, int byte, size_t length)
 {
 	const char *found = memchr(bytes, byte, length);
 
-	steps += found ? found - (const char *) bytes + 1 : length;
+	steps += found ? found - (const char *) bytes + 1 : (int64) length;
 	return (void *) found;
 }
 
@@ -45,9 +45,11 @@ CountingMemchr(const void *bytes, int byte, size_t length)
 #undef memchr
 #define memchr CountingMemchr
 
+/* NOLINTBEGIN(bugprone-suspicious-include) */
 #include "statement/excerpt.c"
 #include "statement/lexer.c"
 #include "statement/normalize.c"
+/* NOLINTEND(bugprone-suspicious-include) */
 
 PG_MODULE_MAGIC;
 

@@ -45,7 +45,7 @@ def test_one_alias_for_two_tables(reader, connect):
 def test_the_checks_of_two_foreign_keys(reader, connect):
     connect().run("INSERT INTO child VALUES (1, 1), (2, NULL), (3, NULL)")
     checks = {re.search("small|big", row.label)[0]: row.calls for row in History(reader).all("SELECT 1 FROM ONLY")}
-    assert checks == {"small": 3, "big": 1}
+    assert checks == ({"small": 3, "big": 1} if reader.version < 19 else {})  # 19 goes straight to the index
 
 
 def test_a_statementid_selects_its_statement_alone(reader, connect):

@@ -118,7 +118,8 @@ def test_a_throttled_autovacuum_stays_below_a_busy_client():
             time.sleep(1)
             client.run("SELECT count(*) FROM generate_series(1, 3000000)")
             assert top(reader, server=True)[0].query.startswith("SELECT count(*)")
-            assert History(reader, server=True).waited("Timeout:VacuumDelay") == 0 and reader.run(sleeping)
+            assert History(reader, server=True).waited("Timeout:VacuumDelay") == 0
+            wait_until(lambda: reader.run(sleeping))
 
 
 def test_autovacuum_goes_by_its_text():
@@ -158,5 +159,6 @@ def test_parallel_autovacuum_counts_under_its_leader(reader):
             time.sleep(1)
             history = History(reader, server=True)
             elapsed_ms = 1000 * (time.monotonic() - began)
-        assert 900 - history.slack_ms < history.one("autovacuum: VACUUM").total_ms < 1.3 * elapsed_ms + history.slack_ms
+        (row,) = [row for row in history.all("autovacuum: VACUUM") if row.label.endswith(" public.t")]
+        assert 900 - history.slack_ms < row.total_ms < 1.3 * elapsed_ms + history.slack_ms
         assert history.waited("IPC:ParallelFinish") == 0
