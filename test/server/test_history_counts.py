@@ -20,7 +20,8 @@ cluster = history_cluster(
 
 
 def long_statement(number, kilobytes):
-    return f"SELECT id AS n{number}{', id AS a_column_with_quite_a_long_name_like_those_of_an_orm' * 17 * kilobytes} FROM few"
+    columns = ", id AS a_column_with_quite_a_long_name_like_those_of_an_orm" * 17 * kilobytes
+    return f"SELECT id AS n{number}{columns} FROM few"
 
 
 def counts_by_number(reader, window=""):
