@@ -148,12 +148,17 @@ def test_parallel_autovacuum_counts_under_its_leader(reader):
                 SELECT g AS a, g AS b, g AS c FROM generate_series(1, 500000) g;
             CREATE INDEX ON t (a); CREATE INDEX ON t (b); CREATE INDEX ON t (c); DELETE FROM t WHERE a % 2 = 0"""
         )
+        # The stopped worker may hold any lock of the buffer manager. So the reader must need no page meanwhile.
+        activity = "SELECT pid FROM pg_stat_get_activity(NULL) WHERE "
+        working = activity + "leader_pid <> pid AND state = 'active' AND wait_event IS NULL"
+        finishing = activity + "wait_event = 'ParallelFinish'"
+        reader.run(f"{working}; {finishing}; SELECT pg_sleep(0.1)")
+        History(reader)
         reader.run("ALTER TABLE t RESET (autovacuum_enabled)")
-        working = "SELECT pid FROM pg_stat_activity WHERE leader_pid > 0 AND state = 'active' AND wait_event IS NULL"
         while not (found := reader.run(working)):
             assert not reader.value("SELECT autovacuum_count FROM pg_stat_user_tables WHERE relname = 't'")
         with paused(found[0][0]):
-            await_event(reader, "ParallelFinish")
+            wait_until(lambda: reader.run(finishing))
             began = time.monotonic()
             reader.run("SELECT pg_tsc_history_reset()")
             time.sleep(1)
