@@ -24,7 +24,6 @@ PUBLISHED = [
     instructions,
     history,
     history_partitions,
-    blockers,
     history_worker,
 ]
 OTHERS = [
@@ -34,6 +33,7 @@ OTHERS = [
     agreement,
     profile,
     pgbench,
+    blockers,
     startup,
     cursor,
     memory,
