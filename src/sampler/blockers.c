@@ -27,8 +27,13 @@
 
 #include "sampler/sampler.h"
 
-/* A mailbox gets the blocker of a wait that has lasted this long, and is brought up to date this often. */
-#define LONG_WAIT_MS 50
+/*
+ * A mailbox gets the blocker of a wait that has lasted LONG_WAIT_MS. The mailboxes are brought up to date when the
+ * worker is awake anyway, if that was last done as long ago. It wakes only for this after MAX_UPDATE_GAP_MS, because
+ * waking is most of what an idle worker costs.
+ */
+#define LONG_WAIT_MS 25
+#define MAX_UPDATE_GAP_MS 75
 
 /* The worker must not sleep behind a backend that has lost its CPU, so it tries a partition's lock only this often. */
 #define MAX_PARTITION_TRIES 100
@@ -269,13 +274,13 @@ PostBlocker(PGPROC *waiter, TimestampTz wait_start)
 long
 UpdateBlockers(void)
 {
-	static int64 due_ms;
+	static int64 updated_ms;
 	int64 now_ms = ReadSystemClock() / ONE_MILLISECOND;
 	TimestampTz now;
 
-	if (now_ms < due_ms)
-		return (long) (due_ms - now_ms);
-	due_ms = now_ms + LONG_WAIT_MS;
+	if (now_ms < updated_ms + LONG_WAIT_MS)
+		return (long) (updated_ms + MAX_UPDATE_GAP_MS - now_ms);
+	updated_ms = now_ms;
 	now = GetCurrentTimestamp();
 	for (int number = 0; number < SharedElementCount(); number++)
 	{
@@ -285,7 +290,7 @@ UpdateBlockers(void)
 		if (wait_start != 0 && TimestampDifferenceExceeds(wait_start, now, LONG_WAIT_MS))
 			PostBlocker(process, wait_start);
 	}
-	return LONG_WAIT_MS;
+	return MAX_UPDATE_GAP_MS;
 }
 
 static int32

@@ -345,8 +345,8 @@ IsPreparedTransaction(const PGPROC *process)
 #define PREPARED_BLOCKER (-1)
 
 /*
- * Puts the blockers of long waits into the waiters' mailboxes, and returns the milliseconds until it should be called
- * again. Only for the worker's main thread.
+ * Puts the blockers of long waits into the waiters' mailboxes, and returns the milliseconds within which it must be
+ * called again. Only for the worker's main thread.
  */
 extern long UpdateBlockers(void);
 
