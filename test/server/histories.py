@@ -119,6 +119,17 @@ def top(session, window="", server=False):
     return [row for row in select(session, f"pg_tsc_top({window})") if server or not row.query.startswith(SERVER)]
 
 
+def client_sessions(session, step):
+    """Returns the active sessions of each period of a timeline, less the share of the server's own processes."""
+    sessions = []
+    for period in select(session, f"pg_tsc_timeline(step => '{step}')"):
+        window = f"'{period.time}', '{period.time}'::timestamptz + '{step}'"
+        rows = top(session, window, server=True) if period.sessions else []
+        percent = sum(row.percent for row in rows if row.query.startswith(SERVER))
+        sessions.append(float((period.sessions or 0) * (100 - percent) / 100))
+    return sessions
+
+
 def statement(session, start, window=""):
     """Returns the one row of pg_tsc_top() that starts so."""
     rows = [row for row in top(session, window, server=True) if row.query.startswith(start)]

@@ -90,7 +90,9 @@ def test_a_count_that_must_be_lost_is_null_and_touches_no_other(reader, connect)
         top(reader)
     counts = counts_by_number(reader)
     assert counts.pop(0) in (None, 3) and len(counts) == 2999 and set(counts.values()) == {None, 2}
-    assert 900 < list(counts.values()).count(2) < 2100 and statement(reader, "SELECT $1 AS bystander").calls == 2
+
+    # A statement takes one of the ring's 2,048 calls as it is parsed, and another as its plan starts.
+    assert 900 < list(counts.values()).count(2) < 1100 and statement(reader, "SELECT $1 AS bystander").calls == 2
 
 
 def test_a_statement_that_is_new_after_others_were_folded_has_its_count():

@@ -6,7 +6,7 @@ import psycopg2
 import pytest
 
 from harness import Cluster
-from histories import Clock, History, await_worker, history_server, reader_of, statement, timed, top
+from histories import Clock, History, await_worker, client_sessions, history_server, reader_of, statement, timed, top
 from plans import paused, wait_until, worker_pid
 from profiles import running, select
 
@@ -53,7 +53,7 @@ def test_a_step_of_the_clock_neither_adds_time_nor_loses_any(seconds):
         ms = timed(db, work) + timed(db, work)
         row = statement(reader, "SELECT count", "until => now() + '500 days'")
         assert row.calls == 2 and 1000 * row.seconds == pytest.approx(ms, rel=0.2)
-        assert max(period.sessions or 0 for period in select(reader, "pg_tsc_timeline()")) < 1.5
+        assert 0 < max(client_sessions(reader, "10s" if abs(seconds) < 60 else "10 days")) <= 1.02
         assert statement(reader, "SELECT count", "now() - interval '20s', now()").seconds > row.seconds / 4
 
 

@@ -5,7 +5,8 @@ import time
 import psycopg2
 import pytest
 
-from histories import Clock, History, history_cluster, history_server, reader_of, statement, timed, top
+from histories import Clock, History, client_sessions, history_cluster, history_server, reader_of, statement, timed
+from histories import top
 from profiles import running, select
 
 cluster = history_cluster(
@@ -105,8 +106,8 @@ def test_thirty_days_of_steps_fit():
         assert reader.value("SELECT oldest <= %s FROM pg_tsc_history_info()", start)
         assert statement(reader, "SELECT pg_sleep($1) AS steady").seconds > 0
 
-        days = select(reader, "pg_tsc_timeline(step => '1 day')")
-        assert len(days) >= 30 and all(1.5 < day.sessions < 2.5 for day in days[1:-1])
+        days = client_sessions(reader, "1 day")
+        assert len(days) >= 30 and all(1.5 < sessions <= 2.02 for sessions in days[1:-1])
         reader.notices.clear()
         assert len(select(reader, "pg_tsc_timeline(now() - interval '1 hour', step => '10s')")) >= 360
         assert not reader.notices
