@@ -25,6 +25,7 @@ PUBLISHED = [
     history,
     history_partitions,
     history_worker,
+    blockers,
 ]
 OTHERS = [
     long_plans,
@@ -33,7 +34,6 @@ OTHERS = [
     agreement,
     profile,
     pgbench,
-    blockers,
     startup,
     cursor,
     memory,

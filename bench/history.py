@@ -1,9 +1,10 @@
 """Suites that measure what the history costs, beside pg_wait_sampling if that is installed."""
 
+import os
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from math import inf
 from pathlib import Path
@@ -95,18 +96,26 @@ def history_partitions(rounds: Rounds) -> Table:
     return [["work", *names[1:]], ["a generic plan over 1,000 partitions, pruned to one", *result.cells(*names[1:])]]
 
 
-def percent_of_a_core(session: Session, duration: float) -> str:
+def worker_cpu_seconds(session: Session) -> float:
     """Of the one background worker that is not core's."""
     postmaster = Path(f"/proc/{session.pid}/stat").read_text().rsplit(")", 1)[1].split()[1]
     children = Path(f"/proc/{postmaster}/task/{postmaster}/children").read_text().split()
-    (worker,) = [pid for pid in children if re.search("sampler|collector", Path(f"/proc/{pid}/cmdline").read_text())]
+    (worker,) = [pid for pid in children if re.search("sampler|collector", read_process_file(f"{pid}/cmdline"))]
+    threads = os.listdir(f"/proc/{worker}/task")
+    return sum(int((read_process_file(f"{worker}/task/{tid}/schedstat") or "0").split()[0]) for tid in threads) / 1e9
 
-    def cpu_ns() -> int:
-        return sum(int(path.read_text().split()[0]) for path in Path(f"/proc/{worker}/task").glob("*/schedstat"))
 
-    before = cpu_ns()
+def read_process_file(name: str) -> str:
+    """Returns nothing if the process or thread has ended."""
+    with suppress(FileNotFoundError, ProcessLookupError):
+        return Path("/proc", name).read_text()
+    return ""
+
+
+def percent_of_a_core(session: Session, duration: float) -> str:
+    before = worker_cpu_seconds(session)
     time.sleep(duration)
-    return f"{(cpu_ns() - before) / duration / 1e7:.2f}%"
+    return f"{(worker_cpu_seconds(session) - before) / duration:.2%}"
 
 
 def worker_shares(name: str, duration: float) -> list[str]:
