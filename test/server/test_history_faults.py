@@ -8,7 +8,7 @@ import pytest
 from harness import Cluster
 from histories import Clock, History, await_worker, client_sessions, history_server, reader_of, statement, timed, top
 from plans import paused, wait_until, worker_pid
-from profiles import running, select
+from profiles import running
 
 FUNCTIONS = ["top()", "history(1)", "timeline()", "history_nodes()", "history_stacks()", "history_info()"]
 
