@@ -186,7 +186,7 @@ RestoreOldNode(const OldStore *old, uint32 number, Restore *restore)
 	length = node.kind == ROW_STATEMENT || node.kind == ROW_BLOCKER ? MeasureSafeText(label) : strlen(label);
 	if (label[length] != '\0' ||
 		(node.parent < number && restore->store.nodes[node.parent].key != old->nodes[node.parent].key))
-		node.key = MixKey(number, ROW_KINDS);
+		node.key = MixKey(number, 0);
 	return RestoreNode(
 		restore, node, label[length] != '\0' ? psprintf("%s...", pnstrdup(label, length)) : label, remark);
 }

@@ -67,6 +67,7 @@ typedef enum RowKind
 	ROW_PLAN,	  /* only in the history: one of a statement's plans */
 	ROW_BLOCKER,  /* only in the history: the holder of a lock that the parent row waited for */
 	ROW_QUERY_ID, /* only in the history's store, and never shown: a query id that the parent statement has had */
+	ROW_NAME,	  /* only in the history's store, and never shown as a row: an application's name or the like */
 	ROW_KINDS
 } RowKind;
 
