@@ -16,3 +16,84 @@ COMMENT ON FUNCTION pg_tsc_history(bigint, timestamptz, timestamptz) IS
 
 COMMENT ON FUNCTION pg_tsc_history_stacks(timestamptz, timestamptz, bigint) IS
 'the history in a window as folded stacks, in microseconds, for flame graphs; takes a statementid or a queryid';
+
+CREATE FUNCTION pg_tsc_load(
+    since timestamptz DEFAULT NULL, until timestamptz DEFAULT NULL, step interval DEFAULT NULL
+)
+RETURNS TABLE (
+    "time" timestamptz, database text, role text, application text, backend_type text, tags jsonb,
+    statementid bigint, queryid bigint, wait text, seconds float8, query text
+)
+AS 'MODULE_PATHNAME', 'pg_tsc_load_needs_1_3_reconnect_or_restart'
+LANGUAGE C VOLATILE PARALLEL RESTRICTED;
+COMMENT ON FUNCTION pg_tsc_load(timestamptz, timestamptz, interval) IS
+'the sampled time in a window, by who sent it, statement and wait';
+
+CREATE FUNCTION pg_tsc_calls(
+    since timestamptz DEFAULT NULL, until timestamptz DEFAULT NULL, step interval DEFAULT NULL
+)
+RETURNS TABLE (
+    "time" timestamptz, database text, role text, statementid bigint, queryid bigint,
+    calls bigint, errors bigint, rows bigint, mean_ms numeric, p50_ms numeric, p99_ms numeric, max_ms numeric,
+    shared_blks_hit bigint, shared_blks_read bigint, temp_bytes bigint, wal_bytes bigint, query text
+)
+AS 'MODULE_PATHNAME', 'pg_tsc_calls_needs_1_3_reconnect_or_restart'
+LANGUAGE C VOLATILE PARALLEL RESTRICTED;
+COMMENT ON FUNCTION pg_tsc_calls(timestamptz, timestamptz, interval) IS
+'the calls, errors, latencies, rows, buffers and WAL of the top-level statements in a window';
+
+CREATE FUNCTION pg_tsc_top_by(what text, since timestamptz DEFAULT NULL, until timestamptz DEFAULT NULL)
+RETURNS TABLE (name text, percent numeric, seconds float8, chiefly text)
+AS 'MODULE_PATHNAME', 'pg_tsc_top_by_needs_1_3_reconnect_or_restart'
+LANGUAGE C VOLATILE PARALLEL RESTRICTED;
+COMMENT ON FUNCTION pg_tsc_top_by(text, timestamptz, timestamptz) IS
+'the time in a window by database, role, application, backend_type, wait, table, index or a tag''s key';
+
+CREATE FUNCTION pg_tsc_latency(id bigint, since timestamptz DEFAULT NULL, until timestamptz DEFAULT NULL)
+RETURNS TABLE (below_ms numeric, count bigint, percent numeric, running_percent numeric, bar text)
+AS 'MODULE_PATHNAME', 'pg_tsc_latency_needs_1_3_reconnect_or_restart'
+LANGUAGE C VOLATILE PARALLEL RESTRICTED;
+COMMENT ON FUNCTION pg_tsc_latency(bigint, timestamptz, timestamptz) IS
+'a histogram of one statement''s latencies in a window; takes a statementid or a queryid';
+
+CREATE FUNCTION pg_tsc_slowest(since timestamptz DEFAULT NULL, until timestamptz DEFAULT NULL, id bigint DEFAULT NULL)
+RETURNS TABLE (
+    started timestamptz, ms numeric, pid int, role text, application text, statementid bigint, queryid bigint,
+    outcome text, chiefly text, query text
+)
+AS 'MODULE_PATHNAME', 'pg_tsc_slowest_needs_1_3_reconnect_or_restart'
+LANGUAGE C VOLATILE PARALLEL RESTRICTED;
+COMMENT ON FUNCTION pg_tsc_slowest(timestamptz, timestamptz, bigint) IS
+'single executions in a window that took 50 ms or more, slowest first';
+
+CREATE FUNCTION pg_tsc_blockers(since timestamptz DEFAULT NULL, until timestamptz DEFAULT NULL)
+RETURNS TABLE (
+    first_seen timestamptz, last_seen timestamptz, seconds float8, max_waiters int, relation text, mode text,
+    pid int, role text, application text, state text, xact_start timestamptz, query text
+)
+AS 'MODULE_PATHNAME', 'pg_tsc_blockers_needs_1_3_reconnect_or_restart'
+LANGUAGE C VOLATILE PARALLEL RESTRICTED;
+COMMENT ON FUNCTION pg_tsc_blockers(timestamptz, timestamptz) IS
+'the holders of the locks that others waited for in a window, by the wait that they caused';
+
+CREATE FUNCTION pg_tsc_changes(
+    since timestamptz, until timestamptz DEFAULT NULL,
+    before_since timestamptz DEFAULT NULL, before_until timestamptz DEFAULT NULL
+)
+RETURNS TABLE (
+    statementid bigint, queryid bigint, added_seconds float8, calls_before bigint, calls bigint,
+    ms_before numeric, ms numeric, why text, query text
+)
+AS 'MODULE_PATHNAME', 'pg_tsc_changes_needs_1_3_reconnect_or_restart'
+LANGUAGE C VOLATILE PARALLEL RESTRICTED;
+COMMENT ON FUNCTION pg_tsc_changes(timestamptz, timestamptz, timestamptz, timestamptz) IS
+'the statements that take more time or fail more often than in an earlier window, and why';
+
+CREATE FUNCTION pg_tsc_database_counters()
+RETURNS TABLE (database text, calls bigint, errors bigint, connections bigint, seconds jsonb)
+AS 'MODULE_PATHNAME', 'pg_tsc_database_counters_needs_1_3_reconnect_or_restart'
+LANGUAGE C VOLATILE PARALLEL RESTRICTED;
+COMMENT ON FUNCTION pg_tsc_database_counters() IS
+'each database''s calls, errors, connections and time, as totals that fall only at a reset or a restart';
+REVOKE ALL ON FUNCTION pg_tsc_database_counters() FROM public;
+GRANT EXECUTE ON FUNCTION pg_tsc_database_counters() TO pg_read_all_stats;

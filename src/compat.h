@@ -47,6 +47,14 @@ typedef const struct JumbleState HookJumbleState;
 typedef struct JumbleState HookJumbleState;
 #endif
 
+/* Allocates what a setting's check hook passes to its assign hook, or returns NULL. From 16 that has its own allocator.
+ */
+#if PG_VERSION_NUM >= 160000
+#define AllocateSettingExtra(size) guc_malloc(LOG, size)
+#else
+#define AllocateSettingExtra(size) malloc(size)
+#endif
+
 /*
  * We compile with -fvisibility=hidden on every version, but core's headers mark an extension's entry points as exported
  * only from 16. On older versions we mark them ourselves. SQL_FUNCTION declares a function that SQL can call.

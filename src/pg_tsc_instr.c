@@ -103,6 +103,10 @@ DefineSettings(void)
 		"It is lengthened where sampling would take more than 5% of a core.", &history_interval_ms, 10, 1, 1000,
 		PGC_SIGHUP, GUC_UNIT_MS, NULL, NULL, NULL);
 
+	DefineCustomStringVariable(HISTORY_TAGS_SETTING,
+		"Lists the keys of the tags in statements' comments that the history keeps.", NULL, &history_tags,
+		"controller, action, job", PGC_SUSET, GUC_LIST_INPUT, CheckHistoryTags, AssignHistoryTags, NULL);
+
 	DefineLeaderSettings();
 }
 

@@ -17,6 +17,9 @@
  *	compare.c         pg_tsc_compare
  *	cycles.c          pg_tsc_cycles, pg_tsc_cycles_to_seconds, pg_tsc_check_cpus
  *	flamegraph.c      the aggregate pg_tsc_flamegraph
+ *	history_calls.c   pg_tsc_calls, pg_tsc_latency, pg_tsc_slowest
+ *	history_causes.c  pg_tsc_blockers, pg_tsc_changes
+ *	history_load.c    pg_tsc_load, pg_tsc_top_by
  *	history_trees.c   pg_tsc_history, pg_tsc_history_nodes, pg_tsc_history_stacks
  *	profile.c         pg_tsc_profile and its variants, pg_tsc_stacks, pg_tsc_activity
  *	status.c          pg_tsc_status
@@ -41,7 +44,7 @@
  * rows.c: returning rows from a set-returning function, one column at a time.
  */
 
-#define MAX_COLUMNS 15
+#define MAX_COLUMNS 17
 
 /* A function's result set, and the row that is being built. */
 typedef struct Rows
@@ -137,13 +140,22 @@ extern void WithTrial(Trial *trial, void (*body)(Trial *trial, void *arg), void 
 extern RunTime RunTrial(Trial *trial, TimingMode mode, int instrument_options);
 
 /*
- * history.c: the functions about the history as a whole, and the steps that every reader of the history takes.
+ * history_arguments.c: the steps that every reader of the history takes.
  */
 
-/*
- * Raises an error if the server keeps no history. Otherwise asks the history worker to bring the counts of calls up to
- * date, or warns that the worker is not running.
+#define WORKER_IS_ABSENT "the sampler's background worker is not running"
+
+/* Raises an error if the server keeps no history. Also keeps this statement from replacing the session's last profile.
  */
+extern void RequireHistory(void);
+
+/*
+ * Waits until the history has been loaded from its file. Then asks the history worker to collect the latest counts and
+ * to carry out any reset, or warns that the worker is not running.
+ */
+extern void AskWorkerOrWarn(void);
+
+/* Calls both of those. */
 extern void BeginReadingHistory(void);
 
 /*
@@ -152,8 +164,39 @@ extern void BeginReadingHistory(void);
  */
 extern void GetWindowArguments(FunctionCallInfo fcinfo, int first, TimestampTz *since, TimestampTz *until);
 
-/* Calls both functions above, and returns the history between the two times. */
-extern const Window *ReadWindowOfArguments(FunctionCallInfo fcinfo, int first);
+/* Calls both functions above, and returns the history between the two times. "options" are those of ReadWindow. */
+extern const Window *ReadWindowOfArguments(FunctionCallInfo fcinfo, int first, uint32 options);
+
+/* The arguments since, until and step, which must be a function's first three, and their window. */
+typedef struct Periods
+{
+	const Window *window;
+	TimestampTz since;
+	TimestampTz until;
+	int64 buckets; /* 0 if "step" is NULL */
+} Periods;
+
+/* Raises an error if the step is not valid, or would give too many periods. */
+extern Periods ReadPeriodsOfArguments(FunctionCallInfo fcinfo, uint32 options);
+
+/* Raises a NOTICE if the window has steps that are longer than the periods. "effect" says what that does. */
+extern void MentionLongSteps(const Periods *periods, const char *effect);
+
+/* Adds the column "time", for the period that starts at this bucket. */
+extern void AddPeriodsStart(Rows *rows, const Periods *periods, int64 bucket);
+
+/* Adds the columns statementid and queryid of a top-level statement. */
+extern void AddStatementIds(Rows *rows, const Window *window, uint32 statement);
+
+/* Adds a float8, rounded to microseconds. */
+extern void AddSeconds(Rows *rows, double us);
+
+/* The width to which labels are cut in the columns "chiefly" and "why". */
+#define LABEL_COLUMNS 40
+
+/*
+ * history.c: the functions about the history as a whole.
+ */
 
 /* For pg_tsc_status: returns "yes" if this session is recorded in the history, or else the reason why not. */
 extern const char *DescribeHistory(void);

@@ -1,11 +1,11 @@
 /*
  * history.c
- *	  The SQL functions about the history as a whole, and the checks that come before any reading of it.
+ *	  The SQL functions about the history as a whole.
  *
  * The history is the sampled activity of all backends, which a background worker keeps in shared memory. This file has
- * pg_tsc_history_info, pg_tsc_history_counters, pg_tsc_history_reset, pg_tsc_top and pg_tsc_report. The last two read
- * a Window, a private copy of the history between two times. A window is a tree of stack nodes, one for each call path
- * that was seen. functions.h explains the suffix of the C names.
+ * pg_tsc_history_info, the two functions of counters, pg_tsc_history_reset, pg_tsc_top and pg_tsc_report. The last two
+ *read a Window, a private copy of the history between two times. A window is a tree of stack nodes, one for each call
+ *path that was seen. functions.h explains the suffix of the C names.
  */
 #include "postgres.h"
 
@@ -21,71 +21,14 @@
 #include "history/file.h"
 #include "hooks/hooks.h"
 #include "output/report.h"
-#include "profile/profile.h"
 #include "shmem.h"
 
-#define WORKER_IS_ABSENT "the sampler's background worker is not running"
 #define RESET_POLL_MS 2
 
 SQL_FUNCTION(pg_tsc_history_info_needs_1_2_reconnect_or_restart);
 SQL_FUNCTION(pg_tsc_history_counters_needs_1_2_reconnect_or_restart);
+SQL_FUNCTION(pg_tsc_database_counters_needs_1_3_reconnect_or_restart);
 SQL_FUNCTION(pg_tsc_history_reset_needs_1_2_reconnect_or_restart);
-
-/*
- * Raises an error if the server keeps no history. Also keeps the calling statement from replacing the session's last
- * profile.
- */
-static void
-RequireHistory(void)
-{
-	MarkStatementAsReader();
-	if (GetHistoryState() == NULL)
-		ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE), errmsg("this server keeps no history"),
-			SharedElementCount() == 0 ? errhint("Add pg_tsc_instr to shared_preload_libraries, and restart the server.")
-									  : errhint("Set " HISTORY_MEMORY_SETTING " above 0, and restart the server."));
-}
-
-/*
- * Waits until the history has been loaded from its file. Then asks the history worker to collect the latest counts of
- * calls and to carry out any reset, or warns that the worker is not running.
- */
-static void
-AskWorkerOrWarn(void)
-{
-	(void) BeginStoreRead();
-	AskWorker();
-	if (LOAD(GetHistoryState()->latch) == NULL)
-		ereport(WARNING, errmsg(WORKER_IS_ABSENT ", so nothing is added to the history"),
-			errhint("It restarts by itself. If it does not, see the server's log."));
-}
-
-void
-BeginReadingHistory(void)
-{
-	RequireHistory();
-	AskWorkerOrWarn();
-}
-
-void
-GetWindowArguments(FunctionCallInfo fcinfo, int first, TimestampTz *since, TimestampTz *until)
-{
-	*since = PG_ARGISNULL(first) ? DT_NOBEGIN : PG_GETARG_TIMESTAMPTZ(first);
-	*until = PG_ARGISNULL(first + 1) ? DT_NOEND : PG_GETARG_TIMESTAMPTZ(first + 1);
-	if (*since > *until)
-		ereport(ERROR, errcode(ERRCODE_INVALID_PARAMETER_VALUE), errmsg("\"since\" is later than \"until\""),
-			errhint("Give the earlier time first, or NULL for an open end."));
-}
-
-const Window *
-ReadWindowOfArguments(FunctionCallInfo fcinfo, int first)
-{
-	TimestampTz since;
-	TimestampTz until;
-
-	GetWindowArguments(fcinfo, first, &since, &until);
-	BeginReadingHistory();
-	return ReadWindow(since, until);
-}
 
 const char *
 DescribeHistory(void)
@@ -168,8 +111,13 @@ pg_tsc_history_counters_needs_1_2_reconnect_or_restart(PG_FUNCTION_ARGS)
 
 	BeginReadingHistory();
 	for (WaitType type = 0; type < WAIT_TYPES; type++)
-		AddCounter(
-			&rows, wait_type_names[type], (StatementCounter){.us = LOAD(GetHistoryState()->counters.by_type[type])});
+	{
+		StatementCounter sum = {0};
+
+		for (int i = 0; i < COUNTED_DATABASES; i++)
+			sum.us += LOAD(GetHistoryState()->counters.by_database[i].us[type]);
+		AddCounter(&rows, wait_type_names[type], sum);
+	}
 	for (int set = 0; set < COUNTER_SETS; set++)
 	{
 		const CounterSet *shared = &GetHistoryState()->counters.by_statement[set];
@@ -179,6 +127,44 @@ pg_tsc_history_counters_needs_1_2_reconnect_or_restart(PG_FUNCTION_ARGS)
 		for (int i = 0; i < COUNTERS_PER_SET && is_stable; i++)
 			if (copy.counters[i].query_id != 0)
 				AddCounter(&rows, NULL, copy.counters[i]);
+	}
+	return (Datum) 0;
+}
+
+/* Returns a jsonb object with the seconds of each type of wait. */
+static Datum
+WriteSecondsByType(const DatabaseCounters *counters)
+{
+	StringInfoData json;
+
+	initStringInfo(&json);
+	for (WaitType type = 0; type < WAIT_TYPES; type++)
+		appendStringInfo(&json, "%c\"%s\": %.6f", type == 0 ? '{' : ',', wait_type_names[type],
+			(double) LOAD(counters->us[type]) / USECS_PER_SEC);
+	appendStringInfoChar(&json, '}');
+	return DirectFunctionCall1(jsonb_in, CStringGetDatum(json.data));
+}
+
+/* Returns totals that only rise, for each database that has had any work, and for the work in none. */
+Datum
+pg_tsc_database_counters_needs_1_3_reconnect_or_restart(PG_FUNCTION_ARGS)
+{
+	Rows rows = BeginRows(fcinfo);
+
+	BeginReadingHistory();
+	for (int i = 0; i < COUNTED_DATABASES; i++)
+	{
+		const DatabaseCounters *counters = &GetHistoryState()->counters.by_database[i];
+		Oid database = LOAD(counters->database);
+
+		if (i > 0 && !OidIsValid(database))
+			continue;
+		AddText(&rows, NameDatabase(database));
+		AddBigint(&rows, LOAD(counters->calls));
+		AddBigint(&rows, LOAD(counters->errors));
+		AddBigint(&rows, LOAD(counters->connections));
+		AddValue(&rows, WriteSecondsByType(counters));
+		EndRow(&rows);
 	}
 	return (Datum) 0;
 }
@@ -238,8 +224,6 @@ pg_tsc_history_reset_needs_1_2_reconnect_or_restart(PG_FUNCTION_ARGS)
  * which is the stack node with the most self time in the statement's subtree.
  */
 
-#define CHIEFLY_COLUMNS 40
-
 SQL_FUNCTION(pg_tsc_top_needs_1_2_reconnect_or_restart);
 
 /* Returns an array that gives, for each stack node, how many of its direct children are plans seen in the window. */
@@ -260,19 +244,15 @@ static void
 AddStatement(Rows *rows, const Window *window, uint32 top, uint32 top_row, uint32 plans)
 {
 	int64 us = window->totals[top].total_us;
-	int64 calls = CountCalls(window, top);
 
 	BeginRow(rows);
 	AddValueIf(rows, window->store.nodes[top].query_id != 0, Int64GetDatum(window->store.nodes[top].query_id));
 	AddNumeric(rows, window->total_us > 0 ? 100.0 * (double) us / (double) window->total_us : 0, 1);
 	AddValue(rows, Float8GetDatum(rint(Milliseconds(us)) / 1000));
-	AddCount(rows, calls);
-	if (calls == NO_COUNT)
-		AddNulls(rows, 1);
-	else
-		AddNumeric(rows, Milliseconds(us) / (double) calls, 3);
+	AddCount(rows, CountCalls(window, top));
+	AddNumeric(rows, FindMeanUs(window, top) / 1000, 3);
 	AddValueIf(rows, top >= FIXED_NODES, Int64GetDatum(plans));
-	AddText(rows, DescribeTopRow(window, top, top_row, CHIEFLY_COLUMNS));
+	AddText(rows, DescribeTopRow(window, top, top_row, LABEL_COLUMNS));
 	AddText(rows, ImportNodeLabel(window, top));
 	EndRow(rows);
 }
@@ -280,7 +260,7 @@ AddStatement(Rows *rows, const Window *window, uint32 top, uint32 top_row, uint3
 Datum
 pg_tsc_top_needs_1_2_reconnect_or_restart(PG_FUNCTION_ARGS)
 {
-	const Window *window = ReadWindowOfArguments(fcinfo, 0);
+	const Window *window = ReadWindowOfArguments(fcinfo, 0, 0);
 	const uint32 *top_rows = FindTopRows(window);
 	const uint32 *plans = CountPlans(window);
 	uint32 *roots = palloc(window->store.header->used.nodes * sizeof(uint32));
@@ -308,6 +288,6 @@ pg_tsc_report_needs_1_2_reconnect_or_restart(PG_FUNCTION_ARGS)
 	GetWindowArguments(fcinfo, 0, &since, &until);
 	BeginReadingHistory();
 	initStringInfo(&html);
-	WriteReport(&html, ReadWindow(since, until), since, until);
+	WriteReport(&html, ReadWindow(since, until, REPORT_OPTIONS), since, until);
 	PG_RETURN_TEXT_P(cstring_to_text_with_len(html.data, html.len));
 }

@@ -118,7 +118,7 @@ WriteTable(Output *output, const View *whole)
 Datum
 pg_tsc_history_needs_1_2_reconnect_or_restart(PG_FUNCTION_ARGS)
 {
-	const Window *window = ReadWindowOfArguments(fcinfo, 1);
+	const Window *window = ReadWindowOfArguments(fcinfo, 1, 0);
 
 	if (!WriteTrees(window, BeginRows(fcinfo), false, PG_ARGISNULL(0) ? 0 : PG_GETARG_INT64(0), WriteTable))
 		ereport(NOTICE, errmsg("the history has nothing of this statement in this window"),
@@ -193,12 +193,9 @@ WriteNodes(Output *output, const View *view)
 Datum
 pg_tsc_history_nodes_needs_1_2_reconnect_or_restart(PG_FUNCTION_ARGS)
 {
-	TimestampTz since;
-	TimestampTz until;
+	const Window *window = ReadWindowOfArguments(fcinfo, 0, BY_ROLE_AND_DATABASE);
 
-	GetWindowArguments(fcinfo, 0, &since, &until);
-	BeginReadingHistory();
-	WriteTrees(ReadWindowByRole(since, until), BeginRows(fcinfo), true, 0, WriteNodes);
+	WriteTrees(window, BeginRows(fcinfo), true, 0, WriteNodes);
 	return (Datum) 0;
 }
 
@@ -212,7 +209,7 @@ WriteStacks(Output *output, const View *view)
 Datum
 pg_tsc_history_stacks_needs_1_2_reconnect_or_restart(PG_FUNCTION_ARGS)
 {
-	const Window *window = ReadWindowOfArguments(fcinfo, 0);
+	const Window *window = ReadWindowOfArguments(fcinfo, 0, 0);
 
 	WriteTrees(window, BeginTextRows(fcinfo), PG_ARGISNULL(2), PG_ARGISNULL(2) ? 0 : PG_GETARG_INT64(2), WriteStacks);
 	return (Datum) 0;

@@ -18,41 +18,13 @@
 
 #include "functions/functions.h"
 
-#define MAX_PERIODS 100000
 #define SCREEN_ROWS 40 /* without a step, one is chosen that gives at most about this many rows */
-#define LONGEST_STEP_DAYS 366
 
 /* The widths of the two text columns, chosen so that the output fits 120 columns. */
 #define CHIEFLY_COLUMNS 45
 #define BAR_COLUMNS 16
 
 SQL_FUNCTION(pg_tsc_timeline_needs_1_2_reconnect_or_restart);
-
-/* Returns the argument "step" in buckets, or 0 if it is NULL. */
-static int64
-GetStepArgument(FunctionCallInfo fcinfo)
-{
-	const Interval *step = PG_ARGISNULL(2) ? NULL : PG_GETARG_INTERVAL_P(2);
-	double days = step ? (double) step->month * DAYS_PER_MONTH + step->day : 0;
-	double us = step ? days * USECS_PER_DAY + (double) step->time : 0;
-
-	if (step && (us < BUCKET_US || us > LONGEST_STEP_DAYS * (double) USECS_PER_DAY || fmod(us, BUCKET_US) != 0))
-		ereport(ERROR, errcode(ERRCODE_INVALID_PARAMETER_VALUE), errmsg("the history has no such step"),
-			errhint("Give a multiple of 10 seconds up to a year, or NULL for a step that fits a screen."));
-	return (int64) us / BUCKET_US;
-}
-
-/* Raises an error if periods of this many buckets would give too many rows. */
-static void
-CheckRowCount(TimestampTz since, TimestampTz until, int64 buckets)
-{
-	double rows = ((double) until - (double) since) / (double) (buckets * BUCKET_US);
-
-	if (rows > MAX_PERIODS)
-		ereport(ERROR, errcode(ERRCODE_INVALID_PARAMETER_VALUE), errmsg("this step would give %.0f rows", rows),
-			errdetail("The limit is %d.", MAX_PERIODS),
-			errhint("Give a longer step or a shorter window, or NULL for a step that fits a screen."));
-}
 
 /* Returns the column "chiefly": the period's main wait (or running) with its share, and the statement that had most of
  * it. */
@@ -117,28 +89,16 @@ AddPeriods(Rows *rows, const Window *window, const Timeline *timeline)
 Datum
 pg_tsc_timeline_needs_1_2_reconnect_or_restart(PG_FUNCTION_ARGS)
 {
-	int64 buckets = GetStepArgument(fcinfo);
+	Periods periods = ReadPeriodsOfArguments(fcinfo, 0);
 	Rows rows = BeginRows(fcinfo);
-	TimestampTz since;
-	TimestampTz until;
-	const Window *window;
 	Timeline timeline;
 
-	GetWindowArguments(fcinfo, 0, &since, &until);
-	if (buckets > 0 && !TIMESTAMP_NOT_FINITE(since))
-		CheckRowCount(since, TIMESTAMP_NOT_FINITE(until) ? GetCurrentTimestamp() : until, buckets);
-	BeginReadingHistory();
-	window = ReadWindow(since, until);
-	if (window->first >= window->last)
+	if (periods.window->first >= periods.window->last)
 		return (Datum) 0;
-	buckets = buckets > 0 ? buckets : ChoosePeriod(window, since, until, SCREEN_ROWS);
-	CheckRowCount(Max(TimeOfBucket(window->first), since), Min(TimeOfBucket(window->last), until), buckets);
-
-	timeline = CutTimeline(window, buckets, since, until);
-	if (timeline.longest_step > buckets)
-		ereport(NOTICE,
-			errmsg("parts of this window have only steps of up to %d seconds, whose means are repeated",
-				(int) (timeline.longest_step * BUCKET_US / USECS_PER_SEC)));
-	AddPeriods(&rows, window, &timeline);
+	if (periods.buckets == 0)
+		periods.buckets = ChoosePeriod(periods.window, periods.since, periods.until, SCREEN_ROWS);
+	timeline = CutTimeline(periods.window, periods.buckets, periods.since, periods.until);
+	MentionLongSteps(&periods, "whose means are repeated");
+	AddPeriods(&rows, periods.window, &timeline);
 	return (Datum) 0;
 }

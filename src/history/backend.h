@@ -23,16 +23,24 @@
 #define TSC_HISTORY_BACKEND_H
 
 #include "plpgsql.h"
+#include "utils/guc.h"
 
+#include "history/executions.h"
+#include "history/wall_clock.h"
 #include "sampler/position.h"
 #include "statement/normalize.h"
 #include "statement/plan.h"
+#include "statement/tags.h"
 
-#define MAX_CALLS 2048
 #define MAX_IDENTIFIED 1024
 #define DESCRIPTOR_QUEUE_BYTES ((uint64) 128 * 1024)
 
+#define TAG_RING_BYTES ((uint64) 16 * 1024)
+
 #define NO_CALL 0
+
+/* In place of a position in the ring of tags. */
+#define NO_TEXT 0
 
 /* A site is a plan_node_id in a statement, a line in a function (see HistoryEnterLine), or one of these. */
 typedef enum Site
@@ -80,6 +88,7 @@ typedef struct CallFacts
 	uint8 kind;			 /* a CalleeKind */
 	bool is_enclosed;	 /* it is the caller's own statement again, as the plan inside a DECLARE or an EXPLAIN is */
 	bool is_rule_action; /* a plan that a rule has added to a statement, which another plan counts */
+	bool is_unmeasured;	 /* a top-level statement of a background worker, which has no message to be timed from */
 } CallFacts;
 
 typedef struct Call
@@ -113,6 +122,7 @@ typedef struct Identified
 	uint32 call;
 	uint32 message;
 	uint32 bind_message;
+	uint64 tags; /* a position in the ring of tags; for a connection, that of its application_name */
 } Identified;
 
 /* Lost counts are reported in a Bloom filter of statementids, in which each sets LOSS_PROBES of LOSS_BITS bits. */
@@ -144,8 +154,10 @@ typedef struct HistorySlot
 	Oid role;		  /* the session's current user between statements */
 	uint32 identified_count;
 	uint32 identified_base; /* identified_count when the ring last began again at its first entry */
-	uint32 executions;		/* the sum of all counts, which tells the worker whether any has changed */
+	uint32 executions;		/* grows as they start and as they end, which tells the worker that a count has changed */
 	TimestampTz message;	/* of the client's last statement, or 0 */
+	uint64 tags;			/* the position of that statement's tags in tag_ring, or NO_TEXT */
+	uint64 tags_end;
 
 	uint32 last_serial pg_attribute_aligned(64);
 	uint32 used_calls;		  /* no entry from this index on is in use */
@@ -160,6 +172,8 @@ typedef struct HistorySlot
 	Identified identified[MAX_IDENTIFIED] pg_attribute_aligned(64);
 	Call calls[MAX_CALLS];
 	char descriptors[DESCRIPTOR_QUEUE_BYTES];
+	char tag_ring[TAG_RING_BYTES];
+	EndedExecutions ended;
 
 	/* For the Hash and bitmap nodes that may be running in plans that we do not time; see sites.c. */
 	int32 lent_count;
@@ -171,6 +185,8 @@ typedef struct HistoryCommon
 {
 	/* The worker raises this when it is about to forget descriptors. Backends then send those that they use again. */
 	uint32 epoch;
+
+	WallClock clock pg_attribute_aligned(64);
 
 	/* The losses that the worker has not taken yet. Any process may set these; see ReportLoss. */
 	bool has_losses pg_attribute_aligned(64);
@@ -194,10 +210,14 @@ GetIdentified(HistorySlot *slot, uint32 count)
  */
 extern uint64 IdentifyText(StatementText text);
 
+/* Has IdentifyText had this text lately? It has then parsed before. */
+extern bool IsKnownText(StatementText text);
+
 typedef struct QueryIds
 {
 	uint64 statement;
-	uint64 plan; /* from HashPlan, but never 0 */
+	uint64 plan;		 /* from HashPlan, but never 0 */
+	bool lacks_comments; /* its source is known to have no block comment, and so no tags */
 } QueryIds;
 
 /* A plan in core's plan cache gets its ids once. Pass the statementid if it is known already, and otherwise 0. */
@@ -266,12 +286,36 @@ typedef struct Callee
 	const QueryDesc *query; /* has the text and the plan of a statement that has one; else NULL */
 	StatementText text;		/* without a query: a statement's text, a function's signature, or a request's label */
 	bool is_rule_action;
+	bool lacks_comments; /* as in QueryIds */
 } Callee;
 
 /* Sends the descriptors that the worker lacks for a call. Returns false if the queue has no room for them now. */
 extern bool SendDescriptors(const CallFacts *facts, const Callee *callee);
 
 extern uint64 HashText(const char *text);
+
+/*
+ * tag_ring.c: telling the worker a statement's tags
+ */
+
+#define HISTORY_TAGS_SETTING "pg_tsc_instr.history_tags"
+
+/* The setting, the keys that it lists, and its hooks. */
+extern char *history_tags;
+extern TagKeys history_tag_keys __attribute__((visibility("hidden")));
+extern bool CheckHistoryTags(char **value, void **extra, GucSource source);
+extern void AssignHistoryTags(const char *value, void *extra);
+
+extern bool IsTagKey(const TagKeys *keys, const char *name);
+
+/* Writes a statement's tags to the ring, and returns their position or NO_TEXT. The arguments are as for WriteTags. */
+extern uint64 PublishTags(const char *source, int after, int location, int length);
+
+/* Does the same for any text that is shorter than MAX_TAGS_BYTES. */
+extern uint64 PublishInRing(const char *text, int length);
+
+/* For the worker. Copies a text from a backend's ring, and returns false if it has been overwritten. */
+extern bool CopyFromRing(int number, uint64 position, char *buffer, int size);
 
 /*
  * call_stack.c: entering and leaving calls
@@ -337,6 +381,9 @@ typedef struct CopiedCall
 /* Returns false if the call has been replaced. */
 extern bool CopyCall(int number, uint32 serial, CopiedCall *copy);
 
+/* Copies the entry of the ring "identified" that has this count. Returns false if it has been overwritten. */
+extern bool CopyIdentified(int number, uint32 count, Identified *copy);
+
 /*
  * Copies the innermost call on a leader's stack that has this Call.tag, or with a tag of 0, that has any. That is the
  * call that a parallel worker works for. Returns false if there is none.
@@ -370,10 +417,18 @@ extern void HistoryEnterUtility(const PlannedStmt *pstmt, const char *source, bo
 extern void HistoryBeginStatement(const Node *utility);
 extern void HistoryCountConnection(Oid role);
 
+/* For the client's EXECUTE, whose own comments may have tags. */
+extern void HistoryEnterExecute(const PlannedStmt *pstmt, const char *source);
+
+/* For a statement that failed before it was identified. "source" is the rest of its message, or NULL if that is gone.
+ */
+extern void HistoryFailUnidentified(const char *source, Oid role, TimestampTz started);
+
 /* The later events of the client's statement. They may be called at any time, and cannot fail. */
 extern void HistoryLeaveClientsHook(void);
 extern void HistoryBeginSending(void);
 extern void HistoryBeginCommit(void);
+extern void HistoryFailStatement(void);
 extern void HistoryAbort(bool is_subtransaction);
 
 /* "site" is where samples go that still belong to the statement, and "role" is that of the next statement. */

@@ -11,6 +11,7 @@
 
 #include "access/xact.h"
 #include "miscadmin.h"
+#include "postmaster/bgworker.h"
 
 #include "history/backend.h"
 
@@ -46,6 +47,7 @@ RewindSlot(HistorySlot *slot)
 		return;
 	STORE(slot->identified_base, slot->identified_count);
 	STORE(slot->used_calls, 0);
+	STORE(slot->tags_end, TYPEALIGN64(TAG_RING_BYTES, slot->tags_end));
 	STORE(slot->last_serial, (uint32) TYPEALIGN(MAX_CALLS, slot->last_serial));
 	STORE(slot->descriptors_start, TYPEALIGN64(DESCRIPTOR_QUEUE_BYTES, slot->descriptors_end));
 	STORE_RELEASE(slot->descriptors_end, slot->descriptors_start);
@@ -66,6 +68,7 @@ TakeHistorySlot(void)
 	STORE(shared->role, InvalidOid);
 	STORE(shared->at.activation, NO_ACTIVATION);
 	STORE(shared->message, 0);
+	STORE(shared->tags, NO_TEXT);
 	STORE(shared->lent_count, 0);
 	STORE_RELEASE(shared->pid, MyProcPid);
 	my_history_site = &shared->at;
@@ -166,7 +169,8 @@ ReportLoss(uint64 id)
 static bool
 HasUnreadCount(const Call *call)
 {
-	return call->count != (LOAD_ACQUIRE(call->seen_serial) == call->serial ? LOAD(call->seen_count) : 0);
+	return call->count != (LOAD_ACQUIRE(call->seen_serial) == call->serial ? LOAD(call->seen_count) : 0) ||
+		HasEndedCounts(&my_history_slot->ended, call->serial % MAX_CALLS);
 }
 
 /*
@@ -199,6 +203,8 @@ ChooseSerial(void)
 			continue;
 		gave_up_at = seen_executions;
 		ReportLoss(call->facts.id);
+		for (int i = 0; i < SLOT_COUNTS; i++)
+			STORE(slot->ended.counts[serial % MAX_CALLS][i], 0);
 		return serial;
 	}
 }
@@ -226,7 +232,8 @@ AddCall(const Callee *callee, Caller caller, uint64 key, IndexEntry *entry)
 {
 	HistorySlot *slot = my_history_slot;
 	CallFacts facts = {callee->id, callee->variant, callee->query_id, MyDatabaseId, callee->role, caller.serial,
-		caller.site, callee->kind, IsEnclosed(callee, caller), callee->is_rule_action};
+		caller.site, callee->kind, IsEnclosed(callee, caller), callee->is_rule_action,
+		caller.serial == NO_CALL && MyBgworkerEntry != NULL};
 	bool is_described = SendDescriptors(&facts, callee);
 
 	if (entry == NULL)
@@ -348,6 +355,16 @@ CopyCall(int number, uint32 serial, CopiedCall *copy)
 	*copy = (CopiedCall){
 		number, LOAD(call->serial), call->facts, LOAD(call->count), LOAD(call->tag), LOAD(call->outside_nodes)};
 	return ReadWasStable(&call->changes, seen) && copy->serial == serial && serial != NO_CALL;
+}
+
+bool
+CopyIdentified(int number, uint32 count, Identified *copy)
+{
+	HistorySlot *slot = GetHistorySlot(number);
+
+	*copy = *GetIdentified(slot, count);
+	ReadBarrier();
+	return LOAD(slot->identified_count) - count < MAX_IDENTIFIED;
 }
 
 bool

@@ -25,7 +25,7 @@
 #ifndef TSC_HISTORY_FILE_H
 #define TSC_HISTORY_FILE_H
 
-#include "history/store.h"
+#include "history/shared.h"
 
 /* A file of any format begins with FILE_MAGIC and its terminator, and then the format's number in four bytes. */
 #define FILE_MAGIC "TSCHIST"
@@ -95,9 +95,10 @@ extern void SaveNow(void);
 typedef struct Restore
 {
 	Store store;
-	bool is_private; /* the file has outgrown the shared store, and "store" is a larger one in palloc'd memory */
-	uint16 *depths;	 /* by node; has room for store.room.nodes */
-	int64 total;	 /* the sum of all entries' values */
+	bool is_private;	/* the file has outgrown the shared store, and "store" is a larger one in palloc'd memory */
+	uint16 *depths;		/* by node; has room for store.room.nodes */
+	int64 total_us;		/* the sum of all times, in either of the two sections that have times */
+	int64 last_step_us; /* the last step's part of that */
 } Restore;
 
 /* Some neighboring cells of Store.losses that have the same value. */
@@ -117,10 +118,18 @@ extern bool RestoreLosses(Restore *restore, LossRun run);
 
 /* These add the next wait or node. StackNode.label is ignored. */
 extern bool RestoreWait(Restore *restore, const char *label);
-extern bool RestoreNode(Restore *restore, StackNode node, const char *label, const char *remark);
+extern bool RestoreNode(Restore *restore, StackNode node, NodeTexts texts);
 
-/* Adds the next step, or replaces the last. Step.first_entry is ignored. */
-extern bool RestoreStep(Restore *restore, uint32 number, Step step, const Entry *entries, uint32 count);
+/*
+ * Adds the next step, or replaces the last. Step.first_entry is ignored, and Step.packed_ends count from the start of
+ * "packed". The entries are those that are not packed.
+ */
+extern bool RestoreStep(
+	Restore *restore, uint32 number, Step step, const uint8 *packed, const Entry *entries, uint32 count);
+
+/* These add the next event. */
+extern bool RestoreSlowCall(Restore *restore, SlowCall call);
+extern bool RestoreHold(Restore *restore, LockHold hold);
 
 /* These replace a node or an entry that the worker changed after it had been saved. */
 extern bool RestoreChangedNode(Restore *restore, uint32 number, StackNode node);
@@ -132,14 +141,6 @@ extern bool EndRestore(Restore *restore, Store *store);
 /*
  * file_format.c and file_format1.c
  */
-
-/* Like a StringInfo, but not limited to a gigabyte. */
-typedef struct Bytes
-{
-	uint8 *data;
-	Size size;
-	Size room;
-} Bytes;
 
 /* What the file has of the store, from which EncodeChanges works out what it lacks. */
 typedef struct SavedState SavedState;

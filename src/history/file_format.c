@@ -25,16 +25,17 @@ typedef enum RecordKind
 {
 	RECORD_TOTALS = 1,			/* a StoreHeader */
 	RECORD_WAITS = 2,			/* names */
-	RECORD_NODES = 3,			/* StackNodes, each with its label and remark */
-	RECORD_STEP = 4,			/* a step's number, the Step, the number of its entries, and those */
+	RECORD_NODES = 3,			/* StackNodes, each with its NodeTexts */
+	RECORD_STEP = 4,			/* a step's number, the Step, its packed entries, and the others after their number */
 	RECORD_LOSSES = 5,			/* LossRuns */
 	RECORD_CHANGED_NODES = 6,	/* StackNodes, each after its number */
 	RECORD_CHANGED_ENTRIES = 7, /* Entries, each after its number */
+	RECORD_SLOW_CALLS = 8,
+	RECORD_HOLDS = 9,
 } RecordKind;
 
 /* A record's length and its checksum each take a word. */
 #define WORD_BYTES 4
-#define MAX_INTEGER_BYTES 10
 
 /* An integer member of a struct. A table of these ends with an element whose size is 0. */
 typedef struct Field
@@ -83,8 +84,44 @@ static const Field step_fields[] = {
 
 static const Field entry_fields[] = {
 	FIELD(Entry, node),
-	FIELD(Entry, wait),
+	FIELD(Entry, section),
+	FIELD(Entry, measure),
 	FIELD(Entry, value),
+	FIELD(Entry, sender.application),
+	FIELD(Entry, sender.tags),
+	{0},
+};
+
+static const Field slow_call_fields[] = {
+	FIELD(SlowCall, bucket),
+	FIELD(SlowCall, statement),
+	FIELD(SlowCall, application),
+	FIELD(SlowCall, pid),
+	FIELD(SlowCall, started),
+	FIELD(SlowCall, us),
+	FIELD(SlowCall, outcome),
+	FIELD(SlowCall, sqlstate),
+	FIELD(SlowCall, top_row),
+	FIELD(SlowCall, top_wait),
+	FIELD(SlowCall, top_percent),
+	{0},
+};
+
+static const Field hold_fields[] = {
+	FIELD(LockHold, bucket),
+	FIELD(LockHold, blocker),
+	FIELD(LockHold, application),
+	FIELD(LockHold, relation),
+	FIELD(LockHold, kind),
+	FIELD(LockHold, us),
+	FIELD(LockHold, first_seen),
+	FIELD(LockHold, last_seen),
+	FIELD(LockHold, max_waiters),
+	FIELD(LockHold, pid),
+	FIELD(LockHold, held_us),
+	FIELD(LockHold, xact_start),
+	FIELD(LockHold, mode),
+	FIELD(LockHold, state),
 	{0},
 };
 
@@ -99,6 +136,8 @@ struct SavedState
 {
 	uint32 waits; /* how many the file has */
 	uint32 nodes;
+	uint32 slow_calls;
+	uint32 holds;
 	uint32 closed_steps; /* the file may have one more, which was still open and must be written again */
 	uint64 *node_hashes; /* by node: HashNode when it was last written */
 	List *held_entries;	 /* the numbers of the closed steps' entries that were held when they were last written */
@@ -120,22 +159,10 @@ ComputeChecksum(const void *data, Size size)
  * Writing
  */
 
-/* Makes sure that "size" more bytes fit, and returns where they go. */
-static inline uint8 *
-Enlarge(Bytes *out, Size size)
-{
-	if (unlikely(out->size + size > out->room))
-	{
-		out->room = 2 * (out->size + size);
-		out->data = out->data ? repalloc_huge(out->data, out->room) : palloc_extended(out->room, MCXT_ALLOC_HUGE);
-	}
-	return out->data + out->size;
-}
-
 static void
 PutWord(Bytes *out, uint32 word)
 {
-	Enlarge(out, WORD_BYTES);
+	EnlargeBytes(out, WORD_BYTES);
 	for (int i = 0; i < WORD_BYTES; i++)
 		out->data[out->size++] = (uint8) (word >> 8 * i);
 }
@@ -143,26 +170,20 @@ PutWord(Bytes *out, uint32 word)
 static void
 PutString(Bytes *out, const char *string)
 {
-	Size size = strlen(string) + 1;
-
-	memcpy(Enlarge(out, size), string, size);
-	out->size += size;
+	AppendToBytes(out, string, strlen(string) + 1);
 }
 
-/* Writes the sign in the lowest bit, and then seven bits to a byte. A byte's high bit says that another follows. */
+/* Writes the sign in the lowest bit. */
 static inline void
 PutInteger(Bytes *out, int64 value)
 {
-	uint64 bits = value < 0 ? ~((uint64) value << 1) : (uint64) value << 1;
-	uint8 *at = Enlarge(out, MAX_INTEGER_BYTES);
+	const uint8 *end =
+		PackNumber(EnlargeBytes(out, MAX_NUMBER_BYTES), value < 0 ? ~((uint64) value << 1) : (uint64) value << 1);
 
-	for (; bits >= 0x80; bits >>= 7)
-		*at++ = (uint8) (bits | 0x80);
-	*at++ = (uint8) bits;
-	out->size = at - out->data;
+	out->size = end - out->data;
 }
 
-/* Every member is read as if it were signed, so that special values such as CALL_COUNT take one byte. */
+/* Every member is read as if it were signed, so that special values such as NO_STACK_NODE take one byte. */
 static inline int64
 ReadMember(const void *item, const Field *field)
 {
@@ -195,7 +216,7 @@ OpenRecord(Bytes *out, RecordKind kind)
 	Size start = out->size;
 
 	PutWord(out, 0);
-	*Enlarge(out, 1) = kind;
+	*EnlargeBytes(out, 1) = kind;
 	out->size++;
 	return start;
 }
@@ -239,8 +260,7 @@ PutNewNodes(Bytes *out, SavedState *saved, const Store *store, uint32 end)
 	for (; saved->nodes < end; saved->nodes++)
 	{
 		PutFields(out, node_fields, &store->nodes[saved->nodes]);
-		PutString(out, LabelOfNode(store, saved->nodes));
-		PutString(out, RemarkOfNode(store, saved->nodes));
+		AppendToBytes(out, LabelOfNode(store, saved->nodes), SizeOfTexts(TextsOfNode(store, saved->nodes)));
 		saved->node_hashes[saved->nodes] = HashNode(&store->nodes[saved->nodes]);
 	}
 	CloseRecord(out, record);
@@ -283,21 +303,36 @@ PutChangedLosses(Bytes *out, SavedState *saved, const Store *store)
 	CloseRecord(out, record);
 }
 
-/* Writes an entry without its mark of being held. If it has that mark and "is_closed", it is remembered in "saved". */
+/* Writes an entry, which loses any mark of being held. If it has that mark and "is_closed", "saved" remembers it. */
 static inline void
 PutEntry(Bytes *out, SavedState *saved, const Store *store, uint32 number, bool is_closed)
 {
-	Entry entry = store->entries[number];
-
-	if (unlikely(IsHeld(&entry)) && is_closed)
+	if (unlikely(store->entries[number].held_by != 0) && is_closed)
 	{
 		MemoryContext caller = MemoryContextSwitchTo(TopMemoryContext);
 
 		saved->held_entries = lappend_int(saved->held_entries, (int) number);
 		MemoryContextSwitchTo(caller);
 	}
-	entry.wait = WaitOfEntry(&entry);
-	PutFields(out, entry_fields, &entry);
+	PutFields(out, entry_fields, &store->entries[number]);
+}
+
+/* Returns one more than the highest number of a node that a step refers to. */
+static uint32
+CountNodesOfStep(const Store *store, uint32 step)
+{
+	uint32 highest = 0;
+
+	for (Section section = 0; section < SECTIONS; section++)
+		foreach_entry (cursor, store, step, section)
+			highest = Max(Max(highest, cursor.entry.node + 1),
+				Max(cursor.entry.sender.application + 1, cursor.entry.sender.tags + 1));
+
+	/* foreach_entry skips the entries that have been emptied. */
+	for (uint32 i = store->steps[step].first_entry; i < EndOfStep(store, step); i++)
+		if (store->entries[i].value == 0)
+			return store->header->used.nodes;
+	return highest;
 }
 
 /* Writes a step after the nodes that it needs, so that damage further on in the file does not affect it. */
@@ -305,20 +340,35 @@ static void
 PutStep(Bytes *out, SavedState *saved, const Store *store, uint32 step)
 {
 	uint32 first = store->steps[step].first_entry;
-	uint32 count = EndOfStep(store, step) - first;
-	uint32 nodes = 0;
+	uint32 start = StartOfSection(store, step, 0);
 	Size record;
 
-	for (uint32 entry = first; entry < first + count; entry++)
-		nodes = Max(nodes, store->entries[entry].node + 1);
-	PutNewNodes(out, saved, store, nodes);
+	if (saved->nodes < store->header->used.nodes)
+		PutNewNodes(out, saved, store, CountNodesOfStep(store, step));
 
 	record = OpenRecord(out, RECORD_STEP);
 	PutInteger(out, step);
 	PutFields(out, step_fields, &store->steps[step]);
-	PutInteger(out, count);
-	for (uint32 entry = first; entry < first + count; entry++)
+	for (Section section = 0; section < SECTIONS; section++)
+		PutInteger(out, store->steps[step].packed_ends[section] - start);
+	AppendToBytes(out, store->packed + start, store->steps[step].packed_ends[SECTIONS - 1] - start);
+	PutInteger(out, EndOfStep(store, step) - first);
+	for (uint32 entry = first; entry < EndOfStep(store, step); entry++)
 		PutEntry(out, saved, store, entry, step + 1 < store->header->used.steps);
+	CloseRecord(out, record);
+}
+
+static void
+PutNewEvents(Bytes *out, SavedState *saved, const Store *store)
+{
+	Size record = OpenRecord(out, RECORD_SLOW_CALLS);
+
+	for (; saved->slow_calls < store->header->used.slow_calls; saved->slow_calls++)
+		PutFields(out, slow_call_fields, &store->slow_calls[saved->slow_calls]);
+	CloseRecord(out, record);
+	record = OpenRecord(out, RECORD_HOLDS);
+	for (; saved->holds < store->header->used.holds; saved->holds++)
+		PutFields(out, hold_fields, &store->holds[saved->holds]);
 	CloseRecord(out, record);
 }
 
@@ -333,7 +383,7 @@ PutReleasedEntries(Bytes *out, SavedState *saved, const Store *store)
 	{
 		uint32 number = list_nth_int(saved->held_entries, i);
 
-		if (IsHeld(&store->entries[number]))
+		if (store->entries[number].held_by != 0)
 			lfirst_int(list_nth_cell(saved->held_entries, kept++)) = (int) number;
 		else
 		{
@@ -355,6 +405,8 @@ DescribeLoadedFile(const Store *store)
 
 	saved->waits = used.waits;
 	saved->nodes = used.nodes;
+	saved->slow_calls = used.slow_calls;
+	saved->holds = used.holds;
 	saved->closed_steps = Max(used.steps, 1) - 1;
 	saved->node_hashes = MemoryContextAlloc(TopMemoryContext, store->room.nodes * sizeof(uint64));
 	for (uint32 node = 0; node < used.nodes; node++)
@@ -373,7 +425,7 @@ EncodeFileHeader(Bytes *out, SavedState *saved)
 
 	saved->waits = FIXED_WAITS;
 	saved->nodes = FIXED_NODES;
-	saved->closed_steps = 0;
+	saved->slow_calls = saved->holds = saved->closed_steps = 0;
 	memset(saved->node_hashes, 0, FIXED_NODES * sizeof(uint64));
 	list_free(saved->held_entries);
 	saved->held_entries = NIL;
@@ -399,6 +451,7 @@ EncodeChanges(Bytes *out, SavedState *saved, const Store *store)
 	saved->closed_steps = used.steps - 1;
 	PutNewNodes(out, saved, store, used.nodes);
 	PutReleasedEntries(out, saved, store);
+	PutNewEvents(out, saved, store);
 }
 
 bool
@@ -408,10 +461,10 @@ HasUnsavedWork(const SavedState *saved, const Store *store, uint32 idle_steps)
 	const ListCell *lc;
 
 	foreach (lc, saved->held_entries)
-		if (!IsHeld(&store->entries[lfirst_int(lc)]))
+		if (store->entries[lfirst_int(lc)].held_by == 0)
 			return true;
 	return used.entries > store->steps[saved->closed_steps].first_entry ||
-		used.steps - saved->closed_steps > idle_steps;
+		used.packed > StartOfSection(store, saved->closed_steps, 0) || used.steps - saved->closed_steps > idle_steps;
 }
 
 /*
@@ -500,18 +553,25 @@ DecodeStep(Input *in, Restore *restore)
 	Step step = {0};
 	uint32 number;
 	uint32 count;
+	const uint8 *packed;
 	Entry *entries;
 	bool is_good = true;
 
-	if (!GetNumber(in, &number) || !GetFields(in, step_fields, &step) || !GetNumber(in, &count) ||
-		count > in->end - in->at)
+	if (!GetNumber(in, &number) || !GetFields(in, step_fields, &step))
+		return false;
+	for (Section section = 0; section < SECTIONS; section++)
+		if (!GetNumber(in, &step.packed_ends[section]) || step.packed_ends[section] > in->end - in->at)
+			return false;
+	packed = in->at;
+	in->at += step.packed_ends[SECTIONS - 1];
+	if (!GetNumber(in, &count) || count > in->end - in->at)
 		return false;
 	entries = palloc_extended(count * sizeof(Entry), MCXT_ALLOC_HUGE | MCXT_ALLOC_NO_OOM | MCXT_ALLOC_ZERO);
 	if (entries == NULL)
 		return false;
 	for (uint32 i = 0; i < count && is_good; i++)
 		is_good = GetFields(in, entry_fields, &entries[i]);
-	is_good = is_good && RestoreStep(restore, number, step, entries, count);
+	is_good = is_good && RestoreStep(restore, number, step, packed, entries, count);
 	pfree(entries);
 	return is_good;
 }
@@ -524,19 +584,20 @@ DecodeItem(Input *in, RecordKind kind, Restore *restore)
 	StackNode node = {0};
 	Entry entry = {0};
 	LossRun run = {0};
+	SlowCall call = {0};
+	LockHold hold = {0};
+	NodeTexts texts;
 	uint32 number;
-	const char *label;
-	const char *remark;
 
 	switch (kind)
 	{
 		case RECORD_TOTALS:
 			return GetFields(in, header_fields, &header) && RestoreHeader(restore, header);
 		case RECORD_WAITS:
-			return GetString(in, &label) && RestoreWait(restore, label);
+			return GetString(in, &texts.label) && RestoreWait(restore, texts.label);
 		case RECORD_NODES:
-			return GetFields(in, node_fields, &node) && GetString(in, &label) && GetString(in, &remark) &&
-				RestoreNode(restore, node, label, remark);
+			return GetFields(in, node_fields, &node) && GetString(in, &texts.label) && GetString(in, &texts.remark) &&
+				GetString(in, &texts.table) && GetString(in, &texts.index) && RestoreNode(restore, node, texts);
 		case RECORD_STEP:
 			return DecodeStep(in, restore);
 		case RECORD_LOSSES:
@@ -547,6 +608,10 @@ DecodeItem(Input *in, RecordKind kind, Restore *restore)
 		case RECORD_CHANGED_ENTRIES:
 			return GetNumber(in, &number) && GetFields(in, entry_fields, &entry) &&
 				RestoreChangedEntry(restore, number, entry);
+		case RECORD_SLOW_CALLS:
+			return GetFields(in, slow_call_fields, &call) && RestoreSlowCall(restore, call);
+		case RECORD_HOLDS:
+			return GetFields(in, hold_fields, &hold) && RestoreHold(restore, hold);
 	}
 	return false;
 }

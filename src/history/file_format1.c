@@ -4,6 +4,9 @@
  *
  * That format is a dump of the structs below, in the machine's byte order: the file's header, a checksum of the rest,
  * an OldHeader, and then the arrays of entries, steps, nodes, waits and text. The structs must never change.
+ *
+ * It has only times, and counts of the executions that started. What the store has beside those is derived from them,
+ * as far as it can be: each time's database and role as its sender, and the waits for blockers as holds.
  */
 #include "postgres.h"
 
@@ -13,6 +16,7 @@
 
 #define BLOCK_OFFSET (FILE_HEADER_BYTES + sizeof(uint32))
 #define OLD_WAIT_BYTES (2 * NAMEDATALEN)
+#define OLD_CALL_COUNT PG_UINT32_MAX /* in place of an entry's wait */
 #define OLD_BLOCKED_BY "Blocked by "
 
 /* The classes of statements, for each of which a step has a bit in lost_counts; see FindCountClass. */
@@ -188,13 +192,114 @@ RestoreOldNode(const OldStore *old, uint32 number, Restore *restore)
 		(node.parent < number && restore->store.nodes[node.parent].key != old->nodes[node.parent].key))
 		node.key = MixKey(number, 0);
 	return RestoreNode(
-		restore, node, label[length] != '\0' ? psprintf("%s...", pnstrdup(label, length)) : label, remark);
+		restore, node, (NodeTexts){label[length] != '\0' ? psprintf("%s...", pnstrdup(label, length)) : label, remark});
 }
 
 /* The earlier steps must have been restored. */
-static bool
-RestoreOldStep(const OldStore *old, uint32 number, Restore *restore)
+/* Where one of the file's nodes stands. */
+typedef struct Ancestry
 {
+	uint32 root;
+	uint32 session; /* the NAME_SESSION of the root's database and role */
+	uint64 roles;	/* a hash of the roles from the root to the node */
+} Ancestry;
+
+/* The working state of restoring the steps. */
+typedef struct Conversion
+{
+	const OldStore *old;
+	Restore *restore;
+	Ancestry *ancestries; /* by node */
+	EntryList sections[SECTIONS];
+	Bytes packed;
+} Conversion;
+
+/* Returns a NAME_SESSION without a backend_type, or OTHER_NODE if there is no memory for it. */
+static uint32
+EnsureSession(Restore *restore, Oid database, Oid role)
+{
+	StackNode session = {.key = MixKey((uint64) database << 32 | role, ROW_NAME),
+		.parent = NO_STACK_NODE,
+		.database = database,
+		.role = role,
+		.added_at = PG_INT32_MIN,
+		.kind = ROW_NAME,
+		.node_class = NAME_SESSION};
+	uint32 node;
+
+	(void) RestoreNode(restore, session, (NodeTexts){NULL}); /* refuses one that is there already */
+	node = FindStackNode(&restore->store, session.key);
+	return IsNameOfClass(&restore->store, node, NAME_SESSION) ? node : OTHER_NODE;
+}
+
+static Ancestry *
+TraceAncestries(Restore *restore)
+{
+	uint32 count = restore->store.header->used.nodes;
+	Ancestry *ancestries = palloc_extended(count * sizeof(Ancestry), MCXT_ALLOC_HUGE);
+
+	for (uint32 i = 0; i < count; i++)
+	{
+		StackNode node = restore->store.nodes[i];
+
+		if (node.parent != NO_STACK_NODE)
+			ancestries[i] = ancestries[node.parent];
+		else
+			ancestries[i] =
+				(Ancestry){i, i < FIXED_NODES ? OTHER_NODE : EnsureSession(restore, node.database, node.role)};
+		if (OidIsValid(node.role))
+			ancestries[i].roles = MixKey(ancestries[i].roles, node.role);
+	}
+	return ancestries;
+}
+
+static bool
+RestoreOldHold(const Conversion *conversion, const OldStep *step, const OldEntry *entry)
+{
+	const char *label = LabelOfNode(&conversion->restore->store, entry->node);
+	LockHold hold = {.bucket = step->start,
+		.blocker = entry->node,
+		.kind = MixKey(HashText(label), conversion->ancestries[entry->node].roles),
+		.us = entry->value,
+		.first_seen = TimeOfBucket(step->start),
+		.last_seen = TimeOfBucket(step->start + step->buckets)};
+
+	for (HolderState state = HOLDER_IDLE_IN_TRANSACTION; state < HOLDER_STATES; state++)
+		if (StartsWith(label + strlen(OLD_BLOCKED_BY), holder_prefixes[state]))
+			hold.state = state;
+	return RestoreHold(conversion->restore, hold);
+}
+
+/* Adds what an entry becomes to conversion->sections. */
+static bool
+ConvertEntry(Conversion *conversion, const OldEntry *entry)
+{
+	EntryList *sections = conversion->sections;
+	const Ancestry *ancestry;
+
+	if (entry->node >= Max(conversion->old->header->nodes, FIXED_NODES) || entry->value < 0 ||
+		entry->value > PG_INT64_MAX >> PLACE_BITS || (entry->wait >= MAX_WAITS && entry->wait != OLD_CALL_COUNT))
+		return false;
+	ancestry = &conversion->ancestries[entry->node];
+	if (entry->value == 0)
+		return true;
+	if (entry->wait != OLD_CALL_COUNT)
+	{
+		AppendEntry(&sections[SECTION_TIMES], (Entry){entry->node, SECTION_TIMES, entry->wait, entry->value});
+		AppendEntry(&sections[SECTION_SENDERS],
+			(Entry){ancestry->root, SECTION_SENDERS, entry->wait, entry->value, {ancestry->session, NO_TAGS}});
+		return true;
+	}
+	AppendEntry(&sections[SECTION_COUNTS], (Entry){entry->node, SECTION_COUNTS, COUNT_STARTED, entry->value});
+	if (ancestry->root == entry->node)
+		AppendEntry(&sections[SECTION_COUNTS], (Entry){entry->node, SECTION_COUNTS, COUNT_UNMEASURED, entry->value});
+	return true;
+}
+
+static bool
+RestoreOldStep(Conversion *conversion, uint32 number)
+{
+	const OldStore *old = conversion->old;
 	const OldStep *source = &old->steps[number];
 	uint32 first = source->first_entry;
 	uint32 end = number + 1 < old->header->steps ? source[1].first_entry : old->header->entries;
@@ -202,18 +307,25 @@ RestoreOldStep(const OldStore *old, uint32 number, Restore *restore)
 		.buckets = source->buckets,
 		.period_us = source->period_us,
 		.covered_us = source->covered_us};
-	Entry *entries;
-	bool is_good;
 
-	if (first != restore->store.header->used.entries || end < first || end > old->header->entries)
+	if ((number == 0 && first != 0) || end < first || end > old->header->entries)
 		return false;
-	entries = palloc_extended((end - first) * sizeof(Entry), MCXT_ALLOC_HUGE);
 	for (uint32 i = first; i < end; i++)
-		entries[i - first] =
-			(Entry){.node = old->entries[i].node, .wait = old->entries[i].wait, .value = old->entries[i].value};
-	is_good = RestoreStep(restore, number, step, entries, end - first);
-	pfree(entries);
-	return is_good;
+		if (!ConvertEntry(conversion, &old->entries[i]))
+			return false;
+	conversion->packed.size = 0;
+	for (Section section = 0; section < SECTIONS; section++)
+	{
+		PackEntries(&conversion->sections[section], &conversion->packed, NULL);
+		step.packed_ends[section] = conversion->packed.size;
+	}
+	if (!RestoreStep(conversion->restore, number, step, conversion->packed.data, NULL, 0))
+		return false;
+	for (const OldEntry *entry = old->entries + first; entry < old->entries + end; entry++)
+		if (conversion->restore->store.nodes[entry->node].kind == ROW_BLOCKER && entry->wait != OLD_CALL_COUNT &&
+			entry->value > 0 && !RestoreOldHold(conversion, source, entry))
+			return false;
+	return true;
 }
 
 /* Restores the file's parts in order, and stops at the first that is invalid. */
@@ -221,6 +333,7 @@ static bool
 RestoreOldStore(const OldStore *old, Restore *restore)
 {
 	const OldHeader *header = old->header;
+	Conversion conversion = {old, restore};
 
 	if (!RestoreHeader(
 			restore, (StoreHeader){.reset_at = header->reset_at, .samples = header->samples, .folds = header->folds}) ||
@@ -232,8 +345,9 @@ RestoreOldStore(const OldStore *old, Restore *restore)
 	for (uint32 node = 0; node < header->nodes; node++)
 		if (!RestoreOldNode(old, node, restore))
 			return false;
+	conversion.ancestries = TraceAncestries(restore);
 	for (uint32 step = 0; step < header->steps; step++)
-		if (!RestoreOldStep(old, step, restore))
+		if (!RestoreOldStep(&conversion, step))
 			return false;
 	return true;
 }
@@ -246,11 +360,12 @@ DateNodes(Store *store)
 	{
 		int32 start = store->steps[step].start;
 
-		for (uint32 entry = store->steps[step].first_entry; entry < EndOfStep(store, step); entry++)
-			for (uint32 node = store->entries[entry].node; node != NO_STACK_NODE &&
-				 (store->nodes[node].added_at == PG_INT32_MIN || store->nodes[node].added_at > start);
-				 node = store->nodes[node].parent)
-				store->nodes[node].added_at = start;
+		for (Section section = SECTION_TIMES; section <= SECTION_COUNTS; section++)
+			foreach_entry (cursor, store, step, section)
+				for (uint32 node = cursor.entry.node; node != NO_STACK_NODE &&
+					 (store->nodes[node].added_at == PG_INT32_MIN || store->nodes[node].added_at > start);
+					 node = store->nodes[node].parent)
+					store->nodes[node].added_at = start;
 	}
 }
 
@@ -277,7 +392,7 @@ MarkLostCounts(const OldStore *old, Store *store)
 	{
 		const StackNode *lost = &classes[FindCountClass(store, node)];
 
-		if (lost->uncounted_from < lost->uncounted_until)
+		if (node->kind != ROW_NAME)
 			MarkUncounted(node, lost->uncounted_from, lost->uncounted_until);
 	}
 }

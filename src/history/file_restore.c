@@ -12,8 +12,11 @@
 
 #include "history/file.h"
 
-/* All entries' values together must not exceed this, so that no arithmetic on their totals can overflow. */
-#define MAX_TOTAL (PG_INT64_MAX / 2048)
+/*
+ * All times together must not exceed this, so that no arithmetic on their totals can overflow. It is 285 years, of
+ * which the senders' times take half.
+ */
+#define MAX_TOTAL (PG_INT64_MAX / 1024)
 
 /*
  * Nor may those of one step exceed this for each of its buckets. That is more than the most backends can take, and less
@@ -35,7 +38,8 @@ StaticAssertDecl(2 * MAX_OPEN_CALLS * (MAX_SHAPE_ROWS + 8) < MAX_STACK_DEPTH, "a
 static bool
 Fits(StoreCounts used, StoreCounts room)
 {
-	return used.entries <= room.entries && used.nodes <= room.nodes && used.text <= room.text;
+	return used.entries <= room.entries && used.nodes <= room.nodes && used.text <= room.text &&
+		used.packed <= room.packed && used.slow_calls <= room.slow_calls && used.holds <= room.holds;
 }
 
 static void
@@ -49,31 +53,39 @@ CopyContents(Store *to, const Store *from)
 	memcpy(to->steps, from->steps, used.steps * sizeof(Step));
 	memcpy(to->nodes, from->nodes, used.nodes * sizeof(StackNode));
 	memcpy(to->waits, from->waits, used.waits * sizeof(WaitLabel));
+	memcpy(to->slow_calls, from->slow_calls, used.slow_calls * sizeof(SlowCall));
+	memcpy(to->holds, from->holds, used.holds * sizeof(LockHold));
 	memcpy(to->text, from->text, used.text);
+	memcpy(to->packed, from->packed, used.packed);
 	memcpy(to->losses, from->losses, LOSS_CELLS * sizeof(int32));
 	IndexNodes(to);
 }
 
 /* Raises a capacity to twice what is needed, unless it suffices. Returns false if no real store is that large. */
 static bool
-GrowCapacity(uint32 *room, uint64 needed)
+GrowCapacity(uint32 *room, uint32 used, uint32 more)
 {
+	uint64 needed = (uint64) used + more;
+
 	if (needed > *room)
-		*room = (uint32) (2 * needed);
-	return needed <= PG_INT32_MAX;
+		*room = (uint32) Min(2 * needed, PG_UINT32_MAX / 8 * 7);
+	return needed <= *room;
 }
 
-/* Makes room for so many more entries, nodes and bytes of text. Returns false if there is no memory for that. */
+/* Makes room for so many more elements, other than steps and waits. Returns false if there is no memory for that. */
 static bool
-Reserve(Restore *restore, uint32 entries, uint32 nodes, Size text)
+Reserve(Restore *restore, StoreCounts more)
 {
 	StoreCounts used = restore->store.header->used;
 	StoreCounts room = restore->store.room;
 	Store larger;
 	char *block;
 
-	if (!GrowCapacity(&room.entries, (uint64) used.entries + entries) ||
-		!GrowCapacity(&room.nodes, (uint64) used.nodes + nodes) || !GrowCapacity(&room.text, (uint64) used.text + text))
+	if (!GrowCapacity(&room.entries, used.entries, more.entries) ||
+		!GrowCapacity(&room.nodes, used.nodes, more.nodes) || !GrowCapacity(&room.text, used.text, more.text) ||
+		!GrowCapacity(&room.packed, used.packed, more.packed) ||
+		!GrowCapacity(&room.slow_calls, used.slow_calls, more.slow_calls) ||
+		!GrowCapacity(&room.holds, used.holds, more.holds))
 		return false;
 	if (Fits(room, restore->store.room))
 		return true;
@@ -144,36 +156,44 @@ RestoreWait(Restore *restore, const char *label)
 	return true;
 }
 
-/* Can a node of this kind be below "parent", which is NULL for a root? */
+/* Can this node be below "parent", which is NULL for a root? */
 static bool
-FitsBelow(RowKind kind, const StackNode *parent)
+FitsBelow(const StackNode *node, const StackNode *parent)
 {
+	RowKind kind = node->kind;
+
+	if (kind == ROW_NAME && node->node_class == NAME_APPLICATION)
+		return parent && parent->kind == ROW_NAME && parent->node_class == NAME_SESSION;
+	if (kind == ROW_NAME)
+		return parent == NULL && node->node_class < NAME_CLASSES;
+	if (node->node_class >= NODE_CLASSES)
+		return false;
 	if (parent == NULL)
 		return kind == ROW_STATEMENT || kind == ROW_FUNCTION || kind == ROW_OTHER;
 	if (kind == ROW_PLAN || kind == ROW_QUERY_ID)
 		return parent->kind == ROW_STATEMENT;
-	return kind < ROW_KINDS && parent->kind != ROW_QUERY_ID;
+	return kind < ROW_KINDS && parent->kind != ROW_QUERY_ID && parent->kind != ROW_NAME;
 }
 
 bool
-RestoreNode(Restore *restore, StackNode node, const char *label, const char *remark)
+RestoreNode(Restore *restore, StackNode node, NodeTexts texts)
 {
 	Store *store = &restore->store;
 	bool is_root = node.parent == NO_STACK_NODE;
-	Size text = strlen(label) + strlen(remark) + 2;
+	uint32 text = SizeOfTexts(texts);
 	uint32 number;
 
 	if (!is_root &&
 		(node.parent < FIXED_NODES || node.parent >= store->header->used.nodes ||
 			restore->depths[node.parent] == MAX_STACK_DEPTH))
 		return false;
-	if (!FitsBelow(node.kind, is_root ? NULL : &store->nodes[node.parent]) || node.node_class >= NODE_CLASSES ||
-		node.has_folded > 1 || text > MAX_LABEL_BYTES || FindStackNode(store, node.key) != NO_STACK_NODE ||
-		!Reserve(restore, 0, 1, text))
+	if (!FitsBelow(&node, is_root ? NULL : &store->nodes[node.parent]) || node.has_folded > 1 ||
+		text > MAX_LABEL_BYTES || FindStackNode(store, node.key) != NO_STACK_NODE ||
+		!Reserve(restore, (StoreCounts){.nodes = 1, .text = text}))
 		return false;
 
 	/* AddStackNode fills in some fields as they should be for a node that is new now, so put ours back. */
-	number = AddStackNode(store, node, label, remark);
+	number = AddStackNode(store, node, texts);
 	node.label = store->nodes[number].label;
 	store->nodes[number] = node;
 	restore->depths[number] = is_root ? 1 : restore->depths[node.parent] + 1;
@@ -193,56 +213,128 @@ RestoreChangedNode(Restore *restore, uint32 number, StackNode node)
 	return true;
 }
 
-/* Checks all of an entry but the upper limit of its value. */
+/* Is this a node that can have time? */
+static bool
+IsCallPath(const Store *store, uint32 node)
+{
+	return node < store->header->used.nodes && node != HIDDEN_NODE && store->nodes[node].kind != ROW_QUERY_ID &&
+		store->nodes[node].kind != ROW_NAME;
+}
+
+static bool
+IsTopLevel(const Store *store, uint32 node)
+{
+	return IsCallPath(store, node) && store->nodes[node].parent == NO_STACK_NODE;
+}
+
+/* Can this be a Sender.application? */
+static bool
+IsApplication(const Store *store, uint32 node)
+{
+	return node == OTHER_NODE || IsNameOfClass(store, node, NAME_APPLICATION) ||
+		IsNameOfClass(store, node, NAME_SESSION);
+}
+
 static bool
 IsValidEntry(const Store *store, const Entry *entry)
 {
-	return entry->node < store->header->used.nodes && entry->node != HIDDEN_NODE &&
-		store->nodes[entry->node].kind != ROW_QUERY_ID &&
-		(entry->wait < store->header->used.waits || entry->wait == CALL_COUNT) && entry->value >= 0;
+	Sender sender = entry->sender;
+
+	if ((uint64) entry->value > MAX_TOTAL || !IsCallPath(store, entry->node))
+		return false;
+	if (entry->section == SECTION_SENDERS)
+		return entry->measure < store->header->used.waits && IsTopLevel(store, entry->node) &&
+			IsApplication(store, sender.application) &&
+			(sender.tags == NO_TAGS || sender.tags == OTHER_NODE || IsNameOfClass(store, sender.tags, NAME_TAGS));
+	if (sender.application != 0 || sender.tags != 0)
+		return false;
+	if (entry->section == SECTION_TIMES)
+		return entry->measure < store->header->used.waits;
+	return entry->section == SECTION_COUNTS ? entry->measure < COUNT_KINDS
+											: entry->section == SECTION_LATENCIES && entry->measure < LATENCY_BINS;
 }
 
-/* Returns the sum of the entries' values, or -1 if an entry is invalid or the sum exceeds "most". */
-static int64
-SumEntries(const Store *store, const Entry *entries, uint32 count, int64 most)
+/* Checks an entry, and takes any time that it has from *left_us. Returns false if it is invalid, or has more time. */
+static bool
+TakeEntry(const Store *store, const Entry *entry, int64 *left_us)
 {
-	int64 sum = 0;
+	if (!IsValidEntry(store, entry))
+		return false;
+	return (entry->section != SECTION_TIMES && entry->section != SECTION_SENDERS) || (*left_us -= entry->value) >= 0;
+}
 
-	for (uint32 i = 0; i < count; i++)
+/* Does TakeEntry for a step's packed entries. */
+static bool
+TakePackedEntries(const Store *store, const Step *step, const uint8 *packed, int64 *left_us)
+{
+	/* An entry that is cut short reads on into the zeroes after the copy, and is then noticed. */
+	uint32 size = step->packed_ends[SECTIONS - 1];
+	uint8 *copy =
+		palloc_extended((Size) size + MAX_ENTRY_NUMBERS, MCXT_ALLOC_HUGE | MCXT_ALLOC_NO_OOM | MCXT_ALLOC_ZERO);
+	const uint8 *at = copy;
+	bool is_good = true;
+
+	if (copy == NULL)
+		return false;
+	memcpy(copy, packed, size);
+	for (Section section = 0; section < SECTIONS && is_good; section++)
 	{
-		if (!IsValidEntry(store, &entries[i]) || entries[i].value > most - sum)
-			return -1;
-		sum += entries[i].value;
+		Entry entry = {.section = section};
+
+		while (is_good && at < copy + Min(step->packed_ends[section], size))
+		{
+			UnpackEntry(&entry, &at);
+			is_good = TakeEntry(store, &entry, left_us);
+		}
+		is_good = is_good && (Size) (at - copy) == step->packed_ends[section] && at <= copy + size;
 	}
-	return sum;
+	pfree(copy);
+	return is_good;
 }
 
 bool
-RestoreStep(Restore *restore, uint32 number, Step step, const Entry *entries, uint32 count)
+RestoreStep(Restore *restore, uint32 number, Step step, const uint8 *packed, const Entry *entries, uint32 count)
 {
 	Store *store = &restore->store;
-	StoreCounts used = store->header->used;
-	uint32 first;
-	int64 earlier;
-	int64 sum;
+	StoreCounts *used;
+	bool replaces = number + 1 == store->header->used.steps;
+	int64 earlier_us = restore->total_us - (replaces ? restore->last_step_us : 0);
+	int64 most_us = Min(MAX_TOTAL - earlier_us, step.buckets * MAX_TOTAL_PER_BUCKET);
+	int64 left_us = most_us;
+	uint32 size = step.packed_ends[SECTIONS - 1];
 
-	if (number >= MAX_STEPS || (number != used.steps && number + 1 != used.steps) || step.start < -MAX_BUCKET ||
+	if (number >= MAX_STEPS || (number != store->header->used.steps && !replaces) || step.start < -MAX_BUCKET ||
 		step.start > MAX_BUCKET || step.buckets == 0 || step.buckets > BUCKETS_PER_HOUR ||
-		(uint64) step.covered_us > MAX_TOTAL / MAX_STEPS)
+		(uint64) step.covered_us > MAX_TOTAL / MAX_STEPS || !TakePackedEntries(store, &step, packed, &left_us))
 		return false;
-	first = number < used.steps ? store->steps[number].first_entry : used.entries;
-	earlier = restore->total - SumEntries(store, store->entries + first, used.entries - first, MAX_TOTAL);
-	sum = SumEntries(store, entries, count, Min(MAX_TOTAL - earlier, step.buckets * MAX_TOTAL_PER_BUCKET));
-	if (sum < 0 || !Reserve(restore, count - Min(count, used.entries - first), 0, 0))
+	for (uint32 i = 0; i < count; i++)
+		if (!TakeEntry(store, &entries[i], &left_us))
+			return false;
+	if (!Reserve(restore,
+			(StoreCounts){.entries = count -
+					Min(count, replaces ? store->header->used.entries - store->steps[number].first_entry : 0),
+				.packed =
+					size - Min(size, replaces ? store->header->used.packed - StartOfSection(store, number, 0) : 0)}))
 		return false;
 
-	/* The entries are not merged as AddEntry would, because later records refer to them by number. */
-	store->header->used.steps = number;
-	store->header->used.entries = first;
+	used = &store->header->used;
+	if (replaces)
+	{
+		used->entries = store->steps[number].first_entry;
+		used->packed = StartOfSection(store, number, 0);
+		used->steps = number;
+	}
 	AppendStep(store, step);
-	memcpy(store->entries + first, entries, count * sizeof(Entry));
-	store->header->used.entries += count;
-	restore->total = earlier + sum;
+	for (Section section = 0; section < SECTIONS; section++)
+		store->steps[number].packed_ends[section] += step.packed_ends[section];
+	memcpy(store->packed + used->packed, packed, size);
+	used->packed += size;
+
+	/* The entries are not combined as AddEntry would, because later records refer to them by number. */
+	for (uint32 i = 0; i < count; i++)
+		store->entries[used->entries++] = entries[i];
+	restore->last_step_us = most_us - left_us;
+	restore->total_us = earlier_us + restore->last_step_us;
 	return true;
 }
 
@@ -253,9 +345,38 @@ RestoreChangedEntry(Restore *restore, uint32 number, Entry entry)
 	Store *store = &restore->store;
 
 	if (number >= store->header->used.entries || !IsValidEntry(store, &entry) ||
-		entry.value > store->entries[number].value)
+		entry.section != store->entries[number].section || entry.value > store->entries[number].value)
 		return false;
-	restore->total -= store->entries[number].value - entry.value;
 	store->entries[number] = entry;
+	return true;
+}
+
+bool
+RestoreSlowCall(Restore *restore, SlowCall call)
+{
+	Store *store = &restore->store;
+
+	if (!IsTopLevel(store, call.statement) || !IsApplication(store, call.application) ||
+		(call.top_row != NO_STACK_NODE && !IsCallPath(store, call.top_row)) ||
+		call.top_wait >= store->header->used.waits || !IS_VALID_TIMESTAMP(call.started) ||
+		(uint64) call.us > MAX_TOTAL || call.outcome < OUTCOME_FINISHED || call.outcome > OUTCOME_TERMINATED ||
+		!Reserve(restore, (StoreCounts){.slow_calls = 1}))
+		return false;
+	store->slow_calls[store->header->used.slow_calls++] = call;
+	return true;
+}
+
+bool
+RestoreHold(Restore *restore, LockHold hold)
+{
+	Store *store = &restore->store;
+
+	if (!IsCallPath(store, hold.blocker) || !IsApplication(store, hold.application) ||
+		(hold.relation != OTHER_NODE && !IsNameOfClass(store, hold.relation, NAME_RELATION)) ||
+		(uint64) hold.us > MAX_TOTAL || !IS_VALID_TIMESTAMP(hold.first_seen) || !IS_VALID_TIMESTAMP(hold.last_seen) ||
+		!IS_VALID_TIMESTAMP(hold.xact_start) || hold.mode > AccessExclusiveLock || hold.state >= HOLDER_STATES ||
+		!Reserve(restore, (StoreCounts){.holds = 1}))
+		return false;
+	store->holds[store->header->used.holds++] = hold;
 	return true;
 }

@@ -48,12 +48,12 @@ static struct
 {
 	MemoryContext context;
 	SavedState *saved;
-	Size size;			  /* 0 if "saved" may not describe the file, so that the next save must write a new one */
-	uint32 store_changes; /* HistoryState.changes.count for which the file's numbers of nodes and entries hold */
-	int32 open_step;	  /* the start of the store's last step, when SaveIfDue last looked */
-	bool is_urgent;		  /* a save is due without waiting for a step to close */
-	int failures;		  /* how many saves in a row have failed */
-	int skipped_steps;	  /* since the last of those */
+	Size size;		   /* 0 if "saved" may not describe the file, so that the next save must write a new one */
+	uint32 rewrites;   /* the HistoryState.rewrites for which the file's numbers of nodes and entries hold */
+	int32 open_step;   /* the start of the store's last step, when SaveIfDue last looked */
+	bool is_urgent;	   /* a save is due without waiting for a step to close */
+	int failures;	   /* how many saves in a row have failed */
+	int skipped_steps; /* since the last of those */
 } file;
 
 /*
@@ -134,7 +134,7 @@ static bool
 CanAppend(void)
 {
 	return file.size > 0 && file.size <= (Size) MAX_GROWTH * history_memory_mb * 1024 * 1024 &&
-		file.store_changes == GetHistoryState()->changes.count && !IsResetUnsaved();
+		file.rewrites == GetHistoryState()->rewrites && !IsResetUnsaved();
 }
 
 static void
@@ -148,7 +148,7 @@ BeginSave(void)
 	save.removes_old = IsResetUnsaved();
 	save.is_done = false;
 	file.size = 0;
-	file.store_changes = GetHistoryState()->changes.count;
+	file.rewrites = GetHistoryState()->rewrites;
 	file.is_urgent = false;
 	if (save.offset == 0)
 		EncodeFileHeader(&bytes, file.saved);
@@ -198,9 +198,9 @@ AwaitSave(void)
 static int32
 FindOpenStep(void)
 {
-	const Store *store = GetSharedStore();
+	const Step *last = GetLastStep(GetSharedStore());
 
-	return store->header->used.steps > 0 ? store->steps[store->header->used.steps - 1].start : PG_INT32_MIN;
+	return last ? last->start : PG_INT32_MIN;
 }
 
 void
@@ -209,7 +209,7 @@ StartSaving(Size file_size)
 	file.context = AllocSetContextCreate(TopMemoryContext, "pg_tsc_instr save", ALLOCSET_SMALL_SIZES);
 	file.saved = DescribeLoadedFile(GetSharedStore());
 	file.size = file_size;
-	file.store_changes = GetHistoryState()->changes.count;
+	file.rewrites = GetHistoryState()->rewrites;
 	file.open_step = FindOpenStep();
 	file.is_urgent = !CanAppend();
 }

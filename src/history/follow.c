@@ -13,6 +13,7 @@
 #include "access/parallel.h"
 #include "access/xact.h"
 #include "catalog/pg_authid.h"
+#include "miscadmin.h"
 #include "tcop/pquery.h"
 #include "utils/backend_status.h"
 
@@ -26,14 +27,18 @@ typedef struct RecentQuery
 {
 	const QueryDesc *desc;
 	const PlannedStmt *plan;
-	uint64 id;		/* as in CallFacts */
-	uint64 variant; /* as in CallFacts; 0 in mode "off", which shows no plans */
+	uint64 id;			 /* as in CallFacts */
+	uint64 variant;		 /* as in CallFacts; 0 in mode "off", which shows no plans */
+	bool lacks_comments; /* as in QueryIds */
 } RecentQuery;
 
 bool history_is_on = true;
 bool history_is_following;
 
 static RecentQuery recent_queries[RECENT_QUERIES];
+
+/* The position of the tags of the client's EXECUTE, while that is in progress; or NO_TEXT. */
+static uint64 execute_tags;
 
 /* A query may start while we do not follow, at the address of one that we remember. */
 void
@@ -59,7 +64,7 @@ CountCall(Call *call)
 
 /* Tells the worker whose the samples are that it has taken since the client's last statement. */
 static inline void
-PublishIdentified(const Call *call, uint32 message, uint32 bind_message)
+PublishIdentified(const Call *call, uint32 message, uint32 bind_message, uint64 tags)
 {
 	HistorySlot *slot = my_history_slot;
 	Identified *entry = GetIdentified(slot, slot->identified_count);
@@ -67,8 +72,17 @@ PublishIdentified(const Call *call, uint32 message, uint32 bind_message)
 	STORE(entry->call, call->serial);
 	STORE(entry->message, message);
 	STORE(entry->bind_message, bind_message);
+	STORE(entry->tags, tags);
 	STORE_RELEASE(slot->identified_count, slot->identified_count + 1);
 	WriteBarrier();
+}
+
+static inline uint64
+FindClientsTags(const Callee *callee)
+{
+	if (unlikely(execute_tags != NO_TEXT))
+		return execute_tags;
+	return callee->lacks_comments ? NO_TEXT : PublishTags(client.source, client.after, client.location, client.length);
 }
 
 /* Makes the client's statement the only call on the stack. It is entered again once its plan is known. */
@@ -79,15 +93,21 @@ EnterClientsCall(const Callee *callee, Site site, uintptr_t activation)
 	Call *call;
 
 	TakeHistorySlot();
+	if (is_new)
+	{
+		STORE(my_history_slot->tags, FindClientsTags(callee));
+		BeginExecutionPart(callee->id);
+	}
 	call_stack.depth = 0;
 	call_stack.has_client_statement = false;
 	call = EnterCall(callee, site, activation);
 	call_stack.has_client_statement = true;
 	call_stack.client_query = callee->query;
+	SetExecutionsCall(call->serial);
 	if (is_new)
 	{
 		STORE(my_history_slot->message, client.message);
-		PublishIdentified(call, (uint32) client.message, (uint32) client.bind_message);
+		PublishIdentified(call, (uint32) client.message, (uint32) client.bind_message, my_history_slot->tags);
 	}
 	return call;
 }
@@ -174,15 +194,61 @@ void
 HistoryCountConnection(Oid role)
 {
 	Callee callee = DescribeRequest(role, &connecting_label);
+	const char *application = application_name ? application_name : "";
 	Call *call;
 
 	TakeHistorySlot();
 	call = EnterCall(&callee, SITE_OWN, NO_ACTIVATION);
 	CountCall(call);
-	PublishIdentified(call, MyProcPid, MyProcPid);
+	PublishIdentified(call, MyProcPid, MyProcPid, PublishInRing(application, (int) strlen(application)));
+	AddWholeExecution(call->serial, MyStartTimestamp, false);
 	call_stack.last_run = call->serial;
 	LeaveCalls(0);
 	STORE(my_history_slot->role, role);
+}
+
+void
+HistoryEnterExecute(const PlannedStmt *pstmt, const char *source)
+{
+	execute_tags = PublishTags(source, client.after, pstmt->stmt_location, pstmt->stmt_len);
+}
+
+/* Describes a text that may not be SQL, so that nothing from its first quote on is kept. Fills "buffer". */
+static Callee
+DescribeUnparsed(Oid role, StatementText text, char *buffer)
+{
+	WriteNormalized(buffer, MAX_KEPT_TEXT, text, TEXT_UNPARSED);
+	return DescribeStatement(role, 0, (StatementText){buffer, (int) strlen(buffer)});
+}
+
+/* A prepared statement can fail in its Bind, before any hook. Its text has then parsed before. */
+void
+HistoryFailUnidentified(const char *source, Oid role, TimestampTz started)
+{
+	char buffer[MAX_KEPT_TEXT];
+	StatementText text = CutStatement(source ? source : MyBEEntry->st_activity_raw, 0, 0);
+	Callee callee = IsKnownText(text) ? DescribeStatement(role, 0, text) : DescribeUnparsed(role, text, buffer);
+	uint32 message = (uint32) GetCurrentStatementStartTimestamp();
+	Call *call;
+
+	TakeHistorySlot();
+	LeaveCalls(0);
+	STORE(my_history_slot->tags, NO_TEXT);
+	call = EnterCall(&callee, SITE_OWN, NO_ACTIVATION);
+	CountCall(call);
+	PublishIdentified(call, message, message, NO_TEXT);
+	AddWholeExecution(call->serial, started, true);
+	LeaveCalls(0);
+}
+
+/* A statement is counted as it starts, and so not yet if it fails before that. */
+void
+HistoryFailStatement(void)
+{
+	if (call_stack.has_client_statement && client.phase < PHASE_STARTING)
+		CountCall(call_stack.open[0].call);
+	HistoryLeaveClientsHook();
+	FailExecution();
 }
 
 void
@@ -204,6 +270,7 @@ HistoryBeginSending(void)
 void
 HistoryBeginCommit(void)
 {
+	BeginExecutionsCommit();
 	if (call_stack.has_client_statement)
 		SetClientsSite(SITE_COMMIT, NO_ACTIVATION);
 	else if (history_is_following && call_stack.depth == 0)
@@ -219,6 +286,7 @@ HistoryEndStatement(SlotState state, Site site, Oid role)
 		LeaveCalls(0);
 	call_stack.depth = 0;
 	call_stack.has_client_statement = false;
+	execute_tags = NO_TEXT;
 	STORE(my_history_slot->role, role);
 	STORE_RELEASE(my_history_slot->state, state);
 }
@@ -267,17 +335,14 @@ DescribeLeadersCall(uint32 tag)
 
 /*
  * Describes a statement of which we know only its text in pg_stat_activity. The current user may be the owner of a
- * function that it called, who must not get to read that text. Nothing says that the text is SQL, so it is normalized
- * here as one that has not parsed.
+ * function that it called, who must not get to read that text.
  */
 static Callee
 DescribeActivity(char *buffer)
 {
 	Oid role = MyBEEntry && OidIsValid(MyBEEntry->st_userid) ? MyBEEntry->st_userid : BOOTSTRAP_SUPERUSERID;
 
-	WriteNormalized(
-		buffer, MAX_KEPT_TEXT, CutStatement(MyBEEntry ? MyBEEntry->st_activity_raw : NULL, 0, 0), TEXT_UNPARSED);
-	return DescribeStatement(role, 0, (StatementText){buffer, (int) strlen(buffer)});
+	return DescribeUnparsed(role, CutStatement(MyBEEntry ? MyBEEntry->st_activity_raw : NULL, 0, 0), buffer);
 }
 
 /* Enters a call for whatever has called a function or an inner statement while the stack was empty. */
@@ -372,7 +437,8 @@ RememberQuery(RecentQuery *recent, const QueryDesc *desc, bool is_client)
 	QueryIds ids =
 		IsLeadersPlan(desc) ? (QueryIds){0} : IdentifyQuery(desc, has_id && pgstat_track_activities ? parsed->id : 0);
 
-	*recent = (RecentQuery){desc, desc->plannedstmt, AdjustId(ids.statement), timing_mode == MODE_OFF ? 0 : ids.plan};
+	*recent = (RecentQuery){
+		desc, desc->plannedstmt, AdjustId(ids.statement), timing_mode == MODE_OFF ? 0 : ids.plan, ids.lacks_comments};
 }
 
 /*
@@ -400,6 +466,7 @@ EnterQuery(const RecentQuery *recent, Site site, uintptr_t activation, bool is_c
 		CALLEE_STATEMENT, GetUserId(), recent->id, recent->variant, (int64) desc->plannedstmt->queryId, desc};
 	Call *call;
 
+	callee.lacks_comments = recent->lacks_comments;
 	callee.is_rule_action = unlikely(!desc->plannedstmt->canSetTag) && IsRuleAction(desc->plannedstmt, is_client);
 	if (IsLeadersPlan(desc))
 		callee = DescribeLeadersCall(TagPlan(desc));
@@ -477,6 +544,8 @@ HistoryEnterUtility(const PlannedStmt *pstmt, const char *source, bool is_client
 		return;
 	call_stack.open[call_stack.depth - 1].spans_transactions = true;
 	STORE(call->tag, UTILITY_TAG);
+	if (is_client && IsA(pstmt->utilityStmt, FetchStmt))
+		KeepExecutionInPortal(GetPortalByName(((const FetchStmt *) pstmt->utilityStmt)->portalname));
 
 	/* A FETCH is no further execution of its cursor's statement, nor is a NOTIFY that a rule added to the client's. */
 	if (!IsA(pstmt->utilityStmt, FetchStmt) && (pstmt->canSetTag || !is_client || !IsRuleAction(pstmt, true)))

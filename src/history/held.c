@@ -40,6 +40,7 @@ typedef struct HeldSamples
 	char *text;			  /* the message as it is, with its constants; NULL for a connection */
 	TextOrigin origin;
 	uint32 identified_count;
+	uint64 tags; /* as in BackendSample; known only once the statement is identified */
 
 	int pending_count;
 	int64 pending_us;
@@ -47,7 +48,7 @@ typedef struct HeldSamples
 
 	bool is_shown;
 	uint64 provisional_key; /* of the node under which they are shown */
-	uint32 first_entry;		/* no entry before this one is ours, unless the store has been rewritten since */
+	uint32 first_entry;		/* no entry before this one is ours, unless the entries have moved since */
 	uint32 store_changes;
 	int64 uncounted_us; /* shown time that no statement's counter has, because the provisional node had no query id */
 } HeldSamples;
@@ -73,8 +74,7 @@ ForgetHeldSamples(void)
 	for (int number = 0; number < SharedElementCount(); number++)
 		ClearHeld(&all_held[number]);
 	for (Entry *entry = store->entries; entry < store->entries + store->header->used.entries; entry++)
-		if (IsHeld(entry))
-			STORE(entry->wait, WaitOfEntry(entry));
+		STORE(entry->held_by, 0);
 }
 
 /*
@@ -103,11 +103,18 @@ FindQueryId(uint32 node)
 	return GetSharedStore()->nodes[FindRootNode(GetSharedStore(), node)].query_id;
 }
 
+static Sender
+EnsureHeldSender(int number, const HeldSamples *held, uint32 node)
+{
+	return EnsureSender(node, number, &held->status, number, held->tags);
+}
+
 static void
-AddPendingSamples(HeldSamples *held, uint32 node, int held_by)
+AddPendingSamples(int number, HeldSamples *held, uint32 node, int held_by)
 {
 	for (int i = 0; i < held->pending_count; i++)
-		AddSampleToStore(node, held->pending[i].event, held->pending[i].us, held_by);
+		AddSampleToStore(
+			node, held->pending[i].event, held->pending[i].us, EnsureHeldSender(number, held, node), held_by);
 	held->pending_count = 0;
 	held->pending_us = 0;
 }
@@ -127,7 +134,7 @@ ShowPendingSamples(int number, HeldSamples *held)
 	held->is_shown = true;
 	held->provisional_key = store->nodes[node].key;
 	held->uncounted_us += FindQueryId(node) == 0 ? held->pending_us : 0;
-	AddPendingSamples(held, node, number);
+	AddPendingSamples(number, held, node, number);
 	return node;
 }
 
@@ -155,13 +162,21 @@ ReleaseEntries(int number, const HeldSamples *held, uint32 target, bool drops)
 		return;
 	for (Entry *entry = store->entries + first; entry < store->entries + store->header->used.entries; entry++)
 	{
-		if (!IsHeld(entry) || entry->wait != MarkAsHeld(WaitOfEntry(entry), number))
+		if (entry->held_by != (uint32) number + 1)
 			continue;
-		if (target != NO_STACK_NODE)
+		if (target != NO_STACK_NODE && entry->section == SECTION_SENDERS)
+		{
+			Sender sender = EnsureHeldSender(number, held, target);
+
+			STORE_RELEASE(entry->sender.application, sender.application);
+			STORE_RELEASE(entry->sender.tags, sender.tags);
+			STORE_RELEASE(entry->node, FindRootNode(store, target));
+		}
+		else if (target != NO_STACK_NODE)
 			STORE_RELEASE(entry->node, Regraft(entry->node, target));
 		if (drops)
 			STORE(entry->value, 0);
-		STORE(entry->wait, WaitOfEntry(entry));
+		STORE(entry->held_by, 0);
 	}
 }
 
@@ -171,8 +186,8 @@ ReleaseSamples(int number, HeldSamples *held, uint32 target)
 {
 	if (target != NO_STACK_NODE)
 	{
-		AddPendingSamples(held, target, NOT_HELD);
-		AddToStatementCounter(&GetHistoryState()->counters, FindQueryId(target), held->uncounted_us);
+		AddPendingSamples(number, held, target, NOT_HELD);
+		AddToStatementCounter(FindQueryId(target), held->uncounted_us);
 	}
 	else if (held->pending_count > 0)
 		ShowPendingSamples(number, held);
@@ -181,22 +196,23 @@ ReleaseSamples(int number, HeldSamples *held, uint32 target)
 }
 
 /*
- * Returns the node for the held samples, from the entry that the backend has added since. Returns
- * NO_STACK_NODE if that entry has been overwritten, or is of another message than the samples.
+ * Returns the node for the held samples, from the entry that the backend has added since, and takes from that what else
+ * it says of their sender. Returns NO_STACK_NODE if the entry has been overwritten, or is of another message.
  */
 static uint32
-FindIdentified(int number, const HeldSamples *held)
+FindIdentified(int number, HeldSamples *held)
 {
-	HistorySlot *slot = GetHistorySlot(number);
-	const Identified *entry = GetIdentified(slot, held->identified_count);
 	uint32 ours = held->text ? (uint32) held->status.message : (uint32) held->status.pid;
-	bool is_ours = LOAD(entry->message) == ours || LOAD(entry->bind_message) == ours;
-	uint32 call = LOAD(entry->call);
+	Identified entry;
 
-	ReadBarrier();
-	if (!is_ours || LOAD(slot->identified_count) - held->identified_count >= MAX_IDENTIFIED)
+	if (!CopyIdentified(number, held->identified_count, &entry) ||
+		(entry.message != ours && entry.bind_message != ours))
 		return NO_STACK_NODE;
-	return ResolveSite(number, call, held->text ? SITE_PARSING : SITE_OWN);
+	if (held->text)
+		held->tags = entry.tags;
+	else if (!CopyFromRing(number, entry.tags, held->status.application, NAMEDATALEN))
+		held->status.application[0] = '\0';
+	return ResolveSite(number, entry.call, held->text ? SITE_PARSING : SITE_OWN);
 }
 
 void
@@ -272,9 +288,9 @@ HoldSample(int number, BackendSample *sample, int64 us)
 	}
 	sample->node = ShowPendingSamples(number, held);
 	if (IsLockWait(sample->event))
-		sample->node = EnsureBlockerChain(number, sample->node);
+		FollowBlockerChain(number, sample);
 	held->uncounted_us += FindQueryId(sample->node) == 0 ? us : 0;
-	AddSampleToStore(sample->node, sample->event, us, number);
+	AddSampleToStore(sample->node, sample->event, us, EnsureHeldSender(number, held, sample->node), number);
 }
 
 void

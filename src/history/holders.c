@@ -1,6 +1,7 @@
 /*
  * holders.c
- *	  Adds the stack nodes that name the holder of a lock, below the node of the statement that waits for it.
+ *	  Records the holder of a lock: as stack nodes below the statement that waits for it, and as one of the store's
+ *holds.
  *
  * Each sample names the process that is in the waiter's way at that moment; see sampler/blockers.c. That process may
  * be waiting too, and then its own blocker follows:
@@ -9,76 +10,174 @@
  *	    Parsing and locks
  *	      Blocked by ALTER TABLE orders ADD note text
  *	        Blocked by idle in transaction: SELECT count(*) FROM orders
+ *
+ * The last of them is the cause of the whole queue. Who that is, and what it holds, goes to a LockHold (store.h).
  */
 #include "postgres.h"
 
 #include "miscadmin.h"
+#include "utils/memutils.h"
 
 #include "history/worker.h"
 
 /* The chain is followed for at most this many blockers. */
 #define MAX_BLOCKERS 3
 
-/* The label of a blocker's node, and whose it is. A label without a role may be read by anyone who sees the waiter. */
-typedef struct BlockerLabel
-{
-	const char *text; /* NULL if the blocker's status could not be read */
-	Oid database;
-	Oid role;
-} BlockerLabel;
+/* The size of the cache that finds a pending hold. A miss only makes a second hold of the same kind. */
+#define KNOWN_HOLDS 4096
 
-/* Names a backend by its current or last statement. */
-static BlockerLabel
-DescribeBackend(const PGPROC *process)
+/* For how long one process has been in the way within one transaction, and how many it blocks in the present round. */
+typedef struct Obstruction
 {
-	BackendStatus status = ReadStatus(process);
-	const char *text = status.pid != 0 ? ReadStatusText(process, &status) : NULL;
-	const char *state = "";
+	pid_t pid;
+	TimestampTz transaction;
+	int64 held_us;
+	TimestampTz round;
+	uint32 waiters;
+} Obstruction;
 
-	if (text == NULL)
-		return (BlockerLabel){NULL};
-	if (status.state != STATE_DISABLED && !IsAtWork(&status))
-		state = status.transaction != 0 ? "idle in transaction: " : "idle: ";
-	return (BlockerLabel){psprintf(BLOCKED_BY "%s%s", state, text), status.database, status.role};
-}
-
-static BlockerLabel
-DescribeBlocker(const PGPROC *process)
+/*
+ * Returns the label for a blocker's node, or NULL if its status could not be read. Fills in the holder's status and
+ * state. A backend goes by its current or last statement. Any other label has no role, so anyone who sees the waiter
+ * may read it.
+ */
+static const char *
+DescribeBlocker(Holder *holder)
 {
+	const PGPROC *process = holder->process;
+	const char *text;
+
 	if (IsPreparedTransaction(process))
-		return (BlockerLabel){BLOCKED_BY "a prepared transaction"};
+		return BLOCKED_BY "a prepared transaction";
 
 	/* Of the auxiliary processes, only the startup process takes locks. It does so for the primary's transactions. */
 	if (NumberOfProcess(process) >= MaxBackends)
-		return (BlockerLabel){BLOCKED_BY "replay of a lock taken on the primary"};
+		return BLOCKED_BY "replay of a lock taken on the primary";
 	if (!IsFollowed(NumberOfProcess(process)))
-		return (BlockerLabel){BLOCKED_BY "a session that is not followed"};
-	return DescribeBackend(process);
+		return BLOCKED_BY "a session that is not followed";
+
+	holder->status = ReadStatus(process);
+	if (holder->status.pid == 0 || (text = ReadStatusText(process, &holder->status)) == NULL)
+		return NULL;
+	if (holder->status.state != STATE_DISABLED)
+		holder->state = IsAtWork(&holder->status) ? HOLDER_ACTIVE
+			: holder->status.transaction != 0	  ? HOLDER_IDLE_IN_TRANSACTION
+												  : HOLDER_IDLE;
+	return psprintf(BLOCKED_BY "%s%s", holder_prefixes[holder->state], text);
 }
 
-uint32
-EnsureBlockerChain(int number, uint32 node)
+void
+FollowBlockerChain(int number, BackendSample *sample)
 {
 	PGPROC *chain[MAX_BLOCKERS + 1] = {&ProcGlobal->allProcs[number]};
 
 	for (int length = 1; length <= MAX_BLOCKERS; length++)
 	{
 		PGPROC *waiter = chain[length - 1];
-		BlockerLabel label;
+		Holder holder = {.wait = FindLockWait(waiter), .waiter = NumberOfProcess(waiter)};
+		const char *label;
 
-		if ((chain[length] = FindLockWait(waiter).blocker) == NULL)
-			return node;
+		if ((holder.process = chain[length] = holder.wait.blocker) == NULL)
+			return;
 
 		/* In a deadlock, the chain comes round to a process that it has named already. */
 		for (int i = 0; i < length; i++)
 			if (chain[i] == chain[length])
-				return node;
+				return;
 
 		/* If the blocker has let go meanwhile, the label may be that of a later statement, which blocked nobody. */
-		label = DescribeBlocker(chain[length]);
-		if (label.text == NULL || !IsStillBlocked(waiter))
-			return node;
-		node = EnsureTextNode(node, ROW_BLOCKER, label.text, label.database, label.role);
+		label = DescribeBlocker(&holder);
+		if (label == NULL || !IsStillBlocked(waiter))
+			return;
+		sample->node = EnsureTextNode(sample->node, ROW_BLOCKER, label, holder.status.database, holder.status.role);
+		sample->holder = holder;
 	}
-	return node;
+}
+
+/* Returns the LockHold.relation for the lock that is waited for directly behind a holder. */
+static uint32
+EnsureLockedRelation(const Holder *holder)
+{
+	const LOCKTAG *tag = &holder->wait.tag;
+	LockTagType type = tag->locktag_type;
+
+	/* The tag of a wait for a row has no table, or only the partition. The waiter's plan node has it. */
+	if ((type == LOCKTAG_TRANSACTION || type == LOCKTAG_TUPLE || type == LOCKTAG_SPECULATIVE_TOKEN) &&
+		holder->waiter < SharedElementCount() && IsFollowed(holder->waiter))
+	{
+		uint32 node = ResolveBackend(holder->waiter);
+		const char *table = node != NO_STACK_NODE ? TextsOfNode(GetSharedStore(), node).table : "";
+
+		if (table[0] != '\0')
+			return EnsureRelationName(GetSharedStore()->nodes[node].database, table, InvalidOid);
+	}
+	if (type == LOCKTAG_RELATION || type == LOCKTAG_RELATION_EXTEND || type == LOCKTAG_PAGE || type == LOCKTAG_TUPLE)
+		return EnsureRelationName(tag->locktag_field1, NULL, tag->locktag_field2);
+	return OTHER_NODE;
+}
+
+/* Counts a sample of a wait behind a holder. All prepared transactions share one Obstruction. */
+static const Obstruction *
+NoteObstruction(const Holder *holder, int64 us, TimestampTz now)
+{
+	static Obstruction *obstructions; /* by PGPROC number */
+	Obstruction *known;
+
+	if (obstructions == NULL)
+		obstructions = MemoryContextAllocZero(TopMemoryContext, (ProcGlobal->allProcCount + 1) * sizeof(Obstruction));
+	known = &obstructions[Min(NumberOfProcess(holder->process), (int) ProcGlobal->allProcCount)];
+	if (known->pid != holder->status.pid || known->transaction != holder->status.transaction)
+		*known = (Obstruction){holder->status.pid, holder->status.transaction};
+	if (known->round != now)
+		*known = (Obstruction){known->pid, known->transaction, known->held_us + us, now};
+	known->waiters++;
+	return known;
+}
+
+/* Returns LockHold.kind. It must not depend on the nodes' numbers, which a compaction changes. */
+static uint64
+HashKindOfHold(const Store *store, const LockHold *hold)
+{
+	uint64 kind = MixKey(MixKey(HashText(LabelOfNode(store, hold->blocker)), store->nodes[hold->application].key),
+		store->nodes[hold->relation].key);
+	Oid last_role = InvalidOid;
+
+	for (uint32 node = hold->blocker; node != NO_STACK_NODE; node = store->nodes[node].parent)
+		if (OidIsValid(store->nodes[node].role) && store->nodes[node].role != last_role)
+			kind = MixKey(kind, last_role = store->nodes[node].role);
+	return kind;
+}
+
+void
+AddLockHold(const BackendSample *sample, int64 us, TimestampTz now)
+{
+	static uint32 known_holds[KNOWN_HOLDS]; /* by kind: an index among the pending holds */
+	Store *store = GetSharedStore();
+	LockHold *pending = store->holds + store->header->used.holds;
+	const Holder *holder = &sample->holder;
+	const BackendStatus *status = &holder->status;
+	const Obstruction *obstruction = NoteObstruction(holder, us, now);
+	LockHold hold = {.bucket = GetLastStep(store)->start,
+		.blocker = sample->node,
+		.relation = EnsureLockedRelation(holder),
+		.us = us,
+		.first_seen = now,
+		.last_seen = now,
+		.max_waiters = obstruction->waiters,
+		.pid = status->pid,
+		.held_us = obstruction->held_us,
+		.xact_start = status->transaction,
+		.mode = Min(holder->wait.mode, AccessExclusiveLock),
+		.state = holder->state};
+	uint32 *known;
+
+	if (status->pid != 0)
+		hold.application = EnsureApplication(status->database, status->role,
+			NameBackendType(NumberOfProcess(holder->process), status), status->application);
+	hold.kind = HashKindOfHold(store, &hold);
+	known = &known_holds[HashToSlot(hold.kind, KNOWN_HOLDS)];
+	if (*known < store->pending_holds && pending[*known].kind == hold.kind)
+		MergeHold(&pending[*known], &hold);
+	else
+		pending[ *known = store->pending_holds++] = hold;
 }

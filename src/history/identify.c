@@ -49,17 +49,35 @@ HashBytes(StatementText text)
 	return MixKey(MixKey(hash, word), 0);
 }
 
+static KnownText known_texts[TEXT_SETS][TEXTS_PER_SET];
+
+/* Returns the statementid of the text with this HashBytes, or 0. */
+static inline uint64
+FindKnownText(uint64 hash)
+{
+	const KnownText *set = known_texts[hash % TEXT_SETS];
+
+	for (int i = 0; i < TEXTS_PER_SET; i++)
+		if (set[i].bytes_hash == hash)
+			return set[i].statement_id;
+	return 0;
+}
+
+bool
+IsKnownText(StatementText text)
+{
+	return FindKnownText(HashBytes(text)) != 0;
+}
+
 uint64
 IdentifyText(StatementText text)
 {
-	static KnownText sets[TEXT_SETS][TEXTS_PER_SET];
 	uint64 hash = HashBytes(text);
-	KnownText *set = sets[hash % TEXT_SETS];
-	uint64 id;
+	KnownText *set = known_texts[hash % TEXT_SETS];
+	uint64 id = FindKnownText(hash);
 
-	for (int i = 0; i < TEXTS_PER_SET; i++)
-		if (set[i].bytes_hash == hash && set[i].statement_id != 0)
-			return set[i].statement_id;
+	if (id != 0)
+		return id;
 	id = HashNormalized(text);
 	memmove(set + 1, set, (TEXTS_PER_SET - 1) * sizeof(KnownText));
 	set[0] = (KnownText){hash, id};
@@ -72,17 +90,32 @@ TagKnownPlan(void *unused)
 {
 }
 
-static pg_noinline QueryIds
-IdentifyNewQuery(const QueryDesc *desc, uint64 statement_id, MemoryContext context)
+/* Other contexts hold plans that run once. They may hold thousands, each with a reset callback of the profile's. */
+static inline bool
+IsOfCachedPlan(MemoryContext context)
 {
-	QueryIds ids = {
-		statement_id != 0 ? statement_id : IdentifyText(CutQueryText(desc)), HashPlan(desc->plannedstmt) | 1};
-	KnownPlan *known;
+	static const char *known_name; /* core's own string, which is quicker to compare with */
 
-	/* Other contexts hold plans that run once, and may hold thousands of them. */
-	if (context == MessageContext || strcmp(context->name, "CachedPlan") != 0)
-		return ids;
-	known = MemoryContextAlloc(context, sizeof(KnownPlan));
+	if (context->name != known_name && (context == MessageContext || strcmp(context->name, "CachedPlan") != 0))
+		return false;
+	known_name = context->name;
+	return true;
+}
+
+static pg_noinline QueryIds
+IdentifyNewQuery(const QueryDesc *desc, uint64 statement_id)
+{
+	return (QueryIds){
+		statement_id != 0 ? statement_id : IdentifyText(CutQueryText(desc)), HashPlan(desc->plannedstmt) | 1};
+}
+
+static pg_noinline QueryIds
+AddKnownPlan(const QueryDesc *desc, uint64 statement_id, MemoryContext context)
+{
+	QueryIds ids = IdentifyNewQuery(desc, statement_id);
+	KnownPlan *known = MemoryContextAlloc(context, sizeof(KnownPlan));
+
+	ids.lacks_comments = desc->sourceText && strstr(desc->sourceText, "/*") == NULL;
 	*known = (KnownPlan){{TagKnownPlan, known}, desc->plannedstmt, ids};
 	MemoryContextRegisterResetCallback(context, &known->tag);
 	return ids;
@@ -93,8 +126,10 @@ IdentifyQuery(const QueryDesc *desc, uint64 statement_id)
 {
 	MemoryContext context = GetMemoryChunkContext(desc->plannedstmt);
 
+	if (!IsOfCachedPlan(context))
+		return IdentifyNewQuery(desc, statement_id);
 	for (const MemoryContextCallback *callback = context->reset_cbs; callback; callback = callback->next)
 		if (callback->func == TagKnownPlan && ((const KnownPlan *) callback->arg)->stmt == desc->plannedstmt)
 			return ((const KnownPlan *) callback->arg)->ids;
-	return IdentifyNewQuery(desc, statement_id, context);
+	return AddKnownPlan(desc, statement_id, context);
 }

@@ -4,7 +4,7 @@
  *	  profiled.
  *
  * The history's store adds all executions of a statement together. So the history worker also keeps the samples of each
- * backend's current statement apart, in that backend's SampledBackend (store.h). Another backend copies them under a
+ * backend's current statement apart, in that backend's SampledBackend (shared.h). Another backend copies them under a
  * change counter and turns them into a Record, the tree of rows that also holds a profile.
  *
  * AddLiveSample, the worker's side, is declared in worker.h. The rest is declared in window.h.
@@ -83,13 +83,15 @@ AddSample(SampledBackend *backend, LiveSample seen)
  * later statement of the same message has no start time in pg_stat_activity, so it is taken to begin now.
  */
 static void
-FollowStatement(SampledBackend *backend, const PGPROC *process, uint64 top)
+FollowStatement(int number, uint64 top)
 {
-	BackendStatus status = ReadStatus(process);
+	SampledBackend *backend = GetSampledBackend(number);
+	BackendStatus status = ReadStatus(&ProcGlobal->allProcs[number]);
 	bool is_same_message = backend->pid == status.pid && backend->message == status.message;
 
 	if (is_same_message && backend->top == top)
 		return;
+	RememberLiveSamples(number);
 	backend->pid = status.pid;
 	backend->message = status.message;
 	backend->began = is_same_message || status.message == 0 ? GetCurrentTimestamp() : status.message;
@@ -100,7 +102,7 @@ FollowStatement(SampledBackend *backend, const PGPROC *process, uint64 top)
 
 /* A parallel worker's sample is added to its leader's samples, if it belongs to the same top-level statement. */
 void
-AddLiveSample(int number, const BackendSample *sample, int64 us)
+AddLiveSample(int number, const BackendSample *sample, int64 us, TimestampTz now)
 {
 	bool is_workers = sample->leader != number;
 	bool is_at_work = sample->node != NO_STACK_NODE && sample->node != OTHER_NODE;
@@ -111,10 +113,15 @@ AddLiveSample(int number, const BackendSample *sample, int64 us)
 		return;
 	BeginChange(&backend->changes);
 	if (!is_at_work)
+	{
+		RememberLiveSamples(number);
 		backend->pid = 0;
+	}
 	else if (!is_workers)
 	{
-		FollowStatement(backend, &ProcGlobal->allProcs[number], FindTopKey(sample->node));
+		FollowStatement(number, FindTopKey(sample->node));
+		backend->sampled = now;
+		backend->was_parsing = sample->kind != SAMPLE_RESOLVED;
 		backend->innermost = key;
 	}
 	if (is_at_work && backend->top == FindTopKey(sample->node))

@@ -99,14 +99,20 @@ IdentifyOldStatements(Window *window)
 	}
 }
 
-/* Returns an array that has, for each node, one more than the index of the last entry in its subtree; or 0. */
+/* Returns an array that has, for each node, the place of the last entry in its subtree among all entries; or 0. */
 static uint32 *
 FindLastEntries(const Store *store)
 {
 	uint32 *last = palloc0(store->header->used.nodes * sizeof(uint32));
+	uint32 place = 0;
 
-	for (uint32 i = 0; i < store->header->used.entries; i++)
-		last[store->entries[i].node] = i + 1;
+	for (uint32 step = 0; step < store->header->used.steps; step++)
+	{
+		foreach_entry (cursor, store, step, SECTION_TIMES)
+			last[cursor.entry.node] = ++place;
+		foreach_entry (cursor, store, step, SECTION_COUNTS)
+			last[cursor.entry.node] = ++place;
+	}
 	for (uint32 node = store->header->used.nodes; node-- > 0;)
 		if (store->nodes[node].parent != NO_STACK_NODE)
 			last[store->nodes[node].parent] = Max(last[store->nodes[node].parent], last[node]);
@@ -128,6 +134,7 @@ MergeInto(Window *window, uint32 to, uint32 from, uint32 *last_entries)
 	last_entries[to] = Max(last_entries[to], last_entries[from]);
 	target->added_at = Min(target->added_at, source->added_at);
 	target->has_folded |= source->has_folded;
+	target->hourly_until = Max(target->hourly_until, source->hourly_until);
 	if (IsUncounted(window, source))
 		MarkUncounted(target, window->first, window->last);
 	if (source->query_id != 0 && (is_later || target->query_id == 0))
@@ -161,7 +168,7 @@ void
 MergeNodes(Window *window, bool by_role)
 {
 	uint32 count = window->store.header->used.nodes;
-	uint32 *last_entries = FindLastEntries(&window->store);
+	uint32 *last_entries = NULL;
 	nodemap_hash *firsts = nodemap_create(CurrentMemoryContext, count, NULL);
 
 	IdentifyOldStatements(window);
@@ -175,11 +182,13 @@ MergeNodes(Window *window, bool by_role)
 			node->parent = window->totals[node->parent].shown_as;
 		if (total->shown_as != i)
 			total->shown_as = window->totals[total->shown_as].shown_as;
-		else if (i >= FIXED_NODES)
+		else if (i >= FIXED_NODES && node->kind != ROW_NAME)
 		{
 			bool found;
 			NodeMapEntry *first = nodemap_insert(firsts, KeyForMerging(&window->store, i, by_role), &found);
 
+			if (found && last_entries == NULL)
+				last_entries = FindLastEntries(&window->store);
 			if (found)
 				MergeInto(window, first->node, i, last_entries);
 			else
@@ -188,7 +197,6 @@ MergeNodes(Window *window, bool by_role)
 		total->top = node->parent == NO_STACK_NODE ? total->shown_as : window->totals[node->parent].top;
 	}
 	nodemap_destroy(firsts);
-	pfree(last_entries);
 }
 
 bool *

@@ -95,29 +95,46 @@ CompareStepCalls(const void *a, const void *b)
 	return (first->step->start > second->step->start) - (first->step->start < second->step->start);
 }
 
-/* Returns the window's counts of calls of plans, ordered by CompareStepCalls. A step may have several for one plan. */
+/* Returns an array that says for each node whether it is a plan, of a statement that has several in the window. */
+static bool *
+FindRivalPlans(const Window *window)
+{
+	const StackNode *nodes = window->store.nodes;
+	uint32 count = window->store.header->used.nodes;
+	uint32 *plans = palloc0(count * sizeof(uint32));
+	bool *is_rival = palloc(count * sizeof(bool));
+
+	for (uint32 node = 0; node < count; node++)
+		if ((is_rival[node] = nodes[node].kind == ROW_PLAN && window->totals[node].calls > 0))
+			plans[nodes[node].parent]++;
+	for (uint32 node = 0; node < count; node++)
+		is_rival[node] = is_rival[node] && plans[nodes[node].parent] > 1;
+	return is_rival;
+}
+
+/* Returns the window's counts of calls of such plans, ordered by CompareStepCalls. A step may have several for one. */
 static const StepCalls *
 ListStepCalls(const Window *window, uint32 *count)
 {
 	const Store *store = &window->store;
-	StepCalls *list = palloc_extended((Size) store->header->used.entries * sizeof(StepCalls), MCXT_ALLOC_HUGE);
+	const bool *is_rival = FindRivalPlans(window);
+	Bytes list = {0};
 
-	*count = 0;
+	EnlargeBytes(&list, 0);
 	for (uint32 step = 0; step < store->header->used.steps; step++)
 	{
-		for (uint32 i = store->steps[step].first_entry; i < EndOfStep(store, step); i++)
+		foreach_entry (cursor, store, step, SECTION_COUNTS)
 		{
-			const Entry *entry = &store->entries[i];
-			uint32 node = window->totals[entry->node].shown_as;
+			uint32 node = window->totals[cursor.entry.node].shown_as;
 
-			if (entry->wait == CALL_COUNT && entry->value > 0 && store->nodes[node].kind == ROW_PLAN &&
-				store->nodes[node].parent != NO_STACK_NODE)
-				list[(*count)++] = (StepCalls){node, &store->steps[step], entry->value};
+			if (cursor.entry.measure == COUNT_STARTED && is_rival[node])
+				AppendToBytes(&list, &(StepCalls){node, &store->steps[step], cursor.entry.value}, sizeof(StepCalls));
 		}
 	}
 	CHECK_FOR_INTERRUPTS();
-	qsort(list, *count, sizeof(StepCalls), CompareStepCalls);
-	return list;
+	*count = list.size / sizeof(StepCalls);
+	qsort(list.data, *count, sizeof(StepCalls), CompareStepCalls);
+	return (const StepCalls *) list.data;
 }
 
 /* Returns 0 if two plans are alternatives: they belong to the same statement, and read the same tables. */

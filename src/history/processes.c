@@ -24,8 +24,6 @@
 
 #include "history/worker.h"
 
-#define LABEL_PREFIX "Server: "
-
 /* The bgw_type of each of core's replication workers begins with this. */
 #define REPLICATION_WORKER "logical replication "
 
@@ -122,6 +120,14 @@ StartsWith(const char *text, const char *start)
 	return text && strncmp(text, start, strlen(start)) == 0;
 }
 
+const char *
+NameBackendType(int number, const BackendStatus *status)
+{
+	if (status->type == B_BG_WORKER && number >= MaxConnections)
+		return FindWorkerType(number, status->pid);
+	return GetBackendTypeDesc(number < MaxConnections ? B_BACKEND : status->type);
+}
+
 /* Returns backend_type as pg_stat_activity has it, except where that would not tell a reader what the process does. */
 static const char *
 DescribeProcess(int number, const BackendStatus *status)
@@ -130,21 +136,19 @@ DescribeProcess(int number, const BackendStatus *status)
 	{
 		case B_STARTUP:
 			return "WAL replay";
-		case B_BG_WORKER:
-			return FindWorkerType(number, status->pid);
 		case B_WAL_SENDER:
 			if (StartsWith(ReadRawStatusText(&ProcGlobal->allProcs[number], status), "BASE_BACKUP"))
 				return "base backup";
 			return OidIsValid(status->database) ? "logical walsender" : "walsender";
 		default:
-			return GetBackendTypeDesc(status->type);
+			return NameBackendType(number, status);
 	}
 }
 
 static uint32
 EnsureProcessNode(int number, const BackendStatus *status)
 {
-	return EnsureTextNode(NO_STACK_NODE, ROW_OTHER, psprintf(LABEL_PREFIX "%s", DescribeProcess(number, status)),
+	return EnsureTextNode(NO_STACK_NODE, ROW_OTHER, psprintf(SERVER_PREFIX "%s", DescribeProcess(number, status)),
 		status->database, BOOTSTRAP_SUPERUSERID);
 }
 
@@ -197,11 +201,13 @@ SampleAuxiliaryProcesses(int64 us)
 		const PGPROC *process = &ProcGlobal->allProcs[number];
 		uint32 event = LOAD(process->wait_event_info);
 		BackendStatus status = IsWorkEvent(event) ? ReadAuxiliaryStatus(process) : (BackendStatus){0};
+		uint32 node;
 
 		if (status.pid == 0)
 			continue;
 		MakeRoom();
-		AddSampleToStore(EnsureProcessNode(number, &status), event, us, NOT_HELD);
+		node = EnsureProcessNode(number, &status);
+		AddSampleToStore(node, event, us, EnsureSender(node, number, &status, number, NO_TEXT), NOT_HELD);
 		STORE(header->samples, header->samples + 1);
 		was_busy = true;
 	}

@@ -1,6 +1,6 @@
 /*
  * ranking.c
- *	  Ranks the blockers, changed plans and PL/pgSQL lines of a window of the history. See window.h.
+ *	  Ranks the changed plans and PL/pgSQL lines of a window of the history. See window.h.
  *
  * Each ranking fills an array with a time for every stack node, which is 0 for nodes of other kinds, and passes it to
  * Rank.
@@ -38,44 +38,6 @@ Rank(const Window *window, int64 *times)
 	}
 	pfree(times);
 	return ranking;
-}
-
-/* Orders node numbers by label, and those with equal labels by descending self time. */
-static int
-CompareLabels(const void *a, const void *b, void *window)
-{
-	const Window *of = window;
-	uint32 first = *(const uint32 *) a;
-	uint32 second = *(const uint32 *) b;
-	int order = strcmp(LabelOfNode(&of->store, first), LabelOfNode(&of->store, second));
-	int64 difference = of->totals[second].self_us - of->totals[first].self_us;
-
-	return order != 0 ? order : (difference > 0) - (difference < 0);
-}
-
-/*
- * A lock wait is stored under a chain of blockers, each blocked by the next. Only the last of the chain gets self time,
- * so self time picks out the heads of the queues.
- */
-Ranking
-FindBlockers(const Window *window)
-{
-	int64 *times = AllocateTimes(window);
-	uint32 *blockers = palloc(window->store.header->used.nodes * sizeof(uint32));
-	uint32 count = 0;
-	uint32 first = NO_STACK_NODE;
-
-	for (uint32 node = 0; node < window->store.header->used.nodes; node++)
-		if (window->totals[node].self_us > 0 && IsBlocker(window, node))
-			blockers[count++] = node;
-	qsort_arg(blockers, count, sizeof(uint32), CompareLabels, (void *) window);
-	for (uint32 i = 0; i < count; i++)
-	{
-		if (i == 0 || strcmp(LabelOfNode(&window->store, first), LabelOfNode(&window->store, blockers[i])) != 0)
-			first = blockers[i];
-		times[first] += window->totals[blockers[i]].self_us;
-	}
-	return Rank(window, times);
 }
 
 Ranking

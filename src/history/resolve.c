@@ -53,14 +53,11 @@ static const struct
 static CallNodes ResolveAtDepth(const CopiedCall *call, int depth);
 
 /*
- * Returns the node that "wanted" describes, or NO_STACK_NODE. On entry, wanted->key need only tell the node from its
- * siblings. It is replaced by the hash of the whole path, under which the caller can add the node.
- *
  * A user can craft a statement whose hash collides with another, and must not reach another role's nodes that way. So a
  * node with a different parent, role or kind is no match, and the key is hashed again.
  */
-static uint32
-FindChild(StackNode *wanted)
+uint32
+FindChildNode(StackNode *wanted)
 {
 	const Store *store = GetSharedStore();
 	uint64 above = wanted->parent == NO_STACK_NODE ? 0 : store->nodes[wanted->parent].key;
@@ -75,13 +72,14 @@ FindChild(StackNode *wanted)
 	return found;
 }
 
-/* Finds or adds a node; wanted.key is as for FindChild. OTHER_NODE never gets children, and takes their time itself. */
+/* Finds or adds a node; wanted.key is as for FindChildNode. OTHER_NODE never gets children, and takes their time
+ * itself. */
 static uint32
-EnsureNode(StackNode wanted, const char *label, const char *remark)
+EnsureNode(StackNode wanted, NodeTexts texts)
 {
-	uint32 found = wanted.parent == OTHER_NODE ? OTHER_NODE : FindChild(&wanted);
+	uint32 found = wanted.parent == OTHER_NODE ? OTHER_NODE : FindChildNode(&wanted);
 
-	return found != NO_STACK_NODE ? found : AddStackNode(GetSharedStore(), wanted, label, remark);
+	return found != NO_STACK_NODE ? found : AddStackNode(GetSharedStore(), wanted, texts);
 }
 
 /*
@@ -99,14 +97,14 @@ uint32
 EnsurePhaseNode(uint32 statement, Site phase)
 {
 	return EnsureNode(DraftChild(statement, phases[-phase].kind, phases[-phase].label->key, phases[-phase].rank),
-		phases[-phase].label->text, "");
+		(NodeTexts){phases[-phase].label->text});
 }
 
 /* Returns the child of "parent" that takes the time of whatever exceeds the limits on depth or on a plan's size. */
 static uint32
 EnsureBeyondNode(uint32 parent)
 {
-	return EnsureNode(DraftChild(parent, ROW_OTHER, beyond_label.key, LAST_RANK), beyond_label.text, "");
+	return EnsureNode(DraftChild(parent, ROW_OTHER, beyond_label.key, LAST_RANK), (NodeTexts){beyond_label.text});
 }
 
 /* Describes a node that has a database and a role of its own, such as a statement or a function. */
@@ -123,7 +121,7 @@ EnsureTextNode(uint32 parent, RowKind kind, const char *text, Oid database, Oid 
 	StackNode wanted = DraftCallee(parent, kind, HashText(text), database, role);
 
 	wanted.id = kind == ROW_STATEMENT ? (int64) wanted.key : 0;
-	return EnsureNode(wanted, text, "");
+	return EnsureNode(wanted, (NodeTexts){text});
 }
 
 /* Describes the node of a statement, a function or a request. "id" is as in CallFacts. */
@@ -139,13 +137,13 @@ DraftIdentified(uint32 parent, RowKind kind, uint64 id, Oid database, Oid role)
 uint32
 EnsureTopStatement(uint64 statement_id, const char *text, Oid database, Oid role)
 {
-	return EnsureNode(DraftIdentified(NO_STACK_NODE, ROW_STATEMENT, statement_id, database, role), text, "");
+	return EnsureNode(DraftIdentified(NO_STACK_NODE, ROW_STATEMENT, statement_id, database, role), (NodeTexts){text});
 }
 
 uint32
 EnsureRequestNode(const Label *label, Oid database, Oid role)
 {
-	return EnsureNode(DraftIdentified(NO_STACK_NODE, ROW_OTHER, label->key, database, role), label->text, "");
+	return EnsureNode(DraftIdentified(NO_STACK_NODE, ROW_OTHER, label->key, database, role), (NodeTexts){label->text});
 }
 
 static void
@@ -154,7 +152,7 @@ RememberQueryId(uint32 statement, int64 query_id)
 	StackNode wanted = DraftChild(statement, ROW_QUERY_ID, (uint64) query_id, LAST_RANK);
 
 	wanted.id = query_id;
-	EnsureNode(wanted, "", "");
+	EnsureNode(wanted, (NodeTexts){NULL});
 }
 
 /*
@@ -188,7 +186,7 @@ EnsureCalleeNode(uint32 parent, const CopiedCall *call, bool *is_final)
 												  : ROW_STATEMENT;
 	StackNode wanted = DraftIdentified(parent, kind, facts->id, facts->database, facts->role);
 	StackNode probe = wanted;
-	uint32 node = kind == ROW_FUNCTION ? NO_STACK_NODE : FindChild(&probe);
+	uint32 node = kind == ROW_FUNCTION ? NO_STACK_NODE : FindChildNode(&probe);
 	const Descriptor *descriptor = node == NO_STACK_NODE ? FindDescriptor(call->number, KeyOfText(facts)) : NULL;
 	const char *text = descriptor ? DescriptorText(descriptor, descriptor->text) : UNKNOWN_TEXT_LABEL;
 
@@ -197,7 +195,7 @@ EnsureCalleeNode(uint32 parent, const CopiedCall *call, bool *is_final)
 	*is_final &= descriptor != NULL;
 	if (descriptor == NULL || kind == ROW_FUNCTION)
 		wanted.key = MixKey(wanted.key, HashText(text));
-	node = EnsureNode(wanted, text, "");
+	node = EnsureNode(wanted, (NodeTexts){text});
 	return node == parent || node == OTHER_NODE ? NO_STACK_NODE : node;
 }
 
@@ -218,7 +216,7 @@ EnsurePlanNode(uint32 statement, const CopiedCall *call, bool *is_final)
 		plan.tables = descriptor->tables;
 		snprintf(label, sizeof(label), "Plan " INT64_FORMAT, descriptor->plan_id);
 	}
-	node = EnsureNode(plan, label, "");
+	node = EnsureNode(plan, (NodeTexts){label});
 	return node == statement ? NO_STACK_NODE : node;
 }
 
@@ -238,7 +236,7 @@ EnsurePlanRowNode(const Descriptor *descriptor, uint32 plan, uint8 row)
 	label = DescriptorText(descriptor, descriptor->rows[row].label);
 	wanted = DraftChild(parent, ROW_NODE, descriptor->rows[row].key, 1 + row);
 	wanted.node_class = descriptor->rows[row].node_class;
-	return EnsureNode(wanted, label, label + strlen(label) + 1);
+	return EnsureNode(wanted, SplitTexts(label));
 }
 
 /*
@@ -249,9 +247,9 @@ static uint32
 EnsureLineNode(uint32 function, int32 site)
 {
 	StackNode line = DraftChild(function, ROW_LINE, (uint64) site, (uint32) site);
-	uint32 node = site >> LINE_SITE_SHIFT > 0 ? FindChild(&line) : function;
+	uint32 node = site >> LINE_SITE_SHIFT > 0 ? FindChildNode(&line) : function;
 
-	return node != NO_STACK_NODE ? node : AddStackNode(GetSharedStore(), line, LabelLineSite(site), "");
+	return node != NO_STACK_NODE ? node : AddStackNode(GetSharedStore(), line, (NodeTexts){LabelLineSite(site)});
 }
 
 /* Returns the node for a site of a call, given the call's own nodes. */

@@ -28,6 +28,7 @@ typedef struct SlotReading
 	uint32 event;
 	uint32 identified_count;
 	TimestampTz message;
+	uint64 tags;
 } SlotReading;
 
 /* The server's pg_tsc_instr.history, as last passed to SampleBackend. */
@@ -85,6 +86,7 @@ ReadSlot(int number)
 		reading.state = LOAD_ACQUIRE(slot->state);
 		reading.message = LOAD_ACQUIRE(slot->message);
 		moves = LOAD_ACQUIRE(slot->moves);
+		reading.tags = LOAD_ACQUIRE(slot->tags);
 		reading.call = LOAD_ACQUIRE(slot->call);
 		reading.site = ReadSite(number);
 		if (LOAD_ACQUIRE(slot->moves) == moves && LOAD_ACQUIRE(*event) == reading.event &&
@@ -104,18 +106,27 @@ SetSampleNode(BackendSample *sample, uint32 node)
 }
 
 /*
- * Returns the node for the call and site that were read from a slot. If the call has been overwritten, returns
+ * Gives a sample the node for the call and site that were read from a slot. If the call has been overwritten, that is
  * OTHER_NODE, so that the time still counts. The last bytes of a result are sent after the commit, so a wait to write
  * to the client during or after the commit counts as sending.
  */
-static uint32
-ResolveReading(int number, const SlotReading *reading)
+static void
+ResolveReading(int number, const SlotReading *reading, BackendSample *sample)
 {
 	bool is_sending = reading->event == WAIT_EVENT_CLIENT_WRITE &&
 		(reading->state != SLOT_IN_STATEMENT || reading->site == SITE_COMMIT);
 	uint32 node = ResolveSite(number, reading->call, is_sending ? SITE_SENDING : reading->site);
 
-	return node != NO_STACK_NODE ? node : OTHER_NODE;
+	SetSampleNode(sample, node != NO_STACK_NODE ? node : OTHER_NODE);
+	sample->tags = reading->tags;
+}
+
+uint32
+ResolveBackend(int number)
+{
+	SlotReading reading = ReadSlot(number);
+
+	return reading.state == SLOT_IN_STATEMENT ? ResolveSite(number, reading.call, reading.site) : NO_STACK_NODE;
 }
 
 /* Returns the serial of a backend's newest top-level call with the query id and role of its status, or NO_CALL. */
@@ -191,7 +202,7 @@ SampleConnecting(int number, const SlotReading *reading, BackendSample *sample)
 		sample->status = (BackendStatus){LOAD(ProcGlobal->allProcs[number].pid)};
 	}
 	else if (sample->status.pid != 0) /* a backend with a Call but no status is disconnecting */
-		SetSampleNode(sample, ResolveReading(number, reading));
+		ResolveReading(number, reading, sample);
 }
 
 /*
@@ -244,7 +255,7 @@ SampleOutsideStatement(int number, const SlotReading *reading, BackendSample *sa
 	else if (status->state == STATE_FASTPATH)
 		SetSampleNode(sample, ResolveFastPathCall(number, status));
 	else if (is_same_message && (reading->state == SLOT_IDLE || is_writing))
-		SetSampleNode(sample, ResolveReading(number, reading));
+		ResolveReading(number, reading, sample);
 	else if (status->type != B_BACKEND || status->state == STATE_DISABLED)
 		SetSampleNode(sample, ResolveByStatus(process, status));
 	else if (is_writing) /* an Execute that goes on sending rows which its portal has stored */
@@ -253,8 +264,9 @@ SampleOutsideStatement(int number, const SlotReading *reading, BackendSample *sa
 		sample->kind = SAMPLE_PARSING;
 }
 
-BackendSample
-SampleBackend(int number, bool is_followed_by_default)
+/* Takes a sample, but for its sender and its blockers. */
+static BackendSample
+LocateBackend(int number)
 {
 	const PGPROC *process = &ProcGlobal->allProcs[number];
 	const PGPROC *leader = LOAD(process->lockGroupLeader);
@@ -262,20 +274,62 @@ SampleBackend(int number, bool is_followed_by_default)
 	BackendSample sample = {
 		SAMPLE_IDLE, NO_STACK_NODE, reading.event, leader ? NumberOfProcess(leader) : number, reading.identified_count};
 
-	is_default_followed = is_followed_by_default;
-	if (sample.leader >= SharedElementCount() || !IsFollowed(sample.leader))
+	if (sample.leader >= SharedElementCount() || !IsFollowed(sample.leader) ||
+		(reading.state != SLOT_IN_STATEMENT && SampleServerProcess(number, &sample)))
 		return sample;
-	if (reading.state != SLOT_IN_STATEMENT && SampleServerProcess(number, &sample))
-		Assert(sample.kind == SAMPLE_IDLE || sample.node != NO_STACK_NODE);
-	else if (reading.state != SLOT_IN_STATEMENT && sample.leader == number)
+	if (reading.state != SLOT_IN_STATEMENT && sample.leader == number)
+	{
 		SampleOutsideStatement(number, &reading, &sample);
+		return sample;
+	}
 
 	/* A process that died in a statement leaves its slot unchanged. Only its status shows that it is gone. */
-	else if (ReadStatus(process).pid != 0)
-		SetSampleNode(&sample,
-			reading.state == SLOT_IN_STATEMENT ? ResolveReading(number, &reading) : ResolveLeadersWork(sample.leader));
+	if ((sample.status = ReadStatus(process)).pid == 0)
+		return sample;
+	if (reading.state == SLOT_IN_STATEMENT)
+		ResolveReading(number, &reading, &sample);
+	else
+		SetSampleNode(&sample, ResolveLeadersWork(sample.leader));
+	if (sample.leader != number)
+		sample.tags = LOAD_ACQUIRE(GetHistorySlot(sample.leader)->tags);
+	return sample;
+}
 
-	if (sample.kind == SAMPLE_RESOLVED && IsLockWait(sample.event))
-		sample.node = EnsureBlockerChain(number, sample.node);
+/*
+ * If the backend has identified a statement between our readings of its slot and of its status, the status may be of a
+ * later message. The sample is then of that statement's parsing, and need not be held.
+ */
+static void
+ResolveIfIdentified(int number, BackendSample *sample)
+{
+	Identified identified;
+
+	if (LOAD_ACQUIRE(GetHistorySlot(number)->identified_count) == sample->identified_count)
+		return;
+
+	/* The entry may also be that of the backend's connecting, which has only just ended. */
+	if (!CopyIdentified(number, sample->identified_count, &identified) ||
+		identified.message == (uint32) sample->status.pid)
+		identified.call = NO_CALL;
+	SetSampleNode(sample, ResolveSite(number, identified.call, SITE_PARSING));
+	sample->tags = identified.tags;
+}
+
+BackendSample
+SampleBackend(int number, bool is_followed_by_default)
+{
+	BackendSample sample;
+
+	is_default_followed = is_followed_by_default;
+	sample = LocateBackend(number);
+	if (sample.kind == SAMPLE_PARSING)
+		ResolveIfIdentified(number, &sample);
+	if (sample.kind != SAMPLE_RESOLVED)
+		return sample;
+	if (sample.status.pid == 0)
+		sample.status = ReadStatus(&ProcGlobal->allProcs[number]);
+	sample.sender = EnsureSender(sample.node, number, &sample.status, sample.leader, sample.tags);
+	if (IsLockWait(sample.event))
+		FollowBlockerChain(number, &sample);
 	return sample;
 }

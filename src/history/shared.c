@@ -1,8 +1,8 @@
 /*
  * shared.c
- *	  The history's shared memory: requesting it, keeping room in its store, copying from it, and updating its counters.
+ *	  The history's shared memory: requesting it, keeping room in its store, and copying from it. See shared.h.
  *
- * Only the history worker writes the store, and readers copy it without a lock; see store.h. A copy that overlaps a
+ * Only the history worker writes the store, and readers copy it without a lock. A copy that overlaps a
  * compaction is discarded and made again. The copying code may therefore read inconsistent data, and must stay within
  * the arrays all the same.
  */
@@ -10,10 +10,11 @@
 
 #include "compat.h"
 
+#include "utils/memutils.h"
 #include "utils/wait_event.h"
 
 #include "clock/clock.h"
-#include "history/store.h"
+#include "history/shared.h"
 
 #define MEGABYTE ((Size) 1024 * 1024)
 
@@ -30,9 +31,10 @@
  */
 #define SPARE_NODES 256
 #define SPARE_TEXT 32768
-#define SPARE_ENTRIES 32
+#define SPARE_ENTRIES 64
+#define SPARE_EVENTS 4
 
-int history_memory_mb = 32;
+int history_memory_mb = 64;
 
 static SharedArray shared_history = {"pg_tsc_instr history", 0, sizeof(SampledBackend)};
 
@@ -73,17 +75,71 @@ GetSampledBackend(int number)
 }
 
 void
+BeginRewrite(void)
+{
+	BeginChange(&GetHistoryState()->changes);
+}
+
+void
+EndRewrite(void)
+{
+	GetHistoryState()->rewrites++;
+	EndChange(&GetHistoryState()->changes);
+}
+
+/* Is there room in all arrays but those of the entries? */
+static inline bool
+HasSpareRoom(const Store *store)
+{
+	const StoreCounts *used = &store->header->used;
+
+	return used->nodes + SPARE_NODES < store->room.nodes && used->text + SPARE_TEXT < store->room.text &&
+		used->steps < store->room.steps &&
+		used->slow_calls + store->pending_slow_calls + SPARE_EVENTS < store->room.slow_calls &&
+		used->holds + store->pending_holds + SPARE_EVENTS < store->room.holds;
+}
+
+/*
+ * Packs the last step. Compacts the store if that does not leave enough room, which includes the case that entries
+ * which were once held have piled up in the earlier steps.
+ */
+static pg_noinline void
+PackOrCompact(Store *store)
+{
+	MemoryContext scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tsc_instr packing", ALLOCSET_DEFAULT_SIZES);
+	MemoryContext caller = MemoryContextSwitchTo(scratch);
+
+	BeginChange(&GetHistoryState()->changes);
+	if (HasSpareRoom(store) && PackLastStep(store) && store->header->used.entries < store->room.entries / 4 * 3)
+		EndChange(&GetHistoryState()->changes);
+	else
+	{
+		PublishEvents(store);
+		CompactStore(store, store->room);
+		EndRewrite();
+	}
+	MemoryContextSwitchTo(caller);
+	MemoryContextDelete(scratch);
+}
+
+void
 MakeRoom(void)
 {
 	Store *store = GetSharedStore();
-	const StoreCounts *used = &store->header->used;
 
-	if (likely(used->nodes + SPARE_NODES < store->room.nodes && used->text + SPARE_TEXT < store->room.text &&
-			used->entries + SPARE_ENTRIES < store->room.entries && used->steps < store->room.steps))
-		return;
-	BeginChange(&GetHistoryState()->changes);
-	CompactStore(store, store->room);
-	EndChange(&GetHistoryState()->changes);
+	if (unlikely(!HasSpareRoom(store) || store->header->used.entries + SPARE_ENTRIES >= store->room.entries))
+		PackOrCompact(store);
+}
+
+void
+CloseLastStep(void)
+{
+	Store *store = GetSharedStore();
+
+	PublishEvents(store);
+	if (store->header->used.steps > 0 &&
+		(store->header->used.entries > GetLastStep(store)->first_entry || !HasSpareRoom(store)))
+		PackOrCompact(store);
 }
 
 /* Sleeps for up to a millisecond, and accepts interrupts. */
@@ -129,15 +185,18 @@ AskWorker(void)
 
 /*
  * Reads how much of each array is in use. The worker adds text before its node, and a step, node or wait before any
- * entry that refers to it. We read the counts in the opposite order, so the counts include everything that a counted
- * element refers to.
+ * entry or event that refers to it. We read the counts in the opposite order, so the counts include everything that a
+ * counted element refers to.
  */
 static StoreCounts
 ReadCounts(const StoreHeader *header)
 {
 	StoreCounts used;
 
+	used.slow_calls = LOAD_ACQUIRE(header->used.slow_calls);
+	used.holds = LOAD_ACQUIRE(header->used.holds);
 	used.entries = LOAD_ACQUIRE(header->used.entries);
+	used.packed = LOAD_ACQUIRE(header->used.packed);
 	used.steps = LOAD_ACQUIRE(header->used.steps);
 	used.nodes = LOAD_ACQUIRE(header->used.nodes);
 	used.waits = LOAD_ACQUIRE(header->used.waits);
@@ -145,145 +204,123 @@ ReadCounts(const StoreHeader *header)
 	return used;
 }
 
-/* Where the entries of a chosen step are in the shared store. */
-typedef struct EntryRange
+/* A part of one of the shared store's arrays. */
+typedef struct Range
 {
 	uint32 first;
 	uint32 count;
-} EntryRange;
+} Range;
 
-/*
- * Copies the steps that overlap these times to "steps", with first_entry adjusted for the copy, and fills "ranges" for
- * each. Returns the sizes of the copy's arrays. The ranges stay within the shared array even if a compaction is under
- * way.
+/* A step that is to be copied, with its offsets adjusted for the copy, and where its entries are in the shared store.
  */
+typedef struct ChosenStep
+{
+	Step step;
+	Range unpacked;
+	Range sections[SECTIONS];
+} ChosenStep;
+
+/* Returns the range from *first to "end", and moves *first there. It stays within "limit" even during a compaction. */
+static Range
+TakeRange(uint32 *first, uint32 end, uint32 limit)
+{
+	Range range = {*first, Max(Min(end, limit), *first) - *first};
+
+	*first += range.count;
+	return range;
+}
+
+/* Fills "chosen" with the steps that overlap these times. Returns the sizes of the copy's arrays. */
 static StoreCounts
-ChooseSteps(TimestampTz since, TimestampTz until, Step *steps, EntryRange *ranges)
+ChooseSteps(TimestampTz since, TimestampTz until, SectionSet sections, ChosenStep *chosen)
 {
 	const Store *shared = GetSharedStore();
 	StoreCounts used = ReadCounts(shared->header);
-	StoreCounts chosen = {0, 0, used.nodes, used.waits, used.text};
-	uint32 end = 0;
+	StoreCounts counts = used;
+	uint32 entry = 0;
+	uint32 byte = 0;
 
+	counts.steps = counts.entries = counts.packed = 0;
 	for (uint32 i = 0; i < used.steps; i++)
 	{
-		Step step = shared->steps[i];
-		uint32 first = end;
-		uint32 next = i + 1 < used.steps ? LOAD(shared->steps[i + 1].first_entry) : used.entries;
+		ChosenStep *next = &chosen[counts.steps];
+		Step *step = &next->step;
 
-		end = Max(Min(next, used.entries), first);
-		if (TimeOfBucket(step.start) >= until || TimeOfBucket(step.start) + TimeOfBucket(step.buckets) <= since)
+		*step = shared->steps[i];
+		next->unpacked =
+			TakeRange(&entry, i + 1 < used.steps ? LOAD(shared->steps[i + 1].first_entry) : used.entries, used.entries);
+		for (Section section = 0; section < SECTIONS; section++)
+			next->sections[section] = TakeRange(&byte, step->packed_ends[section], used.packed);
+		if (TimeOfBucket(step->start) >= until || TimeOfBucket(step->start) + TimeOfBucket(step->buckets) <= since)
 			continue;
-		step.first_entry = chosen.entries;
-		ranges[chosen.steps] = (EntryRange){first, end - first};
-		steps[chosen.steps++] = step;
-		chosen.entries += end - first;
+		step->first_entry = counts.entries;
+		for (Section section = 0; section < SECTIONS; section++)
+		{
+			if (!(sections & SECTION_BIT(section)))
+				next->sections[section].count = 0;
+			step->packed_ends[section] = counts.packed += next->sections[section].count;
+		}
+		counts.entries += next->unpacked.count;
+		counts.steps++;
 	}
-	return chosen;
+	return counts;
 }
 
-/*
- * Makes a copy, which is valid only if the store was not rewritten meanwhile. "steps" and "ranges" are scratch space.
- */
+/* Makes a copy, which is valid only if the store was not rewritten meanwhile. */
 static Store
-TryToCopy(TimestampTz since, TimestampTz until, Step *steps, EntryRange *ranges)
+CopyChosenSteps(const ChosenStep *chosen, StoreCounts counts)
 {
 	const Store *shared = GetSharedStore();
-	StoreCounts counts = ChooseSteps(since, until, steps, ranges);
 	Store copy = LayOutBlock(palloc_extended(SizeOfBlock(counts), MCXT_ALLOC_HUGE), counts);
 
 	*copy.header = *shared->header;
 	copy.header->used = counts;
 	for (uint32 i = 0; i < counts.steps; i++)
-		memcpy(copy.entries + steps[i].first_entry, shared->entries + ranges[i].first, ranges[i].count * sizeof(Entry));
-	memcpy(copy.steps, steps, counts.steps * sizeof(Step));
+	{
+		copy.steps[i] = chosen[i].step;
+		memcpy(copy.entries + copy.steps[i].first_entry, shared->entries + chosen[i].unpacked.first,
+			chosen[i].unpacked.count * sizeof(Entry));
+		for (Section section = 0; section < SECTIONS; section++)
+			memcpy(copy.packed + StartOfSection(&copy, i, section), shared->packed + chosen[i].sections[section].first,
+				chosen[i].sections[section].count);
+	}
 	memcpy(copy.nodes, shared->nodes, counts.nodes * sizeof(StackNode));
 	memcpy(copy.waits, shared->waits, counts.waits * sizeof(WaitLabel));
+	memcpy(copy.slow_calls, shared->slow_calls, counts.slow_calls * sizeof(SlowCall));
+	memcpy(copy.holds, shared->holds, counts.holds * sizeof(LockHold));
 	memcpy(copy.text, shared->text, counts.text);
 	return copy;
 }
 
-/*
- * Removes the marks of held entries (see IsHeld) from a copy. Returns false if the copy must be made again, because the
- * worker moved such an entry to a node that is too new to be in the copy.
- */
+/* While a copy is made, the worker may move a held entry to nodes that are too new to be in the copy. */
 static bool
-UnmarkEntries(Store *copy)
+HasAllNodes(const Store *copy)
 {
 	StoreCounts used = copy->header->used;
-	uint32 highest_node = 0;
 
-	for (Entry *entry = copy->entries; entry < copy->entries + used.entries; entry++)
-	{
-		entry->wait = WaitOfEntry(entry);
-		highest_node = Max(highest_node, entry->node);
-	}
-	return highest_node < used.nodes;
+	for (const Entry *entry = copy->entries; entry < copy->entries + used.entries; entry++)
+		if (entry->node >= used.nodes || entry->sender.application >= used.nodes ||
+			(entry->sender.tags >= used.nodes && entry->sender.tags != NO_TAGS))
+			return false;
+	return true;
 }
 
 Store
-CopyStore(TimestampTz since, TimestampTz until)
+CopyStore(TimestampTz since, TimestampTz until, SectionSet sections)
 {
-	Step *steps = palloc(MAX_STEPS * sizeof(Step));
-	EntryRange *ranges = palloc(MAX_STEPS * sizeof(EntryRange));
+	ChosenStep *chosen = palloc(MAX_STEPS * sizeof(ChosenStep));
 
 	for (;;)
 	{
 		uint32 seen = BeginStoreRead();
-		Store copy = TryToCopy(since, until, steps, ranges);
+		Store copy = CopyChosenSteps(chosen, ChooseSteps(since, until, sections, chosen));
 
-		if (ReadWasStable(&GetHistoryState()->changes, seen) && UnmarkEntries(&copy))
+		if (ReadWasStable(&GetHistoryState()->changes, seen) && HasAllNodes(&copy))
 		{
-			pfree(steps);
-			pfree(ranges);
+			pfree(chosen);
 			return copy;
 		}
 		pfree(copy.header);
 		CHECK_FOR_INTERRUPTS();
 	}
-}
-
-/*
- * The counters for dashboards. The worker adds to them here, and pg_tsc_history_counters reads them without a lock.
- */
-
-static int64
-PriorityOfCounter(const StatementCounter *counter)
-{
-	return counter->inherited_us + counter->us;
-}
-
-/* Returns a statement's counter. If it has none, it takes over the one with the lowest priority in the set. */
-static StatementCounter *
-EnsureCounter(CounterSet *set, int64 query_id)
-{
-	StatementCounter *lowest = set->counters;
-
-	for (StatementCounter *counter = set->counters; counter < set->counters + COUNTERS_PER_SET; counter++)
-	{
-		if (counter->query_id == query_id)
-			return counter;
-		lowest = PriorityOfCounter(counter) < PriorityOfCounter(lowest) ? counter : lowest;
-	}
-	BeginChange(&set->changes);
-	*lowest = (StatementCounter){query_id, 0, PriorityOfCounter(lowest)};
-	EndChange(&set->changes);
-	return lowest;
-}
-
-void
-AddToWaitCounter(Counters *counters, WaitType type, int64 us)
-{
-	STORE(counters->by_type[type], counters->by_type[type] + us);
-}
-
-void
-AddToStatementCounter(Counters *counters, int64 query_id, int64 us)
-{
-	StatementCounter *counter;
-
-	if (query_id == 0 || us == 0)
-		return;
-	counter = EnsureCounter(&counters->by_statement[(uint64) query_id % COUNTER_SETS], query_id);
-	STORE(counter->us, counter->us + us);
 }

@@ -1,6 +1,6 @@
 /*
  * store.c
- *	  Lays out the arrays of the history's store, and adds nodes, waits, steps and entries to them. See store.h.
+ *	  Lays out the arrays of the history's store, and adds nodes, waits, steps and events to them. See store.h.
  *
  * Readers copy the shared store without a lock while the worker adds to it. So each new element is written completely
  * before a release store raises its array's count in StoreHeader.used.
@@ -12,20 +12,28 @@
 /* The bytes of text that are reserved per stack node. Most labels are short, but those of statements are long. */
 #define TEXT_PER_NODE 112
 
-/* The index of entries can be much smaller than their array, because it covers only the last step. */
-#define ENTRIES_PER_INDEX_SLOT 4
-
 /*
- * After this many probes, AddEntry stops searching and appends a new entry. A duplicate is harmless, except that it
- * takes room.
+ * How the memory is divided. Nodes and their text get a third of the first SMALL_STORE_BYTES, and at least
+ * NODES_PERCENT of all. The packed entries get what the others leave.
  */
-#define MAX_PROBES 16
+#define SMALL_STORE_BYTES ((Size) 32 * 1024 * 1024)
+#define NODES_PERCENT 22
+#define ENTRIES_PERCENT 4
+#define SLOW_CALLS_PERCENT 4
+#define HOLDS_PERCENT 2
+
+const char *const holder_prefixes[HOLDER_STATES] = {[HOLDER_UNKNOWN] = "",
+	[HOLDER_ACTIVE] = "",
+	[HOLDER_IDLE_IN_TRANSACTION] = "idle in transaction: ",
+	[HOLDER_IDLE] = "idle: "};
 
 Size
 SizeOfBlock(StoreCounts counts)
 {
 	return sizeof(StoreHeader) + (Size) counts.entries * sizeof(Entry) + (Size) counts.steps * sizeof(Step) +
-		(Size) counts.nodes * sizeof(StackNode) + (Size) counts.waits * sizeof(WaitLabel) + counts.text;
+		(Size) counts.nodes * sizeof(StackNode) + (Size) counts.waits * sizeof(WaitLabel) +
+		(Size) counts.slow_calls * sizeof(SlowCall) + (Size) counts.holds * sizeof(LockHold) + counts.text +
+		counts.packed;
 }
 
 Store
@@ -37,14 +45,17 @@ LayOutBlock(char *block, StoreCounts counts)
 	store.steps = (Step *) (store.entries + counts.entries);
 	store.nodes = (StackNode *) (store.steps + counts.steps);
 	store.waits = (WaitLabel *) (store.nodes + counts.nodes);
-	store.text = (char *) (store.waits + counts.waits);
+	store.slow_calls = (SlowCall *) (store.waits + counts.waits);
+	store.holds = (LockHold *) (store.slow_calls + counts.slow_calls);
+	store.text = (char *) (store.holds + counts.holds);
+	store.packed = (uint8 *) (store.text + counts.text);
 	return store;
 }
 
 static uint32
 SizeOfEntryIndex(StoreCounts room)
 {
-	return room.entries / ENTRIES_PER_INDEX_SLOT + 1;
+	return room.entries + room.entries / 2;
 }
 
 Size
@@ -53,19 +64,21 @@ SizeWithIndexes(StoreCounts room)
 	return MAXALIGN(SizeOfBlock(room)) + ((Size) 2 * room.nodes + SizeOfEntryIndex(room) + LOSS_CELLS) * sizeof(uint32);
 }
 
-/*
- * The steps and the waits have fixed capacities. Of the remaining bytes, entries get two thirds, and nodes with their
- * text one third.
- */
+/* The steps and the waits have fixed capacities. */
 StoreCounts
 FindRoom(Size bytes)
 {
 	StoreCounts room = {.steps = MAX_STEPS, .waits = MAX_WAITS};
-	Size third = (bytes - SizeWithIndexes(room) - MAXIMUM_ALIGNOF) / 3;
+	Size rest = bytes - SizeWithIndexes(room);
+	Size percent = rest / 100;
 
-	room.entries = 2 * third / (sizeof(Entry) + sizeof(uint32) / ENTRIES_PER_INDEX_SLOT);
-	room.nodes = third / (sizeof(StackNode) + 2 * sizeof(uint32) + TEXT_PER_NODE);
+	room.nodes = Max(Min(rest, SMALL_STORE_BYTES) / 3, NODES_PERCENT * percent) /
+		(sizeof(StackNode) + 2 * sizeof(uint32) + TEXT_PER_NODE);
 	room.text = room.nodes * TEXT_PER_NODE;
+	room.entries = ENTRIES_PERCENT * percent / sizeof(Entry);
+	room.slow_calls = SLOW_CALLS_PERCENT * percent / sizeof(SlowCall);
+	room.holds = HOLDS_PERCENT * percent / sizeof(LockHold);
+	room.packed = bytes - SizeWithIndexes(room) - MAXIMUM_ALIGNOF;
 	return room;
 }
 
@@ -80,13 +93,6 @@ LayOutWithIndexes(char *block, StoreCounts room)
 	store.entry_index_size = SizeOfEntryIndex(room);
 	store.losses = (int32 *) (store.entry_index + store.entry_index_size);
 	return store;
-}
-
-/* Maps a hash to the range from 0 to size - 1, without a division. */
-static inline uint32
-HashToSlot(uint64 hash, uint32 size)
-{
-	return (uint32) (((hash >> 32) * size) >> 32);
 }
 
 /*
@@ -123,6 +129,12 @@ IndexNodes(Store *store)
 	memset(store->node_index, 0, (Size) 2 * store->room.nodes * sizeof(uint32));
 	for (uint32 node = FIXED_NODES; node < store->header->used.nodes; node++)
 		*ProbeNodes(store, store->nodes[node].key) = node;
+}
+
+void
+ClearEntryIndex(Store *store)
+{
+	memset(store->entry_index, 0xFF, store->entry_index_size * sizeof(uint32));
 }
 
 uint64
@@ -174,25 +186,61 @@ MarkUncounted(StackNode *node, int32 from, int32 until)
 	STORE(node->uncounted_until, is_first ? until : Max(node->uncounted_until, until));
 }
 
+static const char *
+SkipString(const char *string)
+{
+	return string + strlen(string) + 1;
+}
+
+NodeTexts
+SplitTexts(const char *label)
+{
+	NodeTexts texts = {label};
+
+	texts.remark = SkipString(texts.label);
+	texts.table = SkipString(texts.remark);
+	texts.index = SkipString(texts.table);
+	return texts;
+}
+
+static uint32
+SizeOfString(const char *string)
+{
+	return string ? strlen(string) + 1 : 1;
+}
+
 uint32
-AddStackNode(Store *store, StackNode node, const char *label, const char *remark)
+SizeOfTexts(NodeTexts texts)
+{
+	return SizeOfString(texts.label) + SizeOfString(texts.remark) + SizeOfString(texts.table) +
+		SizeOfString(texts.index);
+}
+
+/* Returns where the next string goes. */
+static char *
+CopyString(char *to, const char *string)
+{
+	return (char *) memcpy(to, string ? string : "", SizeOfString(string)) + SizeOfString(string);
+}
+
+uint32
+AddStackNode(Store *store, StackNode node, NodeTexts texts)
 {
 	StoreCounts *used = &store->header->used;
-	uint32 label_size = strlen(label) + 1;
-	uint32 remark_size = strlen(remark) + 1;
+	uint32 size = SizeOfTexts(texts);
 	uint32 number = used->nodes;
 
 	Assert(node.parent == NO_STACK_NODE || node.parent < number);
-	if (number == store->room.nodes || used->text + label_size + remark_size > store->room.text)
+	if (number == store->room.nodes || used->text + size > store->room.text)
 		return node.parent == NO_STACK_NODE ? OTHER_NODE : node.parent;
 	node.label = used->text;
 	node.uncounted_from = PG_INT32_MIN;
-	node.uncounted_until = FindLostCalls(store, &node);
-	node.added_at = used->steps > 0 ? store->steps[used->steps - 1].start : PG_INT32_MIN;
-	memcpy(store->text + node.label, label, label_size);
-	memcpy(store->text + node.label + label_size, remark, remark_size);
+	node.uncounted_until = node.kind == ROW_NAME ? PG_INT32_MIN : FindLostCalls(store, &node);
+	node.added_at = used->steps > 0 ? GetLastStep(store)->start : PG_INT32_MIN;
+	CopyString(CopyString(CopyString(CopyString(store->text + node.label, texts.label), texts.remark), texts.table),
+		texts.index);
 	store->nodes[number] = node;
-	STORE_RELEASE(used->text, used->text + label_size + remark_size);
+	STORE_RELEASE(used->text, used->text + size);
 	STORE_RELEASE(used->nodes, number + 1);
 	if (number >= FIXED_NODES)
 		STORE_RELEASE(*ProbeNodes(store, node.key), number);
@@ -221,11 +269,13 @@ void
 ClearStore(Store *store, TimestampTz now)
 {
 	*store->header = (StoreHeader){.reset_at = now};
+	store->pending_slow_calls = store->pending_holds = 0;
 	for (int cell = 0; cell < LOSS_CELLS; cell++)
 		store->losses[cell] = PG_INT32_MIN;
 	IndexNodes(store);
-	AddStackNode(store, (StackNode){.parent = NO_STACK_NODE, .kind = ROW_OTHER}, "other", "");
-	AddStackNode(store, (StackNode){.parent = NO_STACK_NODE, .kind = ROW_OTHER}, HIDDEN_LABEL, "");
+	ClearEntryIndex(store);
+	AddStackNode(store, (StackNode){.parent = NO_STACK_NODE, .kind = ROW_OTHER}, (NodeTexts){OTHER_NAME});
+	AddStackNode(store, (StackNode){.parent = NO_STACK_NODE, .kind = ROW_OTHER}, (NodeTexts){HIDDEN_LABEL});
 	EnsureWait(store, "running");
 	EnsureWait(store, "Other");
 }
@@ -237,36 +287,30 @@ AppendStep(Store *store, Step step)
 
 	Assert(used->steps < store->room.steps);
 	step.first_entry = used->entries;
+	for (Section section = 0; section < SECTIONS; section++)
+		step.packed_ends[section] = used->packed;
 	store->steps[used->steps] = step;
 	STORE_RELEASE(used->steps, used->steps + 1);
 }
 
-/*
- * Adds to the last step's entry for the same node and wait, or else appends one. entry_index is never cleared: a slot
- * counts as free if it does not point into the last step.
- */
 void
-AddEntry(Store *store, Entry entry)
+PublishEvents(Store *store)
 {
 	StoreCounts *used = &store->header->used;
-	uint32 first = store->steps[used->steps - 1].first_entry;
-	uint32 at = HashToSlot(MixKey(entry.node, (uint64) entry.wait << 32), store->entry_index_size);
 
-	Assert(used->steps > 0);
-	for (int tries = 0; tries < MAX_PROBES; tries++, at = at + 1 < store->entry_index_size ? at + 1 : 0)
-	{
-		uint32 known = store->entry_index[at];
+	STORE_RELEASE(used->slow_calls, used->slow_calls + store->pending_slow_calls);
+	STORE_RELEASE(used->holds, used->holds + store->pending_holds);
+	store->pending_slow_calls = store->pending_holds = 0;
+}
 
-		if (known < first || known >= used->entries)
-			break;
-		if (store->entries[known].node == entry.node && store->entries[known].wait == entry.wait)
-		{
-			STORE(store->entries[known].value, store->entries[known].value + entry.value);
-			return;
-		}
-	}
-	Assert(used->entries < store->room.entries);
-	store->entry_index[at] = used->entries;
-	store->entries[used->entries] = entry;
-	STORE_RELEASE(used->entries, used->entries + 1);
+void
+MergeHold(LockHold *to, const LockHold *from)
+{
+	LockHold sum = from->held_us > to->held_us ? *from : *to;
+
+	sum.us = to->us + from->us;
+	sum.first_seen = Min(to->first_seen, from->first_seen);
+	sum.last_seen = Max(to->last_seen, from->last_seen);
+	sum.max_waiters = Max(to->max_waiters, from->max_waiters);
+	*to = sum;
 }

@@ -4,29 +4,32 @@
  *
  * The history worker (worker.h) samples every backend about a hundred times a second. A month of such samples must fit
  * in a fixed amount of shared memory, and be readable at any moment without a lock. So the store keeps totals rather
- * than samples, in five arrays:
+ * than samples, in these arrays:
  *
- *	  nodes     a tree of stack nodes, one for each call path that was seen: statement > plan > plan node > ...
- *	  text      the labels of the stack nodes
- *	  waits     the names of the wait events that were seen
- *	  steps     the intervals of time for which totals are kept; a new step begins every ten seconds
- *	  entries   the totals, grouped by step: the time of one node in one wait, or one node's number of calls
+ *	  nodes       a tree of stack nodes, one for each call path that was seen: statement > plan > plan node > ...
+ *	  text        the labels of the stack nodes
+ *	  waits       the names of the wait events that were seen
+ *	  steps       the intervals of time for which totals are kept; a new step begins every ten seconds
+ *	  entries     the totals of the last step, such as the time of one node in one wait
+ *	  packed      those of the earlier steps, in a few bytes each; see entries.h
+ *	  slow_calls  single executions that took long
+ *	  holds       who held the locks that others waited for
  *
- * For example, if a query ran 40 times between 12:00:00 and 12:00:10:
+ * For example, if the application "shop" ran a query 40 times between 12:00:00 and 12:00:10:
  *
  *	  stack nodes                       entries of the step that starts at 12:00:00
- *	  2  SELECT count(*) FROM t         node 2, CALL_COUNT, 40
- *	  3    Plan 8143                    node 3, CALL_COUNT, 40
- *	  4      Aggregate                  node 4, RUNNING, 0.9 s
- *	  5        Seq Scan on t            node 5, RUNNING, 2.1 s
- *	                                    node 5, IO:DataFileRead, 0.4 s
+ *	  2  SELECT count(*) FROM t         times      node 4, running, 0.9 s
+ *	  3    Plan 8143                               node 5, running, 2.1 s
+ *	  4      Aggregate                             node 5, IO:DataFileRead, 0.4 s
+ *	  5        Seq Scan on t            counts     node 2, COUNT_STARTED, 40; COUNT_ENDED, 40; COUNT_ROWS, 40; ...
+ *	  6  client backend                 latencies  node 2, 82 to 98 ms, 31; 98 to 115 ms, 9
+ *	  7    shop                         senders    node 2, application 7, running, 3.0 s; IO:DataFileRead, 0.4 s
  *
- * An entry has a node's self time, which excludes the time of its children. Readers add up the subtrees; see window.h.
+ * A time is a node's self time, which excludes the time of its children. Readers add up the subtrees; see window.h.
  *
- * Only the worker writes the shared store. It appends to the arrays and adds to the entries of the last step, neither
- * of which disturbs a reader. When an array is nearly full, the worker compacts the store in place: it merges old
- * steps into longer ones, and "folds" the cheapest nodes, which means giving their time to an ancestor. A reader copies
- * the store, and tries again if HistoryState.changes shows that the store was rewritten meanwhile.
+ * Only the worker writes the shared store; see shared.h. It appends to the arrays and adds to the entries of the last
+ * step, neither of which disturbs a reader. When an array is nearly full, the worker compacts the store: it merges old
+ * steps into longer ones, and "folds" the cheapest nodes, which means giving their time to an ancestor.
  *
  * Stack nodes are referred to by number, which is their index in the array. A compaction changes the numbers, so
  * whatever must outlast one refers to a node by its key.
@@ -36,8 +39,6 @@
  */
 #ifndef TSC_HISTORY_STORE_H
 #define TSC_HISTORY_STORE_H
-
-#include "storage/latch.h"
 
 #include "history/backend.h"
 #include "profile/record.h"
@@ -61,24 +62,53 @@
 #define FIXED_NODES 2
 
 /*
- * Entry.wait is an index into the array of waits, which always begins with these two. RUNNING is time without a wait
- * event. OTHER_WAIT is for waits whose names were not kept.
+ * Waits are numbered by their place in the array of waits, which always begins with these two. RUNNING is time without
+ * a wait event. OTHER_WAIT is for waits whose names were not kept.
  */
 #define RUNNING 0
 #define OTHER_WAIT 1
 #define FIXED_WAITS 2
 
-/* In Entry.wait, says that the entry's value is a number of executions rather than a time. */
-#define CALL_COUNT PG_UINT32_MAX
+/* The label of each of the server's own processes begins with this. */
+#define SERVER_PREFIX "Server: "
 
 /* The label of every ROW_BLOCKER node begins with this. */
 #define BLOCKED_BY "Blocked by "
+
+/* What a holder of a lock was doing, as in pg_stat_activity. These values are stored in the file. */
+typedef enum HolderState
+{
+	HOLDER_UNKNOWN, /* or it is no session */
+	HOLDER_ACTIVE,
+	HOLDER_IDLE_IN_TRANSACTION,
+	HOLDER_IDLE,
+	HOLDER_STATES
+} HolderState;
+
+/* For each state, what comes between BLOCKED_BY and the holder's statement in a label. */
+extern const char *const holder_prefixes[HOLDER_STATES];
 
 /* The label of a statement or a function whose backend could not send its text. */
 #define UNKNOWN_TEXT_LABEL "(a text that is not known)"
 
 #define MAX_WAITS 512
 #define MAX_STEPS 5120
+
+/*
+ * A node of the kind ROW_NAME is no call path, and has no time of its own. It only holds a name for entries and events
+ * to refer to. Its node_class is one of these, which are stored in the file.
+ */
+typedef enum NameClass
+{
+	NAME_SESSION,	  /* a database, a role, and as its label a backend_type, which is empty if that is not known */
+	NAME_APPLICATION, /* the child of a NAME_SESSION, with an application_name */
+	NAME_TAGS,		  /* the tags of a statement, in the form of WriteTags */
+	NAME_RELATION,	  /* a table's name, or else its oid in "id" */
+	NAME_CLASSES
+} NameClass;
+
+/* What readers show for a name that the history had no room for. */
+#define OTHER_NAME "other"
 
 /*
  * One call path. The node itself is the path's last element: a statement, a plan, a plan node, a function, a line, a
@@ -99,7 +129,7 @@ typedef struct StackNode
 		int64 tables;	/* of a plan: a hash of the tables that the statement's names stood for, or 0 if unknown */
 	};
 	uint32 parent; /* a lower node number, or NO_STACK_NODE for a root */
-	uint32 label;  /* offset in Store.text of two strings: the label, then a remark such as "CTE c" or "" */
+	uint32 label;  /* offset in Store.text of the node's NodeTexts, one after the other */
 	Oid database;  /* the label is in this database's encoding */
 	Oid role;	   /* the role that a statement, function or blocker ran as; decides who may see it */
 	uint32 rank;   /* siblings are shown in ascending order of rank */
@@ -114,44 +144,60 @@ typedef struct StackNode
 	int32 hourly_until;
 	uint16 kind;	  /* a RowKind */
 	uint8 has_folded; /* may include the time of descendants that were folded into it */
-	uint8 node_class; /* a NodeClass */
+	uint8 node_class; /* a NodeClass, or for a ROW_NAME a NameClass */
 } StackNode;
 
-/* A total within one step. A step may have several entries for the same node and wait, which readers add up. */
+/* A node's strings. When they are passed to the store, NULL stands for an empty one. */
+typedef struct NodeTexts
+{
+	const char *label;
+	const char *remark; /* such as "CTE c" */
+	const char *table;	/* that a plan node reads, writes or locks */
+	const char *index;	/* that it reads */
+} NodeTexts;
+
+/* The kinds of entry, with what Entry.measure and Entry.value are in each. These values are stored in the file. */
+typedef enum Section
+{
+	SECTION_TIMES,	   /* a wait, and the node's self time in it, in microseconds */
+	SECTION_COUNTS,	   /* a CountKind, and that count */
+	SECTION_LATENCIES, /* a bin (see BinOfLatency), and how many executions of a top-level statement took that long */
+	SECTION_SENDERS,   /* a wait, and a top-level statement's whole time in it for one Sender. Sums to the same as times
+						*/
+	SECTIONS
+} Section;
+
+/* A bit for each Section. */
+typedef uint32 SectionSet;
+
+#define SECTION_BIT(section) (1U << (section))
+#define ALL_SECTIONS (SECTION_BIT(SECTIONS) - 1)
+
+#define NO_TAGS NO_STACK_NODE
+
+/* Who sent a statement. Either member is OTHER_NODE if the history had no room for it. */
+typedef struct Sender
+{
+	uint32 application; /* a NAME_APPLICATION; or a NAME_SESSION, if there was room only for that */
+	uint32 tags;		/* a NAME_TAGS, or NO_TAGS */
+} Sender;
+
+/* A total within one step. A step may have several entries for the same thing, which readers combine. */
 typedef struct Entry
 {
 	uint32 node;
-	uint32 wait;
-	int64 value; /* microseconds of self time; a number of calls if "wait" is CALL_COUNT */
+	uint16 section;
+	uint16 measure;
+	int64 value;
+	Sender sender; /* zeroed, except in SECTION_SENDERS */
+
+	/*
+	 * An entry is "held" if it has samples of a statement that its backend has not identified yet, so that the worker
+	 * may still move it to another node; see held.c. This is then the backend's number plus one. Held entries are not
+	 * packed.
+	 */
+	uint32 held_by;
 } Entry;
-
-/*
- * An entry is "held" if it has samples of a statement that its backend has not identified yet, so that the worker may
- * still move it to another node; see held.c. The bits of Entry.wait above WAIT_BITS then have the backend's number plus
- * one. Only the shared store has such marks: CopyStore removes them, so they never reach a reader's copy or the file.
- */
-#define WAIT_BITS 10
-
-static inline bool
-IsHeld(const Entry *entry)
-{
-	return entry->wait != CALL_COUNT && entry->wait >> WAIT_BITS != 0;
-}
-
-/* Returns Entry.wait without the mark of a held entry. */
-static inline uint32
-WaitOfEntry(const Entry *entry)
-{
-	return IsHeld(entry) ? entry->wait & ((1 << WAIT_BITS) - 1) : entry->wait;
-}
-
-/* Returns the Entry.wait for an entry that is held for the backend with this PGPROC number. */
-static inline uint32
-MarkAsHeld(uint32 wait, int number)
-{
-	Assert(wait < MAX_WAITS);
-	return wait | (uint32) (number + 1) << WAIT_BITS;
-}
 
 /*
  * An interval of time, and its entries. Steps are stored in the order in which they were made. That is not the order of
@@ -161,10 +207,55 @@ typedef struct Step
 {
 	int32 start;		/* the number of its first bucket */
 	uint16 buckets;		/* its length: 1 at first, and up to an hour's worth as it ages */
-	uint32 first_entry; /* its entries run from here to EndOfStep */
+	uint32 first_entry; /* its entries that are not packed run from here to EndOfStep */
 	uint32 period_us;	/* the longest sampling period (mean time between rounds) during the step */
 	int64 covered_us;	/* the time for which the worker was sampling */
+
+	/* Where each of its sections ends in Store.packed. Each begins where the one before ends, also across steps. */
+	uint32 packed_ends[SECTIONS];
 } Step;
+
+/*
+ * Slow calls and holds are the store's "events". Each has the start of the step in which it was recorded. Events that
+ * readers can see never change. The worker first collects those of the last step beyond the used part of their array.
+ */
+
+/* The slowest execution of a statement in one step, if that took at least SLOW_CALL_US. */
+typedef struct SlowCall
+{
+	int32 bucket;
+	uint32 statement;
+	uint32 application; /* as in Sender */
+	int32 pid;
+	TimestampTz started;
+	int64 us;
+	int32 sqlstate;
+	uint32 top_row;	   /* the node in which most of its own samples found it, or NO_STACK_NODE if it had none */
+	uint16 top_wait;   /* what it mostly did there */
+	uint8 top_percent; /* that wait's share of its samples */
+	uint8 outcome;	   /* an Outcome */
+} SlowCall;
+
+/* The waits in one step behind the lock holders of one kind. Only a holder at the head of a queue counts. */
+typedef struct LockHold
+{
+	int32 bucket;
+	uint32 blocker;		/* one of the ROW_BLOCKER nodes that name the holder; any other node if that has been folded */
+	uint32 application; /* the holder's, as in Sender */
+	uint32 relation;	/* a NAME_RELATION, or OTHER_NODE if none is known */
+	uint64 kind;		/* a hash of those three, and of the roles that decide who may see the wait */
+	int64 us;			/* the sum of the waits */
+	TimestampTz first_seen;
+	TimestampTz last_seen;
+	uint32 max_waiters; /* behind one holder at one time; 0 if unknown */
+
+	/* The rest is of the holder that was in the way for longest, which was for held_us. 0 stands for unknown. */
+	int32 pid;
+	int64 held_us;
+	TimestampTz xact_start;
+	uint8 mode;	 /* a LOCKMODE */
+	uint8 state; /* a HolderState */
+} LockHold;
 
 /* A wait event's name, such as "IO:DataFileRead". */
 typedef struct WaitLabel
@@ -179,7 +270,10 @@ typedef struct StoreCounts
 	uint32 steps;
 	uint32 nodes;
 	uint32 waits;
-	uint32 text; /* in bytes */
+	uint32 text;   /* in bytes */
+	uint32 packed; /* in bytes */
+	uint32 slow_calls;
+	uint32 holds;
 } StoreCounts;
 
 typedef struct StoreHeader
@@ -207,7 +301,10 @@ typedef struct Store
 	Step *steps;
 	StackNode *nodes;
 	WaitLabel *waits;
+	SlowCall *slow_calls;
+	LockHold *holds;
 	char *text;
+	uint8 *packed;
 
 	/* The rest is set only by LayOutWithIndexes, so a reader's copy lacks it. */
 	StoreCounts room;	 /* the capacity of each array */
@@ -215,6 +312,10 @@ typedef struct Store
 	uint32 *entry_index; /* hash table of the last step's entries; a slot that points elsewhere is free */
 	uint32 entry_index_size;
 	int32 *losses; /* has LOSS_CELLS elements */
+
+	/* How many events the worker has collected beyond those in use; see PublishEvents. */
+	uint32 pending_slow_calls;
+	uint32 pending_holds;
 } Store;
 
 /*
@@ -222,7 +323,7 @@ typedef struct Store
  */
 
 /*
- * A block is one piece of memory with a StoreHeader and then the five arrays, of the sizes given by "counts".
+ * A block is one piece of memory with a StoreHeader and then the arrays, of the sizes given by "counts".
  * LayOutBlock only computes the pointers into it.
  */
 extern Size SizeOfBlock(StoreCounts counts);
@@ -248,11 +349,14 @@ extern void ClearStore(Store *store, TimestampTz now);
 /* Rebuilds node_index, after the array of nodes has been replaced or renumbered. */
 extern void IndexNodes(Store *store);
 
+/* Empties entry_index, after the entries have moved. */
+extern void ClearEntryIndex(Store *store);
+
 /*
  * Adds a node whose key is not in the store yet, and returns its number. If there is no room, returns the node's parent
  * instead, or OTHER_NODE for a root.
  */
-extern uint32 AddStackNode(Store *store, StackNode node, const char *label, const char *remark);
+extern uint32 AddStackNode(Store *store, StackNode node, NodeTexts texts);
 
 /*
  * Returns a hash that tells a node from its siblings, but is the same for every role and database, and for a statement
@@ -272,12 +376,18 @@ extern void MarkUncounted(StackNode *node, int32 from, int32 until);
 /* Returns the index of the wait with this name, adding it if it is new. Returns OTHER_WAIT if there is no room. */
 extern uint32 EnsureWait(Store *store, const char *label);
 
-/*
- * AppendStep begins a new step. AddEntry adds a value to the last step, which must exist. For both, the caller must
- * have made sure that there is room; see MakeRoom.
- */
+/* Begins a new step, which has no entries. The caller must have made sure that there is room; see MakeRoom. */
 extern void AppendStep(Store *store, Step step);
-extern void AddEntry(Store *store, Entry entry);
+
+/* Makes the pending events part of the store, so that readers and the file get them. */
+extern void PublishEvents(Store *store);
+
+/* Adds the waits of one LockHold to another of the same kind. */
+extern void MergeHold(LockHold *to, const LockHold *from);
+
+/* Finds the strings that follow a label. SizeOfTexts returns the bytes that all take with their terminators. */
+extern NodeTexts SplitTexts(const char *label);
+extern uint32 SizeOfTexts(NodeTexts texts);
 
 static inline const char *
 LabelOfNode(const Store *store, uint32 node)
@@ -285,10 +395,17 @@ LabelOfNode(const Store *store, uint32 node)
 	return store->text + store->nodes[node].label;
 }
 
-static inline const char *
-RemarkOfNode(const Store *store, uint32 node)
+static inline NodeTexts
+TextsOfNode(const Store *store, uint32 node)
 {
-	return LabelOfNode(store, node) + strlen(LabelOfNode(store, node)) + 1;
+	return SplitTexts(LabelOfNode(store, node));
+}
+
+static inline bool
+IsNameOfClass(const Store *store, uint32 node, NameClass class)
+{
+	return node < store->header->used.nodes && store->nodes[node].kind == ROW_NAME &&
+		store->nodes[node].node_class == class;
 }
 
 static inline uint32
@@ -299,11 +416,33 @@ FindRootNode(const Store *store, uint32 node)
 	return node;
 }
 
-/* Returns the index just past a step's last entry. */
+static inline Step *
+GetLastStep(const Store *store)
+{
+	return store->header->used.steps > 0 ? &store->steps[store->header->used.steps - 1] : NULL;
+}
+
+/* Returns the index just past the last of a step's entries that are not packed. */
 static inline uint32
 EndOfStep(const Store *store, uint32 step)
 {
 	return step + 1 < store->header->used.steps ? store->steps[step + 1].first_entry : store->header->used.entries;
+}
+
+/* Returns the offset in Store.packed at which a section of a step begins. */
+static inline uint32
+StartOfSection(const Store *store, uint32 step, Section section)
+{
+	if (section > 0)
+		return store->steps[step].packed_ends[section - 1];
+	return step > 0 ? store->steps[step - 1].packed_ends[SECTIONS - 1] : 0;
+}
+
+/* Maps a hash to the range from 0 to size - 1, without a division. */
+static inline uint32
+HashToSlot(uint64 hash, uint32 size)
+{
+	return (uint32) (((hash >> 32) * size) >> 32);
 }
 
 /* Rounds towards minus infinity, also for a negative value. */
@@ -320,147 +459,11 @@ TimeOfBucket(int32 bucket)
 }
 
 /*
- * shared.c: the counters
- *
- * Dashboards need totals that only rise. Totals from the store can fall, because its steps expire and its nodes are
- * folded. So the worker also adds each sample to a counter for its type of wait, and to one for its top-level
- * statement. The counters are not saved in the file.
- *
- * A query id selects one set of statement counters. A statement that has no counter takes over the one with the lowest
- * priority in its set, and counts from 0. It inherits that priority, as in the Space-Saving algorithm, so that a
- * statement which is costly now can displace one that used to be.
- */
-
-#define COUNTER_SETS 256
-#define COUNTERS_PER_SET 8
-
-typedef struct StatementCounter
-{
-	int64 query_id; /* 0 while the counter is unused */
-	int64 us;
-	int64 inherited_us; /* the counter's priority is this plus "us" */
-} StatementCounter;
-
-typedef struct CounterSet
-{
-	ChangeCounter changes; /* for when a counter passes to another statement */
-	StatementCounter counters[COUNTERS_PER_SET];
-} CounterSet;
-
-typedef struct Counters
-{
-	int64 by_type[WAIT_TYPES];
-	CounterSet by_statement[COUNTER_SETS];
-} Counters;
-
-/* Only for the worker. AddToStatementCounter does nothing for the query id 0. */
-extern void AddToWaitCounter(Counters *counters, WaitType type, int64 us);
-extern void AddToStatementCounter(Counters *counters, int64 query_id, int64 us);
-
-/*
- * shared.c: the history's shared memory, and copying from it
- *
- * The memory has a HistoryState, the store, and a SampledBackend for each PGPROC. Only the worker writes it, except for
- * HistoryState.requests and reset_wanted. Nobody locks it. HistoryState.changes is odd while the worker compacts,
- * resets or loads the store, so a copy is good if that count was even and the same before and after.
- */
-
-#define HISTORY_MEMORY_SETTING "pg_tsc_instr.history_memory"
-#define MAX_LIVE_SAMPLES 64
-
-/* How far the last reset has reached the history's file. */
-typedef enum ResetState
-{
-	RESET_SAVED, /* or there has been none */
-	RESET_SAVING,
-	RESET_FILE_REMOVED,	  /* the old file is gone, but no new one could be written */
-	RESET_IN_MEMORY_ONLY, /* the old file could be neither removed nor replaced, so a restart would load it */
-} ResetState;
-
-typedef struct HistoryState
-{
-	ChangeCounter changes; /* guards rewrites of the store; its count is 0 until the worker first loads the store */
-	Latch *latch;		   /* the worker's, or NULL while no worker runs */
-	int64 period_us;	   /* the present mean time between rounds of sampling */
-	int64 late_us;		   /* the total delay of the rounds that were late by a period or more */
-	int64 most_late_us;	   /* the longest such delay */
-	Counters counters;
-
-	/*
-	 * A reader that wants the latest counts of calls increments "requests", and waits until the worker has copied that
-	 * value to "answered"; see AskWorker. To ask for a reset, it first sets reset_wanted to the current time. The
-	 * worker clears that field after the reset.
-	 */
-	uint32 requests;
-	uint32 answered;
-	TimestampTz reset_wanted;
-	ResetState reset_state; /* becomes RESET_SAVING before reset_wanted is cleared */
-	int reset_error;		/* the errno of the save after the reset, if that failed */
-} HistoryState;
-
-/* The sum of the samples that found the same node and wait event, in the statement that a backend is running now. */
-typedef struct LiveSample
-{
-	uint64 node;	 /* a StackNode.key */
-	uint32 event;	 /* a wait_event_info, or 0 for running */
-	bool is_workers; /* the samples are of the backend's parallel workers */
-	int64 us;
-} LiveSample;
-
-/* The samples of the statement that a backend is running; see live.c. There is one for each PGPROC. */
-typedef struct SampledBackend
-{
-	ChangeCounter changes; /* guards the fields below */
-	pid_t pid;			   /* 0 unless the last sample found the backend at work in a known node */
-	TimestampTz message;   /* the backend's query_start, which identifies the client's message */
-	TimestampTz began;	   /* when the statement began, as far as the worker knows */
-	uint64 top;			   /* key of the top-level statement's node */
-	uint64 innermost;	   /* key of the node that the last sample found */
-	int64 rest_us;		   /* the time of the samples that were evicted from the full array */
-	int count;
-	LiveSample samples[MAX_LIVE_SAMPLES];
-} SampledBackend;
-
-extern int history_memory_mb;
-
-/* For _PG_init, while preloading. Returns whether there is a history. */
-extern bool RequestHistoryState(void);
-
-/* GetHistoryState returns NULL if the server has no history. The functions after it must not be called in that case. */
-extern HistoryState *GetHistoryState(void);
-extern Store *GetSharedStore(void);
-extern SampledBackend *GetSampledBackend(int number);
-
-/*
- * Compacts the shared store if it is nearly full, which changes the nodes' numbers. The worker calls this before it
- * adds a step, or the nodes and entries for one sample or one count.
- */
-extern void MakeRoom(void);
-
-/*
- * For a reader. Like BeginRead on HistoryState.changes, but first waits until the store is loaded and is not being
- * rewritten. Raises an error if that takes too long.
- */
-extern uint32 BeginStoreRead(void);
-
-/*
- * Asks the worker to take the latest counts of calls from all backends, and to carry out any reset that is wanted.
- * Waits for the answer for at most two seconds, and not at all if no worker runs.
- */
-extern void AskWorker(void);
-
-/*
- * Returns a private copy of the steps that overlap these times, with their entries and with all nodes, waits and text.
- * The copy is one palloc'd block, which begins at its "header".
- */
-extern Store CopyStore(TimestampTz since, TimestampTz until);
-
-/*
  * compact.c: making room in the store
  */
 
 /*
- * Rewrites the store in place, so that its nodes, text and entries take well under "room". Steps older than about a
+ * Rewrites the store, so that all its arrays take well under "room". Steps older than about a
  * month are dropped. No other time is lost, but it may move to a longer step or to an ancestor of its node. Nodes get
  * new numbers, and keep their keys.
  */

@@ -1,11 +1,9 @@
 /*
  * timeline.c
- *	  Cuts a window of the history into periods of equal length, and sums each period's time by wait.
+ *	  Sums the time of each period of a window by wait, and finds the statement that had most of the main one.
  *	  See window.h, and store.h for steps, entries and buckets.
  */
 #include "postgres.h"
-
-#include "miscadmin.h"
 
 #include "history/window.h"
 
@@ -23,7 +21,7 @@ typedef struct TopTime
 typedef struct TimelineBuilder
 {
 	const Window *window;
-	uint32 *steps;	 /* indexes of the window's steps, sorted by start time */
+	Timeline *timeline;
 	TopTime *roots;	 /* by stack node */
 	double *waits;	 /* by index in Store.waits: the time in the current period */
 	WaitType *types; /* by index in Store.waits */
@@ -31,15 +29,6 @@ typedef struct TimelineBuilder
 
 /* Is called for each time in a period, with its index in Store.waits and its top-level statement. */
 typedef void (*TimeVisitor)(const TimelineBuilder *builder, Period *period, uint32 wait, uint32 root, double us);
-
-static int
-CompareStarts(const void *a, const void *b, void *steps)
-{
-	int32 first = ((const Step *) steps)[*(const uint32 *) a].start;
-	int32 second = ((const Step *) steps)[*(const uint32 *) b].start;
-
-	return (first > second) - (first < second);
-}
 
 /* A TimeVisitor that sums a period's time by wait. */
 static void
@@ -64,20 +53,17 @@ AddToStatement(const TimelineBuilder *builder, Period *period, uint32 wait, uint
 		period->top_statement = root;
 }
 
-/* Visits the fraction "share" of each of a step's times. Waits that are hidden from the user count as OTHER_WAIT. */
+/* Visits a period's share of each of a step's times. Waits that are hidden from the user count as OTHER_WAIT. */
 static pg_attribute_always_inline void
-VisitStep(const TimelineBuilder *builder, Period *period, uint32 step, double share, TimeVisitor visit)
+VisitStep(const TimelineBuilder *builder, Period *period, StepShare step, TimeVisitor visit)
 {
-	const Store *store = &builder->window->store;
-	const Entry *end = store->entries + EndOfStep(store, step);
-
-	for (const Entry *entry = store->entries + store->steps[step].first_entry; entry < end; entry++)
+	foreach_entry (cursor, &builder->window->store, step.step, SECTION_TIMES)
 	{
-		const Total *total = &builder->window->totals[entry->node];
-		uint32 wait = entry->wait != RUNNING && HidesWaits(builder->window, total->shown_as) ? OTHER_WAIT : entry->wait;
+		const Total *total = &builder->window->totals[cursor.entry.node];
+		uint32 wait = cursor.entry.measure;
 
-		if (entry->wait != CALL_COUNT)
-			visit(builder, period, wait, total->top, share * (double) entry->value);
+		visit(builder, period, wait != RUNNING && HidesWaits(builder->window, total->shown_as) ? OTHER_WAIT : wait,
+			total->top, step.share * (double) cursor.entry.value);
 	}
 }
 
@@ -101,47 +87,24 @@ ChooseTopWait(const TimelineBuilder *builder, Period *period)
 	}
 }
 
-/* Returns the fraction of a step that lies in the period of this many buckets from "start". */
-static double
-ShareInPeriod(const Step *step, int64 start, int64 buckets)
+/* A PeriodVisitor that appends a period to the timeline. */
+static void
+FillPeriod(const PeriodSteps *steps, void *context)
 {
-	int64 overlap = Min(step->start + step->buckets, start + buckets) - Max(step->start, start);
-
-	return overlap > 0 ? (double) overlap / step->buckets : 0;
-}
-
-/*
- * Appends the period that begins at the bucket "start". "first" is the position in builder->steps before which all
- * steps have ended. Returns that position for the next period.
- */
-static uint32
-FillPeriod(const TimelineBuilder *builder, Timeline *timeline, int64 start, int64 buckets, uint32 first)
-{
+	const TimelineBuilder *builder = context;
 	const Store *store = &builder->window->store;
-	Period *period = &timeline->periods[timeline->count++];
-	uint32 end = first;
-	double share;
+	Period *period = &builder->timeline->periods[builder->timeline->count++];
 
-	*period = (Period){start * BUCKET_US};
+	*period = (Period){steps->start * BUCKET_US};
 	memset(builder->waits, 0, store->header->used.waits * sizeof(double));
-	for (; end < store->header->used.steps && store->steps[builder->steps[end]].start < start + buckets; end++)
+	for (const StepShare *step = steps->steps; step < steps->steps + steps->count; step++)
 	{
-		const Step *step = &store->steps[builder->steps[end]];
-
-		if ((share = ShareInPeriod(step, start, buckets)) == 0)
-		{
-			first += end == first;
-			continue;
-		}
-		period->covered += share * (double) step->covered_us;
-		timeline->longest_step = Max(timeline->longest_step, step->buckets);
-		VisitStep(builder, period, builder->steps[end], share, AddToWait);
+		period->covered += step->share * (double) store->steps[step->step].covered_us;
+		VisitStep(builder, period, *step, AddToWait);
 	}
 	ChooseTopWait(builder, period);
-	for (uint32 i = first; i < end; i++)
-		if ((share = ShareInPeriod(&store->steps[builder->steps[i]], start, buckets)) > 0)
-			VisitStep(builder, period, builder->steps[i], share, AddToStatement);
-	return first;
+	for (const StepShare *step = steps->steps; step < steps->steps + steps->count; step++)
+		VisitStep(builder, period, *step, AddToStatement);
 }
 
 int64
@@ -150,11 +113,9 @@ ChoosePeriod(const Window *window, TimestampTz since, TimestampTz until, int mos
 	/* In buckets, from ten seconds to a day. Longer periods are whole days. */
 	static const int round_lengths[] = {1, 3, 6, 12, 30, 60, 180, 360, 720, 2160, 4320, 8640};
 	int64 buckets = (Min(TimeOfBucket(window->last), until) - Max(TimeOfBucket(window->first), since)) / BUCKET_US;
-	int64 least = (buckets + most - 1) / most;
+	int64 least = Max((buckets + most - 1) / most, FindLongestStep(window));
 	int64 day = round_lengths[lengthof(round_lengths) - 1];
 
-	for (uint32 i = 0; i < window->store.header->used.steps; i++)
-		least = Max(least, window->store.steps[i].buckets);
 	for (int i = 0; i < (int) lengthof(round_lengths); i++)
 		if (round_lengths[i] >= least)
 			return round_lengths[i];
@@ -165,28 +126,18 @@ Timeline
 CutTimeline(const Window *window, int64 buckets, TimestampTz since, TimestampTz until)
 {
 	StoreCounts used = window->store.header->used;
-	TimelineBuilder builder = {window, palloc(used.steps * sizeof(uint32)), palloc0(used.nodes * sizeof(TopTime)),
-		palloc(used.waits * sizeof(double)), palloc(used.waits * sizeof(WaitType))};
+	int64 span = Min(TimeOfBucket(window->last), until) - Max(TimeOfBucket(window->first), since);
 	Timeline timeline = {NULL};
-	int64 start;
-	int64 end;
-	uint32 first = 0;
+	TimelineBuilder builder = {window, &timeline, palloc0(used.nodes * sizeof(TopTime)),
+		palloc(used.waits * sizeof(double)), palloc(used.waits * sizeof(WaitType))};
 
 	if (used.steps == 0)
 		return timeline;
 	for (uint32 i = 0; i < used.waits; i++)
 		builder.types[i] = FindWaitType(window->store.waits[i].text);
-	for (uint32 i = 0; i < used.steps; i++)
-		builder.steps[i] = i;
-	qsort_arg(builder.steps, used.steps, sizeof(uint32), CompareStarts, window->store.steps);
 
-	start = FloorToMultiple(Max(TimeOfBucket(window->first), since), buckets * BUCKET_US) / BUCKET_US;
-	end = -FloorToMultiple(-Min(TimeOfBucket(window->last), until), buckets * BUCKET_US) / BUCKET_US;
-	timeline.periods = palloc(Max(end - start, 0) / buckets * sizeof(Period));
-	for (; start < end; start += buckets)
-	{
-		CHECK_FOR_INTERRUPTS();
-		first = FillPeriod(&builder, &timeline, start, buckets, first);
-	}
+	/* A period at either end may lie partly outside the span. */
+	timeline.periods = palloc((Max(span, 0) / (buckets * BUCKET_US) + 2) * sizeof(Period));
+	VisitPeriods(window, buckets, since, until, FillPeriod, &builder);
 	return timeline;
 }

@@ -36,8 +36,12 @@
 typedef struct BackendBalance
 {
 	CpuBalance balance;
-	int idle_rounds;	 /* consecutive rounds that found the backend idle */
-	uint64 last_running; /* key of the stack node in which it was last found running, or 0 */
+	int idle_rounds; /* consecutive rounds that found the backend idle */
+
+	/* The keys of the stack node in which it was last found running, or 0; and of that sample's sender. */
+	uint64 last_running;
+	uint64 last_application;
+	uint64 last_tags; /* 0 if it had none */
 } BackendBalance;
 
 static BackendBalance *backend_balances; /* by PGPROC number */
@@ -70,6 +74,24 @@ HasEndedSinceDue(int number)
 	return !IsAtWork(&status) && status.message <= due_at && due_at < status.state_start;
 }
 
+static uint32
+FindNameOrOther(uint64 key)
+{
+	uint32 node = FindStackNode(GetSharedStore(), key);
+
+	return node == NO_STACK_NODE ? OTHER_NODE : node;
+}
+
+static void
+NoteRunning(BackendBalance *backend, const BackendSample *sample)
+{
+	const StackNode *nodes = GetSharedStore()->nodes;
+
+	backend->last_running = nodes[sample->node].key;
+	backend->last_application = nodes[sample->sender.application].key;
+	backend->last_tags = sample->sender.tags == NO_TAGS ? 0 : nodes[sample->sender.tags].key;
+}
+
 /*
  * Returns a weight of "ns" for the sample itself, with owed_ns for the node in which the backend was last found
  * running. The owed time is dropped if there is no such node in the store.
@@ -80,7 +102,11 @@ MakeWeight(const BackendBalance *backend, int64 ns, int64 owed_ns)
 	uint32 node = owed_ns > 0 && backend->last_running != 0 ? FindStackNode(GetSharedStore(), backend->last_running)
 															: NO_STACK_NODE;
 
-	return (Weight){Max(ns, 0) / ONE_MICROSECOND, node == NO_STACK_NODE ? 0 : owed_ns / ONE_MICROSECOND, node};
+	if (node == NO_STACK_NODE)
+		return (Weight){Max(ns, 0) / ONE_MICROSECOND};
+	return (Weight){Max(ns, 0) / ONE_MICROSECOND, owed_ns / ONE_MICROSECOND, node,
+		{FindNameOrOther(backend->last_application),
+			backend->last_tags == 0 ? NO_TAGS : FindNameOrOther(backend->last_tags)}};
 }
 
 Weight
@@ -113,6 +139,6 @@ WeighBackend(int number, pid_t pid, const BackendSample *sample, int64 elapsed_n
 		return MakeWeight(backend, 0, WeighSample(balance, pid, elapsed_ns, round_period_ns, false));
 	ns = WeighSample(balance, pid, elapsed_ns, round_period_ns, !is_running);
 	if (is_running && sample->kind == SAMPLE_RESOLVED)
-		backend->last_running = GetSharedStore()->nodes[sample->node].key;
+		NoteRunning(backend, sample);
 	return MakeWeight(backend, ns, balance->missed_ns);
 }

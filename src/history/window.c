@@ -5,6 +5,8 @@
  */
 #include "postgres.h"
 
+#include <math.h>
+
 #include "miscadmin.h"
 #include "utils/timestamp.h"
 
@@ -42,21 +44,42 @@ HideNodes(Window *window)
 	pfree(visibility);
 }
 
-/* Adds an entry's time to a node's list of waits. *count is the number of elements of window->waits that are in use. */
-static void
-AddWait(Window *window, Total *total, const Entry *entry, uint32 *count)
+/* The elements of Window.waits that are in use, and that there is room for. */
+typedef struct WaitRoom
+{
+	uint32 count;
+	uint32 room;
+} WaitRoom;
+
+/* Adds time to a node's list of waits. */
+static inline void
+AddWait(Window *window, Total *total, uint32 wait, int64 us, WaitRoom *waits)
 {
 	uint32 at = total->waits;
 
-	while (at != NO_WAITS && window->waits[at].wait != entry->wait)
+	while (at != NO_WAITS && window->waits[at].wait != wait)
 		at = window->waits[at].next;
-	if (at == NO_WAITS)
+	if (unlikely(at == NO_WAITS))
 	{
-		at = ++*count;
-		window->waits[at] = (WaitTotal){entry->wait, total->waits};
+		if ((at = ++waits->count) == waits->room)
+			window->waits = repalloc_huge(window->waits, (Size) (waits->room *= 2) * sizeof(WaitTotal));
+		window->waits[at] = (WaitTotal){wait, total->waits};
 		total->waits = at;
 	}
-	window->waits[at].us += entry->value;
+	window->waits[at].us += us;
+}
+
+/* Returns the Total that shows a node's entry in this step. */
+static inline Total *
+TouchTotal(const Window *window, uint32 node, const Step *step)
+{
+	Total *total = &window->totals[node];
+
+	if (unlikely(total->shown_as != node))
+		total = &window->totals[total->shown_as];
+	total->first = Min(total->first, step->start);
+	total->last = Max(total->last, step->start + step->buckets);
+	return total;
 }
 
 /*
@@ -66,30 +89,33 @@ AddWait(Window *window, Total *total, const Entry *entry, uint32 *count)
  * variance of n times the period squared, which is the time multiplied by the period.
  */
 static void
-SumStep(Window *window, uint32 number, uint32 *wait_count)
+SumStep(Window *window, uint32 number, WaitRoom *waits)
 {
-	const Step *step = &window->store.steps[number];
-	const Entry *end = window->store.entries + EndOfStep(&window->store, number);
+	const Step step = window->store.steps[number];
 
-	for (const Entry *entry = window->store.entries + step->first_entry; entry < end; entry++)
+	window->covered_us += step.covered_us;
+	foreach_entry (cursor, &window->store, number, SECTION_TIMES)
 	{
-		Total *total = &window->totals[entry->node];
+		Total *total = TouchTotal(window, cursor.entry.node, &step);
 
-		if (entry->value == 0)
-			continue;
-		if (unlikely(total->shown_as != entry->node))
-			total = &window->totals[total->shown_as];
-		total->first = Min(total->first, step->start);
-		total->last = Max(total->last, step->start + step->buckets);
-		if (entry->wait == CALL_COUNT)
+		total->self_us += cursor.entry.value;
+		total->variance += (float) cursor.entry.value * (float) step.period_us;
+		if (cursor.entry.measure != RUNNING)
+			AddWait(window, total, cursor.entry.measure, cursor.entry.value, waits);
+	}
+	foreach_entry (cursor, &window->store, number, SECTION_COUNTS)
+	{
+		Total *total = TouchTotal(window, cursor.entry.node, &step);
+		CountKind kind = cursor.entry.measure;
+
+		if (kind == COUNT_STARTED)
 		{
-			total->calls += entry->value;
+			total->calls += cursor.entry.value;
 			continue;
 		}
-		total->self_us += entry->value;
-		total->variance += (float) entry->value * (float) step->period_us;
-		if (entry->wait != RUNNING)
-			AddWait(window, total, entry, wait_count);
+		if (unlikely(total->counts == NULL))
+			total->counts = palloc0(COUNT_KINDS * sizeof(int64));
+		total->counts[kind] = CombineCounts(kind, total->counts[kind], cursor.entry.value);
 	}
 }
 
@@ -150,20 +176,21 @@ FindHourCut(const Window *window, TimestampTz since, TimestampTz until)
 	return window->last < end_of_last_hour && until < end_of_last_hour * BUCKET_US ? window->last : PG_INT32_MAX;
 }
 
-static Window *
-MakeWindow(TimestampTz since, TimestampTz until, bool by_role)
+Window *
+ReadWindow(TimestampTz since, TimestampTz until, uint32 options)
 {
 	Window *window = palloc(sizeof(Window));
 	TimestampTz now = GetCurrentTimestamp();
-	uint32 wait_count = 0;
+	SectionSet sections = SECTION_BIT(SECTION_TIMES) | SECTION_BIT(SECTION_COUNTS) | (options & ALL_SECTIONS);
+	WaitRoom waits = {0, 1024};
 	StoreCounts used;
 
 	/* The store has steps in the future if the system clock was ahead for a while. An open end leaves them out. */
-	*window = (Window){
-		CopyStore(since, until == DT_NOEND ? now + 1 : until), .now = now, .first = PG_INT32_MAX, .last = PG_INT32_MIN};
+	*window = (Window){CopyStore(since, until == DT_NOEND ? now + 1 : until, sections), .now = now,
+		.first = PG_INT32_MAX, .last = PG_INT32_MIN};
 	used = window->store.header->used;
 	window->totals = palloc_extended((Size) used.nodes * sizeof(Total), MCXT_ALLOC_HUGE);
-	window->waits = palloc_extended(((Size) used.entries + 1) * sizeof(WaitTotal), MCXT_ALLOC_HUGE);
+	window->waits = palloc(waits.room * sizeof(WaitTotal));
 	for (const Step *step = window->store.steps; step < window->store.steps + used.steps; step++)
 	{
 		window->first = Min(window->first, step->start);
@@ -171,27 +198,15 @@ MakeWindow(TimestampTz since, TimestampTz until, bool by_role)
 	}
 	window->hour_cut_at = FindHourCut(window, since, until);
 	HideNodes(window);
-	MergeNodes(window, by_role);
+	MergeNodes(window, (options & BY_ROLE_AND_DATABASE) != 0);
 	for (uint32 step = 0; step < used.steps; step++)
 	{
 		CHECK_FOR_INTERRUPTS();
-		SumStep(window, step, &wait_count);
+		SumStep(window, step, &waits);
 	}
 	SumUpwards(window);
 	MentionWidening(window, since, until);
 	return window;
-}
-
-Window *
-ReadWindow(TimestampTz since, TimestampTz until)
-{
-	return MakeWindow(since, until, false);
-}
-
-Window *
-ReadWindowByRole(TimestampTz since, TimestampTz until)
-{
-	return MakeWindow(since, until, true);
 }
 
 /* A backend reports a lost count by its statement, so the counts of that statement's plans are in doubt too. */
@@ -207,6 +222,28 @@ CountCalls(const Window *window, uint32 number)
 	return window->totals[number].calls;
 }
 
+const int64 *
+FindMeasuredCounts(const Window *window, uint32 node)
+{
+	const int64 *counts = window->totals[node].counts;
+
+	if (counts == NULL || counts[COUNT_ENDED] == 0 || counts[COUNT_UNMEASURED] != 0 || IsHiddenNode(window, node) ||
+		IsUncounted(window, &window->store.nodes[node]))
+		return NULL;
+	return counts;
+}
+
+double
+FindMeanUs(const Window *window, uint32 node)
+{
+	const int64 *counts = FindMeasuredCounts(window, node);
+	int64 calls = CountCalls(window, node);
+
+	if (counts)
+		return (double) counts[COUNT_US] / (double) counts[COUNT_ENDED];
+	return calls == NO_COUNT ? NAN : (double) window->totals[node].total_us / (double) calls;
+}
+
 const char *
 ImportNodeLabel(const Window *window, uint32 node)
 {
@@ -218,7 +255,7 @@ ImportNodeLabel(const Window *window, uint32 node)
 const char *
 ImportNodeRemark(const Window *window, uint32 node)
 {
-	return ImportFromDatabase(RemarkOfNode(&window->store, node), window->store.nodes[node].database);
+	return ImportFromDatabase(TextsOfNode(&window->store, node).remark, window->store.nodes[node].database);
 }
 
 /* Orders node numbers by descending total time, and then by number. */

@@ -10,7 +10,7 @@
  *
  * For example, to list the top-level statements of a range, costliest first:
  *
- *	  Window *window = ReadWindow(since, until);
+ *	  Window *window = ReadWindow(since, until, 0);
  *	  WindowTree *tree = BuildWindowTree(window);
  *
  *	  for (uint32 i = 0; i < tree->root_count; i++)
@@ -23,7 +23,7 @@
 #ifndef TSC_HISTORY_WINDOW_H
 #define TSC_HISTORY_WINDOW_H
 
-#include "history/store.h"
+#include "history/shared.h"
 
 /*
  * window.c: making a window, and walking its tree
@@ -46,6 +46,7 @@ typedef struct Total
 	int64 self_us;		  /* running and waiting, without the node's descendants */
 	int64 total_us;		  /* with the descendants */
 	int64 calls;		  /* may be incomplete; use CountCalls */
+	int64 *counts;		  /* by CountKind, without COUNT_STARTED; NULL if it has none. May be incomplete too */
 	float variance;		  /* of self_us, which is estimated from samples */
 	float total_variance; /* of total_us */
 	uint32 waits;		  /* the index in Window.waits of the node's first wait, or NO_WAITS */
@@ -66,6 +67,7 @@ typedef struct Window
 	Total *totals;	  /* by node */
 	WaitTotal *waits; /* the elements of all nodes' lists of waits */
 	int64 total_us;	  /* of all nodes */
+	int64 covered_us; /* the time for which the worker was sampling */
 	TimestampTz now;  /* when the copy was made */
 	int32 first;	  /* the bucket at which the earliest step starts */
 	int32 last;		  /* the bucket after the latest step; first >= last if there is no step */
@@ -74,17 +76,25 @@ typedef struct Window
 	int32 hour_cut_at;
 } Window;
 
+/* Options of ReadWindow. Without the first two, the window's steps lack those sections. */
+#define WITH_LATENCIES SECTION_BIT(SECTION_LATENCIES)
+#define WITH_SENDERS SECTION_BIT(SECTION_SENDERS)
+#define BY_ROLE_AND_DATABASE SECTION_BIT(SECTIONS) /* a statement has a tree for each, rather than one for all */
+
 /*
  * Pass DT_NOBEGIN or DT_NOEND for an open end; the latter means the present. The window includes the whole of each step
  * that overlaps the range, and a NOTICE is raised if that adds ten seconds or more at either end.
  */
-extern Window *ReadWindow(TimestampTz since, TimestampTz until);
-
-/* The same, but a statement that ran as several roles or in several databases has a tree for each. */
-extern Window *ReadWindowByRole(TimestampTz since, TimestampTz until);
+extern Window *ReadWindow(TimestampTz since, TimestampTz until, uint32 options);
 
 /* Returns a node's number of executions, or NO_COUNT if it has none, is hidden, or its count may be incomplete. */
 extern int64 CountCalls(const Window *window, uint32 node);
+
+/* Returns a top-level statement's counts, or NULL if it is hidden, or if they do not cover all its executions. */
+extern const int64 *FindMeasuredCounts(const Window *window, uint32 node);
+
+/* Returns the mean time of a node's executions: as measured if possible, and otherwise from samples; or else NaN. */
+extern double FindMeanUs(const Window *window, uint32 node);
 
 /*
  * The store keeps each text in the encoding of the database that it came from. These functions return it in this
@@ -161,6 +171,13 @@ static inline TimestampTz
 LastSeen(const Window *window, uint32 node)
 {
 	return Min(TimeOfBucket(window->totals[node].last), Max(window->now, FirstSeenInWindow(window, node)));
+}
+
+/* Returns when the window begins. Its first step may have begun before the last reset. */
+static inline TimestampTz
+StartOfWindow(const Window *window)
+{
+	return Max(TimeOfBucket(window->first), Min(window->store.header->reset_at, TimeOfBucket(window->first + 1)));
 }
 
 /* The nodes for which IsInWindow is true, linked in the order in which they are shown. */
@@ -247,7 +264,40 @@ extern bool MayHaveLiveSamples(int number);
 extern Record *ReadLiveRecord(const PGPROC *process, bool *is_in_statement);
 
 /*
- * timeline.c: a window cut into periods of equal length
+ * periods.c: a window cut into periods of equal length
+ */
+
+/* The part of one step that lies in a period. */
+typedef struct StepShare
+{
+	uint32 step;
+	double share;  /* the fraction of its length */
+	bool is_first; /* no earlier period has a part of it */
+} StepShare;
+
+typedef struct PeriodSteps
+{
+	int64 start; /* in buckets */
+	int64 end;
+	const StepShare *steps;
+	uint32 count;
+} PeriodSteps;
+
+typedef void (*PeriodVisitor)(const PeriodSteps *period, void *context);
+
+/*
+ * Calls "visit" for each period of this many buckets, in order. The periods start at multiples of that length, and
+ * cover the range from "since" to "until", except what lies before the first step or after the last. The caller must
+ * make sure that they are not too many. With 0 buckets, the whole window is one period.
+ */
+extern void VisitPeriods(
+	const Window *window, int64 buckets, TimestampTz since, TimestampTz until, PeriodVisitor visit, void *context);
+
+/* Returns the length in buckets of the window's longest step. */
+extern int32 FindLongestStep(const Window *window);
+
+/*
+ * timeline.c: the active sessions in each period
  */
 
 /*
@@ -271,7 +321,6 @@ typedef struct Timeline
 {
 	Period *periods;
 	int32 count;
-	int32 longest_step; /* the length in buckets of the longest step that any period overlaps */
 } Timeline;
 
 /*
@@ -280,11 +329,7 @@ typedef struct Timeline
  */
 extern int64 ChoosePeriod(const Window *window, TimestampTz since, TimestampTz until, int most);
 
-/*
- * Cuts the window into periods of this many buckets, which start at multiples of that length. They cover the range from
- * "since" to "until", except what lies before the first step or after the last. The caller must make sure that this
- * does not give too many periods.
- */
+/* The arguments are as for VisitPeriods. */
 extern Timeline CutTimeline(const Window *window, int64 buckets, TimestampTz since, TimestampTz until);
 
 /* Converts one of a period's times to the mean number of sessions that it stands for. */
@@ -326,12 +371,6 @@ typedef struct Ranking
 	uint32 nodes[MAX_RANKED];
 	int64 us[MAX_RANKED];
 } Ranking;
-
-/*
- * Ranks the lock holders at the head of a queue, by the time that all statements waited for them. Blockers with the
- * same label count as one, and the node that was waited for longest represents them.
- */
-extern Ranking FindBlockers(const Window *window);
 
 /* Ranks the statements of a list of PlanChanges. Each change counts with the time of the costlier of its plans. */
 extern Ranking RankChangedStatements(const Window *window, const List *changes);

@@ -61,8 +61,7 @@ static struct
 	uint32 wait;
 } known_events[KNOWN_EVENTS];
 
-/* Returns the Entry.wait for a wait_event_info, adding the wait to the store if it is new. */
-static uint32
+uint32
 FindWait(uint32 event)
 {
 	uint32 at = MixKey(event, 0) % KNOWN_EVENTS;
@@ -73,14 +72,6 @@ FindWait(uint32 event)
 		known_events[at].event = event;
 	}
 	return event == 0 ? RUNNING : known_events[at].wait;
-}
-
-static Step *
-GetLastStep(void)
-{
-	const Store *store = GetSharedStore();
-
-	return store->header->used.steps > 0 ? &store->steps[store->header->used.steps - 1] : NULL;
 }
 
 /* Brings the store up to date with what the backends have counted and identified. */
@@ -94,6 +85,7 @@ CatchUpWithBackends(void)
 		TakeAllCounts(number);
 	}
 	TakeLosses();
+	PublishEvents(GetSharedStore());
 }
 
 /*
@@ -104,51 +96,56 @@ static void
 BeginStepIfDue(bool takes_counts)
 {
 	int32 bucket = (int32) (FloorToMultiple(GetCurrentTimestamp(), BUCKET_US) / BUCKET_US);
-	const Step *last = GetLastStep();
+	const Step *last = GetLastStep(GetSharedStore());
 
 	if (last && last->start == bucket && last->buckets == 1)
 		return;
 	if (last && takes_counts)
 		CatchUpWithBackends();
-	MakeRoom();
+	CloseLastStep();
 	AppendStep(GetSharedStore(), (Step){.start = bucket, .buckets = 1});
 }
 
 void
-AddSampleToStore(uint32 node, uint32 event, int64 us, int held_by)
+AddSampleToStore(uint32 node, uint32 event, int64 us, Sender sender, int held_by)
 {
 	Store *store = GetSharedStore();
-	Counters *counters = &GetHistoryState()->counters;
+	uint32 root = FindRootNode(store, node);
 	uint32 wait = FindWait(event);
 
-	AddEntry(store, (Entry){node, held_by == NOT_HELD ? wait : MarkAsHeld(wait, held_by), us});
-	AddToWaitCounter(counters, FindWaitType(store->waits[wait].text), us);
-	AddToStatementCounter(counters, store->nodes[FindRootNode(store, node)].query_id, us);
+	AddEntry(store, (Entry){node, SECTION_TIMES, wait, us, .held_by = held_by + 1});
+	AddEntry(store, (Entry){root, SECTION_SENDERS, wait, us, sender, held_by + 1});
+	AddToCounter(&EnsureDatabaseCounters(store->nodes[root].database)->us[FindWaitType(store->waits[wait].text)], us);
+	AddToStatementCounter(store->nodes[root].query_id, us);
 }
 
 /*
  * Samples one PGPROC, and adds the sample and any urgent counts to the store. Returns whether its backend was at work.
+ * "now" is when the round began.
  */
 static bool
-VisitBackend(int number, bool is_on, int64 elapsed_ns)
+VisitBackend(int number, bool is_on, int64 elapsed_ns, TimestampTz now)
 {
 	Store *store = GetSharedStore();
 	pid_t pid = LOAD(ProcGlobal->allProcs[number].pid);
 	BackendSample sample = {SAMPLE_IDLE, NO_STACK_NODE, .leader = number};
 	Weight weight;
 
+	TakeSlowExecutions(number);
 	MakeRoom();
 	if (pid != 0 && pid != MyProcPid)
 		sample = SampleBackend(number, is_on);
 	weight = WeighBackend(number, pid, &sample, elapsed_ns);
 	if (weight.owed_us > 0)
-		AddSampleToStore(weight.owed_to, 0, weight.owed_us, NOT_HELD);
+		AddSampleToStore(weight.owed_to, 0, weight.owed_us, weight.owed_sender, NOT_HELD);
 	if (sample.kind == SAMPLE_RESOLVED)
-		AddSampleToStore(sample.node, sample.event, weight.us, NOT_HELD);
+		AddSampleToStore(sample.node, sample.event, weight.us, sample.sender, NOT_HELD);
 	if (sample.kind != SAMPLE_IDLE)
 		STORE(store->header->samples, store->header->samples + 1);
 	UpdateHeldSamples(number, &sample, weight.us);
-	AddLiveSample(number, &sample, weight.us);
+	if (sample.holder.process)
+		AddLockHold(&sample, weight.us, now);
+	AddLiveSample(number, &sample, weight.us, now);
 	if (HasUrgentCounts(number))
 	{
 		int64 began = ReadSystemClock();
@@ -208,22 +205,25 @@ RunRound(bool is_on, int64 now)
 {
 	static int64 busy_ns; /* when a round last found a backend at work */
 	int64 elapsed_ns = Min(now - sampled_ns, LONGEST_SAMPLE_NS);
+	TimestampTz time = GetCurrentTimestamp();
 	Step *step;
 
 	NoteLateness((now - due_ns) / ONE_MICROSECOND);
 	BeginEpochIfDue(now);
+	RefillNameAllowance(now);
 	BeginWeighing(GetHistoryState()->period_us * ONE_MICROSECOND, now - alarm_ns);
 	for (int number = 0; number < SharedElementCount(); number++)
-		if (VisitBackend(number, is_on, elapsed_ns))
+		if (VisitBackend(number, is_on, elapsed_ns, time))
 			busy_ns = now;
 	if (is_on && SampleAuxiliaryProcesses(elapsed_ns / ONE_MICROSECOND))
 		busy_ns = now;
 	sampled_ns = now;
 
-	step = GetLastStep();
+	step = GetLastStep(GetSharedStore());
 	STORE(step->covered_us, step->covered_us + elapsed_ns / ONE_MICROSECOND);
 	STORE(step->period_us, Max(step->period_us, (uint32) GetHistoryState()->period_us));
 	BeginStepIfDue(true);
+	PublishWallClock(&GetHistoryCommon()->clock);
 	PlanNextRound(now, now - busy_ns < 10 * ONE_SECOND);
 }
 
@@ -259,10 +259,10 @@ AnswerRequests(void)
 		return;
 	if ((reset_at = LOAD(state->reset_wanted)) != 0)
 	{
-		BeginChange(&GetHistoryState()->changes);
+		BeginRewrite();
 		ClearStore(GetSharedStore(), reset_at);
 		memset(&state->counters, 0, sizeof(Counters));
-		EndChange(&GetHistoryState()->changes);
+		EndRewrite();
 		BeginStepIfDue(false);
 		ForgetHeldSamples();
 		memset(known_events, 0, sizeof(known_events));
@@ -304,10 +304,10 @@ StartHistoryWorker(void)
 	before_shmem_exit(StopHistoryWorker, 0);
 	if (state->changes.count == 0 || IsMidChange(state->changes.count))
 	{
-		BeginChange(&GetHistoryState()->changes);
+		BeginRewrite();
 		ClearStore(GetSharedStore(), GetCurrentTimestamp());
 		file_size = LoadHistory(GetSharedStore());
-		EndChange(&GetHistoryState()->changes);
+		EndRewrite();
 	}
 	StartSaving(file_size);
 	ForgetHeldSamples();

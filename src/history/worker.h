@@ -7,12 +7,14 @@
  *
  *	  sample.c	reads the backend's slot and its wait event: "site 1 of Call 9, IO:DataFileRead"
  *	  resolve.c	finds the stack node for that: SELECT f() > Plan > Result > f > line 3 > ... > Seq Scan on t
+ *	  names.c	finds the nodes for who sent the statement: its application, and its tags
  *	  weights.c	says how much time the sample stands for, usually the time since the last round
  *	  worker.c	adds that time to the node, and takes the counts of executions from the slot
  *
  * A backend may wait for a table's lock before any hook has told it which statement it is
  * parsing. held.c keeps such samples apart until it has. status.c reads pg_stat_activity's
- * data for what no slot tells. live.c also keeps the samples of each running statement.
+ * data for what no slot tells. live.c also keeps the samples of each running statement,
+ * which slow_calls.c needs when that ends. holders.c notes who is in the way of a lock wait.
  *
  * Stack nodes are passed by number. A number is valid until the next MakeRoom, which may compact the store.
  */
@@ -21,7 +23,7 @@
 
 #include "utils/backend_status.h"
 
-#include "history/store.h"
+#include "history/shared.h"
 
 /*
  * status.c: one backend's row of pg_stat_activity. Readers of other backends use these too.
@@ -38,6 +40,7 @@ typedef struct BackendStatus
 	TimestampTz message; /* query_start */
 	TimestampTz transaction;
 	TimestampTz state_start;
+	char application[NAMEDATALEN];
 } BackendStatus;
 
 extern BackendStatus ReadStatus(const PGPROC *process);
@@ -88,6 +91,16 @@ typedef enum SampleKind
 	SAMPLE_CONNECTING, /* likewise, a connection */
 } SampleKind;
 
+/* The process at the head of the queue in which a sample found a backend. */
+typedef struct Holder
+{
+	const PGPROC *process; /* NULL if the backend was in no queue, or the holder could not be found */
+	BackendStatus status;  /* zeroed unless it is a session that is followed */
+	HolderState state;
+	LockWait wait; /* of the process directly behind it */
+	int waiter;	   /* that process's number */
+} Holder;
+
 typedef struct BackendSample
 {
 	SampleKind kind;
@@ -95,13 +108,19 @@ typedef struct BackendSample
 	uint32 event;
 	int leader; /* its own number, unless it is a parallel worker */
 
-	/* Only for the last two kinds. */
-	uint32 identified_count; /* the slot's; the entry of that number will say whose the sample is */
-	BackendStatus status;	 /* for a connection, only the pid is set */
+	/* The slot's. For the last two kinds, the entry of that number will say whose the sample is. */
+	uint32 identified_count;
+	BackendStatus status; /* only the pid is set for a connection */
+	uint64 tags;		  /* their position in the leader's ring, or NO_TEXT */
+	Sender sender;		  /* only if the sample is resolved */
+	Holder holder;
 } BackendSample;
 
 /* "is_followed_by_default" is the server's pg_tsc_instr.history, for processes that have not taken their slots. */
 extern BackendSample SampleBackend(int number, bool is_followed_by_default);
+
+/* Returns the node that a backend is in now, or NO_STACK_NODE if its slot shows no statement. */
+extern uint32 ResolveBackend(int number);
 
 /* Is pg_tsc_instr.history on for the backend with this PGPROC number? */
 extern bool IsFollowed(int number);
@@ -116,6 +135,9 @@ extern bool IsFollowed(int number);
  */
 extern bool SampleServerProcess(int number, BackendSample *sample);
 
+/* Returns backend_type as pg_stat_activity has it. */
+extern const char *NameBackendType(int number, const BackendStatus *status);
+
 /* Adds "us" to the store for each auxiliary process that is at work. Returns whether there was any. */
 extern bool SampleAuxiliaryProcesses(int64 us);
 
@@ -124,15 +146,40 @@ extern bool SampleAuxiliaryProcesses(int64 us);
  */
 
 /*
- * Returns the node below "node" for whoever now blocks the process with this number, or for the last of a chain of
- * blockers. Returns "node" if none is found. The process may be an auxiliary one.
+ * Moves a sample of a lock wait to the node below its own for whoever now blocks the process with this number, or for
+ * the last of a chain of blockers, and sets sample->holder. Does nothing if none is found.
  */
-extern uint32 EnsureBlockerChain(int number, uint32 node);
+extern void FollowBlockerChain(int number, BackendSample *sample);
+
+/* Adds the time of a sample that has a holder to the store's holds. "now" is when its round began. */
+extern void AddLockHold(const BackendSample *sample, int64 us, TimestampTz now);
+
+/*
+ * names.c: the nodes of the kind ROW_NAME. Each function returns a stand-in, as store.h says, for a name without room.
+ */
+
+/* Call this once in each round. */
+extern void RefillNameAllowance(int64 now_ns);
+
+/* Returns the Sender.application for a process that works on behalf of this role. */
+extern uint32 EnsureApplication(Oid database, Oid role, const char *backend_type, const char *application);
+
+/* Returns the sender of the statement that "node" is part of. "tags" is a position in the leader's ring, or NO_TEXT. */
+extern Sender EnsureSender(uint32 node, int number, const BackendStatus *status, int leader, uint64 tags);
+
+/* Takes either the table's name, or else NULL and its oid. */
+extern uint32 EnsureRelationName(Oid database, const char *name, Oid relation);
 
 /*
  * resolve.c: from a slot's calls and sites to stack nodes, which are added as needed.
  * If the store has no room for the node of a phase, a plan node or a line, its parent is returned.
  */
+
+/*
+ * Returns the node that "wanted" describes, or NO_STACK_NODE. On entry, wanted->key need only tell the node from its
+ * siblings. It is replaced by the hash of the whole path, under which the caller can add the node.
+ */
+extern uint32 FindChildNode(StackNode *wanted);
 
 /* These three return NO_STACK_NODE if the backend has replaced the call, or the store has no room for its node. */
 extern uint32 ResolveSite(int number, uint32 call, int32 site);
@@ -184,12 +231,22 @@ extern void ForgetHeldSamples(void);
 
 extern void TakeAllCounts(int number);
 
-/* For each backend in each round. TakeUrgentCounts takes its descriptors, and only those counts that cannot wait. */
+/* For each backend in each round. TakeUrgentCounts takes its descriptors, and only the counts that cannot wait. */
 extern bool HasUrgentCounts(int number);
 extern void TakeUrgentCounts(int number);
 
 /* Marks the statements whose counts were reported as lost. Call it before the last step is closed or read. */
 extern void TakeLosses(void);
+
+/*
+ * slow_calls.c
+ */
+
+/* Moves a backend's slow executions to the store. Call it before the backend's next sample is taken. */
+extern void TakeSlowExecutions(int number);
+
+/* Keeps what TakeSlowExecutions needs of a backend's live samples, which are about to be discarded. */
+extern void RememberLiveSamples(int number);
 
 /*
  * descriptor_cache.c
@@ -213,6 +270,7 @@ typedef struct Weight
 	int64 us;
 	int64 owed_us;	/* CPU time of the backend's that no sample has found */
 	uint32 owed_to; /* the node that gets that: the last in which the backend was found running */
+	Sender owed_sender;
 } Weight;
 
 /* For the start of a round, which is "late_ns" late. */
@@ -225,7 +283,7 @@ extern Weight WeighBackend(int number, pid_t pid, const BackendSample *sample, i
  * live.c, which has its reader's side in window.h
  */
 
-extern void AddLiveSample(int number, const BackendSample *sample, int64 us);
+extern void AddLiveSample(int number, const BackendSample *sample, int64 us, TimestampTz now);
 
 /*
  * worker.c
@@ -235,7 +293,10 @@ extern int history_interval_ms;
 
 /* Adds a sample's time to the present step and to the counters. "held_by" is a backend's number, or NOT_HELD. */
 #define NOT_HELD (-1)
-extern void AddSampleToStore(uint32 node, uint32 event, int64 us, int held_by);
+extern void AddSampleToStore(uint32 node, uint32 event, int64 us, Sender sender, int held_by);
+
+/* Returns the number in the store's waits for a wait_event_info, adding the wait if it is new. */
+extern uint32 FindWait(uint32 event);
 
 /* "is_on" is the server's pg_tsc_instr.history. Returns the milliseconds until it wants to be called again. */
 extern long RunHistoryWorker(bool is_on);

@@ -33,6 +33,7 @@ typedef struct Message
 {
 	const ExecuteStmt *execute; /* the client's EXECUTE, while that is in progress */
 	const char *failed_source;	/* debug_query_string as it was at an error, before the abort cleared it */
+	bool has_waited;			/* the statement that failed had waited for a lock */
 	int next_location;			/* where the text of the next statement begins; 0 if none is known to follow */
 	bool is_guessed;			/* the statement was identified before the parser had finished with it */
 } Message;
@@ -89,6 +90,7 @@ EndStatementInMessage(bool may_allocate)
 	client.is_known = client.is_in_hook = false;
 	message.is_guessed = false;
 	next_role = GetOuterUserId();
+	EndExecutionPart(phase, false);
 	HistoryEndStatement(SLOT_BETWEEN_STATEMENTS, SITE_OWN, next_role);
 	ProfileStatementEnded(phase, may_allocate);
 	if (may_allocate)
@@ -124,6 +126,7 @@ IdentifyStatement(const char *source, int location, int length, int64 query_id)
 	client.source = source;
 	client.location = location;
 	client.length = length;
+	client.after = source == debug_query_string ? message.next_location : 0;
 	client.query_id = query_id;
 	message.is_guessed = false;
 }
@@ -474,6 +477,7 @@ OnMessageEnd(void *unused)
 	client.awaits_sync |= awaits_sync;
 	client.sqlstate = 0;
 	next_role = GetOuterUserId();
+	EndExecutionPart(phase, awaits_sync);
 	HistoryEndStatement(SLOT_IDLE, awaits_sync ? SITE_COMMIT : SITE_OWN, next_role);
 
 	if (MayMatterToProfile() || unlikely(client.utility == T_ExplainStmt))
@@ -551,10 +555,11 @@ NoteError(const ErrorData *error)
 	/* Of the messages that can fail between statements, only a Sync leaves the statement's timestamp as it was. */
 	if (error->elevel == ERROR && client.message == GetCurrentStatementStartTimestamp())
 		ClientMayCommit();
-	if (client.is_in_hook || client.phase > PHASE_PARSING || LastLockWait() < GetCurrentStatementStartTimestamp())
+	if (client.is_in_hook || client.phase > PHASE_PARSING || debug_query_string == NULL)
 		return;
 	InstallTransactionCallbacks();
 	message.failed_source = debug_query_string;
+	message.has_waited = LastLockWait() >= GetCurrentStatementStartTimestamp();
 	if (message.execute)
 		IdentifyPreparedStatement();
 }
@@ -568,23 +573,52 @@ tsc_emit_log(ErrorData *error)
 		next_emit_log(error);
 }
 
-/* A statement that failed in parsing is worth identifying only if it waited for a lock. Any other took next to no time.
+/* Is core handling a message that has a statement, and that we have not seen the end of? */
+static bool
+IsInStatementsMessage(void)
+{
+	return HasClient() && !am_walsender && MyBEEntry && MyBEEntry->st_state == STATE_RUNNING &&
+		(client.phase == PHASE_PARSING ||
+			(client.phase == PHASE_IDLE && client.message != GetCurrentStatementStartTimestamp()));
+}
+
+/*
+ * A statement that failed before any hook has parsed if it waited for a lock, and only then can its whole text be
+ * shown. Any other took next to no time, so that the profile has no use for it, but the history counts its error.
  */
 static void
 FailStatement(void)
 {
 	const char *source = message.failed_source;
+	bool has_waited = source && message.has_waited;
 
 	message.failed_source = NULL;
 	message.execute = NULL;
 	client.has_failed = true;
 	client.awaits_sync = false;
-	if (source && !client.is_known)
+	if (has_waited && !client.is_known)
 		GuessStatement(source);
-	if (source && history_is_following)
+	if (history_is_following && source && client.is_known && client.source &&
+		(has_waited || !call_stack.has_client_statement))
 		HistoryBeginStatement(NULL);
-	HistoryLeaveClientsHook();
-	ProfileStatementFailed(source != NULL);
+	else if (history_is_following && !call_stack.has_client_statement && client.sqlstate != ERRCODE_OUT_OF_MEMORY &&
+		(source || IsInStatementsMessage()))
+		HistoryFailUnidentified(source ? source + message.next_location : NULL, FindSendersRole(),
+			client.phase == PHASE_PARSING && client.parsing_since != 0 ? client.parsing_since
+																	   : GetCurrentStatementStartTimestamp());
+	HistoryFailStatement();
+	ProfileStatementFailed(has_waited);
+}
+
+/* Does what NoteError would have done, for an error that the server does not log and of which no hook has told us. */
+static void
+NoteUnloggedError(void)
+{
+	if (IsInSync() && client.message == GetCurrentStatementStartTimestamp())
+		BeginExecutionsCommit();
+	else if (!IsInStatementsMessage())
+		return;
+	AwaitReset(MessageContext, &message_end);
 }
 
 /*
@@ -595,8 +629,12 @@ FailStatement(void)
 static void
 OnAbort(bool is_subtransaction)
 {
+	bool is_failure = debug_query_string == NULL && error_context_stack == NULL;
+
 	HistoryAbort(is_subtransaction);
-	if (message_end.arg && debug_query_string == NULL && error_context_stack == NULL && !client.has_failed)
+	if (is_failure && message_end.arg == NULL && history_is_following && !proc_exit_inprogress)
+		NoteUnloggedError();
+	if (is_failure && message_end.arg && !client.has_failed)
 		FailStatement();
 	if (!is_subtransaction)
 		client.awaits_sync = false;

@@ -13,6 +13,7 @@
 #include "access/parallel.h"
 #include "parser/analyze.h"
 #include "postmaster/bgworker.h"
+#include "tcop/pquery.h"
 
 #include "hooks/hooks.h"
 #include "output/output.h"
@@ -141,6 +142,15 @@ EnterStartUp(const QueryDesc *desc, int eflags)
 	return call;
 }
 
+/* For the query of a DECLARE, whose portal is active while it starts. Its fetches are part of one execution. */
+static pg_noinline void
+StartCursor(const QueryDesc *desc, HookCall call)
+{
+	RememberCursorText(desc);
+	if (client.utility == T_DeclareCursorStmt && call.depth == 1)
+		KeepExecutionInPortal(ActivePortal);
+}
+
 static pg_noinline void
 FollowStartUp(QueryDesc *desc, int eflags)
 {
@@ -151,7 +161,7 @@ FollowStartUp(QueryDesc *desc, int eflags)
 	else
 		StartUnprofiled(desc, eflags);
 	if (unlikely(enclosing.utility == T_DeclareCursorStmt) && IsSameSource(desc->sourceText, enclosing.source))
-		RememberCursorText(desc);
+		StartCursor(desc, call);
 	EndHookCall(call, false);
 }
 
@@ -180,6 +190,8 @@ EnterRun(const QueryDesc *desc, bool at_finish)
 
 	if (history_is_following)
 		HistoryEnterRun(desc, at_finish, call.is_client, IsTimedByUs(desc));
+	if (call.is_client)
+		BeginUsage();
 	return call;
 }
 
@@ -197,7 +209,12 @@ FollowRun(EXECUTOR_RUN_PARAMS)
 {
 	HookCall call = EnterRun(queryDesc, false);
 
+	/* A client can fetch a portal's rows in pieces. */
+	if (call.is_client && unlikely(count != 0 || !ActivePortal->atStart))
+		KeepExecutionInPortal(ActivePortal);
 	RunPlan(EXECUTOR_RUN_ARGS);
+	if (call.is_client)
+		EndUsage(queryDesc->estate->es_processed);
 	EndHookCall(call, !Writes(queryDesc));
 }
 
@@ -225,6 +242,8 @@ FollowFinish(QueryDesc *desc)
 	HookCall call = EnterRun(desc, true);
 
 	FinishPlan(desc);
+	if (call.is_client)
+		EndUsage(0);
 	EndHookCall(call, true);
 }
 
@@ -253,9 +272,28 @@ EnterUtility(const PlannedStmt *pstmt, const char *source, ProcessUtilityContext
 	HookCall call = BeginHookCall(ClientEntersUtility(pstmt, source, context));
 
 	is_following = true;
-	if (history_is_following && !IsA(pstmt->utilityStmt, ExecuteStmt) && context != PROCESS_UTILITY_SUBCOMMAND)
+	if (!history_is_following || context == PROCESS_UTILITY_SUBCOMMAND)
+		return call;
+	if (!IsA(pstmt->utilityStmt, ExecuteStmt))
+	{
 		HistoryEnterUtility(pstmt, source, call.is_client);
+		if (call.is_client)
+			BeginUsage();
+	}
+	else if (call.is_client)
+		HistoryEnterExecute(pstmt, source);
 	return call;
+}
+
+/* Returns the rows of a utility statement, for the commands for which pg_stat_statements does. */
+static inline uint64
+CountUtilityRows(const QueryCompletion *qc)
+{
+	CommandTag tag = qc ? qc->commandTag : CMDTAG_UNKNOWN;
+
+	return tag == CMDTAG_COPY || tag == CMDTAG_FETCH || tag == CMDTAG_SELECT || tag == CMDTAG_REFRESH_MATERIALIZED_VIEW
+		? qc->nprocessed
+		: 0;
 }
 
 static pg_noinline void
@@ -270,7 +308,10 @@ FollowUtility(PROCESS_UTILITY_PARAMS)
 		RunUtility(PROCESS_UTILITY_ARGS, context == PROCESS_UTILITY_TOPLEVEL && IsTopOfProfile(call, queryString),
 			next_ProcessUtility);
 	if (call.is_client)
+	{
+		EndUsage(CountUtilityRows(qc));
 		ClientLeavesUtility(facts);
+	}
 	else
 		LeaveCalls(call.depth);
 }

@@ -3,9 +3,9 @@
  *	  The findings at the top of the HTML report, which say in a few words what stands out.
  *
  * The usual causes of an incident are checked: a lock that others waited for, a plan that got slower, a slow PL/pgSQL
- * line, and the waits of wait_findings.c. Each Find function returns the worst case of its kind, or a zeroed Finding if
- * there is none. The numbers called node, statement, plan and line are those of stack nodes in the report's window of
- * the history.
+ * line, a rare slow call, the waits of wait_findings.c, and the changes of change_findings.c. Each Find function
+ *returns the worst case of its kind, or a zeroed Finding if there is none. The numbers called node, statement, plan and
+ *line are those of stack nodes in the report's window of the history.
  */
 #include "postgres.h"
 
@@ -17,17 +17,74 @@
 /* The number of samples that a plan may have missed by chance. See IsSlower. */
 #define MISSED_SAMPLES 3
 
-/* Finds the lock holder for which other statements waited longest. */
+/* One call is a finding if it took this long, and this many times the mean of at least so many others. */
+#define MIN_RARE_CALL_US (300 * 1000)
+#define MIN_RARE_CALL_FACTOR 50
+#define MIN_OTHER_CALLS 100
+
+/*
+ * Finds the lock holder for which other statements waited longest. A transaction goes by its last statement, so the
+ * holders of a hot row are several, and those of the same table count together.
+ */
 static Finding
 FindWorstBlocker(const ReportPage *page)
 {
-	uint32 node = page->blockers.nodes[0];
+	const LockHolder *worst = GetGroup(page->holders, 0);
+	StringInfoData text;
+	int64 us = 0;
 
-	if (page->blockers.count == 0)
+	if (page->holders->count == 0 || !IsBlocker(page->window, worst->hold.blocker))
 		return (Finding){0};
-	return (Finding){page->blockers.us[0], TYPE_LOCK, "Waiting for a lock",
-		psprintf("The lock's holder: %s<br><small>Waiting longest: %s</small>", QuoteNode(page, node),
-			QuoteNode(page, page->window->totals[node].top))};
+	for (const LockHolder *holder = worst; holder < worst + page->holders->count; holder++)
+		if (holder == worst || (holder->relation && worst->relation && strcmp(holder->relation, worst->relation) == 0))
+			us += holder->hold.us;
+	initStringInfo(&text);
+	if (worst->relation)
+		appendStringInfo(&text, "The lock was on %s. ", QuoteText(worst->relation));
+	appendStringInfo(&text, "Its holder: %s<br><small>", QuoteText(worst->query));
+	if (DescribeHoldersSession(worst)[0] != '\0')
+		appendStringInfo(&text, "%s. ", DescribeHoldersSession(worst));
+	appendStringInfo(&text, "Waiting longest: %s</small>",
+		QuoteNode(page, page->window->totals[FindLongestQueue(page->window, worst)].top));
+	return (Finding){us, TYPE_LOCK, "Waiting for a lock", text.data};
+}
+
+/* Is this call far slower than the others of its statement in the window? Sets *others_us to their mean. */
+static bool
+IsRareCall(const Window *window, const SlowCall *call, double *others_us)
+{
+	const int64 *counts = FindMeasuredCounts(window, call->statement);
+
+	if (counts == NULL || counts[COUNT_ENDED] <= MIN_OTHER_CALLS || call->bucket >= window->last)
+		return false;
+	*others_us = (double) (counts[COUNT_US] - call->us) / (double) (counts[COUNT_ENDED] - 1);
+	return (double) call->us >= MIN_RARE_CALL_FACTOR * *others_us;
+}
+
+/* Finds the slowest call of a statement that is otherwise quick. With has_waits, one that waited is explained already.
+ */
+static Finding
+FindRareSlowCall(const ReportPage *page, bool has_waits)
+{
+	for (uint32 i = 0; i < page->slow_calls->count; i++)
+	{
+		const SlowCall *call = GetGroup(page->slow_calls, i);
+		const char *top_row = DescribeSlowCall(page->window, call, NAME_COLUMNS / 2);
+		double others_us;
+
+		if (call->us < MIN_RARE_CALL_US)
+			break;
+		if ((has_waits && call->top_wait != RUNNING) || call->outcome != OUTCOME_FINISHED ||
+			!IsRareCall(page->window, call, &others_us))
+			continue;
+		return (Finding){call->us, TYPE_LWLOCK, "One call was slow",
+			psprintf("%s took <b>%s</b> at %s, and otherwise %s.<br><small>%s%s</small>",
+				QuoteNode(page, call->statement), FormatDuration((double) call->us),
+				FormatTime(call->started, DAY_PATTERN " " TIME_PATTERN), FormatDuration(others_us),
+				top_row ? "Chiefly " : "", QuoteText(top_row)),
+			call->statement};
+	}
+	return (Finding){0};
 }
 
 /*
@@ -84,7 +141,8 @@ FindSlowerPlan(const ReportPage *page)
 			QuoteNode(page, change->statement), FormatTimePerCall(page, change->old_plan),
 			FormatTimePerCall(page, change->new_plan), FormatTime(change->at, "Mon DD HH24:MI:SS"),
 			worst.count > 1 ? psprintf(" That is the costliest of %d such changes.", worst.count) : "",
-			QuoteTopRow(page, change->new_plan))};
+			QuoteTopRow(page, change->new_plan)),
+		page->window->totals[change->statement].top};
 }
 
 /* Finds the PL/pgSQL line that took the most time, not counting lock waits. */
@@ -98,7 +156,8 @@ FindSlowLine(const ReportPage *page)
 		return (Finding){0};
 	return (Finding){lines.us[0], TYPE_RUNNING, "A slow line",
 		psprintf("%s of %s<br><small>Chiefly %s</small>", QuoteNode(page, line),
-			QuoteNode(page, page->window->store.nodes[line].parent), QuoteTopRow(page, line))};
+			QuoteNode(page, page->window->store.nodes[line].parent), QuoteTopRow(page, line)),
+		page->window->totals[line].top};
 }
 
 static Finding
@@ -128,11 +187,15 @@ WriteFinding(const ReportPage *page, Finding finding)
 }
 
 List *
+AddAnyFinding(List *findings, Finding finding)
+{
+	return finding.heading ? lappend(findings, memcpy(palloc(sizeof(Finding)), &finding, sizeof(Finding))) : findings;
+}
+
+List *
 AddFinding(List *findings, const ReportPage *page, Finding finding)
 {
-	if (PercentOfWindow(page, finding.us) < MIN_FINDING_PERCENT)
-		return findings;
-	return lappend(findings, memcpy(palloc(sizeof(Finding)), &finding, sizeof(Finding)));
+	return PercentOfWindow(page, finding.us) < MIN_FINDING_PERCENT ? findings : AddAnyFinding(findings, finding);
 }
 
 void
@@ -143,15 +206,19 @@ WriteFindings(const ReportPage *page)
 	const ListCell *lc;
 
 	findings = AddWaitFindings(findings, page, findings != NIL);
+	findings = AddAnyFinding(findings, FindRareSlowCall(page, findings != NIL));
 	findings = AddFinding(findings, page, FindSlowerPlan(page));
 	findings = AddFinding(findings, page, FindSlowLine(page));
+	findings = AddChangeFindings(findings, page);
 	list_sort(findings, CompareFindings);
+	if (findings == NIL)
+		appendStringInfoString(page->out, "<p>Nothing stands out.</p>\n");
 	appendStringInfoString(page->out, "<div class=\"findings\">\n");
-
-	/* Begin with the costliest statement, unless some cause is reported that accounts for half as much time. */
-	if (findings == NIL || ((const Finding *) linitial(findings))->us < costliest.us / 2)
-		WriteFinding(page, costliest);
 	foreach (lc, findings)
 		WriteFinding(page, *(const Finding *) lfirst(lc));
+
+	/* End with the costliest statement, unless some cause is reported that accounts for half as much time. */
+	if (findings == NIL || ((const Finding *) linitial(findings))->us < costliest.us / 2)
+		WriteFinding(page, costliest);
 	appendStringInfoString(page->out, "</div>\n");
 }

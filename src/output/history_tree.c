@@ -1,12 +1,14 @@
 /*
  * history_tree.c
- *	  Prepares the history for display: a subtree as a View, and the text of the "chiefly" column.
+ *	  Prepares the history for display: a subtree as a View, and the texts of the columns "chiefly" and "why".
  *
  * A Window is the history between two times. It is a tree of stack nodes, one for each call path that was seen. To be
  * shown, a subtree is copied into a Record, the tree of rows that also holds one statement's profile. The code that
  * formats profiles then works for the history too.
  */
 #include "postgres.h"
+
+#include <math.h>
 
 #include "mb/pg_wchar.h"
 #include "miscadmin.h"
@@ -172,23 +174,110 @@ FindMainWait(const Window *window, uint32 node)
 	return longest && longest->us > running_us ? longest : NULL;
 }
 
+static void
+AppendNodeLabel(StringInfo out, const Window *window, uint32 node, int columns)
+{
+	AppendLabel(
+		out, ImportNodeLabel(window, node), window->store.nodes[node].kind, columns, MAX_MULTIBYTE_CHAR_LEN * columns);
+}
+
+/* "wait" may be RUNNING. */
+static const char *
+FormatTopRow(const Window *window, uint32 root, uint32 top_row, uint32 wait, double percent, int columns)
+{
+	StringInfoData text;
+
+	initStringInfo(&text);
+	if (top_row != root)
+		AppendNodeLabel(&text, window, top_row, columns);
+	if (wait != RUNNING || top_row == root)
+		appendStringInfo(&text, "%s%s", top_row == root ? "" : ": ", window->store.waits[wait].text);
+	appendStringInfo(&text, " %.0f%%", percent);
+	return text.data;
+}
+
 const char *
 DescribeTopRow(const Window *window, uint32 root, uint32 top_row, int columns)
 {
-	const StackNode *node = &window->store.nodes[top_row];
 	const WaitTotal *wait = HidesWaits(window, top_row) ? NULL : FindMainWait(window, top_row);
-	StringInfoData text;
 
 	if (window->totals[root].total_us == 0 || root == HIDDEN_NODE)
 		return NULL;
+	return FormatTopRow(window, root, top_row, wait ? wait->wait : RUNNING,
+		100.0 * (double) (wait ? wait->us : window->totals[top_row].self_us) / (double) window->totals[root].total_us,
+		columns);
+}
+
+const char *
+DescribeSlowCall(const Window *window, const SlowCall *call, int columns)
+{
+	if (call->top_row == NO_STACK_NODE)
+		return NULL;
+	return FormatTopRow(window, call->statement, call->top_row,
+		HidesWaits(window, call->top_row) ? RUNNING : call->top_wait, call->top_percent, columns);
+}
+
+const char *
+DescribeCallsOutcome(const SlowCall *call)
+{
+	return DescribeOutcome(&(Summary){.outcome = call->outcome, .sqlstate = call->sqlstate});
+}
+
+const char *
+DescribeShare(const Window *window, const Share *share, int columns)
+{
+	StringInfoData text;
+
+	if (share->statement == HIDDEN_NODE)
+		return NULL;
 	initStringInfo(&text);
-	if (top_row == root)
-		appendStringInfoString(&text, wait ? "" : "running");
+	AppendNodeLabel(&text, window, share->statement, columns);
+	appendStringInfo(&text, " %.0f%%", 100 * share->statement_us / share->us);
+	return text.data;
+}
+
+/* Appends what a change's reason says, without its factor. Returns whether that is to follow. */
+static bool
+AppendReason(StringInfo out, const Window *window, const Change *change, ChangeReason reason, const uint32 *top_rows,
+	int columns)
+{
+	static const char *const words[REASONS] = {[REASON_NEW] = "new",
+		[REASON_PLAN] = "new plan: ",
+		[REASON_SPILL] = "spills to disk",
+		[REASON_CALLS] = "calls",
+		[REASON_ROWS] = "rows per call",
+		[REASON_BUFFERS] = "buffers per row",
+		[REASON_WAL] = "WAL per row",
+		[REASON_WAIT] = "waits: ",
+		[REASON_SLOWER] = "time"};
+
+	if (reason == REASON_ERRORS)
+		appendStringInfo(out, "%.0f error%s", change->factors[reason], change->factors[reason] == 1 ? "" : "s");
 	else
-		AppendLabel(&text, ImportNodeLabel(window, top_row), node->kind, columns, MAX_MULTIBYTE_CHAR_LEN * columns);
-	if (wait)
-		appendStringInfo(&text, "%s%s", top_row == root ? "" : ": ", window->store.waits[wait->wait].text);
-	appendStringInfo(&text, " %.0f%%",
-		100.0 * (double) (wait ? wait->us : window->totals[top_row].self_us) / (double) window->totals[root].total_us);
+		appendStringInfoString(out, words[reason]);
+	if (reason == REASON_PLAN)
+		AppendNodeLabel(out, window, top_rows[change->plan], columns);
+	if (reason == REASON_WAIT)
+		appendStringInfoString(out, ImportFromDatabase(window->store.waits[change->wait].text, InvalidOid));
+	return reason > REASON_PLAN && reason != REASON_WAIT && isfinite(change->factors[reason]);
+}
+
+/* Errors come last, since they are mostly the result of the rest. */
+const char *
+DescribeChange(const Window *window, const Change *change, const uint32 *top_rows, int columns)
+{
+	StringInfoData text;
+
+	initStringInfo(&text);
+	for (int i = REASON_ERRORS + 1; i <= REASONS; i++)
+	{
+		ChangeReason reason = i % REASONS;
+
+		if (!change->holds[reason])
+			continue;
+		appendStringInfoString(&text, text.len > 0 ? NOTE_SEPARATOR : "");
+		if (AppendReason(&text, window, change, reason, top_rows, columns))
+			appendStringInfo(&text, " x%.*f", change->factors[reason] < 3, change->factors[reason]);
+	}
 	return text.data;
 }

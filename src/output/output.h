@@ -23,7 +23,7 @@
 #include "lib/stringinfo.h"
 #include "pgtime.h"
 
-#include "history/window.h"
+#include "history/groups.h"
 #include "profile/record.h"
 
 /*
@@ -199,5 +199,17 @@ extern uint32 *FindTopRows(const Window *window);
  * time or is hidden from the reader.
  */
 extern const char *DescribeTopRow(const Window *window, uint32 root, uint32 top_row, int columns);
+
+/* The same for one execution, from its own samples. Returns NULL if it had none. */
+extern const char *DescribeSlowCall(const Window *window, const SlowCall *call, int columns);
+
+/* Returns how an execution ended, as DescribeOutcome does. */
+extern const char *DescribeCallsOutcome(const SlowCall *call);
+
+/* The same for the time of one name: its costliest statement, and that one's share. Returns NULL for hidden time. */
+extern const char *DescribeShare(const Window *window, const Share *share, int columns);
+
+/* Returns the column "why", such as "calls x32; 14 errors". "top_rows" is from FindTopRows. */
+extern const char *DescribeChange(const Window *window, const Change *change, const uint32 *top_rows, int columns);
 
 #endif

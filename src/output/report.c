@@ -3,12 +3,17 @@
  *	  The HTML page of pg_tsc_report(): its style sheet, the order of its sections, and shared markup.
  *
  * WriteReport, at the end of the file, puts the page together from a Window, which is the history between two times.
- * The sections are written by findings.c, chart.c, report_tables.c and flame.c. A "node" is the number of a stack node
- * in the window's tree of call paths.
+ * The sections are written by findings.c, chart.c, report_who.c, report_tables.c and flame.c. A "node" is the number of
+ *a stack node in the window's tree of call paths.
  */
 #include "postgres.h"
 
+#include <math.h>
+#include <unistd.h>
+
 #include "mb/pg_wchar.h"
+#include "postmaster/postmaster.h"
+#include "utils/guc.h"
 #include "utils/timestamp.h"
 
 #include "history/worker.h"
@@ -61,11 +66,31 @@ FormatDuration(double us)
 		value, units[unit].name);
 }
 
+char *
+DrawShare(const char *element, WaitType type, double percent)
+{
+	return psprintf(
+		"<%s class=\"n bar t%d\" style=\"--share:%.0f%%\">%.1f%%</%s>", element, type, percent, percent, element);
+}
+
+char *
+FormatCount(int64 count)
+{
+	return count == NO_COUNT ? pstrdup("") : psprintf(INT64_FORMAT, count);
+}
+
+char *
+FormatRange(TimestampTz first, TimestampTz last)
+{
+	bool is_one_day = strcmp(FormatTime(first, DAY_PATTERN), FormatTime(last, DAY_PATTERN)) == 0;
+
+	return psprintf("%s to %s", FormatTime(first, DAY_PATTERN " " TIME_PATTERN),
+		FormatTime(last, is_one_day ? TIME_PATTERN : DAY_PATTERN " " TIME_PATTERN));
+}
+
 /*
  * The page.
  */
-
-#define NAME_COLUMNS 160
 
 /* A time per call is not shown if it rests on fewer samples than this, because it could be off severalfold. */
 #define MIN_SAMPLES 4
@@ -95,10 +120,18 @@ static const char head[] =
 	"th{font-weight:400;text-align:left}td,th{padding:3px 8px;border-bottom:1px solid var(--rule);vertical-align:top}"
 	".n{text-align:right;white-space:nowrap;font-variant-numeric:tabular-nums}"
 	".bar{background:linear-gradient(90deg,color-mix(in srgb,var(--type) 55%,transparent) var(--share),transparent 0);"
-	"min-width:56px}.hot{font-weight:700}.hot code{font-weight:700}"
+	"min-width:56px}.columns{display:grid;gap:4px "
+	"24px;grid-template-columns:repeat(auto-fit,minmax(min(300px,100%),1fr));"
+	"align-items:start}.columns table{min-width:0}.hot{font-weight:700}.hot code{font-weight:700}"
 	"details{border-bottom:1px solid var(--rule);padding:6px 0}summary{cursor:pointer}"
 	"summary .bar{display:inline-block;width:64px;padding-right:4px;margin-right:6px}"
 	"</style>\n<h1>Where the server's time went</h1>\n";
+
+char *
+QuoteText(const char *text)
+{
+	return text ? psprintf("<code>%s</code>", Escape(text, NAME_COLUMNS)) : pstrdup("");
+}
 
 char *
 QuoteNode(const ReportPage *page, uint32 node)
@@ -107,28 +140,26 @@ QuoteNode(const ReportPage *page, uint32 node)
 
 	if (IsBlocker(page->window, node))
 		label += strnlen(label, strlen(BLOCKED_BY));
-	return psprintf("<code>%s</code>", Escape(label, NAME_COLUMNS));
+	return QuoteText(label);
 }
 
 char *
 QuoteTopRow(const ReportPage *page, uint32 node)
 {
-	const char *top_row = DescribeTopRow(page->window, node, page->top_rows[node], NAME_COLUMNS / 2);
-
-	return top_row ? psprintf("<code>%s</code>", Escape(top_row, NAME_COLUMNS)) : pstrdup("");
+	return QuoteText(DescribeTopRow(page->window, node, page->top_rows[node], NAME_COLUMNS / 2));
 }
 
 char *
 FormatTimePerCall(const ReportPage *page, uint32 node)
 {
-	int64 calls = CountCalls(page->window, node);
-	int64 us = page->window->totals[node].total_us;
+	double mean_us = FindMeanUs(page->window, node);
 
-	if (calls == NO_COUNT)
+	if (isnan(mean_us))
 		return pstrdup("unknown");
-	if (us < (int64) MIN_SAMPLES * history_interval_ms * 1000)
+	if (!FindMeasuredCounts(page->window, node) &&
+		page->window->totals[node].total_us < (int64) MIN_SAMPLES * history_interval_ms * 1000)
 		return pstrdup("too little to see");
-	return FormatDuration((double) us / (double) calls);
+	return FormatDuration(mean_us);
 }
 
 static FlameFrame *
@@ -174,20 +205,33 @@ ListFrames(const Window *window)
 	return frames;
 }
 
-/*
- * Writes the time range and the total active time. The window's ends are whole 10-second buckets, so the start is
- * moved up to a reset within the first bucket, and the end back to the present.
- */
+/* Names the server. Core tells the name of its machine to nobody, so we do only to those who may see everything. */
+static void
+WriteServer(StringInfo out)
+{
+	char host[256] = "";
+
+	if (MaySeeAllRoles() && gethostname(host, sizeof(host) - 1) != 0)
+		host[0] = '\0';
+	appendStringInfoString(out, "<p>");
+	if (cluster_name[0] != '\0')
+		appendStringInfo(out, "<b>%s</b>, ", Escape(cluster_name, NAME_COLUMNS));
+	appendStringInfo(out, "%s%sport %d. PostgreSQL %s, pg_tsc_instr " EXTENSION_VERSION ".</p>\n",
+		Escape(ImportFromDatabase(host, InvalidOid), NAME_COLUMNS), host[0] != '\0' ? ", " : "", PostPortNumber,
+		Escape(GetConfigOption("server_version", false, false), NAME_COLUMNS));
+}
+
+/* Writes the time range and the total active time. The last step may reach beyond the present. */
 static void
 WriteSummary(StringInfo out, const Window *window)
 {
-	TimestampTz first =
-		Max(TimeOfBucket(window->first), Min(window->store.header->reset_at, TimeOfBucket(window->first + 1)));
+	TimestampTz first = StartOfWindow(window);
 	TimestampTz last = Min(TimeOfBucket(window->last), Max(window->now, first));
 
 	appendStringInfo(out,
-		"<p class=\"faint\">%s to %s. Sessions were active for %s in all. Times are estimates from samples; calls are "
-		"counted.</p>\n",
+		"<p class=\"faint\">%s to %s. Sessions were active for %s in all. Shares of time are estimates from samples; "
+		"calls "
+		"are counted.</p>\n",
 		FormatTime(first, "YYYY-MM-DD HH24:MI:SS"), Escape(FormatTime(last, "YYYY-MM-DD HH24:MI:SS TZ"), NAME_COLUMNS),
 		FormatDuration((double) window->total_us));
 }
@@ -195,9 +239,11 @@ WriteSummary(StringInfo out, const Window *window)
 void
 WriteReport(StringInfo out, const Window *window, TimestampTz since, TimestampTz until)
 {
-	ReportPage page = {out, window, BuildWindowTree(window), FindTopRows(window), FindBlockers(window)};
+	ReportPage page = {out, window, BuildWindowTree(window), FindTopRows(window), GroupLockHolders(window),
+		GroupLoad(window, 0), GroupSlowCalls(window, NULL)};
 
 	appendStringInfoString(out, head);
+	WriteServer(out);
 	if (window->total_us == 0)
 	{
 		appendStringInfoString(out,
@@ -206,11 +252,19 @@ WriteReport(StringInfo out, const Window *window, TimestampTz since, TimestampTz
 		return;
 	}
 	page.plan_changes = FindPlanChanges(window);
+	if (since != DT_NOBEGIN)
+	{
+		page.earlier = ReadEarlierWindow(window, DT_NOBEGIN, DT_NOEND);
+		page.changes = FindChanges(page.earlier, window);
+	}
 	WriteSummary(out, window);
 	WriteFindings(&page);
 	appendStringInfoString(out, "<h2>Active sessions</h2>\n");
 	DrawChart(out, window, since, until);
+	WriteWhatChanged(&page);
+	WriteWho(&page);
 	WriteBlockers(&page);
+	WriteSlowCalls(&page);
 	WriteChangedPlans(&page);
 	appendStringInfoString(out,
 		"<h2>Flame graph</h2>\n<p class=\"faint\">Width is time. Each box is part of the one above it, and colour "

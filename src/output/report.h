@@ -11,7 +11,7 @@
  * ASCII, which is right in any client encoding. Labels contain text that users chose, and must go through Escape().
  *
  *	initStringInfo(&html);
- *	WriteReport(&html, ReadWindow(since, until), since, until);
+ *	WriteReport(&html, ReadWindow(since, until, REPORT_OPTIONS), since, until);
  */
 #ifndef TSC_OUTPUT_REPORT_H
 #define TSC_OUTPUT_REPORT_H
@@ -37,9 +37,16 @@ typedef struct ReportPage
 	const Window *window;
 	const WindowTree *tree;
 	const uint32 *top_rows;	  /* from FindTopRows */
-	Ranking blockers;		  /* the lock holders that were waited for longest */
+	const Groups *holders;	  /* from GroupLockHolders */
+	const Groups *load;		  /* from GroupLoad */
+	const Groups *slow_calls; /* from GroupSlowCalls */
 	const List *plan_changes; /* from FindPlanChanges */
+	const Window *earlier;	  /* the window that this one is compared with, or NULL */
+	const List *changes;	  /* from FindChanges */
 } ReportPage;
+
+/* The options with which the window must have been read. */
+#define REPORT_OPTIONS WITH_SENDERS
 
 /* Appends the whole page. "since" and "until" are the times with which the window was read. */
 extern void WriteReport(StringInfo out, const Window *window, TimestampTz since, TimestampTz until);
@@ -50,6 +57,12 @@ extern char *Escape(const char *text, int max_columns);
 /* Returns markup for a duration in a suitable unit, such as "1.25 s". */
 extern char *FormatDuration(double us);
 
+/* The width to which names and statements are cut. */
+#define NAME_COLUMNS 160
+
+/* Returns text as a <code> element, or "" for NULL. */
+extern char *QuoteText(const char *text);
+
 /* Returns a stack node's label as a <code> element. A blocker's label loses its prefix "Blocked by". */
 extern char *QuoteNode(const ReportPage *page, uint32 node);
 
@@ -58,6 +71,19 @@ extern char *QuoteTopRow(const ReportPage *page, uint32 node);
 
 /* Returns markup for a stack node's mean time per call, or a few words if that cannot be estimated. */
 extern char *FormatTimePerCall(const ReportPage *page, uint32 node);
+
+/* Returns an HTML element of the given name that shows a percentage over a bar, in the colour of "type". */
+extern char *DrawShare(const char *element, WaitType type, double percent);
+
+/* Returns markup for a count, or "" for NO_COUNT. */
+extern char *FormatCount(int64 count);
+
+/* Returns a range of time, without repeating the date if both ends are on one day. */
+extern char *FormatRange(TimestampTz first, TimestampTz last);
+
+/* Patterns for FormatTime. */
+#define DAY_PATTERN "Mon DD"
+#define TIME_PATTERN "HH24:MI:SS"
 
 static inline double
 PercentOfWindow(const ReportPage *page, int64 us)
@@ -78,6 +104,7 @@ typedef struct Finding
 	WaitType colour; /* only selects a colour */
 	const char *heading;
 	const char *text; /* HTML */
+	uint32 statement; /* whose plan or waits it is about, if it is only about one; else OTHER_NODE */
 } Finding;
 
 /* The window must contain some time. */
@@ -85,6 +112,16 @@ extern void WriteFindings(const ReportPage *page);
 
 /* Appends a copy of the finding to a list, unless it accounts for too little time. */
 extern List *AddFinding(List *findings, const ReportPage *page, Finding finding);
+
+/* The same, however little time that is. */
+extern List *AddAnyFinding(List *findings, Finding finding);
+
+/*
+ * change_findings.c: findings about what differs from the earlier window.
+ */
+
+/* Appends a Finding for each of the largest changes that the list does not explain already. */
+extern List *AddChangeFindings(List *findings, const ReportPage *page);
 
 /*
  * wait_findings.c: findings about waits, other than those for one lock holder.
@@ -104,12 +141,26 @@ extern void DrawChart(StringInfo out, const Window *window, TimestampTz since, T
 extern char *FormatTime(TimestampTz time, const char *pattern);
 
 /*
- * report_tables.c: the sections that are tables. The first two functions write nothing if they would have no row.
+ * report_tables.c: the sections on plans and statements. The first writes nothing if it would have no row.
  */
 
-extern void WriteBlockers(const ReportPage *page);
 extern void WriteChangedPlans(const ReportPage *page);
 extern void WriteStatements(const ReportPage *page);
+
+/*
+ * report_who.c: the sections on who did what. Each writes nothing if it would have no row.
+ */
+
+extern void WriteWhatChanged(const ReportPage *page);
+extern void WriteWho(const ReportPage *page);
+extern void WriteSlowCalls(const ReportPage *page);
+extern void WriteBlockers(const ReportPage *page);
+
+/* Returns markup that says who sent most of a top-level statement, such as "application x, controller y"; or "". */
+extern char *DescribeSenders(const ReportPage *page, uint32 statement);
+
+/* Returns markup for what is known of a holder's session, such as "pid 7, role x, application y"; or "". */
+extern char *DescribeHoldersSession(const LockHolder *holder);
 
 /*
  * flame.c: a flame graph as SVG, with callers above their callees.

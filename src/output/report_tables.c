@@ -1,10 +1,9 @@
 /*
  * report_tables.c
- *	  The HTML report's tables: blockers, plans that changed, and the costliest statements.
+ *	  The HTML report's tables: plans that changed, and the costliest statements.
  *
  * The report describes a Window, which is the history between two times. The numbers called node, statement, plan and
- * top are those of stack nodes in the window's tree of call paths. A top statement is a root of that tree, and a
- * blocker is a node for the holder of a lock that its parent waited for.
+ * top are those of stack nodes in the window's tree of call paths. A top statement is a root of that tree.
  */
 #include "postgres.h"
 
@@ -20,66 +19,6 @@
 
 /* No more statements are added once their section has this size. Escaping can make a text several times longer. */
 #define MAX_STATEMENTS_BYTES 600000
-
-#define DAY "Mon DD"
-#define TIME "HH24:MI:SS"
-
-/* Returns an HTML element of the given name that shows a percentage over a bar, in the colour of "type". */
-static char *
-DrawShare(const char *element, WaitType type, double percent)
-{
-	return psprintf(
-		"<%s class=\"n bar t%d\" style=\"--share:%.0f%%\">%.1f%%</%s>", element, type, percent, percent, element);
-}
-
-static char *
-FormatCount(int64 count)
-{
-	return count == NO_COUNT ? pstrdup("") : psprintf(INT64_FORMAT, count);
-}
-
-/* Returns a range of time, without repeating the date if both ends are on one day. */
-static char *
-FormatRange(TimestampTz first, TimestampTz last)
-{
-	bool is_one_day = strcmp(FormatTime(first, DAY), FormatTime(last, DAY)) == 0;
-
-	return psprintf("%s to %s", FormatTime(first, DAY " " TIME), FormatTime(last, is_one_day ? TIME : DAY " " TIME));
-}
-
-/*
- * Writes who queued up behind a lock's holder. Any blockers directly above the holder in the tree were waiting
- * themselves, and are listed nearest first. The last in the queue is the top statement.
- */
-static void
-WriteQueue(const ReportPage *page, uint32 node)
-{
-	while (IsBlocker(page->window, node = page->window->store.nodes[node].parent))
-		appendStringInfo(page->out, "%s, and behind it ", QuoteNode(page, node));
-	appendStringInfoString(page->out, QuoteNode(page, page->window->totals[node].top));
-}
-
-void
-WriteBlockers(const ReportPage *page)
-{
-	if (page->blockers.count == 0)
-		return;
-	appendStringInfoString(page->out,
-		"<h2>Blockers</h2>\n<div class=\"scroll\"><table id=\"blockers\"><tr><th>the lock's holder, by its last "
-		"statement<th class=\"n\">of all time<th class=\"n\">waited<th>who waited longest<th>when\n");
-	for (int i = 0; i < page->blockers.count; i++)
-	{
-		uint32 node = page->blockers.nodes[i];
-
-		appendStringInfo(page->out, "<tr><td>%s%s<td class=\"n\">%s<td>", QuoteNode(page, node),
-			DrawShare("td", TYPE_LOCK, PercentOfWindow(page, page->blockers.us[i])),
-			FormatDuration((double) page->blockers.us[i]));
-		WriteQueue(page, node);
-		appendStringInfo(
-			page->out, "<td>%s\n", FormatRange(FirstSeenInWindow(page->window, node), LastSeen(page->window, node)));
-	}
-	appendStringInfoString(page->out, "</table></div>\n");
-}
 
 /* Writes the row of one plan of a change. "what" is markup that says which of the two it is. */
 static void
@@ -128,8 +67,10 @@ WriteChanges(const ReportPage *page, uint32 statement)
 		const PlanChange *change = TakeCostliestChange(window, &changes);
 
 		WritePlan(page, change->old_plan,
-			psprintf("old, first seen %s", FormatTime(FirstSeen(window, change->old_plan), DAY " " TIME)));
-		WritePlan(page, change->new_plan, psprintf("<b>new, from %s</b>", FormatTime(change->at, DAY " " TIME)));
+			psprintf(
+				"old, first seen %s", FormatTime(FirstSeen(window, change->old_plan), DAY_PATTERN " " TIME_PATTERN)));
+		WritePlan(page, change->new_plan,
+			psprintf("<b>new, from %s</b>", FormatTime(change->at, DAY_PATTERN " " TIME_PATTERN)));
 	}
 }
 

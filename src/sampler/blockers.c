@@ -21,6 +21,7 @@
 
 #include "compat.h"
 
+#include "port/pg_bitutils.h"
 #include "storage/lwlock.h"
 #include "utils/memutils.h"
 #include "utils/timestamp.h"
@@ -242,17 +243,34 @@ LookUpWait(PGPROC *waiter, KnownWait *wait)
 		ReadLockTable(waiter, wait);
 }
 
+/* A transaction holds the lock on its own id in this mode. */
+#define TRANSACTION_MODE ExclusiveLock
+
+/* Returns LockWait.mode, for a wait that has a cause. The result is good only if IsStillBlocked is true afterwards. */
+static LOCKMODE
+FindBlockingMode(const KnownWait *wait)
+{
+	const Cause *cause = &wait->cause;
+
+	if (cause->obstacle == OBSTACLE_HELD)
+		return pg_leftmost_one_pos32(
+			(LOAD(cause->proclock->holdMask) & FindConflictingModes(wait)) | LOCKBIT_ON(NoLock));
+	return cause->obstacle == OBSTACLE_QUEUED ? LOAD(cause->process->waitLockMode) : TRANSACTION_MODE;
+}
+
 LockWait
 FindLockWait(PGPROC *waiter)
 {
 	KnownWait *wait;
+	LockWait found;
 
 	if (LOAD(waiter->waitLock) == NULL)
 		return (LockWait){0};
 	wait = GetKnownWait(waiter);
 	if (!IsStillBlocked(waiter))
 		LookUpWait(waiter, wait);
-	return IsStillBlocked(waiter) ? (LockWait){wait->cause.leader, wait->tag, wait->mode} : (LockWait){0};
+	found = (LockWait){wait->cause.leader, wait->tag, FindBlockingMode(wait)};
+	return IsStillBlocked(waiter) ? found : (LockWait){0};
 }
 
 /*

@@ -323,7 +323,7 @@ typedef struct LockWait
 	 */
 	PGPROC *blocker;
 	LOCKTAG tag;
-	LOCKMODE mode; /* the mode that the waiter wants */
+	LOCKMODE mode; /* the strongest of the blocker's modes that is in the waiter's way */
 } LockWait;
 
 /*

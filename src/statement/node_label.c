@@ -284,3 +284,23 @@ LabelNodeInShape(const Plan *plan, const PlannedStmt *stmt, Oid partitioned_tabl
 		name->shape_length = type_length;
 	return name;
 }
+
+const char *
+NameRelationInShape(Oid relation)
+{
+	const char *name = get_rel_name(relation);
+
+	return name ? quote_qualified_identifier(NameSchemaInShape(get_rel_namespace(relation)), name) : NULL;
+}
+
+const char *
+NameIndexInShape(Oid index, Oid partitioned_table)
+{
+	NodeLabel name = {.length = 0};
+
+	if (!OidIsValid(partitioned_table))
+		return NameRelationInShape(index);
+	AppendToLabel(&name, NameRelationInShape(partitioned_table));
+	AddIndexColumns(&name, " ", index);
+	return pnstrdup(name.text, name.length);
+}

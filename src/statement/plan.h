@@ -159,6 +159,13 @@ extern void WriteNodeLabel(NodeLabel *label, const Plan *plan, const PlannedStmt
  */
 extern NodeLabel *LabelNodeInShape(const Plan *plan, const PlannedStmt *stmt, Oid partitioned_table);
 
+/*
+ * Return the name of a table or an index, with its schema where LabelNodeInShape has that; or NULL if it has been
+ * dropped. With a valid partitioned_table, NameIndexInShape names that and the index's columns, as in "orders (day)".
+ */
+extern const char *NameRelationInShape(Oid relation);
+extern const char *NameIndexInShape(Oid index, Oid partitioned_table);
+
 /* Returns the table that a node reads or writes, or the index of a Bitmap Index Scan; otherwise InvalidOid. */
 extern Oid FindRelation(const Plan *plan, const PlannedStmt *stmt);
 
@@ -181,8 +188,9 @@ typedef struct ShapeRow
 	uint64 key; /* identifies the row, and is the same in all plans of this shape */
 
 	/*
-	 * The offset of the row's label in Shape.labels, or in the history's Descriptor once the row is copied there. A
-	 * remark such as "SubPlan 1", which may be empty, follows the label's zero byte.
+	 * The offset of the row's label in Shape.labels, or in the history's Descriptor once the row is copied there. Three
+	 * strings, which may be empty, follow its zero byte: a remark such as "SubPlan 1", and the names of the node's
+	 * table and index.
 	 */
 	uint16 label;
 	uint8 parent;	  /* an earlier row, or PLAN_ROW */
@@ -191,7 +199,7 @@ typedef struct ShapeRow
 
 /* Limits on Shape.node_count and Shape.labels. The nodes past either limit count as OVERFLOW_ROW. */
 #define MAX_SHAPE_NODES 14000
-#define MAX_SHAPE_LABEL_BYTES 12000
+#define MAX_SHAPE_LABEL_BYTES 14000
 
 typedef struct Shape
 {
@@ -204,7 +212,7 @@ typedef struct Shape
 	int64 tables;
 	int row_count;
 	ShapeRow rows[MAX_SHAPE_ROWS];
-	StringInfoData labels; /* each row's label and remark */
+	StringInfoData labels; /* each row's strings */
 	uint8 *node_rows;	   /* each node's row, by plan_node_id; PLAN_ROW for an id that no node has */
 	int node_count;		   /* the length of node_rows */
 } Shape;

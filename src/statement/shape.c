@@ -20,6 +20,7 @@
 
 #include "compat.h"
 
+#include "catalog/index.h"
 #include "catalog/namespace.h"
 #include "catalog/pg_class.h"
 #include "miscadmin.h"
@@ -76,31 +77,91 @@ typedef struct Parent
 
 static void WalkNode(Parent parent, const Plan *plan, const char *remark);
 
+/* Returns the table that a LockRows locks, if that is only one; otherwise InvalidOid. */
+static Oid
+FindLockedTable(const PlannedStmt *stmt, const LockRows *plan)
+{
+	Index locked = 0;
+	const ListCell *lc;
+
+	foreach (lc, plan->rowMarks)
+	{
+		const PlanRowMark *mark = lfirst(lc);
+
+		/* The mark of a partition has its parent's index too. */
+		if (!RowMarkRequiresRowShareLock(mark->markType) || mark->prti == locked)
+			continue;
+		if (locked != 0)
+			return InvalidOid;
+		locked = mark->prti;
+	}
+	return locked != 0 ? rt_fetch(locked, stmt->rtable)->relid : InvalidOid;
+}
+
+static void
+AppendString(StringInfo strings, const char *string)
+{
+	appendStringInfoString(strings, string ? string : "");
+	appendStringInfoChar(strings, '\0');
+}
+
+/* Appends the names of the table that a node reads, writes or locks, and of the index that it reads. */
+static void
+AppendObjectNames(StringInfo strings, const PlannedStmt *stmt, const Plan *plan, Oid partitioned_table)
+{
+	Oid index = ScannedIndex(plan);
+	Oid table = partitioned_table;
+
+	if (IsA(plan, LockRows))
+		table = FindLockedTable(stmt, (const LockRows *) plan);
+	else if (!OidIsValid(table))
+		table = IsA(plan, BitmapIndexScan) ? IndexGetRelation(index, true) : FindRelation(plan, stmt);
+	AppendString(strings, OidIsValid(table) ? NameRelationInShape(table) : NULL);
+	AppendString(strings, OidIsValid(index) ? NameIndexInShape(index, partitioned_table) : NULL);
+}
+
+/* What a node's row is made of. */
+typedef struct RowDraft
+{
+	uint64 key;
+	const Plan *plan;
+	Oid partitioned_table;
+	const NodeLabel *name;
+	const char *remark;
+	bool is_part_of_id;
+} RowDraft;
+
 /*
- * Returns the index of the row with this key, and adds the row if it is new. Returns OVERFLOW_ROW if the shape has no
- * room for the row, or had none for its parent. With is_part_of_id, a new key is added to the shape's id even then.
+ * Returns the index of the row with the draft's key, and adds the row if it is new. Returns OVERFLOW_ROW if the shape
+ * has no room for the row, or had none for its parent. With is_part_of_id, a new key is added to the shape's id even
+ * then.
  */
 static uint8
-EnsureShapeRow(
-	Parent parent, uint64 key, NodeClass node_class, const NodeLabel *name, const char *remark, bool is_part_of_id)
+EnsureShapeRow(Parent parent, RowDraft draft)
 {
 	Shape *shape = parent.walk->shape;
+	int label = shape->labels.len;
 	bool is_known;
-	KnownKey *known = keys_insert(parent.walk->keys, key, &is_known);
+	KnownKey *known = keys_insert(parent.walk->keys, draft.key, &is_known);
 
 	if (is_known)
 		return known->row;
 	known->row = OVERFLOW_ROW;
-	if (is_part_of_id)
-		shape->id = (int64) ((uint64) shape->id + key);
-	if (shape->row_count == MAX_SHAPE_ROWS || parent.row == OVERFLOW_ROW ||
-		shape->labels.len + strlen(name->text) + strlen(remark) + 2 > MAX_SHAPE_LABEL_BYTES)
+	if (draft.is_part_of_id)
+		shape->id = (int64) ((uint64) shape->id + draft.key);
+	if (shape->row_count == MAX_SHAPE_ROWS || parent.row == OVERFLOW_ROW)
 		return OVERFLOW_ROW;
 
+	AppendString(&shape->labels, draft.name->text);
+	AppendString(&shape->labels, draft.remark);
+	AppendObjectNames(&shape->labels, parent.walk->survey->stmt, draft.plan, draft.partitioned_table);
+	if (shape->labels.len > MAX_SHAPE_LABEL_BYTES)
+	{
+		shape->labels.len = label;
+		return OVERFLOW_ROW;
+	}
 	Assert(parent.row == PLAN_ROW || parent.row < shape->row_count);
-	shape->rows[shape->row_count] = (ShapeRow){key, shape->labels.len, parent.row, node_class};
-	appendBinaryStringInfo(&shape->labels, name->text, (int) strlen(name->text) + 1);
-	appendBinaryStringInfo(&shape->labels, remark, (int) strlen(remark) + 1);
+	shape->rows[shape->row_count] = (ShapeRow){draft.key, label, parent.row, ClassOfNode(draft.plan)};
 	known->row = shape->row_count++;
 	return known->row;
 }
@@ -207,7 +268,7 @@ WalkNode(Parent parent, const Plan *plan, const char *remark)
 	uint64 key =
 		MixKey(MixKey(parent.key, parent.place), HashStatement((StatementText){name->text, name->shape_length}));
 	uint8 row = EnsureShapeRow(
-		parent, key, ClassOfNode(plan), name, OidIsValid(table) ? "its partitions" : remark, !appends_partitions);
+		parent, (RowDraft){key, plan, table, name, OidIsValid(table) ? "its partitions" : remark, !appends_partitions});
 
 	check_stack_depth();
 	pfree(name);

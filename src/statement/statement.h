@@ -69,10 +69,11 @@ typedef struct ClientStatement
 	const char *source; /* NULL for a fast-path call; for an EXECUTE, NULL except while its prepared statement runs */
 	int location;		/* of the statement within "source", as core gives it */
 	int length;
-	int64 query_id;			   /* core's, or 0 */
-	Oid role;				   /* the current user outside any function */
-	NodeTag utility;		   /* the type of a utility statement, or T_Invalid */
-	bool is_fast_path;		   /* a function call by the protocol's FunctionCall message */
+	int after;		   /* where the statement before it in the message ends; 0 if there is none, or that is unknown */
+	int64 query_id;	   /* core's, or 0 */
+	Oid role;		   /* the current user outside any function */
+	NodeTag utility;   /* the type of a utility statement, or T_Invalid */
+	bool is_fast_path; /* a function call by the protocol's FunctionCall message */
 	const QueryDesc *query;	   /* the plan that last started or ran; only to compare with */
 	bool has_more_plans;	   /* rules have made further plans of the statement, which run after "query" */
 	TimestampTz message;	   /* when the present message arrived */
@@ -200,6 +201,9 @@ extern bool MayHashConstant(const Node *utility, StatementText text);
 /* Does nothing but white space and comments come before, or after, the statement that the parser found there? */
 extern bool IsFirstStatement(const char *source, int location);
 extern bool IsLastStatement(const char *source, int location, int length);
+
+/* Returns the end of the block comment that begins at "text", or the text's zero byte. Such comments nest. */
+extern const char *SkipBlockComment(const char *text);
 
 extern uint64 HashStatement(StatementText text);
 

@@ -224,8 +224,7 @@ IsFirstStatement(const char *source, int location)
 	return location <= 0 || memchr(source, ';', strnlen(source, location)) == NULL;
 }
 
-/* Returns the end of the comment that begins at "text". Such comments nest. */
-static const char *
+const char *
 SkipBlockComment(const char *text)
 {
 	int depth = 0;

@@ -19,11 +19,20 @@ from histories import SETTINGS, Clock, History, await_worker, history_server, ki
 from histories import statement, top
 from history_file import CALL_COUNT, CHANGED_ENTRIES, CHANGED_NODES, HEADER, LINE, LOSSES, NAME, NEVER, NODE, NODES
 from history_file import OTHER, PLAN, STATEMENT, STEP, TOTALS, WAITS, HistoryFile, join_records, present_beat, record
-from history_file import seal, split_records
+from history_file import COUNTS, HOLDS, LATENCIES, NAMED, SENDERS, SLOW_CALLS, TIMES, seal, split_records
 from plans import wait_until, worker_pid
 from profiles import select, waiting
 
 FUNCTIONS = ["top()", "history(1)", "timeline()", "history_nodes()", "history_stacks()", "history_info()", "report()"]
+FUNCTIONS += [
+    "load(step => '1 day')",
+    "calls()",
+    "latency(1)",
+    "slowest()",
+    "blockers()",
+    "changes(now() - interval '30s')",
+]
+FUNCTIONS += [f"top_by('{what}')" for what in ("application", "table", "wait", "job")]
 QUIET = "pg_tsc_instr.history = off"
 FOLLOWED = "-c pg_tsc_instr.history=on"
 SMALL = "pg_tsc_instr.history_memory = 1MB"
@@ -121,17 +130,26 @@ def node(kind, parent, key, query_id=0, uncounted=(NEVER, NEVER), has_folded=0, 
     return [kind, parent, key, 0, query_id, 0, 10, 0, node_class, NEVER, *uncounted, 0, has_folded]
 
 
-def step(number, *entries, buckets=1, start=None):
-    start = present_beat() - 20 + number if start is None else start
-    return record(STEP, number, start, buckets, 10000, 10**7, len(entries), *(n for entry in entries for n in entry))
+def texts(label=b""):
+    return [label, b"", b"", b""]
+
+
+def entry(node, measure, value, section=TIMES, sender=(0, 0)):
+    return [node, section, measure, value, *sender]
+
+
+def step(number, *entries, buckets=1, packed=b"", ends=None):
+    """Any packed bytes are times, unless "ends" says where the sections end."""
+    head = record(STEP, number, present_beat() - 20 + number, buckets, 10000, 10**7, *(ends or [len(packed)] * 4))
+    return head + packed + record(0, len(entries), *(n for each in entries for n in each))[1:]
 
 
 def three_steps():
     """Returns records in which step i has the statement "SELECT i" as node 2 + i, for a second and five calls."""
     records = [record(TOTALS, 0, 9, 0), record(WAITS, b"IO:DataFileRead")]
     for i in range(3):
-        records.append(record(NODES, *node(STATEMENT, -1, 100 + i, i + 1), b"SELECT %d" % i, b""))
-        records.append(step(i, (2 + i, 2, 10**6), (2 + i, -1, 5)))
+        records.append(record(NODES, *node(STATEMENT, -1, 100 + i, i + 1), *texts(b"SELECT %d" % i)))
+        records.append(step(i, entry(2 + i, 2, 10**6), entry(2 + i, 0, 5, COUNTS)))
     return records
 
 
@@ -365,14 +383,25 @@ def test_a_directory_that_cannot_be_made_only_logs():
 def test_records_that_change_nodes_and_entries(server):
     changes = [
         record(CHANGED_NODES, 2, *node(STATEMENT, -1, 100, 77, uncounted=(0, present_beat()), has_folded=1)),
-        record(CHANGED_ENTRIES, 2, 4, 2, 10**6),
-        step(2, (4, 0, 3 * 10**6), (4, -1, 8)),
+        record(CHANGED_ENTRIES, 2, *entry(4, 2, 10**6)),
+        step(2, entry(4, 0, 3 * 10**6), entry(4, 0, 8, COUNTS)),
     ]
     assert "setting aside" not in load(server, join_records(three_steps() + changes))
     assert statements(server) == {"SELECT 0": (1, None), "SELECT 1": (0, 5), "SELECT 2": (4, 8)}
     with reading(server) as session:
         assert statement(session, "SELECT 0").queryid == 77
         assert "may hold folded rows" in select(session, "pg_tsc_history(77)")[0].note
+
+
+def test_packed_entries_are_read_as_the_manual_says(server):
+    """The times are at another node, at another measure and at the next node. The second count is at the next measure."""
+    times = bytes([0xC3, 0x9A, 0x0C, 2, 0, 0x81, 0xB5, 0x18, 2, 0xC2, 0x9A, 0x0C])
+    counts = bytes([7 * 4 + 3, 2, 0, 6 * 4])
+    last = step(3, packed=times + counts, ends=[12, 16, 16, 16])
+    assert "setting aside" not in load(server, join_records([*three_steps(), last]))
+    assert statements(server) == {"SELECT 0": (1.15, 12), "SELECT 1": (1.05, 5), "SELECT 2": (1, 5)}
+    with reading(server) as session:
+        assert session.run("SELECT query, calls FROM pg_tsc_calls() WHERE query ^@ 'SELECT'") == [("SELECT 0", 6)]
 
 
 def test_a_cut_at_any_byte_keeps_the_whole_steps_before_it(server):
@@ -404,21 +433,31 @@ def test_a_later_format_is_set_aside_for_good(server):
 
 NONSENSE = {
     "a kind of record": record(99, 1),
-    "a kind of node": record(NODES, *node(99, 2, 7), b"", b""),
-    "a class of node": record(NODES, *node(NODE, 2, 7, node_class=9), b"", b""),
-    "a plan at the top": record(NODES, *node(PLAN, -1, 7), b"", b""),
-    "a plan of a line": record(NODES, *node(LINE, 2, 7), b"", b"", *node(PLAN, 5, 8), b"", b""),
-    "a later parent": record(NODES, *node(NODE, 5, 7), b"", b""),
-    "a key twice": record(NODES, *node(NODE, 2, 100), b"", b""),
-    "depth": record(NODES, *(part for i in range(33000) for part in (*node(NODE, 4 + i, 200 + i), b"", b""))),
+    "a kind of node": record(NODES, *node(99, 2, 7), *texts()),
+    "a class of node": record(NODES, *node(NODE, 2, 7, node_class=9), *texts()),
+    "a plan at the top": record(NODES, *node(PLAN, -1, 7), *texts()),
+    "a plan of a line": record(NODES, *node(LINE, 2, 7), *texts(), *node(PLAN, 5, 8), *texts()),
+    "a later parent": record(NODES, *node(NODE, 5, 7), *texts()),
+    "a key twice": record(NODES, *node(NODE, 2, 100), *texts()),
+    "depth": record(NODES, *(part for i in range(33000) for part in (*node(NODE, 4 + i, 200 + i), *texts()))),
     "another parent": record(CHANGED_NODES, 3, *node(STATEMENT, 4, 101)),
-    "no such node": step(3, (2, 0, 1), (5, 0, 1)),
-    "no such wait": step(3, (2, 3, 1)),
-    "negative time": step(3, (2, 0, -1)),
-    "endless time": step(3, (2, 0, 2**50)),
-    "an empty interval": step(3, (2, 0, 1), buckets=0),
-    "an early step": step(0, (2, 0, 1)),
-    "no such entry": record(CHANGED_ENTRIES, 6, 2, 0, 0),
+    "a plan node in a name": record(NODES, *node(NAMED, -1, 7), *texts(), *node(NODE, 5, 8), *texts()),
+    "no such node": step(3, entry(2, 0, 1), entry(5, 0, 1)),
+    "no such wait": step(3, entry(2, 3, 1)),
+    "no such count": step(3, entry(2, 11, 1, COUNTS)),
+    "no such bin": step(3, entry(2, 176, 1, LATENCIES)),
+    "no such section": step(3, entry(2, 0, 1, 4)),
+    "a statement as an application": step(3, entry(2, 0, 1, SENDERS, (3, -1))),
+    "negative time": step(3, entry(2, 0, -1)),
+    "endless time": step(3, entry(2, 0, 2**50)),
+    "an empty interval": step(3, entry(2, 0, 1), buckets=0),
+    "an early step": step(0, entry(2, 0, 1)),
+    "no such packed node": step(3, packed=bytes([7, 5, 0])),
+    "a packed entry that is cut": step(3, packed=bytes([7, 2, 0x80])),
+    "a packed entry across sections": step(3, packed=bytes([7, 2, 0]), ends=[2, 3, 3, 3]),
+    "no such entry": record(CHANGED_ENTRIES, 6, *entry(2, 0, 0)),
+    "a slow call of no node": record(SLOW_CALLS, 0, 5, 0, 1, 0, 10**6, 2, 0, -1, 0, 0),
+    "a statement as a locked table": record(HOLDS, 0, 2, 0, 3, 1, 10**6, 0, 0, 1, 1, 1, 0, 1, 1),
     "no such cell": record(LOSSES, 32767, 2, 0),
 }
 

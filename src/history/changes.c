@@ -1,0 +1,434 @@
+/*
+ * changes.c
+ *	  Finds the top-level statements that take more time or fail more often than in an earlier window, and why. See
+ *groups.h.
+ *
+ * No two windows of a steady load are equal: calls arrive at random, differ in length, and are only sampled. So a
+ *statement has changed only if its added time is large beside the window's, and several times what chance explains.
+ *Then each of its figures is compared by the call, so that thirty times the calls are not also reported as thirty times
+ *the buffers:
+ *
+ *					 calls     buffers     waiting
+ *	  earlier		   100         400       0.1 s
+ *	  later			 3,000      12,000       3.0 s		calls x30
+ *	  or later		   100       3,600       0.1 s		buffers per row x9
+ *
+ * The two windows number their nodes differently, so nodes are matched by a hash of their path.
+ */
+#include "postgres.h"
+
+#include <math.h>
+
+#include "utils/timestamp.h"
+
+#include "history/groups.h"
+
+/* Added time or calls must be this many standard deviations of chance. Errors are rarer, and need fewer. */
+#define MIN_DEVIATIONS 4
+#define MIN_ERROR_DEVIATIONS 3
+
+/* A statement's time must have grown by this factor, by this share of the window's time, and by this much. */
+#define MIN_TIME_FACTOR 1.25
+#define MIN_SHARE 0.01
+#define MIN_ADDED_US (100 * 1000)
+
+/*
+ * A busy machine alone makes statements slower and waits longer, and the server's own processes work in bursts. So a
+ * change that no count explains needs more.
+ */
+#define MIN_UNCOUNTED_SHARE 0.1
+#define MIN_UNCOUNTED_US (500 * 1000)
+#define MIN_SLOWER_FACTOR 3
+
+/* A statement that has run before, and now runs only a few times, may be a rare one. It needs this share. */
+#define FEW_CALLS 10
+#define MIN_RARE_SHARE 0.25
+
+/* By how much the calls, or any figure of a call, must have grown to be a reason. */
+#define MIN_CALLS_FACTOR 1.5
+#define MIN_FACTOR 2
+
+/* A plan or a wait is a reason only if it accounts for this share of the added time. */
+#define MIN_REASON_SHARE 0.25
+
+/* A plan is new if its share of its statement's calls has grown by this factor. */
+#define NEW_PLAN_FACTOR 10
+
+/* Windows whose lengths differ by less than this fraction count as equally long, so that calls_before is exact. */
+#define SAME_LENGTH 0.01
+
+/* One of the two windows, with what it takes to match its nodes. */
+typedef struct Side
+{
+	const Window *window;
+	uint64 *paths;	/* by node */
+	Groups *waits;	/* for the path of a top-level statement and the hash of a wait's name: a WaitSum */
+	Groups *rivals; /* for the path of a statement and the tables of a plan: the calls of all such plans, as an int64 */
+} Side;
+
+typedef struct WaitSum
+{
+	uint32 statement;
+	uint32 wait;
+	int64 us;
+} WaitSum;
+
+typedef struct Comparison
+{
+	Side earlier;
+	Side later;
+	Groups *nodes;	 /* for a path: the earlier window's node, as a uint32 */
+	double *squares; /* by the earlier window's node: the sum of the squares of its latencies */
+	double scale;	 /* the later window's length, in lengths of the earlier */
+	Change *changes; /* by the later window's root node, in the order of "roots" */
+	uint32 *places;	 /* by the later window's node: the index of its Change */
+} Comparison;
+
+const Window *
+ReadEarlierWindow(const Window *later, TimestampTz since, TimestampTz until)
+{
+	TimestampTz start = TimeOfBucket(later->first);
+	int64 length = Min(TimeOfBucket(later->last), Max(later->now, start + 1)) - start;
+
+	if (until == DT_NOEND || (since < start && until > start && until < start + TimeOfBucket(FindLongestStep(later))))
+		until = start;
+	if (since == DT_NOBEGIN)
+		since = Max(until, MIN_TIMESTAMP) - length;
+	return ReadWindow(since, until, WITH_LATENCIES);
+}
+
+static void
+SumWaits(Side *side, uint32 node)
+{
+	const Window *window = side->window;
+	uint32 top = window->totals[node].top;
+
+	for (uint32 at = window->totals[node].waits; at != NO_WAITS && !HidesWaits(window, node);
+		 at = window->waits[at].next)
+	{
+		uint32 wait = window->waits[at].wait;
+		WaitSum *sum = EnsureGroup(side->waits, side->paths[top], HashText(window->store.waits[wait].text));
+
+		*sum = (WaitSum){top, wait, sum->us + window->waits[at].us};
+	}
+}
+
+/* A plan's rivals are the plans of the same statement over the same tables. */
+static int64 *
+EnsureRivalCalls(const Side *in, const Side *of, uint32 plan)
+{
+	const StackNode *node = &of->window->store.nodes[plan];
+
+	return EnsureGroup(in->rivals, of->paths[node->parent], MixKey((uint64) node->tables, node->database));
+}
+
+static Side
+BuildSide(const Window *window)
+{
+	uint32 count = window->store.header->used.nodes;
+	Side side = {window, palloc(count * sizeof(uint64)), CreateGroups(sizeof(WaitSum)), CreateGroups(sizeof(int64))};
+
+	for (uint32 node = 0; node < count; node++)
+	{
+		uint32 parent = window->store.nodes[node].parent;
+
+		if (!IsInWindow(window, node))
+			continue;
+		side.paths[node] =
+			MixKey(HashNodeIdentity(&window->store, node), parent == NO_STACK_NODE ? 0 : side.paths[parent] + 1);
+		SumWaits(&side, node);
+		if (window->store.nodes[node].kind == ROW_PLAN)
+			*EnsureRivalCalls(&side, &side, node) += window->totals[node].calls;
+	}
+	return side;
+}
+
+/* Returns the earlier window's node for one of the later's, or NO_STACK_NODE if it has nothing of that. */
+static uint32
+FindEarlierNode(const Comparison *comparison, uint32 node)
+{
+	const uint32 *found = FindGroup(comparison->nodes, comparison->later.paths[node], 0);
+
+	return found ? *found : NO_STACK_NODE;
+}
+
+static const Total *
+FindEarlierTotal(const Comparison *comparison, uint32 node)
+{
+	static const Total none = {0};
+	uint32 earlier = FindEarlierNode(comparison, node);
+
+	return earlier == NO_STACK_NODE ? &none : &comparison->earlier.window->totals[earlier];
+}
+
+static void
+IndexEarlierWindow(Comparison *comparison)
+{
+	const Window *window = comparison->earlier.window;
+
+	comparison->nodes = CreateGroups(sizeof(uint32));
+	comparison->squares = palloc0(window->store.header->used.nodes * sizeof(double));
+	for (uint32 node = 0; node < window->store.header->used.nodes; node++)
+		if (IsInWindow(window, node))
+			*(uint32 *) EnsureGroup(comparison->nodes, comparison->earlier.paths[node], 0) = node;
+	for (uint32 step = 0; step < window->store.header->used.steps; step++)
+		foreach_entry (cursor, &window->store, step, SECTION_LATENCIES)
+			comparison->squares[window->totals[cursor.entry.node].shown_as] +=
+				(double) cursor.entry.value * MiddleOfBin(cursor.entry.measure) * MiddleOfBin(cursor.entry.measure);
+}
+
+/*
+ * Returns by how many standard deviations the later count exceeds its due. At a steady rate, each of the events of both
+ * windows falls into the later one with a chance that is its share of their length.
+ */
+static double
+CountDeviations(double earlier, double later, double scale)
+{
+	double chance = scale / (1 + scale);
+	double all = earlier + later;
+
+	return all > 0 ? (later - all * chance) / sqrt(all * chance * (1 - chance)) : 0;
+}
+
+/*
+ * Returns the variance of the added time if nothing has changed. One part is that of sampling. The other is that of
+ * calls which arrive at random, and is the sum of the squares of their latencies. Both windows are taken to have the
+ * earlier one's latencies, so that one very slow call in the later is not excused by its own size.
+ */
+static double
+FindChanceVariance(const Comparison *comparison, uint32 statement)
+{
+	const Total *before = FindEarlierTotal(comparison, statement);
+	uint32 earlier = FindEarlierNode(comparison, statement);
+	double squares = earlier == NO_STACK_NODE ? 0 : comparison->squares[earlier];
+	double scale = comparison->scale;
+
+	/* Without latencies, we assume that they were as varied as those of a queue. */
+	if (squares == 0 && before->calls > 0)
+		squares = 2 * (double) before->total_us * (double) before->total_us / (double) before->calls;
+	return comparison->later.window->totals[statement].total_variance + scale * scale * before->total_variance +
+		scale * (1 + scale) * squares;
+}
+
+static void
+NoteFactor(Change *change, ChangeReason reason, double before, double after)
+{
+	change->factors[reason] = after / before;
+	change->holds[reason] = after > 0 && after >= MIN_FACTOR * before;
+}
+
+/* Returns a count by the execution that did not fail. */
+static double
+PerCall(const int64 *counts, CountKind kind)
+{
+	return (double) counts[kind] / (double) (counts[COUNT_ENDED] - counts[COUNT_ERRORS]);
+}
+
+/* A call that finds no row still reads buffers, so it counts as one row. */
+static double
+BuffersPerRow(const int64 *counts)
+{
+	return (PerCall(counts, COUNT_BLOCKS_HIT) + PerCall(counts, COUNT_BLOCKS_READ)) /
+		Max(PerCall(counts, COUNT_ROWS), 1);
+}
+
+static double
+WalPerRow(const int64 *counts)
+{
+	return PerCall(counts, COUNT_WAL_BYTES) / Max(PerCall(counts, COUNT_ROWS), 1);
+}
+
+/* Compares the counts of two windows. A figure that was next to nothing counts as one row, one buffer or one WAL
+ * record. */
+static void
+CompareCounts(Change *change, const int64 *before, const int64 *after)
+{
+	if (before[COUNT_ENDED] == before[COUNT_ERRORS] || after[COUNT_ENDED] == after[COUNT_ERRORS])
+		return;
+	NoteFactor(change, REASON_ROWS, Max(PerCall(before, COUNT_ROWS), 1), PerCall(after, COUNT_ROWS));
+	NoteFactor(change, REASON_BUFFERS, Max(BuffersPerRow(before), 1), BuffersPerRow(after));
+	NoteFactor(change, REASON_WAL, Max(WalPerRow(before), 64), WalPerRow(after));
+	NoteFactor(change, REASON_SPILL, PerCall(before, COUNT_TEMP_BLOCKS), PerCall(after, COUNT_TEMP_BLOCKS));
+}
+
+/* Sets all of a statement's Change that needs only its own node. */
+static Change
+CompareStatement(const Comparison *comparison, uint32 statement)
+{
+	const Window *later = comparison->later.window;
+	const Window *earlier = comparison->earlier.window;
+	uint32 old = FindEarlierNode(comparison, statement);
+	int64 calls = CountCalls(later, statement);
+	int64 old_calls = old == NO_STACK_NODE ? 0 : CountCalls(earlier, old);
+	const int64 *counts = FindMeasuredCounts(later, statement);
+	const int64 *old_counts = old == NO_STACK_NODE ? NULL : FindMeasuredCounts(earlier, old);
+	double scale = comparison->scale;
+	Change change = {statement,
+		(double) later->totals[statement].total_us - scale * (double) FindEarlierTotal(comparison, statement)->total_us,
+		old_calls == NO_COUNT || (old == NO_STACK_NODE && IsUncounted(earlier, &later->store.nodes[statement]))
+			? NAN
+			: scale * (double) old_calls,
+		calls == NO_COUNT ? NAN : (double) calls, old == NO_STACK_NODE ? NAN : FindMeanUs(earlier, old),
+		FindMeanUs(later, statement)};
+
+	change.holds[REASON_NEW] = old == NO_STACK_NODE;
+	change.factors[REASON_CALLS] = change.calls / change.calls_before;
+	change.holds[REASON_CALLS] = change.calls_before > 0 && change.factors[REASON_CALLS] >= MIN_CALLS_FACTOR &&
+		CountDeviations((double) old_calls, change.calls, scale) >= MIN_DEVIATIONS;
+	if (counts && old_counts)
+		CompareCounts(&change, old_counts, counts);
+	if (counts && (old_counts || change.calls_before == 0))
+	{
+		NoteFactor(&change, REASON_ERRORS,
+			old_counts ? (double) old_counts[COUNT_ERRORS] / (double) old_counts[COUNT_ENDED] : 0,
+			(double) counts[COUNT_ERRORS] / (double) counts[COUNT_ENDED]);
+		change.factors[REASON_ERRORS] = (double) counts[COUNT_ERRORS];
+	}
+	return change;
+}
+
+/* Gives each Change the plan in its tree that has taken over from others, and that added the most time. */
+static void
+ComparePlans(const Comparison *comparison)
+{
+	const Window *later = comparison->later.window;
+
+	for (uint32 plan = 0; plan < later->store.header->used.nodes; plan++)
+	{
+		const Total *total = &later->totals[plan];
+		const Total *before;
+		Change *change;
+		double old_calls;
+		double added_us;
+
+		if (later->store.nodes[plan].kind != ROW_PLAN || total->calls == 0)
+			continue;
+		before = FindEarlierTotal(comparison, plan);
+		change = &comparison->changes[comparison->places[total->top]];
+		old_calls = (double) *EnsureRivalCalls(&comparison->earlier, &comparison->later, plan);
+		added_us = (double) total->total_us - comparison->scale * (double) before->total_us;
+		if (old_calls == 0 || added_us <= Max(change->factors[REASON_PLAN], MIN_REASON_SHARE * change->added_us) ||
+			(double) total->calls / (double) *EnsureRivalCalls(&comparison->later, &comparison->later, plan) <
+				NEW_PLAN_FACTOR * (double) before->calls / old_calls)
+			continue;
+		change->holds[REASON_PLAN] = true;
+		change->factors[REASON_PLAN] = added_us;
+		change->plan = plan;
+	}
+}
+
+/* Gives each Change the wait that added the most time, beyond what more calls explain. */
+static void
+CompareWaits(const Comparison *comparison)
+{
+	const Side *later = &comparison->later;
+
+	for (uint32 i = 0; i < later->waits->count; i++)
+	{
+		const WaitSum *sum = GetGroup(later->waits, i);
+		Change *change = &comparison->changes[comparison->places[sum->statement]];
+		const WaitSum *before = FindGroup(comparison->earlier.waits, later->paths[sum->statement],
+			HashText(later->window->store.waits[sum->wait].text));
+		double due_us = before ? (double) before->us * comparison->scale : 0;
+
+		if (change->holds[REASON_CALLS])
+			due_us *= change->factors[REASON_CALLS];
+		if ((double) sum->us < MIN_FACTOR * due_us ||
+			(double) sum->us - due_us <= Max(change->factors[REASON_WAIT], MIN_REASON_SHARE * change->added_us))
+			continue;
+		change->holds[REASON_WAIT] = true;
+		change->factors[REASON_WAIT] = (double) sum->us - due_us;
+		change->wait = sum->wait;
+	}
+}
+
+static bool
+HasMoreErrors(const Comparison *comparison, const Change *change)
+{
+	const int64 *before = FindEarlierTotal(comparison, change->statement)->counts;
+
+	return change->holds[REASON_ERRORS] &&
+		CountDeviations(before ? (double) before[COUNT_ERRORS] : 0, change->factors[REASON_ERRORS],
+			comparison->scale) >= MIN_ERROR_DEVIATIONS;
+}
+
+/* A statement that the earlier window lacks may only be rare, unless the history has never seen it before. */
+static bool
+IsSurelyNew(const Comparison *comparison, const Change *change)
+{
+	const Window *later = comparison->later.window;
+	double due_calls = change->calls / comparison->scale;
+
+	if (change->added_us >= MIN_RARE_SHARE * (double) later->total_us)
+		return comparison->scale <= MIN_FACTOR || !(due_calls < FEW_CALLS);
+	if (later->store.nodes[change->statement].added_at >= later->first && comparison->scale <= MIN_FACTOR)
+		return true;
+	return due_calls >= FEW_CALLS;
+}
+
+/* Decides whether a statement's added time is a change. Sets REASON_SLOWER if it is one that nothing explains. */
+static bool
+HasMoreTime(const Comparison *comparison, Change *change)
+{
+	const Window *later = comparison->later.window;
+	double us = (double) later->totals[change->statement].total_us;
+	double share = change->added_us / (double) later->total_us;
+	bool is_counted = false;
+
+	if (share < MIN_SHARE || change->added_us < MIN_ADDED_US || us < MIN_TIME_FACTOR * (us - change->added_us) ||
+		change->added_us < MIN_DEVIATIONS * sqrt(FindChanceVariance(comparison, change->statement)) ||
+		(change->holds[REASON_NEW] && !IsSurelyNew(comparison, change)))
+		return false;
+	for (ChangeReason reason = 0; reason < REASON_WAIT; reason++)
+		is_counted |= change->holds[reason] && !isnan(change->calls);
+	if (is_counted)
+		return true;
+	if (share < MIN_UNCOUNTED_SHARE || change->added_us < MIN_UNCOUNTED_US)
+		return false;
+	if (change->holds[REASON_WAIT] || change->holds[REASON_NEW])
+		return true;
+	change->factors[REASON_SLOWER] = us / (us - change->added_us);
+	return change->holds[REASON_SLOWER] = change->factors[REASON_SLOWER] >= MIN_SLOWER_FACTOR;
+}
+
+static int
+CompareAddedTimes(const ListCell *a, const ListCell *b)
+{
+	return GREATER_FIRST(((const Change *) lfirst(a))->added_us, ((const Change *) lfirst(b))->added_us);
+}
+
+List *
+FindChanges(const Window *earlier, const Window *later)
+{
+	Comparison comparison = {
+		BuildSide(earlier), BuildSide(later), .scale = (double) later->covered_us / (double) earlier->covered_us};
+	uint32 *roots = palloc(later->store.header->used.nodes * sizeof(uint32));
+	uint32 count = ListRootNodes(later, roots);
+	List *changes = NIL;
+
+	if (earlier->covered_us == 0 || later->covered_us == 0)
+		return NIL;
+	if (fabs(comparison.scale - 1) < SAME_LENGTH)
+		comparison.scale = 1;
+	IndexEarlierWindow(&comparison);
+	comparison.changes = palloc_extended(count * sizeof(Change), MCXT_ALLOC_HUGE);
+	comparison.places = palloc(later->store.header->used.nodes * sizeof(uint32));
+	for (uint32 i = 0; i < count; i++)
+		comparison.changes[comparison.places[roots[i]] = i] = CompareStatement(&comparison, roots[i]);
+	ComparePlans(&comparison);
+	CompareWaits(&comparison);
+	for (Change *change = comparison.changes; change < comparison.changes + count; change++)
+	{
+		bool has_more_time = change->statement >= FIXED_NODES && HasMoreTime(&comparison, change);
+
+		if (!has_more_time && !HasMoreErrors(&comparison, change))
+			continue;
+
+		/* Nothing needs explaining, if the time has not grown. */
+		for (ChangeReason reason = REASON_PLAN; reason < REASONS; reason++)
+			change->holds[reason] &= has_more_time;
+		changes = lappend(changes, change);
+	}
+	list_sort(changes, CompareAddedTimes);
+	return changes;
+}

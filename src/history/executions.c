@@ -1,0 +1,340 @@
+/*
+ * executions.c
+ *	  Times the client's statements, counts what they use, and adds them to this backend's slot. See executions.h.
+ */
+#include "postgres.h"
+
+#include "executor/instrument.h"
+#include "storage/ipc.h"
+#include "tcop/pquery.h"
+#include "utils/guc.h"
+
+#include "history/backend.h"
+#include "profile/profile.h"
+
+/* A search for a cell of latencies gives up after so many. Readers notice that executions are missing from the bins. */
+#define MAX_PROBES 32
+
+/*
+ * A Bind that neither plans nor starts a query reaches no hook, so we do not know when it ended. It counts if its
+ * Execute came within this time, which leaves no room for a pause worth the name, or if it waited for a lock.
+ */
+#define MAX_UNSEEN_BIND_US 200
+
+typedef struct Execution
+{
+	uint32 call; /* a serial; NO_CALL if there is no execution */
+	uint8 outcome;
+	int32 sqlstate;
+	uint64 statement_id;
+	TimestampTz started;
+	int64 us;
+	int64 rows;
+	int64 blocks_hit;
+	int64 blocks_read;
+	int64 wal_bytes;
+	int64 temp_blocks;
+} Execution;
+
+/* The sum of a portal's parts so far. It lives in the portal's memory. */
+typedef struct PortalExecution
+{
+	MemoryContextCallback on_drop;
+	Execution sum;
+} PortalExecution;
+
+/* The execution of the client's present statement, or of its last one if that may go on in a later message. */
+static struct
+{
+	Execution sum;
+	TimestampTz since;	   /* when the part that is in progress began; 0 between messages */
+	int64 clock_offset_us; /* the WallClock.offset_us of that time */
+	TimestampTz message;   /* of the last part */
+	bool is_only_parsed;   /* the last part was a Parse */
+	bool is_using; /* between BeginUsage and EndUsage, while the counters at the start are subtracted in "sum" */
+	bool has_run;
+	PortalExecution *portal; /* that this execution is part of, or NULL */
+} current;
+
+static inline void
+AddToLatencyCell(EndedExecutions *ended, uint32 serial, int64 us)
+{
+	uint64 empty = ((uint64) serial << CELL_BIN_BITS | BinOfLatency(us)) << CELL_COUNT_BITS;
+	uint32 at = (uint32) (empty * UINT64CONST(0x9E3779B97F4A7C15) >> 40);
+
+	for (int probe = 0; probe < MAX_PROBES; probe++)
+	{
+		uint64 *cell = &ended->cells[(at + probe) % LATENCY_CELLS];
+		uint64 old = LOAD(*cell);
+
+		/* If the worker takes the cell meanwhile, the exchange fails and sets "old" to 0. */
+		if (likely(old - empty < (1 << CELL_COUNT_BITS) - 1) && COMPARE_EXCHANGE(*cell, old, old + 1))
+			return;
+		if (old == 0)
+		{
+			STORE(*cell, empty + 1);
+			STORE_RELEASE(ended->cells_begun, ended->cells_begun + 1);
+			return;
+		}
+	}
+}
+
+/* If the queue is full, because the worker is away, the execution is left out of it. */
+static pg_noinline void
+AddSlowExecution(EndedExecutions *ended, const Execution *execution)
+{
+	SlowExecution *slow = &ended->slow[ended->slow_end % MAX_SLOW_EXECUTIONS];
+
+	if (ended->slow_end - LOAD_ACQUIRE(ended->slow_read) >= MAX_SLOW_EXECUTIONS)
+		return;
+	*slow = (SlowExecution){execution->call, MyProcPid, execution->started, GetCurrentTimestamp(), execution->us,
+		execution->sqlstate, execution->outcome};
+	strlcpy(slow->application, application_name ? application_name : "", sizeof(slow->application));
+	STORE_RELEASE(ended->slow_end, ended->slow_end + 1);
+}
+
+static inline void
+AddToCount(int64 *counts, CountKind kind, int64 amount)
+{
+	if (amount != 0)
+		FETCH_ADD(counts[kind - COUNT_ENDED], amount);
+}
+
+/* Adds an execution that has ended to the slot. */
+static void
+PublishExecution(const Execution *execution)
+{
+	HistorySlot *slot = my_history_slot;
+	int64 *counts = slot->ended.counts[execution->call % MAX_CALLS];
+
+	/* A cursor can stay open while thousands of other statements take the place of its Call. */
+	if (unlikely(slot->calls[execution->call % MAX_CALLS].serial != execution->call))
+	{
+		ReportLoss(execution->statement_id);
+		return;
+	}
+	AddToCount(counts, COUNT_ENDED, 1);
+	AddToCount(counts, COUNT_US, execution->us);
+	if (execution->us > LOAD(counts[COUNT_MAX_US - COUNT_ENDED]))
+		STORE(counts[COUNT_MAX_US - COUNT_ENDED], execution->us);
+	if (likely(execution->outcome == OUTCOME_FINISHED))
+	{
+		AddToCount(counts, COUNT_ROWS, execution->rows);
+		AddToCount(counts, COUNT_BLOCKS_HIT, execution->blocks_hit);
+		AddToCount(counts, COUNT_BLOCKS_READ, execution->blocks_read);
+		AddToCount(counts, COUNT_WAL_BYTES, execution->wal_bytes);
+		AddToCount(counts, COUNT_TEMP_BLOCKS, execution->temp_blocks);
+	}
+	else
+		AddToCount(counts, COUNT_ERRORS, 1);
+	AddToLatencyCell(&slot->ended, execution->call, execution->us);
+	if (unlikely(execution->us >= SLOW_CALL_US))
+		AddSlowExecution(&slot->ended, execution);
+	STORE_RELEASE(slot->executions, slot->executions + 1);
+}
+
+/* Returns the sum of two parts of an execution. The earlier one may be empty. */
+static pg_noinline Execution
+JoinParts(const Execution *earlier, const Execution *later)
+{
+	Execution sum = *later;
+
+	if (earlier->call == NO_CALL)
+		return sum;
+	if (earlier->outcome != OUTCOME_FINISHED)
+	{
+		sum.outcome = earlier->outcome;
+		sum.sqlstate = earlier->sqlstate;
+	}
+	sum.started = earlier->started;
+	sum.us += earlier->us;
+	sum.rows += earlier->rows;
+	sum.blocks_hit += earlier->blocks_hit;
+	sum.blocks_read += earlier->blocks_read;
+	sum.wal_bytes += earlier->wal_bytes;
+	sum.temp_blocks += earlier->temp_blocks;
+	return sum;
+}
+
+static inline void
+ForgetExecution(void)
+{
+	current.sum.call = NO_CALL;
+	current.portal = NULL;
+	current.since = 0;
+	current.has_run = current.is_using = false;
+}
+
+static inline void
+EndExecution(void)
+{
+	if (unlikely(current.portal))
+		current.portal->sum = JoinParts(&current.portal->sum, &current.sum);
+	else
+		PublishExecution(&current.sum);
+	ForgetExecution();
+}
+
+/* If the present execution is part of the portal's, it goes on without the portal, as it does in a Sync. */
+static void
+OnPortalDrop(void *portal)
+{
+	const Execution *sum = &((const PortalExecution *) portal)->sum;
+
+	if (current.portal == portal)
+	{
+		current.sum = JoinParts(sum, &current.sum);
+		current.portal = NULL;
+	}
+	else if (sum->call != NO_CALL)
+		PublishExecution(sum);
+}
+
+void
+KeepExecutionInPortal(Portal portal)
+{
+	PortalExecution *kept;
+
+	if (current.since == 0 || portal == NULL)
+		return;
+	if ((kept = FindResetCallback(portal->portalContext, OnPortalDrop)) == NULL)
+	{
+		kept = MemoryContextAlloc(portal->portalContext, sizeof(PortalExecution));
+		*kept = (PortalExecution){{OnPortalDrop, kept}};
+		MemoryContextRegisterResetCallback(portal->portalContext, &kept->on_drop);
+	}
+	current.portal = kept;
+}
+
+/* Returns when the part that is beginning began. */
+static inline TimestampTz
+FindStartOfPart(bool has_seen_bind)
+{
+	if (unlikely(client.parsing_since == 0))
+		return GetCurrentTimestamp();
+
+	/* The Bind of a plain query always reaches a hook. If we have not just seen that, this is not its first Execute. */
+	if (has_seen_bind || client.bind_message == client.message || ActivePortal->strategy == PORTAL_ONE_SELECT)
+		return client.parsing_since;
+	return client.message - client.bind_message <= MAX_UNSEEN_BIND_US || LastLockWait() >= client.bind_message
+		? client.bind_message
+		: client.message;
+}
+
+void
+BeginExecutionPart(uint64 statement_id)
+{
+	bool may_go_on = current.sum.call != NO_CALL && !current.has_run && current.sum.statement_id == statement_id;
+	bool has_seen_bind = may_go_on && client.bind_message == current.message && client.bind_message != client.message;
+	TimestampTz since = FindStartOfPart(has_seen_bind);
+
+	/* A statement may have been prepared long before. */
+	if (may_go_on && !has_seen_bind && current.is_only_parsed && client.phase != PHASE_PARSING)
+		current.sum.started = since - current.sum.us;
+	else if (!has_seen_bind)
+	{
+		/* In a pipeline, the commit belongs to the last statement before the Sync. */
+		if (current.has_run)
+			EndExecution();
+		ForgetExecution();
+		current.sum = (Execution){.outcome = OUTCOME_FINISHED, .statement_id = statement_id, .started = since};
+	}
+	current.since = since;
+	current.clock_offset_us = LOAD(GetHistoryCommon()->clock.offset_us);
+	current.message = client.message;
+}
+
+void
+SetExecutionsCall(uint32 serial)
+{
+	if (likely(current.since != 0))
+		current.sum.call = serial;
+}
+
+static inline void
+AddUsage(int sign)
+{
+	current.sum.blocks_hit += sign * (int64) pgBufferUsage.shared_blks_hit;
+	current.sum.blocks_read += sign * (int64) pgBufferUsage.shared_blks_read;
+	current.sum.wal_bytes += sign * (int64) pgWalUsage.wal_bytes;
+	current.sum.temp_blocks += sign * (int64) pgBufferUsage.temp_blks_written;
+}
+
+void
+BeginUsage(void)
+{
+	if ((current.is_using = current.since != 0))
+		AddUsage(-1);
+}
+
+/* Core has added the usage of parallel workers to ours by the end of a run. */
+void
+EndUsage(uint64 rows)
+{
+	if (!current.is_using)
+		return;
+	AddUsage(1);
+	current.sum.rows += (int64) rows;
+	current.is_using = false;
+	current.has_run = true;
+}
+
+void
+BeginExecutionsCommit(void)
+{
+	if (current.has_run && current.since == 0)
+	{
+		current.since = ReadWallClock(&GetHistoryCommon()->clock);
+		current.clock_offset_us = LOAD(GetHistoryCommon()->clock.offset_us);
+	}
+}
+
+static inline void
+StopClock(void)
+{
+	current.sum.us += MeasureSince(&GetHistoryCommon()->clock, current.since, current.clock_offset_us);
+	current.since = 0;
+}
+
+void
+EndExecutionPart(StatementPhase phase, bool awaits_sync)
+{
+	if (current.since == 0)
+		return;
+	StopClock();
+	current.is_only_parsed = phase == PHASE_PARSING;
+	if (current.has_run && !awaits_sync)
+		EndExecution();
+}
+
+static void
+SetFailed(Execution *execution)
+{
+	execution->outcome = proc_exit_inprogress ? OUTCOME_TERMINATED : OUTCOME_FAILED;
+	execution->sqlstate = client.sqlstate;
+}
+
+/* An execution that only awaited its Sync has not failed itself. */
+void
+FailExecution(void)
+{
+	if (current.since != 0 && current.sum.call != NO_CALL && !client.is_fast_path)
+	{
+		StopClock();
+		SetFailed(&current.sum);
+		current.has_run = true;
+	}
+	if (current.has_run)
+		EndExecution();
+	ForgetExecution();
+}
+
+void
+AddWholeExecution(uint32 serial, TimestampTz started, bool has_failed)
+{
+	Execution execution = {serial, OUTCOME_FINISHED, .started = started, .us = MeasureBySystemClocks(started, 0)};
+
+	if (has_failed)
+		SetFailed(&execution);
+	PublishExecution(&execution);
+}

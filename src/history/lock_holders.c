@@ -1,0 +1,166 @@
+/*
+ * lock_holders.c
+ *	  Groups a window's lock holds by the holder's statement, role, application and table. See groups.h.
+ *
+ * A wait belongs to the statement that waited, so a hold is left out unless the user may see that. If the user may not
+ *see the holder, the hold says only how long the wait was, and when.
+ */
+#include "postgres.h"
+
+#include "miscadmin.h"
+
+#include "history/groups.h"
+
+/* The sum of the holds of one LockHold.kind, or of one LockHolder. */
+typedef struct HoldSum
+{
+	LockHolder holder;
+	bool has_hidden_waiters; /* so that max_waiters would count sessions that the user may not see */
+} HoldSum;
+
+static void
+AddHold(HoldSum *sum, const LockHold *hold)
+{
+	if (sum->holder.hold.us == 0)
+		sum->holder.hold = *hold;
+	else
+		MergeHold(&sum->holder.hold, hold);
+}
+
+static const char *
+SkipPrefix(const char *text, const char *prefix)
+{
+	return strncmp(text, prefix, strlen(prefix)) == 0 ? text + strlen(prefix) : text;
+}
+
+/* Returns the holder's statement, from the label of a blocker's node. */
+static const char *
+CutQuery(const char *label, HolderState state)
+{
+	return SkipPrefix(SkipPrefix(label, BLOCKED_BY), holder_prefixes[state]);
+}
+
+/* Only a session in the table's own database can look up its name. */
+static const char *
+NameRelation(const Window *window, uint32 relation)
+{
+	const StackNode *node = &window->store.nodes[relation];
+	const char *name = NULL;
+
+	if (relation == OTHER_NODE)
+		return NULL;
+	if (node->id == 0)
+		return ImportNodeLabel(window, relation);
+	if (node->database == MyDatabaseId || !OidIsValid(node->database))
+		name = NameRelationInShape((Oid) node->id);
+	return name ? name : psprintf("%u", (Oid) node->id);
+}
+
+/* Returns a hold with its names, and without what the user may not see of the holder. */
+static LockHolder
+DescribeHold(const Window *window, const LockHold *hold)
+{
+	uint32 shown_as = window->totals[hold->blocker].shown_as;
+	const StackNode *blocker = &window->store.nodes[hold->blocker];
+	LockHolder holder = {*hold};
+
+	if (!IsBlocker(window, hold->blocker) || (IsHiddenNode(window, shown_as) && IsBlocker(window, shown_as)))
+		return (LockHolder){{.blocker = IsBlocker(window, hold->blocker) ? shown_as : OTHER_NODE,
+								.us = hold->us,
+								.first_seen = hold->first_seen,
+								.last_seen = hold->last_seen},
+			IsBlocker(window, hold->blocker) ? HIDDEN_LABEL : OTHER_NAME};
+	holder.hold.blocker = shown_as;
+	holder.query = CutQuery(ImportNodeLabel(window, hold->blocker), hold->state);
+	holder.role = NameRole(blocker->role);
+	holder.application = hold->pid != 0 ? NameApplication(window, hold->application, BY_APPLICATION) : NULL;
+	holder.relation = NameRelation(window, hold->relation);
+	return holder;
+}
+
+static uint64
+HashTextOrNull(const char *text)
+{
+	return text ? HashText(text) : 0;
+}
+
+static int
+CompareHolders(const void *a, const void *b)
+{
+	return GREATER_FIRST(((const LockHolder *) a)->hold.us, ((const LockHolder *) b)->hold.us);
+}
+
+static HoldSum *
+EnsureHolder(Groups *holders, const LockHolder *holder)
+{
+	uint64 who =
+		MixKey(MixKey(HashText(holder->query), HashTextOrNull(holder->role)), HashTextOrNull(holder->application));
+
+	return EnsureGroup(holders, who, HashTextOrNull(holder->relation));
+}
+
+Groups *
+GroupLockHolders(const Window *window)
+{
+	const Store *store = &window->store;
+	Groups *kinds = CreateGroups(sizeof(HoldSum));
+	Groups *sums = CreateGroups(sizeof(HoldSum));
+	Groups *holders = CreateGroups(sizeof(LockHolder));
+
+	/* Looking up names is slow, so it is done once for each kind. A hold whose blocker was folded is of no kind. */
+	for (const LockHold *hold = store->holds; hold < store->holds + store->header->used.holds; hold++)
+		if (hold->bucket >= window->first && hold->bucket < window->last && hold->us > 0)
+			AddHold(EnsureGroup(kinds, hold->kind, hold->blocker == OTHER_NODE), hold);
+	for (uint32 i = 0; i < kinds->count; i++)
+	{
+		const LockHold *hold = &((const HoldSum *) GetGroup(kinds, i))->holder.hold;
+		LockHolder holder = DescribeHold(window, hold);
+		HoldSum *sum = EnsureHolder(sums, &holder);
+
+		if (HidesWaits(window, window->totals[hold->blocker].shown_as))
+		{
+			sum->has_hidden_waiters = true;
+			continue;
+		}
+		AddHold(sum, &holder.hold);
+		holder.hold = sum->holder.hold;
+		sum->holder = holder;
+	}
+	for (HoldSum *sum = GetGroup(sums, 0); sum < (HoldSum *) GetGroup(sums, sums->count); sum++)
+	{
+		if (sum->has_hidden_waiters)
+			sum->holder.hold.max_waiters = 0;
+		if (sum->holder.hold.us > 0)
+			*(LockHolder *) EnsureGroup(holders, holders->count, 0) = sum->holder;
+	}
+	SortGroups(holders, CompareHolders);
+	return holders;
+}
+
+const char *
+NameLockMode(const LockHolder *holder)
+{
+	return holder->hold.mode != NoLock ? GetLockmodeName(DEFAULT_LOCKMETHOD, holder->hold.mode) : NULL;
+}
+
+const char *
+NameHolderState(const LockHolder *holder)
+{
+	static const char *const names[HOLDER_STATES] = {
+		[HOLDER_ACTIVE] = "active", [HOLDER_IDLE_IN_TRANSACTION] = "idle in transaction", [HOLDER_IDLE] = "idle"};
+
+	return names[holder->hold.state];
+}
+
+uint32
+FindLongestQueue(const Window *window, const LockHolder *holder)
+{
+	const char *label = LabelOfNode(&window->store, holder->hold.blocker);
+	uint32 longest = holder->hold.blocker;
+
+	for (uint32 node = 0; node < window->store.header->used.nodes; node++)
+		if (IsBlocker(window, node) && window->totals[node].self_us > window->totals[longest].self_us &&
+			strcmp(LabelOfNode(&window->store, node), label) == 0)
+			longest = node;
+	return longest;
+}

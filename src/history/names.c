@@ -1,0 +1,185 @@
+/*
+ * names.c
+ *	  Finds or adds the stack nodes that name an application, a statement's tags or a locked table. Runs in the worker.
+ *
+ * Applications put pids, hosts and request ids into their names and tags, so there may be no end to the values. Those
+ * must neither fill the store, which would make it compact itself all the time, nor keep out the names that matter. So
+ * new names are added out of an allowance, which refills slowly. Any name gets its node while half of that is left.
+ * The other half is only for steady names, which samples keep finding. Any other value is shown as "other", and each
+ * is judged alone:
+ *
+ *	  sent                                     shown, during a flood
+ *	  controller='cart', job='8f3a1c'          controller='cart', job='other'
+ */
+#include "postgres.h"
+
+#include "history/worker.h"
+
+/* The allowance is this part of the room for nodes, and refills in this time. */
+#define ALLOWANCE_PARTS 12
+#define REFILL_NS (3600 * ONE_SECOND)
+
+/* A value is steady once samples have found it for this long. It is forgotten if they then miss it for twice as long.
+ */
+#define STEADY_NS ONE_SECOND
+
+#define SIGHTINGS 8192
+
+/* When samples have found one value that has no node. */
+typedef struct Sighting
+{
+	uint64 hash;
+	int64 first_ns;
+	int64 last_ns;
+} Sighting;
+
+static int64 round_ns; /* when the present round began */
+static double spent;   /* of the allowance */
+
+static double
+SizeOfAllowance(void)
+{
+	return (double) GetSharedStore()->room.nodes / ALLOWANCE_PARTS;
+}
+
+void
+RefillNameAllowance(int64 now_ns)
+{
+	static TimestampTz reset_at;
+
+	spent = Max(spent - SizeOfAllowance() * (double) (now_ns - round_ns) / REFILL_NS, 0);
+	if (reset_at != GetSharedStore()->header->reset_at)
+		spent = 0;
+	reset_at = GetSharedStore()->header->reset_at;
+	round_ns = now_ns;
+}
+
+/* Notes that a sample has found a value, and returns whether that is steady. */
+static bool
+NoteSighting(uint64 hash)
+{
+	static Sighting sightings[SIGHTINGS];
+	Sighting *sighting = &sightings[HashToSlot(hash, SIGHTINGS)];
+
+	/* A value that has been found only once gives way sooner, so that a flood leaves room for a steady one. */
+	if (sighting->hash != hash &&
+		round_ns - sighting->last_ns > (sighting->last_ns > sighting->first_ns ? 2 * STEADY_NS : STEADY_NS / 4))
+		*sighting = (Sighting){hash, round_ns};
+	if (sighting->hash != hash)
+		return false;
+	sighting->last_ns = round_ns;
+	return round_ns - sighting->first_ns >= STEADY_NS;
+}
+
+/* Takes one name out of the allowance, if enough of that is left. */
+static bool
+SpendAllowance(bool is_steady)
+{
+	bool may = spent + 1 <= SizeOfAllowance() / (is_steady ? 1 : 2);
+
+	spent += may;
+	return may;
+}
+
+static StackNode
+DraftName(uint32 parent, NameClass class, uint64 hash, Oid database, Oid role)
+{
+	return (StackNode){.key = MixKey(hash, class),
+		.parent = parent,
+		.database = database,
+		.role = role,
+		.kind = ROW_NAME,
+		.node_class = class};
+}
+
+/* Returns the node of a name that is judged as a whole. Without room for it, returns its parent or OTHER_NODE. */
+static uint32
+EnsureName(StackNode wanted, const char *label)
+{
+	uint32 node = FindChildNode(&wanted);
+
+	if (node != NO_STACK_NODE)
+		return node;
+	if (wanted.node_class == NAME_SESSION || SpendAllowance(NoteSighting(wanted.key)))
+		return AddStackNode(GetSharedStore(), wanted, (NodeTexts){label});
+	return wanted.parent == NO_STACK_NODE ? OTHER_NODE : wanted.parent;
+}
+
+uint32
+EnsureApplication(Oid database, Oid role, const char *backend_type, const char *application)
+{
+	uint32 session =
+		EnsureName(DraftName(NO_STACK_NODE, NAME_SESSION, HashText(backend_type), database, role), backend_type);
+
+	if (session == OTHER_NODE)
+		return OTHER_NODE;
+	return EnsureName(DraftName(session, NAME_APPLICATION, HashText(application), database, role), application);
+}
+
+uint32
+EnsureRelationName(Oid database, const char *name, Oid relation)
+{
+	StackNode wanted = DraftName(NO_STACK_NODE, NAME_RELATION, name ? HashText(name) : relation, database, InvalidOid);
+
+	wanted.id = relation;
+	return EnsureName(wanted, name);
+}
+
+/*
+ * Copies tags to a buffer of MAX_TAGS_BYTES, with OTHER_NAME in place of each value that is not steady. Returns whether
+ * all were steady.
+ */
+static bool
+KeepSteadyTags(char *buffer, const char *tags)
+{
+	bool are_steady = true;
+	Tag tag;
+
+	for (int count = 0; count < MAX_TAG_KEYS && ReadTag(&tags, &tag); count++)
+	{
+		if (!NoteSighting(MixKey(HashStatement(tag.key), HashStatement(tag.value))))
+		{
+			tag.value = (StatementText){OTHER_NAME, (int) strlen(OTHER_NAME)};
+			are_steady = false;
+		}
+		buffer = WriteTag(buffer, tag);
+	}
+	*buffer = '\0';
+	return are_steady;
+}
+
+static uint32
+EnsureTags(Oid database, Oid role, const char *tags)
+{
+	StackNode wanted = DraftName(NO_STACK_NODE, NAME_TAGS, HashText(tags), database, role);
+	uint32 node = FindChildNode(&wanted);
+	char steady[MAX_TAGS_BYTES];
+
+	if (node != NO_STACK_NODE)
+		return node;
+	if (SpendAllowance(KeepSteadyTags(steady, tags)))
+		return AddStackNode(GetSharedStore(), wanted, (NodeTexts){tags});
+	wanted = DraftName(NO_STACK_NODE, NAME_TAGS, HashText(steady), database, role);
+	if ((node = FindChildNode(&wanted)) != NO_STACK_NODE)
+		return node;
+	return SpendAllowance(true) ? AddStackNode(GetSharedStore(), wanted, (NodeTexts){steady}) : OTHER_NODE;
+}
+
+/* A sender has the role of the statement, so that whoever may see the one may see the other. */
+Sender
+EnsureSender(uint32 node, int number, const BackendStatus *status, int leader, uint64 tags)
+{
+	const Store *store = GetSharedStore();
+	const StackNode *root = &store->nodes[FindRootNode(store, node)];
+	Oid database = OidIsValid(root->role) ? root->database : status->database;
+	Oid role = OidIsValid(root->role) ? root->role : status->role;
+	Sender sender = {OTHER_NODE, NO_TAGS};
+	char text[MAX_TAGS_BYTES];
+
+	if (!OidIsValid(role))
+		return sender;
+	sender.application = EnsureApplication(database, role, NameBackendType(number, status), status->application);
+	if (tags != NO_TEXT)
+		sender.tags = CopyFromRing(leader, tags, text, sizeof(text)) ? EnsureTags(database, role, text) : OTHER_NODE;
+	return sender;
+}

@@ -1,0 +1,161 @@
+/*
+ * slow_calls.c
+ *	  Moves the slow executions from the backends' slots to the store, with what their own samples say. Runs in the
+ *worker.
+ *
+ * A backend queues each execution that took SLOW_CALL_US or more; see executions.h. The store keeps the slowest of each
+ * statement in each step. The store's times add all executions together, so where this one's time went is taken from
+ * the backend's live samples (live.c). Those begin anew with each message, so we remember a digest of the last few.
+ */
+#include "postgres.h"
+
+#include "utils/memutils.h"
+
+#include "history/worker.h"
+
+/* Enough for a Parse, a Bind and an Execute, and for a sample of the next statement. */
+#define DIGESTS 4
+
+/* The size of the cache that finds a statement's pending call. A miss only keeps a second call of the same step. */
+#define KNOWN_CALLS 8192
+
+/* Where most of the samples of one statement in one message were. */
+typedef struct Digest
+{
+	TimestampTz sampled; /* these three are as in SampledBackend */
+	uint64 top;
+	bool was_parsing;
+	uint64 node;	/* the key of the node with the most samples */
+	uint32 event;	/* that most of those found */
+	int64 event_us; /* the time of these samples */
+	int64 all_us;
+} Digest;
+
+typedef struct RecentDigests
+{
+	Digest digests[DIGESTS];
+	uint32 count;
+} RecentDigests;
+
+static RecentDigests *
+GetRecentDigests(int number)
+{
+	static RecentDigests *all;
+
+	if (all == NULL)
+		all = MemoryContextAllocZero(TopMemoryContext, SharedElementCount() * sizeof(RecentDigests));
+	return &all[number];
+}
+
+/* Returns the time of the samples of the same node as "of". With same_event, only of those that have its event too. */
+static int64
+SumLikeSamples(const SampledBackend *backend, const LiveSample *of, bool same_event)
+{
+	int64 us = 0;
+
+	for (const LiveSample *sample = backend->samples; sample < backend->samples + backend->count; sample++)
+		if (sample->node == of->node && (!same_event || sample->event == of->event))
+			us += sample->us;
+	return us;
+}
+
+static Digest
+DigestSamples(const SampledBackend *backend)
+{
+	Digest digest = {backend->sampled, backend->top, backend->was_parsing, .all_us = backend->rest_us};
+	int64 node_us = 0;
+
+	for (const LiveSample *sample = backend->samples; sample < backend->samples + backend->count; sample++)
+	{
+		int64 us = SumLikeSamples(backend, sample, false);
+		int64 event_us = SumLikeSamples(backend, sample, true);
+
+		digest.all_us += sample->us;
+		if (us < node_us || (us == node_us && event_us <= digest.event_us))
+			continue;
+		node_us = us;
+		digest.node = sample->node;
+		digest.event = sample->event;
+		digest.event_us = event_us;
+	}
+	return digest;
+}
+
+void
+RememberLiveSamples(int number)
+{
+	RecentDigests *recent = GetRecentDigests(number);
+
+	if (GetSampledBackend(number)->pid != 0)
+		recent->digests[recent->count++ % DIGESTS] = DigestSamples(GetSampledBackend(number));
+}
+
+/* Sets the members of a call that say where its time went. */
+static void
+FindTopRow(int number, const SlowExecution *execution, SlowCall *call)
+{
+	const Store *store = GetSharedStore();
+	const SampledBackend *backend = GetSampledBackend(number);
+	Digest best = {0};
+	int64 all_us = 0;
+
+	for (int i = 0; i < DIGESTS + (backend->pid != 0); i++)
+	{
+		Digest digest = i < DIGESTS ? GetRecentDigests(number)->digests[i] : DigestSamples(backend);
+
+		if (digest.sampled < execution->started || digest.sampled > execution->ended ||
+			(digest.top != store->nodes[call->statement].key && !digest.was_parsing))
+			continue;
+		all_us += digest.all_us;
+		best = digest.event_us > best.event_us ? digest : best;
+	}
+	call->top_row = best.event_us > 0 ? FindStackNode(store, best.node) : NO_STACK_NODE;
+	if (call->top_row == NO_STACK_NODE)
+		return;
+	call->top_wait = (uint16) FindWait(best.event);
+	call->top_percent = (uint8) ((100 * best.event_us + all_us / 2) / all_us);
+}
+
+static void
+AddSlowCall(int number, const SlowExecution *execution, uint32 statement)
+{
+	static uint32 known_calls[KNOWN_CALLS]; /* by statement: an index among the pending calls */
+	Store *store = GetSharedStore();
+	SlowCall *pending = store->slow_calls + store->header->used.slow_calls;
+	const StackNode *node = &store->nodes[statement];
+	uint32 *known = &known_calls[statement % KNOWN_CALLS];
+	BackendStatus status = {.type = B_WAL_SENDER}; /* the only other kind of process that has a client */
+
+	if (*known >= store->pending_slow_calls || pending[*known].statement != statement)
+		*known = store->pending_slow_calls++;
+	else if (pending[*known].us >= execution->us)
+		return;
+	pending[*known] = (SlowCall){.bucket = GetLastStep(store)->start,
+		.statement = statement,
+		.application =
+			EnsureApplication(node->database, node->role, NameBackendType(number, &status), execution->application),
+		.pid = execution->pid,
+		.started = execution->started,
+		.us = execution->us,
+		.sqlstate = execution->sqlstate,
+		.outcome = execution->outcome};
+	FindTopRow(number, execution, &pending[*known]);
+}
+
+void
+TakeSlowExecutions(int number)
+{
+	EndedExecutions *ended = &GetHistorySlot(number)->ended;
+
+	while (ended->slow_read != LOAD_ACQUIRE(ended->slow_end))
+	{
+		const SlowExecution *execution = &ended->slow[ended->slow_read % MAX_SLOW_EXECUTIONS];
+		uint32 statement;
+
+		MakeRoom();
+		statement = ResolveSite(number, execution->call, SITE_OWN);
+		if (statement != NO_STACK_NODE)
+			AddSlowCall(number, execution, FindRootNode(GetSharedStore(), statement));
+		STORE_RELEASE(ended->slow_read, ended->slow_read + 1);
+	}
+}

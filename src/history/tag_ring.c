@@ -1,0 +1,120 @@
+/*
+ * tag_ring.c
+ *	  Passes the tags of a backend's statements (statement/tags.h) to the history worker, and has their setting.
+ *
+ * Tags can be different for every statement, and only those of the few that are sampled are wanted. So the backend only
+ * writes them to a ring in its slot, and publishes their position. The worker may come for them some statements later,
+ * if its sample found the backend still parsing. It then checks that they have not been overwritten.
+ */
+#include "postgres.h"
+
+#include "compat.h"
+
+#include "utils/varlena.h"
+
+#include "history/backend.h"
+
+char *history_tags;
+TagKeys history_tag_keys;
+
+/* Returns false, with the reason for the check hook, if the setting's value is not a valid list of keys. */
+static bool
+ParseTagKeys(const char *value, TagKeys *keys)
+{
+	char *copy = pstrdup(value);
+	List *names = NIL;
+	bool is_valid = SplitGUCList(copy, ',', &names) && list_length(names) <= MAX_TAG_KEYS;
+	const ListCell *lc;
+
+	*keys = (TagKeys){0};
+	foreach (lc, names)
+	{
+		const char *name = lfirst(lc);
+		size_t length = strspn(name, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_.-");
+
+		is_valid = is_valid && length > 0 && length <= MAX_TAG_KEY_BYTES && name[length] == '\0';
+		if (is_valid && !IsTagKey(keys, name))
+			strlcpy(keys->keys[keys->count++], name, sizeof(keys->keys[0]));
+	}
+	list_free(names);
+	pfree(copy);
+	return is_valid;
+}
+
+bool
+IsTagKey(const TagKeys *keys, const char *name)
+{
+	for (int i = 0; i < keys->count; i++)
+		if (strcmp(keys->keys[i], name) == 0)
+			return true;
+	return false;
+}
+
+bool
+CheckHistoryTags(char **value, void **extra, GucSource source)
+{
+	TagKeys keys;
+
+	if (!ParseTagKeys(*value, &keys))
+	{
+		GUC_check_errhint("Give up to %d keys, separated by commas. A key has up to %d letters, digits, underscores, "
+						  "dots and dashes.",
+			MAX_TAG_KEYS, MAX_TAG_KEY_BYTES);
+		return false;
+	}
+	if ((*extra = AllocateSettingExtra(sizeof(TagKeys))) != NULL)
+		*(TagKeys *) *extra = keys;
+	return *extra != NULL;
+}
+
+void
+AssignHistoryTags(const char *value, void *extra)
+{
+	history_tag_keys = *(const TagKeys *) extra;
+}
+
+/* A text is never split at the end of the ring. Positions keep growing as it wraps, and begin at 1. */
+uint64
+PublishInRing(const char *text, int length)
+{
+	static uint64 last; /* the position of the last text */
+	HistorySlot *slot = my_history_slot;
+	uint64 at = slot->tags_end;
+
+	if (last != NO_TEXT && at == last + length &&
+		memcmp(slot->tag_ring + (last - 1) % TAG_RING_BYTES, text, length) == 0)
+		return last;
+	if (at % TAG_RING_BYTES + length + 1 > TAG_RING_BYTES)
+		at = TYPEALIGN64(TAG_RING_BYTES, at);
+
+	/* The worker must learn that the bytes are overwritten before they are. */
+	STORE(slot->tags_end, at + length + 1);
+	WriteBarrier();
+	memcpy(slot->tag_ring + at % TAG_RING_BYTES, text, length + 1);
+	WriteBarrier();
+	return last = at + 1;
+}
+
+uint64
+PublishTags(const char *source, int after, int location, int length)
+{
+	char tags[MAX_TAGS_BYTES];
+	int size = source && location >= 0 && history_tag_keys.count > 0
+		? WriteTags(tags, &history_tag_keys, source, after <= location ? after : 0, location, length)
+		: 0;
+
+	return size > 0 ? PublishInRing(tags, size) : NO_TEXT;
+}
+
+bool
+CopyFromRing(int number, uint64 position, char *buffer, int size)
+{
+	const HistorySlot *slot = GetHistorySlot(number);
+	uint64 at = (position - 1) % TAG_RING_BYTES;
+	size_t length = strnlen(slot->tag_ring + at, Min((uint64) size - 1, TAG_RING_BYTES - at));
+
+	memcpy(buffer, slot->tag_ring + at, length);
+	buffer[length] = '\0';
+	ReadBarrier();
+	return LOAD(slot->tags_end) - (position - 1) <= TAG_RING_BYTES;
+}

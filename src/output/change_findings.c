@@ -1,0 +1,140 @@
+/*
+ * change_findings.c
+ *	  The HTML report's findings about what differs from the earlier window, and what each kind of change usually means.
+ *
+ * history/changes.c has decided which changes are more than chance. A change gets its heading from the first of its
+ *reasons.
+ */
+#include "postgres.h"
+
+#include <math.h>
+
+#include "miscadmin.h"
+
+#include "output/report.h"
+
+#define MAX_CHANGE_FINDINGS 3
+
+typedef struct Meaning
+{
+	const char *heading;
+	const char *advice; /* HTML */
+	WaitType colour;
+} Meaning;
+
+static const Meaning meanings[REASONS] = {
+	[REASON_ERRORS] = {"A statement fails more often", "The server's log has the errors, timeouts among them.",
+		TYPE_LOCK},
+	[REASON_NEW] = {"A new statement", "Look for a deploy, a migration or a job.", TYPE_IO},
+	[REASON_PLAN] = {"A plan got slower", "Look for a lost index, and for statistics that have changed.", TYPE_LWLOCK},
+	[REASON_SPILL] = {"A statement spills to disk", "Its sort or hash no longer fits in <code>work_mem</code>.",
+		TYPE_IO},
+	[REASON_CALLS] = {"A statement is called more often", "Look for a new loop that sends it once for each row.",
+		TYPE_RUNNING},
+	[REASON_ROWS] = {"A statement handles more rows", "Its data has grown, or its parameters have changed.",
+		TYPE_RUNNING},
+	[REASON_BUFFERS] = {"A statement reads more for each row",
+		"Look for a bloated table, and for an old transaction that keeps vacuum from cleaning it.", TYPE_IO},
+	[REASON_WAL] = {"A statement writes more WAL", "Look for frequent checkpoints, and for a new index or trigger.",
+		TYPE_IO},
+	[REASON_WAIT] = {"A statement waits more", "PostgreSQL's table of wait events says what this one means.",
+		TYPE_LWLOCK},
+	[REASON_SLOWER] = {"A statement got slower", "It does the same work as before, so look at the machine's load.",
+		TYPE_RUNNING},
+};
+
+static const Meaning connecting = {
+	"More is spent on connecting", "Each connection starts a process. Look at the application's pool.", TYPE_IO};
+
+static const Meaning checkpointing = {"The checkpointer is busier",
+	"Look for <code>CHECKPOINT</code> commands and base backups, and for a <code>max_wal_size</code> that is too "
+	"small.",
+	TYPE_IO};
+
+/* Errors can be the result of the other reasons, so they decide only if they are many. */
+static ChangeReason
+FindMainReason(const Change *change)
+{
+	for (ChangeReason reason = change->factors[REASON_ERRORS] >= change->calls / 100 ? REASON_ERRORS : REASON_NEW;
+		 reason < REASONS; reason++)
+		if (change->holds[reason])
+			return reason;
+	return REASON_ERRORS;
+}
+
+static const Meaning *
+FindMeaning(const Window *window, const Change *change)
+{
+	const StackNode *node = &window->store.nodes[change->statement];
+
+	if (node->kind == ROW_OTHER && node->id == (int64) connecting_label.key)
+		return &connecting;
+	if (node->kind == ROW_OTHER &&
+		strcmp(LabelOfNode(&window->store, change->statement),
+			psprintf(SERVER_PREFIX "%s", GetBackendTypeDesc(B_CHECKPOINTER))) == 0)
+		return &checkpointing;
+	return &meanings[FindMainReason(change)];
+}
+
+/* Is a change only the effect of a wait or a slow call, or the same new plan, that an earlier finding has? */
+static bool
+IsExplained(const List *findings, const Change *change, const Meaning *meaning)
+{
+	bool is_effect = meaning == &meanings[REASON_WAIT] || meaning == &meanings[REASON_SLOWER];
+	const ListCell *lc;
+
+	foreach (lc, findings)
+	{
+		const Finding *finding = lfirst(lc);
+
+		if (finding->statement == change->statement && (is_effect || meaning == &meanings[REASON_PLAN]))
+			return true;
+		if (finding->statement == OTHER_NODE && is_effect && (double) finding->us >= change->added_us / 2)
+			return true;
+	}
+	return false;
+}
+
+static const char *
+DescribeFinding(const ReportPage *page, const Change *change, const Meaning *meaning)
+{
+	const char *senders = DescribeSenders(page, change->statement);
+	StringInfoData text;
+
+	initStringInfo(&text);
+	appendStringInfo(&text, "%s: <b>%s</b>.", QuoteNode(page, change->statement),
+		Escape(DescribeChange(page->window, change, page->top_rows, NAME_COLUMNS / 2), 2 * NAME_COLUMNS));
+	if (change->mean_us >= 2 * change->mean_before_us)
+		appendStringInfo(&text, " A call went from %s to %s.", FormatDuration(change->mean_before_us),
+			FormatDuration(change->mean_us));
+	appendStringInfoString(&text, "<br><small>");
+	if (senders[0] != '\0')
+		appendStringInfo(&text, "Chiefly from %s. ", senders);
+	appendStringInfo(&text, "%s</small>", meaning->advice);
+	return text.data;
+}
+
+/* A statement that fails can take less time than before, so its finding accounts for all of its time. */
+List *
+AddChangeFindings(List *findings, const ReportPage *page)
+{
+	List *others = list_copy(findings);
+	const ListCell *lc;
+
+	foreach (lc, page->changes)
+	{
+		const Change *change = lfirst(lc);
+		const Meaning *meaning = FindMeaning(page->window, change);
+		bool fails = meaning == &meanings[REASON_ERRORS];
+		Finding finding = {fails ? page->window->totals[change->statement].total_us : (int64) change->added_us,
+			meaning->colour, meaning->heading, NULL, change->statement};
+
+		if (list_length(findings) == list_length(others) + MAX_CHANGE_FINDINGS)
+			break;
+		if (IsExplained(others, change, meaning) || (!fails && PercentOfWindow(page, finding.us) < MIN_FINDING_PERCENT))
+			continue;
+		finding.text = DescribeFinding(page, change, meaning);
+		findings = AddAnyFinding(findings, finding);
+	}
+	return findings;
+}
