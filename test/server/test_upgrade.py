@@ -2,8 +2,10 @@
 
 import hashlib
 import itertools
+import json
 import shutil
 import subprocess
+import sys
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -11,7 +13,10 @@ import psycopg2
 import pytest
 
 from harness import ROOT, Cluster, as_server_user, older_bindir, sandbox
+from histories import await_worker
+from history_file import HEADER, NAME
 from plans import assert_sampled, wait_until, worker_pid
+from profiles import waiting
 
 RELEASED = {
     "pg_tsc_instr--1.0.0.sql": "15e95afe066ad531d11017813e7a1d56b81579cf202bdd42f50ac681e68410e4",
@@ -29,6 +34,20 @@ MEMBERS = """
     WHERE refobjid = (SELECT oid FROM pg_extension WHERE extname = 'pg_tsc_instr') AND deptype = 'e'
     ORDER BY 2
 """
+
+VIEWS = "SELECT viewname, definition FROM pg_views WHERE schemaname = 'public' ORDER BY 1"
+
+# For the functions that need arguments, or would take long without them.
+VIEW_QUERIES = {
+    "pg_test_timing": "SELECT * FROM pg_test_timing(0.01)",
+    "pg_tsc_clocks": "SELECT * FROM pg_tsc_clocks(0.01)",
+    "pg_tsc_compare": "SELECT * FROM pg_tsc_compare('SELECT 1')",
+    "pg_tsc_cycles_to_seconds": "SELECT pg_tsc_cycles_to_seconds(1000)",
+    "pg_tsc_flamegraph": "SELECT pg_tsc_flamegraph('a;b 1000')",
+    "pg_tsc_history": "SELECT h.* FROM (SELECT * FROM pg_tsc_top() LIMIT 3) t, pg_tsc_history(t.queryid) h",
+    "pg_tsc_samples": "SELECT * FROM pg_tsc_samples('system', 5)",
+}
+NEED_A_COUNTER = ["pg_tsc_cycles", "pg_tsc_cycles_to_seconds", "pg_tsc_check_cpus"]
 
 numbers = itertools.count()
 
@@ -60,21 +79,67 @@ def test_upgraded_equals_fresh(connect, install, version):
     assert upgraded.run(MEMBERS) == fresh.run(MEMBERS)
 
 
-@pytest.mark.parametrize("version, count", [("1.0.0", 6), ("1.1.0", 10), ("1.2.0", 10)])
-def test_views_on_the_old_functions_survive(connect, install, version, count):
-    session = connect(dbname=install(f"VERSION '{version}'"))
-    calls = ["pg_tsc_status()", "pg_test_timing(0.01)", "pg_tsc_clocks(0.01)", "pg_tsc_samples('system', 5)"]
-    calls += ["pg_tsc_compare('SELECT 1')", "pg_tsc_check_cpus()"]
-    calls += ["pg_tsc_profile()", "pg_tsc_profile_nodes()", "pg_tsc_stacks()", "pg_tsc_activity()"]
-    for i, call in enumerate(calls[:count]):
-        session.run(f"CREATE VIEW v{i} AS SELECT * FROM {call}")
-    views = "SELECT viewname, definition FROM pg_views WHERE schemaname = 'public' ORDER BY 1"
-    before = session.run(views)
-    session.run("ALTER EXTENSION pg_tsc_instr UPDATE")
-    assert session.run(views) == before and len(before) == count
-    for i in [*range(5), *range(6, min(count, 9))]:
-        session.explain("SELECT pg_sleep(0.01)")
-        assert session.run(f"TABLE v{i}")
+def create_views(session):
+    """Puts a view named FUNCTION_view on each function that users call, and returns the functions' names."""
+    functions = session.run(
+        """SELECT proname FROM pg_proc p JOIN pg_depend ON (classid, objid, deptype) = (p.tableoid, p.oid, 'e')
+        WHERE refobjid = (SELECT oid FROM pg_extension WHERE extname = 'pg_tsc_instr')
+            AND 'internal'::regtype <> ALL (proargtypes)"""
+    )
+    for (name,) in functions:
+        session.run(f"CREATE VIEW {name}_view AS {VIEW_QUERIES.get(name, f'SELECT * FROM {name}()')}")
+    return [name for (name,) in functions]
+
+
+@pytest.mark.parametrize("version, count", [("1.0.0", 8), ("1.1.0", 12), ("1.2.0", 23)])
+def test_views_on_every_old_function_survive(preloaded_cluster, version, count):
+    name = f"views_{next(numbers)}"
+    with preloaded_cluster.connect() as other:
+        other.run(f"CREATE DATABASE {name} TEMPLATE template0")
+        with preloaded_cluster.connect(dbname=name) as session:
+            session.run(f"CREATE EXTENSION pg_tsc_instr VERSION '{version}'")
+            functions = create_views(session)
+            before = session.run(VIEWS)
+            session.run("ALTER EXTENSION pg_tsc_instr UPDATE")
+            assert session.run(VIEWS) == before and len(before) == count
+
+            await_worker(session)
+            if not session.status()["frequency_hz"]:
+                functions = [function for function in functions if function not in NEED_A_COUNTER]
+            with waiting(other, "SELECT pg_sleep(60)", session):
+                for function in sorted(functions, key="pg_tsc_history_reset".__eq__):
+                    session.explain("SELECT pg_sleep(0.02)")
+                    wait_until(lambda: session.run(f"TABLE {function}_view"))
+
+
+@pytest.mark.skipif(sys.byteorder != "little", reason="1.2.0 saved in the byte order of its machine")
+def test_a_history_of_1_2_0_is_in_users_views_through_the_upgrade():
+    release = ROOT / "test/release_1_2_0"
+    answers = json.loads((release / "answers.json").read_text().replace("$1Arcy$2swordfish ...", "..."))
+    settings = ["shared_preload_libraries = pg_tsc_instr", "pg_tsc_instr.history = off"]
+
+    def assert_views_have_the_answers(session):
+        await_worker(session)
+        for sql, rows in answers.items():
+            found = session.value(f"SELECT json_agg(t) FROM ({sql.replace('()', '_view')}) t") or []
+            assert [row for row in rows if row not in found] == []
+        assert "SELECT restock()" in session.value("TABLE pg_tsc_report_view")
+
+    with Cluster("upgrade", settings) as server, server.connect() as session:
+        session.run("CREATE EXTENSION pg_tsc_instr VERSION '1.2.0'")
+        create_views(session)
+    (server.data / NAME).unlink(missing_ok=True)
+    subprocess.run(
+        as_server_user(["dd", f"of={server.data / NAME}"]), input=(release / "history").read_bytes(), check=True
+    )
+
+    with Cluster("upgrade", settings) as server, server.connect() as session:
+        assert_views_have_the_answers(session)
+        session.run("ALTER EXTENSION pg_tsc_instr UPDATE")
+        assert_views_have_the_answers(session)
+    assert (server.data / NAME).read_bytes().startswith(HEADER), "the next start reads the converted file"
+    with Cluster("upgrade", settings) as server, server.connect() as session:
+        assert_views_have_the_answers(session)
 
 
 def test_installing_warns_once(connect, install):
