@@ -9,7 +9,7 @@ EXTVERSION := $(shell sed -n "s/^default_version = '\(.*\)'/\1/p" $(SOURCE)/$(EX
 PG_CONFIG ?= pg_config
 
 # These set themselves up, so they must work before PostgreSQL is installed.
-SCRIPTED = demo test test-arm64 bench check-core lint dist deb
+SCRIPTED = demo test test-arm64 bench check-core lint dist deb rpm image
 
 ifneq ($(filter-out $(SCRIPTED),$(or $(MAKECMDGOALS),all)),)
 

@@ -76,3 +76,16 @@ copy_project() {
 extension_version() {
 	sed -n "s/^default_version = '\(.*\)'/\1/p" "$ROOT/pg_tsc_instr.control"
 }
+
+server_major() {
+	"$PG_CONFIG" --version | sed 's/^[^0-9]*\([0-9]*\).*/\1/'
+}
+
+# Prints what an image must have in common with the server that mounts it, as in 1.3.0-18-trixie.
+image_tag() {
+	local distribution
+	# shellcheck source=/dev/null
+	distribution=$(source /etc/os-release && echo "${VERSION_CODENAME:-$ID${VERSION_ID:-}}") ||
+		die "/etc/os-release does not name this system" "Build the image on the Linux distribution that the server runs on."
+	echo "$(extension_version)-$(server_major)-$distribution"
+}

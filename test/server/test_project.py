@@ -11,7 +11,7 @@ import pytest
 
 from harness import ROOT, Cluster
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def test_the_version_is_the_same_everywhere(db):
@@ -21,6 +21,14 @@ def test_the_version_is_the_same_everywhere(db):
     assert {meta["version"], provided["version"], db.status()["version"]} == {version}
     assert (ROOT / provided["file"]).is_file()
     assert (ROOT / "debian/changelog").read_text().startswith(f"pg-tsc-instr ({version})")
+    spec = (ROOT / "rpm/pg_tsc_instr.spec").read_text()
+    assert re.search(r"^Version: +(.*)", spec, re.M)[1] == re.search(r"^\* .* - (.*)-\d+$", spec, re.M)[1] == version
+
+
+def test_the_changelog_has_each_version_newest_first():
+    versions = [script.stem.split("--")[-1] for script in (ROOT / "sql").glob("pg_tsc_instr--*.sql")]
+    versions.sort(key=lambda version: [*map(int, version.split("."))], reverse=True)
+    assert re.findall(r"^## (.*)", (ROOT / "CHANGELOG.md").read_text(), re.M) == versions
 
 
 @pytest.mark.parametrize("version", ["13.9", "20devel"])
@@ -29,6 +37,25 @@ def test_other_versions_are_refused(version):
         ["make", "-n", f"PG_CONFIG=echo PostgreSQL {version}"], cwd=ROOT, capture_output=True, text=True
     )
     assert make.returncode != 0 and "needs PostgreSQL 14 to 19" in make.stderr
+
+
+@pytest.mark.parametrize(
+    "command, version, error",
+    [
+        ("image", "17.2", "an image needs PostgreSQL 18 or later"),
+        ("rpm", "13.9", "needs PostgreSQL 14 to 19"),
+        ("image 18", "18.0", "PG_CONFIG picks the version"),
+        ("rpm 18", "18.0", "PG_CONFIG picks the version"),
+        ("test-packages msi", "18.0", "The kinds are zip, deb, rpm, image and git"),
+    ],
+)
+def test_a_package_that_cannot_be_made_is_refused(tmp_path, command, version, error):
+    pg_config = tmp_path / "pg_config"
+    pg_config.write_text(f"#!/bin/sh\necho PostgreSQL {version}\n")
+    pg_config.chmod(0o755)
+    env = os.environ | {"PG_CONFIG": str(pg_config), "PG_IS_PREPARED": "1"}
+    run = subprocess.run(f"scripts/{command}".split(), cwd=ROOT, env=env, capture_output=True, text=True)
+    assert run.returncode == 1 and error in run.stderr
 
 
 def test_a_test_that_hangs_is_stopped_with_its_name():
