@@ -23,6 +23,7 @@ def test_the_version_is_the_same_everywhere(db):
     assert (ROOT / "debian/changelog").read_text().startswith(f"pg-tsc-instr ({version})")
     spec = (ROOT / "rpm/pg_tsc_instr.spec").read_text()
     assert re.search(r"^Version: +(.*)", spec, re.M)[1] == re.search(r"^\* .* - (.*)-\d+$", spec, re.M)[1] == version
+    assert set(re.findall(r"\d+\.\d+\.\d+", (ROOT / "docs/packages.md").read_text())) == {version}
 
 
 def test_the_changelog_has_each_version_newest_first():
