@@ -132,7 +132,7 @@ def test_every_function_shows_the_same_time(reader, connect):
     node = history.one("SELECT pg_sleep", "Plan", "Result")
     assert 0 < node.error_ms < node.self_ms and node.first_seen < node.last_seen
     (info,) = select(reader, "pg_tsc_history_info()")
-    assert info.samples > 20 and info.dealloc == 0 and 0 < info.used_bytes < info.memory_bytes == 32 * 2**20
+    assert info.samples > 20 and info.dealloc == 0 and 0 < info.used_bytes < info.memory_bytes == 64 * 2**20
 
 
 def test_a_standby_keeps_its_own():
