@@ -2,6 +2,7 @@
 #   prometheus-sql-exporter -config.file sql_exporter.yml
 # Connect to one database of the server that has the extension, as a member of pg_monitor.
 # The exporter calls every metric a gauge. Those that end in _total are counters, and want rate().
+# It sets the label "database" to the one that it connects to, so the label for where the work was done is "datname".
 jobs:
   - name: pg_tsc_instr
     interval: 15s
@@ -10,9 +11,29 @@ jobs:
     queries:
       - name: pg_tsc_wait_seconds_total
         help: Database time by type of wait
-        labels: [wait_type]
+        labels: [datname, wait_type]
         values: [seconds]
-        query: SELECT wait_type, seconds FROM pg_tsc_history_counters() WHERE wait_type IS NOT NULL
+        query: |
+          SELECT coalesce(database, '') AS datname, key AS wait_type, value::float8 AS seconds
+          FROM pg_tsc_database_counters(), jsonb_each_text(seconds)
+
+      - name: pg_tsc_calls_total
+        help: Top-level statements that have ended
+        labels: [datname]
+        values: [calls]
+        query: SELECT coalesce(database, '') AS datname, calls::float8 FROM pg_tsc_database_counters()
+
+      - name: pg_tsc_errors_total
+        help: Top-level statements that failed or were cancelled
+        labels: [datname]
+        values: [errors]
+        query: SELECT coalesce(database, '') AS datname, errors::float8 FROM pg_tsc_database_counters()
+
+      - name: pg_tsc_connections_total
+        help: Connections that were made
+        labels: [datname]
+        values: [connections]
+        query: SELECT coalesce(database, '') AS datname, connections::float8 FROM pg_tsc_database_counters()
 
       - name: pg_tsc_statement_seconds_total
         help: Database time of the 20 statements that took the most in the last five minutes
@@ -25,11 +46,14 @@ jobs:
           GROUP BY queryid, c.seconds ORDER BY sum(t.seconds) DESC LIMIT 20
 
       - name: pg_tsc_statement_info
-        help: The text of those statements, to join by queryid
-        labels: [queryid, query]
+        help: The text of those statements, and the database in which each took most, to join by queryid
+        labels: [queryid, datname, query]
         values: [one]
         allow_zero_rows: true
         query: |
-          SELECT queryid::text, left(min(query), 200) AS query, 1::float8 AS one
-          FROM pg_tsc_top(now() - interval '5 min') WHERE queryid IS NOT NULL
-          GROUP BY queryid ORDER BY sum(seconds) DESC LIMIT 20
+          WITH by_database AS (
+            SELECT queryid, database, min(query) AS query, sum(seconds) AS seconds
+            FROM pg_tsc_load(now() - interval '5 min') WHERE queryid IS NOT NULL GROUP BY queryid, database)
+          SELECT queryid::text, (array_agg(coalesce(database, '') ORDER BY seconds DESC))[1] AS datname,
+            left(min(query), 200) AS query, 1::float8 AS one
+          FROM by_database GROUP BY queryid ORDER BY sum(seconds) DESC LIMIT 20

@@ -47,7 +47,8 @@ typedef const struct JumbleState HookJumbleState;
 typedef struct JumbleState HookJumbleState;
 #endif
 
-/* Allocates what a setting's check hook passes to its assign hook, or returns NULL. From 16 that has its own allocator.
+/*
+ * Allocates what a setting's check hook passes to its assign hook, or returns NULL. From 16 that has its own allocator.
  */
 #if PG_VERSION_NUM >= 160000
 #define AllocateSettingExtra(size) guc_malloc(LOG, size)

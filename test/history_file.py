@@ -29,11 +29,30 @@ def _crc_of_byte(crc: int) -> int:
 _CRC_TABLE = [_crc_of_byte(byte) for byte in range(256)]
 
 
-def _checksum(data: bytes) -> int:
-    crc = 0xFFFFFFFF
+def _advance(crc: int, data: bytes) -> int:
     for byte in data:
         crc = _CRC_TABLE[(crc ^ byte) & 0xFF] ^ crc >> 8
-    return crc ^ 0xFFFFFFFF
+    return crc
+
+
+def _checksum(data: bytes) -> int:
+    return _advance(0xFFFFFFFF, data) ^ 0xFFFFFFFF
+
+
+class SharedTail:
+    """Frames many records that end in the same long bytes. A CRC is linear, so their effect on it is worked out once."""
+
+    def __init__(self, tail: bytes) -> None:
+        self.tail = tail
+        self.constant = _advance(0, tail)
+        self.columns = [_advance(1 << bit, bytes(len(tail))) for bit in range(32)]
+
+    def frame(self, head: bytes) -> bytes:
+        head = struct.pack("<I", len(head) + len(self.tail)) + head
+        before, crc = _advance(0xFFFFFFFF, head), self.constant ^ 0xFFFFFFFF
+        for bit, column in enumerate(self.columns):
+            crc ^= column if before >> bit & 1 else 0
+        return head + self.tail + struct.pack("<I", crc)
 
 
 def split_records(data: bytes) -> list[bytes]:
@@ -52,18 +71,33 @@ def join_records(records: list[bytes]) -> bytes:
     return HEADER + b"".join(record + struct.pack("<I", _checksum(record)) for record in framed)
 
 
+def _number(bits: int) -> bytes:
+    out = bytearray()
+    while bits >= 0x80:
+        out.append(bits & 0x7F | 0x80)
+        bits >>= 7
+    return bytes([*out, bits])
+
+
 def record(kind: int, *parts: int | bytes) -> bytes:
     """Encodes integers and strings."""
-    out = bytearray([kind])
-    for part in parts:
-        if isinstance(part, bytes):
-            out += part + b"\0"
-            continue
-        bits = 2 * part if part >= 0 else -2 * part - 1
-        while bits >= 0x80:
-            out.append(bits & 0x7F | 0x80)
-            bits >>= 7
-        out.append(bits)
+    encoded = (p + b"\0" if isinstance(p, bytes) else _number(2 * p if p >= 0 else -2 * p - 1) for p in parts)
+    return bytes([kind]) + b"".join(encoded)
+
+
+def pack(entries: dict[tuple[int, ...], int]) -> bytes:
+    """Packs a section. Each key is a node, among senders an application and tags, and a measure."""
+    out = bytearray()
+    last_node, last_sender, last_measure = 0, [], 0
+    for (node, *sender, measure), value in sorted(entries.items()):
+        if (node, sender) == (last_node, last_sender):
+            out += _number(4 * value) if measure == last_measure + 1 else _number(4 * value + 1) + _number(measure)
+        elif (node, sender, measure) == (last_node + 1, last_sender, 0):
+            out += _number(4 * value + 2)
+        else:
+            numbers = [4 * value + 3, node - last_node, measure, *sender[:1], *(tags + 1 for tags in sender[1:])]
+            out += b"".join(map(_number, numbers))
+        last_node, last_sender, last_measure = node, sender, measure
     return bytes(out)
 
 
@@ -91,10 +125,10 @@ class HistoryFile:
         self.name("other", OTHER, role=0)
         self.name("<insufficient privilege>", OTHER, role=0)
 
-    def name(self, label: str, kind: int, parent: int = NO_NAME, id: int = 0, role: int = 10) -> int:
+    def name(self, label: str, kind: int, parent: int = NO_NAME, id: int = 0, role: int = 10, database: int = 0) -> int:
         number = len(self.names)
         self.names.append(
-            struct.pack("QqIIIIIiiHH", number + 1, id, parent, len(self.text), 0, role, 0, NEVER, NEVER, kind, 0)
+            struct.pack("QqIIIIIiiHH", number + 1, id, parent, len(self.text), database, role, 0, NEVER, NEVER, kind, 0)
         )
         self.text += label.encode() + b"\0\0"
         return number

@@ -145,7 +145,8 @@ extern RunTime RunTrial(Trial *trial, TimingMode mode, int instrument_options);
 
 #define WORKER_IS_ABSENT "the sampler's background worker is not running"
 
-/* Raises an error if the server keeps no history. Also keeps this statement from replacing the session's last profile.
+/*
+ * Raises an error if the server keeps no history. Also keeps this statement from replacing the session's last profile.
  */
 extern void RequireHistory(void);
 
@@ -179,7 +180,7 @@ typedef struct Periods
 /* Raises an error if the step is not valid, or would give too many periods. */
 extern Periods ReadPeriodsOfArguments(FunctionCallInfo fcinfo, uint32 options);
 
-/* Raises a NOTICE if the window has steps that are longer than the periods. "effect" says what that does. */
+/* Raises a NOTICE if the window has steps that do not fit into the periods. "effect" says what that does. */
 extern void MentionLongSteps(const Periods *periods, const char *effect);
 
 /* Adds the column "time", for the period that starts at this bucket. */

@@ -4,8 +4,8 @@
  *
  * The history is the sampled activity of all backends, which a background worker keeps in shared memory. This file has
  * pg_tsc_history_info, the two functions of counters, pg_tsc_history_reset, pg_tsc_top and pg_tsc_report. The last two
- *read a Window, a private copy of the history between two times. A window is a tree of stack nodes, one for each call
- *path that was seen. functions.h explains the suffix of the C names.
+ * read a Window, a private copy of the history between two times. A window is a tree of stack nodes, one for each call
+ * path that was seen. functions.h explains the suffix of the C names.
  */
 #include "postgres.h"
 

@@ -115,7 +115,7 @@ MentionLongSteps(const Periods *periods, const char *effect)
 {
 	int32 longest = FindLongestStep(periods->window);
 
-	if (periods->buckets > 0 && longest > periods->buckets)
+	if (periods->buckets > 0 && longest > 0 && periods->buckets % longest != 0)
 		ereport(NOTICE,
 			errmsg("parts of this window have only steps of up to %d seconds, %s",
 				(int) (longest * BUCKET_US / USECS_PER_SEC), effect));

@@ -32,7 +32,7 @@ AddMeasuredColumns(Rows *rows, const Calls *calls)
 	AddNumeric(rows, Milliseconds(counts[COUNT_US]) / (double) counts[COUNT_ENDED], 3);
 	AddNumeric(rows, calls->p50_us / 1000, 3);
 	AddNumeric(rows, calls->p99_us / 1000, 3);
-	AddMilliseconds(rows, counts[COUNT_MAX_US]);
+	AddMilliseconds(rows, Max(counts[COUNT_MAX_US], counts[COUNT_US] / Max(counts[COUNT_ENDED], 1)));
 	AddBigint(rows, counts[COUNT_BLOCKS_HIT]);
 	AddBigint(rows, counts[COUNT_BLOCKS_READ]);
 	AddBigint(rows, counts[COUNT_TEMP_BLOCKS] * BLCKSZ);

@@ -82,8 +82,11 @@ pg_tsc_changes_needs_1_3_reconnect_or_restart(PG_FUNCTION_ARGS)
 	if (PG_ARGISNULL(0))
 		ereport(ERROR, errcode(ERRCODE_NULL_VALUE_NOT_ALLOWED), errmsg("\"since\" must not be NULL"),
 			errhint("Give the time from which things were different, such as now() - interval '10 min'."));
+	if (!PG_ARGISNULL(2) && !PG_ARGISNULL(3) && PG_GETARG_TIMESTAMPTZ(2) > PG_GETARG_TIMESTAMPTZ(3))
+		ereport(ERROR, errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+			errmsg("\"before_since\" is later than \"before_until\""), errhint("Give the earlier time first."));
 	GetWindowArguments(fcinfo, 2, &before_since, &before_until);
-	later = ReadWindowOfArguments(fcinfo, 0, 0);
+	later = ReadWindowOfArguments(fcinfo, 0, WITH_LATENCIES);
 	if (later->first >= later->last)
 		return (Datum) 0;
 	if (before_until == DT_NOEND && before_since >= TimeOfBucket(later->first))

@@ -26,8 +26,10 @@
 
 SQL_FUNCTION(pg_tsc_timeline_needs_1_2_reconnect_or_restart);
 
-/* Returns the column "chiefly": the period's main wait (or running) with its share, and the statement that had most of
- * it. */
+/*
+ * Returns the column "chiefly": the period's main wait (or running) with its share, and the statement that had most of
+ * it.
+ */
 static const char *
 DescribePeriod(const Window *window, const Period *period)
 {

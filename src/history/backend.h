@@ -206,7 +206,8 @@ GetIdentified(HistorySlot *slot, uint32 count)
  * identify.c: the ids of statements and plans
  */
 
-/* Returns the statementid of a text that has parsed. A text that this backend has seen lately is not normalized again.
+/*
+ * Returns the statementid of a text that has parsed. A text that this backend has seen lately is not normalized again.
  */
 extern uint64 IdentifyText(StatementText text);
 
@@ -420,7 +421,8 @@ extern void HistoryCountConnection(Oid role);
 /* For the client's EXECUTE, whose own comments may have tags. */
 extern void HistoryEnterExecute(const PlannedStmt *pstmt, const char *source);
 
-/* For a statement that failed before it was identified. "source" is the rest of its message, or NULL if that is gone.
+/*
+ * For a statement that failed before it was identified. "source" is the rest of its message, or NULL if that is gone.
  */
 extern void HistoryFailUnidentified(const char *source, Oid role, TimestampTz started);
 
@@ -460,15 +462,18 @@ FindInnermostSite(const HistorySlot *slot, const Position *position, uintptr_t a
 #define LINE_TYPES 64
 #define LINE_SITE_SHIFT 7
 
-/* Some types of statement have two names, such as EXIT and CONTINUE. This is the offset of the flag that chooses, or 0.
+/*
+ * Some types of statement have two names, such as EXIT and CONTINUE. This is the offset of the flag that chooses, or 0.
  */
 extern const uint8 line_flag_offsets[LINE_TYPES] __attribute__((visibility("hidden")));
 
 /* For each depth of the stack, and each stmtid of the function there: the site to return to when the line ends. */
 extern int32 *outer_sites[MAX_OPEN_CALLS + 1] __attribute__((visibility("hidden")));
 
-/* Sizes outer_sites for a function that has just been entered. Call it before the function becomes the slot's
- * activation. */
+/*
+ * Sizes outer_sites for a function that has just been entered. Call it before the function becomes the slot's
+ * activation.
+ */
 extern void MakeRoomForLines(const PLpgSQL_function *function);
 
 /* Return a label such as "line 3: PERFORM". */

@@ -31,6 +31,7 @@ typedef struct CallsBuilder
 	Sums **sums;	/* by node; NULL until the statement has any */
 	uint32 *listed; /* the statements that have sums in this period */
 	uint32 listed_count;
+	StackNode doubts; /* has the uncounted range and the hourly_until of all the statements that the user may see */
 	Bytes calls;
 } CallsBuilder;
 
@@ -137,6 +138,12 @@ AddPeriodsCalls(const PeriodSteps *period, void *context)
 	for (uint32 i = 0; i < builder->listed_count; i++)
 		ListCalls(builder, period, builder->listed[i]);
 	builder->listed_count = 0;
+
+	/*
+	 * A statement whose counts were moved or dropped may have none left in this period, and then has no row of its own.
+	 */
+	if (period->count > 0 && IsUncountedIn(builder, period, &builder->doubts))
+		AppendToBytes(&builder->calls, &(Calls){period->start, OTHER_NODE}, sizeof(Calls));
 	if (builder->buckets > 0)
 		CheckResultSize(builder->calls.size / sizeof(Calls));
 }
@@ -158,6 +165,13 @@ GroupCalls(const Window *window, int64 buckets, uint32 *count)
 	uint32 nodes = window->store.header->used.nodes;
 	CallsBuilder builder = {window, buckets, palloc0(nodes * sizeof(Sums *)), palloc(nodes * sizeof(uint32))};
 
+	for (const StackNode *node = window->store.nodes; node < window->store.nodes + nodes; node++)
+	{
+		if (node->parent != NO_STACK_NODE || window->totals[node - window->store.nodes].shown_as == HIDDEN_NODE)
+			continue;
+		MarkUncounted(&builder.doubts, node->uncounted_from, node->uncounted_until);
+		builder.doubts.hourly_until = Max(builder.doubts.hourly_until, node->hourly_until);
+	}
 	EnlargeBytes(&builder.calls, 0);
 	VisitPeriods(window, buckets, DT_NOBEGIN, DT_NOEND, AddPeriodsCalls, &builder);
 	*count = builder.calls.size / sizeof(Calls);

@@ -1,12 +1,12 @@
 /*
  * changes.c
  *	  Finds the top-level statements that take more time or fail more often than in an earlier window, and why. See
- *groups.h.
+ *	  groups.h.
  *
  * No two windows of a steady load are equal: calls arrive at random, differ in length, and are only sampled. So a
- *statement has changed only if its added time is large beside the window's, and several times what chance explains.
- *Then each of its figures is compared by the call, so that thirty times the calls are not also reported as thirty times
- *the buffers:
+ * statement has changed only if its added time is large beside the window's, and several times what chance explains.
+ * Then each of its figures is compared by the call, so that thirty times the calls are not also reported as thirty
+ * times the buffers:
  *
  *					 calls     buffers     waiting
  *	  earlier		   100         400       0.1 s
@@ -27,6 +27,10 @@
 #define MIN_DEVIATIONS 4
 #define MIN_ERROR_DEVIATIONS 3
 
+/* The latencies of two windows are compared only if each has this many, and are taken to vary by at least this much. */
+#define MIN_COMPARED_CALLS 3
+#define MIN_VARIATION 0.05
+
 /* A statement's time must have grown by this factor, by this share of the window's time, and by this much. */
 #define MIN_TIME_FACTOR 1.25
 #define MIN_SHARE 0.01
@@ -40,9 +44,9 @@
 #define MIN_UNCOUNTED_US (500 * 1000)
 #define MIN_SLOWER_FACTOR 3
 
-/* A statement that has run before, and now runs only a few times, may be a rare one. It needs this share. */
+/* A statement that has run before needs this many calls to be new. One of the server's processes needs this share. */
 #define FEW_CALLS 10
-#define MIN_RARE_SHARE 0.25
+#define MIN_BURST_SHARE 0.25
 
 /* By how much the calls, or any figure of a call, must have grown to be a reason. */
 #define MIN_CALLS_FACTOR 1.5
@@ -61,8 +65,9 @@
 typedef struct Side
 {
 	const Window *window;
-	uint64 *paths;	/* by node */
-	Groups *waits;	/* for the path of a top-level statement and the hash of a wait's name: a WaitSum */
+	uint64 *paths;	 /* by node */
+	double *squares; /* by node: the sum of the squares of its latencies' distances from their mean */
+	Groups *waits;	 /* for the path of a top-level statement and the hash of a wait's name: a WaitSum */
 	Groups *rivals; /* for the path of a statement and the tables of a plan: the calls of all such plans, as an int64 */
 } Side;
 
@@ -78,7 +83,6 @@ typedef struct Comparison
 	Side earlier;
 	Side later;
 	Groups *nodes;	 /* for a path: the earlier window's node, as a uint32 */
-	double *squares; /* by the earlier window's node: the sum of the squares of its latencies */
 	double scale;	 /* the later window's length, in lengths of the earlier */
 	Change *changes; /* by the later window's root node, in the order of "roots" */
 	uint32 *places;	 /* by the later window's node: the index of its Change */
@@ -119,14 +123,38 @@ EnsureRivalCalls(const Side *in, const Side *of, uint32 plan)
 {
 	const StackNode *node = &of->window->store.nodes[plan];
 
-	return EnsureGroup(in->rivals, of->paths[node->parent], MixKey((uint64) node->tables, node->database));
+	return EnsureGroup(in->rivals, of->paths[node->parent], (uint64) node->tables);
+}
+
+static double *
+SumSquares(const Window *window)
+{
+	double *squares = palloc0(window->store.header->used.nodes * sizeof(double));
+
+	for (uint32 step = 0; step < window->store.header->used.steps; step++)
+	{
+		uint32 node = NO_STACK_NODE;
+		double mean_us = 0;
+
+		foreach_entry (cursor, &window->store, step, SECTION_LATENCIES)
+		{
+			double distance;
+
+			if (window->totals[cursor.entry.node].shown_as != node)
+				mean_us = FindMeanUs(window, node = window->totals[cursor.entry.node].shown_as);
+			distance = MiddleOfBin(cursor.entry.measure) - mean_us;
+			squares[node] += (double) cursor.entry.value * distance * distance;
+		}
+	}
+	return squares;
 }
 
 static Side
 BuildSide(const Window *window)
 {
 	uint32 count = window->store.header->used.nodes;
-	Side side = {window, palloc(count * sizeof(uint64)), CreateGroups(sizeof(WaitSum)), CreateGroups(sizeof(int64))};
+	Side side = {window, palloc(count * sizeof(uint64)), SumSquares(window), CreateGroups(sizeof(WaitSum)),
+		CreateGroups(sizeof(int64))};
 
 	for (uint32 node = 0; node < count; node++)
 	{
@@ -167,14 +195,9 @@ IndexEarlierWindow(Comparison *comparison)
 	const Window *window = comparison->earlier.window;
 
 	comparison->nodes = CreateGroups(sizeof(uint32));
-	comparison->squares = palloc0(window->store.header->used.nodes * sizeof(double));
 	for (uint32 node = 0; node < window->store.header->used.nodes; node++)
 		if (IsInWindow(window, node))
 			*(uint32 *) EnsureGroup(comparison->nodes, comparison->earlier.paths[node], 0) = node;
-	for (uint32 step = 0; step < window->store.header->used.steps; step++)
-		foreach_entry (cursor, &window->store, step, SECTION_LATENCIES)
-			comparison->squares[window->totals[cursor.entry.node].shown_as] +=
-				(double) cursor.entry.value * MiddleOfBin(cursor.entry.measure) * MiddleOfBin(cursor.entry.measure);
 }
 
 /*
@@ -191,23 +214,53 @@ CountDeviations(double earlier, double later, double scale)
 }
 
 /*
- * Returns the variance of the added time if nothing has changed. One part is that of sampling. The other is that of
- * calls which arrive at random, and is the sum of the squares of their latencies. Both windows are taken to have the
- * earlier one's latencies, so that one very slow call in the later is not excused by its own size.
+ * Returns the added time in standard deviations of chance. One part of that is sampling. The other is that calls arrive
+ * at random, whose variance is the sum of the squares of their latencies. Both windows are taken to have the earlier
+ * one's latencies, so that one very slow call in the later is not excused by its own size.
  */
 static double
-FindChanceVariance(const Comparison *comparison, uint32 statement)
+TimeDeviations(const Comparison *comparison, const Change *change)
 {
-	const Total *before = FindEarlierTotal(comparison, statement);
-	uint32 earlier = FindEarlierNode(comparison, statement);
-	double squares = earlier == NO_STACK_NODE ? 0 : comparison->squares[earlier];
+	const Total *before = FindEarlierTotal(comparison, change->statement);
+	uint32 old = FindEarlierNode(comparison, change->statement);
+	double squares =
+		before->calls > 0 ? (double) before->total_us * (double) before->total_us / (double) before->calls : 0;
+	double sampling = comparison->later.window->totals[change->statement].total_variance;
 	double scale = comparison->scale;
 
-	/* Without latencies, we assume that they were as varied as those of a queue. */
-	if (squares == 0 && before->calls > 0)
-		squares = 2 * (double) before->total_us * (double) before->total_us / (double) before->calls;
-	return comparison->later.window->totals[statement].total_variance + scale * scale * before->total_variance +
-		scale * (1 + scale) * squares;
+	/* Without latencies, we assume that they varied by as much as their mean. */
+	squares += old != NO_STACK_NODE && FindMeasuredCounts(comparison->earlier.window, old)
+		? comparison->earlier.squares[old]
+		: squares;
+
+	/* A short earlier window may have too few samples to tell their own variance. */
+	if (scale > MIN_FACTOR)
+		sampling *= 1 + scale;
+	return change->added_us / sqrt(sampling + scale * scale * before->total_variance + scale * (1 + scale) * squares);
+}
+
+/* Returns the variance of a statement's mean latency, or NaN if that is not known. */
+static double
+FindVarianceOfMean(const Side *side, uint32 node)
+{
+	const int64 *counts = node != NO_STACK_NODE ? FindMeasuredCounts(side->window, node) : NULL;
+	double calls = counts ? (double) counts[COUNT_ENDED] : 0;
+
+	if (calls < MIN_COMPARED_CALLS)
+		return NAN;
+	return Max(side->squares[node] / (calls - 1), pow(MIN_VARIATION * FindMeanUs(side->window, node), 2)) / calls;
+}
+
+/*
+ * Returns the growth of the mean latency in standard deviations of chance, or NaN. Here each window has its own
+ * latencies, so a few large calls are no change. Whether the number of calls is chance does not matter.
+ */
+static double
+LatencyDeviations(const Comparison *comparison, const Change *change)
+{
+	return (change->mean_us - change->mean_before_us) /
+		sqrt(FindVarianceOfMean(&comparison->earlier, FindEarlierNode(comparison, change->statement)) +
+			FindVarianceOfMean(&comparison->later, change->statement));
 }
 
 static void
@@ -238,8 +291,10 @@ WalPerRow(const int64 *counts)
 	return PerCall(counts, COUNT_WAL_BYTES) / Max(PerCall(counts, COUNT_ROWS), 1);
 }
 
-/* Compares the counts of two windows. A figure that was next to nothing counts as one row, one buffer or one WAL
- * record. */
+/*
+ * Compares the counts of two windows. A figure that was next to nothing counts as one row, one buffer or one WAL
+ * record.
+ */
 static void
 CompareCounts(Change *change, const int64 *before, const int64 *after)
 {
@@ -271,6 +326,9 @@ CompareStatement(const Comparison *comparison, uint32 statement)
 		calls == NO_COUNT ? NAN : (double) calls, old == NO_STACK_NODE ? NAN : FindMeanUs(earlier, old),
 		FindMeanUs(later, statement)};
 
+	/* A client that runs flat out spends the same time on fewer calls. */
+	if (counts && old_counts && change.calls < change.calls_before)
+		change.added_us = Max(change.added_us, change.calls * (change.mean_us - change.mean_before_us));
 	change.holds[REASON_NEW] = old == NO_STACK_NODE;
 	change.factors[REASON_CALLS] = change.calls / change.calls_before;
 	change.holds[REASON_CALLS] = change.calls_before > 0 && change.factors[REASON_CALLS] >= MIN_CALLS_FACTOR &&
@@ -331,7 +389,7 @@ CompareWaits(const Comparison *comparison)
 			HashText(later->window->store.waits[sum->wait].text));
 		double due_us = before ? (double) before->us * comparison->scale : 0;
 
-		if (change->holds[REASON_CALLS])
+		if (change->holds[REASON_CALLS] || change->factors[REASON_CALLS] < 1)
 			due_us *= change->factors[REASON_CALLS];
 		if ((double) sum->us < MIN_FACTOR * due_us ||
 			(double) sum->us - due_us <= Max(change->factors[REASON_WAIT], MIN_REASON_SHARE * change->added_us))
@@ -352,18 +410,22 @@ HasMoreErrors(const Comparison *comparison, const Change *change)
 			comparison->scale) >= MIN_ERROR_DEVIATIONS;
 }
 
-/* A statement that the earlier window lacks may only be rare, unless the history has never seen it before. */
+/*
+ * A statement that the earlier window lacks may only be rare, unless the history has never seen it before. Or the
+ * history may have had no room for it there.
+ */
 static bool
 IsSurelyNew(const Comparison *comparison, const Change *change)
 {
 	const Window *later = comparison->later.window;
-	double due_calls = change->calls / comparison->scale;
 
-	if (change->added_us >= MIN_RARE_SHARE * (double) later->total_us)
-		return comparison->scale <= MIN_FACTOR || !(due_calls < FEW_CALLS);
-	if (later->store.nodes[change->statement].added_at >= later->first && comparison->scale <= MIN_FACTOR)
+	if (isnan(change->calls_before))
+		return false;
+	if (change->calls / comparison->scale >= FEW_CALLS)
 		return true;
-	return due_calls >= FEW_CALLS;
+	return comparison->scale <= MIN_FACTOR &&
+		(later->store.nodes[change->statement].added_at >= later->first ||
+			(isnan(change->calls) && change->added_us >= MIN_BURST_SHARE * (double) later->total_us));
 }
 
 /* Decides whether a statement's added time is a change. Sets REASON_SLOWER if it is one that nothing explains. */
@@ -371,24 +433,32 @@ static bool
 HasMoreTime(const Comparison *comparison, Change *change)
 {
 	const Window *later = comparison->later.window;
+	const bool *holds = change->holds;
 	double us = (double) later->totals[change->statement].total_us;
 	double share = change->added_us / (double) later->total_us;
-	bool is_counted = false;
+	bool is_slower = LatencyDeviations(comparison, change) >= MIN_DEVIATIONS;
+	bool has_grown = us >= MIN_TIME_FACTOR * (us - change->added_us);
 
-	if (share < MIN_SHARE || change->added_us < MIN_ADDED_US || us < MIN_TIME_FACTOR * (us - change->added_us) ||
-		change->added_us < MIN_DEVIATIONS * sqrt(FindChanceVariance(comparison, change->statement)) ||
-		(change->holds[REASON_NEW] && !IsSurelyNew(comparison, change)))
+	if (share < MIN_SHARE || change->added_us < MIN_ADDED_US)
 		return false;
-	for (ChangeReason reason = 0; reason < REASON_WAIT; reason++)
-		is_counted |= change->holds[reason] && !isnan(change->calls);
-	if (is_counted)
+
+	/* Some values of its parameters may always have made it read more, so these must show in most of its calls. */
+	if (is_slower &&
+		(holds[REASON_SPILL] || (has_grown && (holds[REASON_ROWS] || holds[REASON_BUFFERS] || holds[REASON_WAL]))))
+		return true;
+	if (!has_grown || !(is_slower || TimeDeviations(comparison, change) >= MIN_DEVIATIONS) ||
+		(holds[REASON_NEW] && !IsSurelyNew(comparison, change)))
+		return false;
+	if (holds[REASON_CALLS] || holds[REASON_PLAN] || (holds[REASON_NEW] && !isnan(change->calls)))
 		return true;
 	if (share < MIN_UNCOUNTED_SHARE || change->added_us < MIN_UNCOUNTED_US)
 		return false;
-	if (change->holds[REASON_WAIT] || change->holds[REASON_NEW])
+	if (holds[REASON_WAIT] || holds[REASON_NEW])
 		return true;
-	change->factors[REASON_SLOWER] = us / (us - change->added_us);
-	return change->holds[REASON_SLOWER] = change->factors[REASON_SLOWER] >= MIN_SLOWER_FACTOR;
+	change->factors[REASON_SLOWER] =
+		is_slower ? change->mean_us / change->mean_before_us : us / (us - change->added_us);
+	return change->holds[REASON_SLOWER] =
+			   change->factors[REASON_SLOWER] >= MIN_SLOWER_FACTOR && (is_slower || isnan(change->calls));
 }
 
 static int
@@ -421,7 +491,8 @@ FindChanges(const Window *earlier, const Window *later)
 	{
 		bool has_more_time = change->statement >= FIXED_NODES && HasMoreTime(&comparison, change);
 
-		if (!has_more_time && !HasMoreErrors(&comparison, change))
+		change->fails_more = HasMoreErrors(&comparison, change);
+		if (!has_more_time && !change->fails_more)
 			continue;
 
 		/* Nothing needs explaining, if the time has not grown. */

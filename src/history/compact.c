@@ -34,6 +34,20 @@ HaveSameTimes(const Step *a, const Step *b)
 }
 
 /*
+ * Is a step of this age too old for its tier? It stays while the next tier's interval would take in its younger
+ * neighbor too, because steps must not overlap.
+ */
+static bool
+HasOutgrownTier(const Step *step, int32 age, int tier)
+{
+	int next = tier + 1 < (int) lengthof(tiers) ? tiers[tier + 1].buckets : 0;
+
+	return age >= tiers[tier].until_age &&
+		(age >= tiers[tier].until_age + next ||
+			FloorToMultiple(step[0].start, next) != FloorToMultiple(step[1].start, next));
+}
+
+/*
  * Widens each step's interval to the length for its age. Neighbors can end up with the same interval, and RewriteSteps
  * merges those. Returns the index of the first step that is young enough to keep, and sets *day_steps to how many steps
  * the last day will have.
@@ -50,7 +64,7 @@ WidenSteps(Store *store, uint32 *day_steps)
 	{
 		Step *step = &store->steps[i];
 
-		while (age >= tiers[tier].until_age)
+		while (HasOutgrownTier(step, age, tier))
 			if (++tier == lengthof(tiers))
 				return i + 1;
 		step->buckets = Max(step->buckets, tiers[tier].buckets);
@@ -147,7 +161,10 @@ RewriteSteps(Compaction *compaction, uint32 first, Pass *pass)
 	StoreHeader *header = memcpy(palloc(sizeof(StoreHeader)), store->header, sizeof(StoreHeader));
 	Rewrite rewrite = {store, pass, palloc(MAX_STEPS * sizeof(Step)), .held_to_release = CountExcessHeld(compaction)};
 
-	EnlargeBytes(&rewrite.packed, header->used.packed);
+	/* This is as large as the store, so it must not begin at twice the size, as EnlargeBytes would make it. */
+	rewrite.packed.room = (Size) header->used.packed / 8 * 9 + ((Size) header->used.entries + 1) * sizeof(Entry) * 2;
+	rewrite.packed.data = palloc_extended(rewrite.packed.room, MCXT_ALLOC_HUGE);
+	EnlargeEntryList(&rewrite.scratch);
 	EnlargeEntryList(&rewrite.held);
 	for (uint32 end = first; first < header->used.steps; first = end)
 	{
@@ -155,8 +172,13 @@ RewriteSteps(Compaction *compaction, uint32 first, Pass *pass)
 			end++;
 		RewriteStep(&rewrite, first, end);
 	}
+	pfree(rewrite.scratch.items);
 	if (compaction->is_private)
+	{
+		pfree(store->steps);
+		pfree(store->entries);
 		pfree(store->packed);
+	}
 	header->used.steps = rewrite.step_count;
 	header->used.entries = rewrite.held.count;
 	header->used.packed = rewrite.packed.size;
@@ -184,12 +206,11 @@ CompactStore(Store *store, StoreCounts room)
 
 	RewriteSteps(&compaction, WidenSteps(store, &day_steps), NULL);
 	compaction.last_day = result->header->used.steps - day_steps;
-	CompactEvents(&compaction);
-	has_folded = FoldNodes(&compaction);
+	has_folded = CompactEvents(&compaction);
+	has_folded |= FoldNodes(&compaction);
 	has_folded |= FoldEntries(&compaction);
 
-	/* Folded to the utmost, a month fits the smallest store. Only a made-up file could have values so large that not.
-	 */
+	/* Folding makes any real month fit. A made-up file can have such large values that its oldest steps must go. */
 	while (result->header->used.packed > Min(room.packed, store->room.packed))
 		RewriteSteps(&compaction, Max(result->header->used.steps / 16, 1), NULL);
 

@@ -12,8 +12,8 @@
  *
  * To fold a node is to give its time to an ancestor, or to OTHER_NODE if no ancestor remains. The "weight" that decides
  * what is folded is time divided by the length of its step. A short, recent step therefore counts for as much as a
- *long, old one, and a statement that is costly now pushes out one that used to be. Names, and the entries of who sent
- *what, have a share of the room for themselves, so that no number of them can push out a statement.
+ * long, old one, and a statement that is costly now pushes out one that used to be. Names, and the entries of who sent
+ * what, have a share of the room for themselves, so that a statement keeps its place however many of them there are.
  *
  * Packed entries cannot be changed in place. So each stage that changes entries runs a Pass, which writes all steps
  * anew in private memory. CompactStore copies the result back at the end.
@@ -74,8 +74,8 @@ typedef struct Pass
 /* Steps keep their indexes. */
 extern void RunPass(Compaction *compaction, Pass *pass);
 
-/* The stages. The last two return whether they had to fold anything. */
-extern void CompactEvents(Compaction *compaction);
+/* The stages. Each returns whether it had to fold or drop anything. */
+extern bool CompactEvents(Compaction *compaction);
 extern bool FoldNodes(Compaction *compaction);
 extern bool FoldEntries(Compaction *compaction);
 

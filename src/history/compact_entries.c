@@ -7,15 +7,15 @@
  * before their last day does, and no flood of senders costs a statement its time.
  *
  * Counts cannot be given to another node. Where a node's time is folded, its counts are instead added up by the hour.
- *If even those take too much room, the oldest are dropped, and the range of time is noted so that readers show no count
- * rather than a wrong one.
+ * If even those take too much room, the oldest are dropped, and the range of time is noted so that readers show no
+ * count rather than a wrong one.
  */
 #include "postgres.h"
 
 #include "history/compact.h"
 
 /* A compaction leaves at most this fraction of Store.packed in use. */
-#define PACKED_FILL 0.85
+#define PACKED_FILL 0.88
 
 /* The counts of this many of the latest buckets keep their steps, so that a recent window of any length has them. */
 #define RECENT_BUCKETS (BUCKETS_PER_HOUR / 6 + 1)
@@ -33,10 +33,10 @@ static const struct
 	SectionSet sections;
 	double share;
 } parts[] = {
-	{true, STATEMENT_SECTIONS, 0.62},
-	{true, SECTION_BIT(SECTION_SENDERS), 0.14},
-	{false, STATEMENT_SECTIONS, 0.19},
-	{false, SECTION_BIT(SECTION_SENDERS), 0.05},
+	{true, STATEMENT_SECTIONS, 0.67},
+	{true, SECTION_BIT(SECTION_SENDERS), 0.18},
+	{false, STATEMENT_SECTIONS, 0.12},
+	{false, SECTION_BIT(SECTION_SENDERS), 0.03},
 };
 
 #define PARTS lengthof(parts)
@@ -150,7 +150,8 @@ WeighEntry(const Folding *folding, const Entry *entry)
 	return entry->sender.tags == NO_TAGS ? us : Min(us, GetSubtotal(folding, entry->sender.tags));
 }
 
-/* Returns the lowest threshold, to the precision of a class, at which no more than "most" bytes would stay as they are.
+/*
+ * Returns the lowest threshold, to the precision of a class, at which no more than "most" bytes would stay as they are.
  */
 static int64
 FindThreshold(Folding *folding, Size most)
@@ -220,11 +221,17 @@ CompareHomes(const void *a, const void *b, void *nodes)
 		(int) ((const NodeState *) nodes)[((const Entry *) b)->node].home;
 }
 
+static inline int32
+EndBucket(const Step *step)
+{
+	return step->start + step->buckets;
+}
+
 /* Appends the counts of a step's folded nodes to folding->moved. "first" is the first step of its hour. */
 static void
 CollectFoldedCounts(Folding *folding, uint32 first, uint32 step, Section section)
 {
-	const Step *times = &folding->store->steps[step];
+	const Step *steps = folding->store->steps;
 
 	foreach_entry (cursor, folding->store, step, section)
 	{
@@ -236,7 +243,8 @@ CollectFoldedCounts(Folding *folding, uint32 first, uint32 step, Section section
 		if (state->home <= first)
 			state->home = step + 1;
 		if (state->home != step + 1)
-			node->hourly_until = Max(node->hourly_until, times->start + times->buckets);
+			node->hourly_until =
+				Max(node->hourly_until, Max(EndBucket(&steps[step]), EndBucket(&steps[state->home - 1])));
 		AppendEntry(&folding->moved, cursor.entry);
 	}
 }

@@ -4,7 +4,8 @@
  *
  * The newest events always stay, since they are what a DBA in an incident asks for. Of the older slow calls, each
  * statement keeps the same number of its slowest. So one that is always slow cannot crowd out the one slow call of a
- * quick statement. Of the older holds, those that caused the least waiting are summed into one for each step.
+ * quick statement. Of the older holds, those that caused the most waiting stay. Readers show the time of the rest as
+ * "other".
  */
 #include "postgres.h"
 
@@ -159,39 +160,22 @@ MergeHolds(LockHold *holds, uint32 count, Intervals intervals)
 	return kept;
 }
 
-/* Leaves at most "most" holds, and returns their number. If even the sums of the steps are too many, the oldest go. */
-static uint32
-ThinHolds(LockHold *holds, uint32 count, uint32 most, Intervals intervals)
-{
-	uint32 whole = most - Min(most / 2, intervals.count);
-
-	qsort(holds, count, sizeof(LockHold), CompareHoldsByWait);
-	for (LockHold *hold = holds + whole; hold < holds + count; hold++)
-		*hold = (LockHold){
-			.bucket = hold->bucket, .us = hold->us, .first_seen = hold->first_seen, .last_seen = hold->last_seen};
-	count = whole + MergeHolds(holds + whole, count - whole, intervals);
-	return Min(count, most);
-}
-
-void
+bool
 CompactEvents(Compaction *compaction)
 {
 	Store *store = &compaction->store;
 	StoreCounts *used = &store->header->used;
 	Intervals intervals = SortIntervals(store);
-	uint32 most = (uint32) (FILL * compaction->room.slow_calls);
-	uint32 newest = (uint32) (NEWEST_FILL * compaction->room.slow_calls);
+	uint32 calls = MergeSlowCalls(store->slow_calls, used->slow_calls, intervals);
+	uint32 holds = MergeHolds(store->holds, used->holds, intervals);
+	uint32 newest_calls = (uint32) (NEWEST_FILL * compaction->room.slow_calls);
+	uint32 newest_holds = (uint32) (NEWEST_FILL * compaction->room.holds);
 
-	used->slow_calls = MergeSlowCalls(store->slow_calls, used->slow_calls, intervals);
-	if (used->slow_calls > most)
-	{
-		ThinSlowCalls(store, store->slow_calls + newest, used->slow_calls - newest, most - newest);
-		used->slow_calls = most;
-	}
-
-	most = (uint32) (FILL * compaction->room.holds);
-	newest = (uint32) (NEWEST_FILL * compaction->room.holds);
-	used->holds = MergeHolds(store->holds, used->holds, intervals);
-	if (used->holds > most)
-		used->holds = newest + ThinHolds(store->holds + newest, used->holds - newest, most - newest, intervals);
+	used->slow_calls = Min(calls, (uint32) (FILL * compaction->room.slow_calls));
+	used->holds = Min(holds, (uint32) (FILL * compaction->room.holds));
+	if (calls > used->slow_calls)
+		ThinSlowCalls(store, store->slow_calls + newest_calls, calls - newest_calls, used->slow_calls - newest_calls);
+	if (holds > used->holds)
+		qsort(store->holds + newest_holds, holds - newest_holds, sizeof(LockHold), CompareHoldsByWait);
+	return calls > used->slow_calls || holds > used->holds;
 }

@@ -206,8 +206,13 @@ NoteRemovedCounts(Store *store, const bool *stays)
 					Max(step->start + step->buckets, store->nodes[cursor.entry.node].hourly_until));
 	}
 	for (const StackNode *node = store->nodes; node < store->nodes + store->header->used.nodes; node++)
-		if (!stays[node - store->nodes] && node->uncounted_from < node->uncounted_until)
-			NoteLostCalls(store, node, node->uncounted_until);
+	{
+		if (stays[node - store->nodes] || node->uncounted_from >= node->uncounted_until)
+			continue;
+		NoteLostCalls(store, node, node->uncounted_until);
+		if (node->parent == NO_STACK_NODE)
+			MarkUncounted(&store->nodes[OTHER_NODE], node->uncounted_from, node->uncounted_until);
+	}
 	PassOnLostCounts(store, stays);
 }
 

@@ -5,9 +5,11 @@
 #include "postgres.h"
 
 #include "executor/instrument.h"
+#include "lib/ilist.h"
 #include "storage/ipc.h"
 #include "tcop/pquery.h"
 #include "utils/guc.h"
+#include "utils/memutils.h"
 
 #include "history/backend.h"
 #include "profile/profile.h"
@@ -16,10 +18,12 @@
 #define MAX_PROBES 32
 
 /*
- * A Bind that neither plans nor starts a query reaches no hook, so we do not know when it ended. It counts if its
- * Execute came within this time, which leaves no room for a pause worth the name, or if it waited for a lock.
+ * A Bind that neither plans nor starts a query reaches no hook, so we do not know when it ended. All the time up to its
+ * Execute counts if that is too short for a pause worth the name, or if the Bind had a reason to be slow: it waited for
+ * a lock, or its parameters take more than so many bytes.
  */
 #define MAX_UNSEEN_BIND_US 200
+#define LARGE_BIND_BYTES ((Size) 16 * 1024)
 
 typedef struct Execution
 {
@@ -40,8 +44,11 @@ typedef struct Execution
 typedef struct PortalExecution
 {
 	MemoryContextCallback on_drop;
+	dlist_node link; /* in open_portals */
 	Execution sum;
 } PortalExecution;
+
+static dlist_head open_portals = DLIST_STATIC_INIT(open_portals);
 
 /* The execution of the client's present statement, or of its last one if that may go on in a later message. */
 static struct
@@ -50,6 +57,7 @@ static struct
 	TimestampTz since;	   /* when the part that is in progress began; 0 between messages */
 	int64 clock_offset_us; /* the WallClock.offset_us of that time */
 	TimestampTz message;   /* of the last part */
+	TimestampTz paused_at; /* when that ended */
 	bool is_only_parsed;   /* the last part was a Parse */
 	bool is_using; /* between BeginUsage and EndUsage, while the counters at the start are subtracted in "sum" */
 	bool has_run;
@@ -181,6 +189,7 @@ OnPortalDrop(void *portal)
 {
 	const Execution *sum = &((const PortalExecution *) portal)->sum;
 
+	dlist_delete(&((PortalExecution *) portal)->link);
 	if (current.portal == portal)
 	{
 		current.sum = JoinParts(sum, &current.sum);
@@ -190,33 +199,63 @@ OnPortalDrop(void *portal)
 		PublishExecution(sum);
 }
 
+/* Core never drops the cursors that are declared WITH HOLD and still open when the process exits. */
+static void
+EndOpenPortals(int code, Datum argument)
+{
+	dlist_iter iter;
+
+	dlist_foreach(iter, &open_portals)
+	{
+		Execution *sum = &dlist_container(PortalExecution, link, iter.cur)->sum;
+
+		if (sum->call != NO_CALL)
+			PublishExecution(sum);
+		sum->call = NO_CALL;
+	}
+}
+
+static PortalExecution *
+AddPortalExecution(Portal portal)
+{
+	static bool ends_at_exit;
+	PortalExecution *kept = MemoryContextAlloc(portal->portalContext, sizeof(PortalExecution));
+
+	if (!ends_at_exit)
+		on_shmem_exit(EndOpenPortals, 0);
+	ends_at_exit = true;
+	*kept = (PortalExecution){{OnPortalDrop, kept}};
+	dlist_push_head(&open_portals, &kept->link);
+	MemoryContextRegisterResetCallback(portal->portalContext, &kept->on_drop);
+	return kept;
+}
+
 void
 KeepExecutionInPortal(Portal portal)
 {
-	PortalExecution *kept;
-
-	if (current.since == 0 || portal == NULL)
+	if (current.since == 0 || portal == NULL ||
+		(current.portal = FindResetCallback(portal->portalContext, OnPortalDrop)) != NULL)
 		return;
-	if ((kept = FindResetCallback(portal->portalContext, OnPortalDrop)) == NULL)
-	{
-		kept = MemoryContextAlloc(portal->portalContext, sizeof(PortalExecution));
-		*kept = (PortalExecution){{OnPortalDrop, kept}};
-		MemoryContextRegisterResetCallback(portal->portalContext, &kept->on_drop);
-	}
-	current.portal = kept;
+
+	/* A portal that was read to its end at one go has had its execution. */
+	if (portal->atEnd && !portal->atStart)
+		ForgetExecution();
+	else
+		current.portal = AddPortalExecution(portal);
 }
 
-/* Returns when the part that is beginning began. */
+/* Returns when the part that is beginning began. There is no portal if a statement is only identified as it fails. */
 static inline TimestampTz
-FindStartOfPart(bool has_seen_bind)
+FindStartOfPart(void)
 {
 	if (unlikely(client.parsing_since == 0))
 		return GetCurrentTimestamp();
 
-	/* The Bind of a plain query always reaches a hook. If we have not just seen that, this is not its first Execute. */
-	if (has_seen_bind || client.bind_message == client.message || ActivePortal->strategy == PORTAL_ONE_SELECT)
+	/* Only a Bind that has come since the last part that we saw can have gone unseen. */
+	if (client.bind_message == client.message || client.bind_message <= current.message || ActivePortal == NULL)
 		return client.parsing_since;
-	return client.message - client.bind_message <= MAX_UNSEEN_BIND_US || LastLockWait() >= client.bind_message
+	return client.message - client.bind_message <= MAX_UNSEEN_BIND_US || LastLockWait() >= client.bind_message ||
+			MemoryContextMemAllocated(ActivePortal->portalContext, false) > LARGE_BIND_BYTES
 		? client.bind_message
 		: client.message;
 }
@@ -226,7 +265,7 @@ BeginExecutionPart(uint64 statement_id)
 {
 	bool may_go_on = current.sum.call != NO_CALL && !current.has_run && current.sum.statement_id == statement_id;
 	bool has_seen_bind = may_go_on && client.bind_message == current.message && client.bind_message != client.message;
-	TimestampTz since = FindStartOfPart(has_seen_bind);
+	TimestampTz since = FindStartOfPart();
 
 	/* A statement may have been prepared long before. */
 	if (may_go_on && !has_seen_bind && current.is_only_parsed && client.phase != PHASE_PARSING)
@@ -279,20 +318,23 @@ EndUsage(uint64 rows)
 	current.has_run = true;
 }
 
+/* Core gives a Sync no timestamp, and the check of a deferred unique constraint can wait for a lock before any hook. */
 void
 BeginExecutionsCommit(void)
 {
-	if (current.has_run && current.since == 0)
-	{
-		current.since = ReadWallClock(&GetHistoryCommon()->clock);
-		current.clock_offset_us = LOAD(GetHistoryCommon()->clock.offset_us);
-	}
+	if (!current.has_run || current.since != 0)
+		return;
+	current.since = LastLockWait() > current.paused_at ? LastLockWait() : ReadWallClock(&GetHistoryCommon()->clock);
+	current.clock_offset_us = LOAD(GetHistoryCommon()->clock.offset_us);
 }
 
 static inline void
 StopClock(void)
 {
-	current.sum.us += MeasureSince(&GetHistoryCommon()->clock, current.since, current.clock_offset_us);
+	int64 us = MeasureSince(&GetHistoryCommon()->clock, current.since, current.clock_offset_us);
+
+	current.sum.us += us;
+	current.paused_at = current.since + us;
 	current.since = 0;
 }
 

@@ -3,15 +3,15 @@
  *	  The backend's side of the history's exact figures: how long each top-level statement took, and what it used.
  *
  * An execution lasts from core's timestamp of the client's message to the end of its handling. Over the extended
- *protocol it has several such parts, and the client's pauses between them do not count:
+ * protocol it has several such parts, and the client's pauses between them do not count:
  *
  *	  Parse |--|    Bind |---|    Execute |----------|    Sync |--|      2 + 3 + 10 + 2
  *
  * A cursor, or a portal that is fetched in pieces, is one execution until its portal is dropped.
  *
  * When an execution has ended, the backend adds it to the EndedExecutions in its history slot (backend.h): to the
- *counts of its Call, and to a cell for its Call and latency. The history worker takes both by exchanging them with
- *zero, which is why the backend's additions are atomic. A slow execution also gets a record of its own.
+ * counts of its Call, and to a cell for its Call and latency. The history worker takes both by exchanging them with
+ * zero, which is why the backend's additions are atomic. A slow execution also gets a record of its own.
  */
 #ifndef TSC_HISTORY_EXECUTIONS_H
 #define TSC_HISTORY_EXECUTIONS_H
@@ -117,7 +117,7 @@ HasEndedCounts(const EndedExecutions *ended, uint32 index)
 }
 
 /*
- * executions.c. None of these can fail, but for KeepExecutionInPortal.
+ * executions.c. But for KeepExecutionInPortal, these cannot fail, and may be called while a transaction aborts.
  */
 
 /* For the first sign of the client's statement in a message. Goes on with its execution, or begins another. */

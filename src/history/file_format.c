@@ -415,7 +415,8 @@ DescribeLoadedFile(const Store *store)
 	return saved;
 }
 
-/* A file's reader begins with what ClearStore leaves. The fixed nodes can have changed since, so forget their hashes.
+/*
+ * A file's reader begins with what ClearStore leaves. The fixed nodes can have changed since, so forget their hashes.
  */
 void
 EncodeFileHeader(Bytes *out, SavedState *saved)

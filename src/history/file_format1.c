@@ -195,7 +195,6 @@ RestoreOldNode(const OldStore *old, uint32 number, Restore *restore)
 		restore, node, (NodeTexts){label[length] != '\0' ? psprintf("%s...", pnstrdup(label, length)) : label, remark});
 }
 
-/* The earlier steps must have been restored. */
 /* Where one of the file's nodes stands. */
 typedef struct Ancestry
 {
@@ -296,6 +295,7 @@ ConvertEntry(Conversion *conversion, const OldEntry *entry)
 	return true;
 }
 
+/* The earlier steps must have been restored. */
 static bool
 RestoreOldStep(Conversion *conversion, uint32 number)
 {

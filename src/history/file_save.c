@@ -98,7 +98,8 @@ SyncDirectory(void)
 	close(descriptor);
 }
 
-/* A crash leaves either the old file or the new one. After a reset the old one goes first, which needs no free space.
+/*
+ * A crash leaves either the old file or the new one. After a reset the old one goes first, which needs no free space.
  */
 static int
 ReplaceFile(void)

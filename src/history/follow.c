@@ -22,6 +22,9 @@
 
 #define RECENT_QUERIES 32
 
+/* No more of a failed statement's text is read, because that is done in an abort, which cannot be cancelled. */
+#define MAX_FAILED_BYTES 65536
+
 /* Saves a query's runs from identifying it again. */
 typedef struct RecentQuery
 {
@@ -221,13 +224,34 @@ DescribeUnparsed(Oid role, StatementText text, char *buffer)
 	return DescribeStatement(role, 0, (StatementText){buffer, (int) strlen(buffer)});
 }
 
-/* A prepared statement can fail in its Bind, before any hook. Its text has then parsed before. */
+/*
+ * Describes the statement at the start of a text that has failed. A prepared statement can fail in its Bind, and then
+ * its text has parsed before. A text with a syntax error may be anything, even a password, so nothing is kept of that.
+ * Of any other, no more than up to a semicolon, after which another role's statement may follow.
+ */
+static Callee
+DescribeFailure(const char *source, Oid role, char *buffer)
+{
+	static const char unknown[] = "(a statement that failed before it ran)";
+	const char *start = source ? SkipGap(source) : NULL;
+	int length;
+
+	if (source == NULL || client.sqlstate == ERRCODE_SYNTAX_ERROR)
+		return DescribeStatement(role, 0, CutStatement(unknown, 0, 0));
+	if (strnlen(source, MAX_FAILED_BYTES) < MAX_FAILED_BYTES && IsKnownText(CutStatement(source, 0, 0)))
+		return DescribeStatement(role, 0, CutStatement(source, 0, 0));
+	for (length = 0; length < MAX_FAILED_BYTES && start[length] != '\0' && start[length] != ';';)
+		length++;
+	if (IsKnownText(CutStatement(start, 0, length)))
+		return DescribeStatement(role, 0, CutStatement(start, 0, length));
+	return DescribeUnparsed(role, CutStatement(start, 0, length), buffer);
+}
+
 void
 HistoryFailUnidentified(const char *source, Oid role, TimestampTz started)
 {
 	char buffer[MAX_KEPT_TEXT];
-	StatementText text = CutStatement(source ? source : MyBEEntry->st_activity_raw, 0, 0);
-	Callee callee = IsKnownText(text) ? DescribeStatement(role, 0, text) : DescribeUnparsed(role, text, buffer);
+	Callee callee = DescribeFailure(source, role, buffer);
 	uint32 message = (uint32) GetCurrentStatementStartTimestamp();
 	Call *call;
 
@@ -291,7 +315,8 @@ HistoryEndStatement(SlotState state, Site site, Oid role)
 	STORE_RELEASE(my_history_slot->state, state);
 }
 
-/* A procedure's ROLLBACK is an abort too, as is a failed commit that it catches. Those come while its portal is active.
+/*
+ * A procedure's ROLLBACK is an abort too, as is a failed commit that it catches. Those come while its portal is active.
  */
 void
 HistoryAbort(bool is_subtransaction)

@@ -1,7 +1,7 @@
 /*
  * groups.c
  *	  An array of items that are found by their keys, in which the history's readers collect their results. See
- *groups.h.
+ *	  groups.h.
  */
 #include "postgres.h"
 

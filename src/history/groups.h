@@ -3,8 +3,8 @@
  *	  Grouping a window of the history by who sent what, by statement, by lock holder, and by what changed.
  *
  * A Window (window.h) has chosen the steps and applied the user's rights. The functions here group its entries and
- *events for the SQL functions and the report, which only format the results. Whatever belongs to a role that the user
- *may not see is left out, or else summed under HIDDEN_NODE where times have to add up.
+ * events for the SQL functions and the report, which only format the results. Whatever belongs to a role that the user
+ * may not see is left out, or else summed under HIDDEN_NODE where times have to add up.
  *
  * All of them collect their results in Groups, an array with a hash table:
  *
@@ -87,7 +87,8 @@ typedef enum Dimension
 extern const char *NameDatabase(Oid database);
 extern const char *NameRole(Oid role);
 
-/* Returns the name of a Sender.application in one of the first four dimensions, or NULL if it has none or is unknown.
+/*
+ * Returns the name of a Sender.application in one of the first four dimensions, or NULL if it has none or is unknown.
  */
 extern const char *NameApplication(const Window *window, uint32 application, Dimension dimension);
 
@@ -174,7 +175,7 @@ extern uint32 FindLongestQueue(const Window *window, const LockHolder *holder);
  * changes.c
  */
 
-/* Why a statement takes more time, or else matters more. The first that holds explains the most. */
+/* What has changed of a statement. From REASON_NEW on, an earlier reason can be the cause of a later one. */
 typedef enum ChangeReason
 {
 	REASON_ERRORS,
@@ -200,9 +201,15 @@ typedef struct Change
 	double mean_before_us;
 	double mean_us;
 	bool holds[REASONS];
-	double factors[REASONS]; /* by how much the figure has grown; for REASON_ERRORS, their number */
-	uint32 plan;			 /* for REASON_PLAN: the new plan, which may be that of an inner statement */
-	uint32 wait;			 /* for REASON_WAIT */
+	bool fails_more; /* its errors are more than chance, which REASON_ERRORS alone does not say */
+
+	/*
+	 * By how much each figure has grown. For errors it is their number, and for a plan or a wait the added
+	 * microseconds.
+	 */
+	double factors[REASONS];
+	uint32 plan; /* for REASON_PLAN: the new plan, which may be that of an inner statement */
+	uint32 wait; /* for REASON_WAIT */
 } Change;
 
 /*
@@ -211,7 +218,10 @@ typedef struct Change
  */
 extern const Window *ReadEarlierWindow(const Window *later, TimestampTz since, TimestampTz until);
 
-/* Returns a List of the Changes that are more than chance, those that added the most time first. */
+/*
+ * Returns a List of the Changes that are more than chance, those that added the most time first. "later" must have been
+ * read WITH_LATENCIES.
+ */
 extern List *FindChanges(const Window *earlier, const Window *later);
 
 #endif

@@ -1,7 +1,7 @@
 /*
  * holders.c
  *	  Records the holder of a lock: as stack nodes below the statement that waits for it, and as one of the store's
- *holds.
+ *	  holds.
  *
  * Each sample names the process that is in the waiter's way at that moment; see sampler/blockers.c. That process may
  * be waiting too, and then its own blocker follows:
@@ -23,17 +23,22 @@
 /* The chain is followed for at most this many blockers. */
 #define MAX_BLOCKERS 3
 
-/* The size of the cache that finds a pending hold. A miss only makes a second hold of the same kind. */
-#define KNOWN_HOLDS 4096
+/* The hash table that finds a pending hold. A kind that finds no slot within so many gets a further hold. */
+#define KNOWN_HOLDS 16384
+#define MAX_PROBES 16
 
-/* For how long one process has been in the way within one transaction, and how many it blocks in the present round. */
+/* The waiters behind one process are counted apart for this many tables. */
+#define MAX_QUEUES 8
+
+/* For how long one process has been in the way within one transaction, and whom it blocks in the present round. */
 typedef struct Obstruction
 {
 	pid_t pid;
 	TimestampTz transaction;
 	int64 held_us;
 	TimestampTz round;
-	uint32 waiters;
+	uint64 relations[MAX_QUEUES]; /* the key of each queue's LockHold.relation */
+	uint32 waiters[MAX_QUEUES];
 } Obstruction;
 
 /*
@@ -116,22 +121,31 @@ EnsureLockedRelation(const Holder *holder)
 	return OTHER_NODE;
 }
 
-/* Counts a sample of a wait behind a holder. All prepared transactions share one Obstruction. */
-static const Obstruction *
-NoteObstruction(const Holder *holder, int64 us, TimestampTz now)
+/*
+ * Counts a sample of a wait behind a holder, and sets max_waiters and held_us. All prepared transactions count as one.
+ */
+static void
+NoteObstruction(const Holder *holder, LockHold *hold)
 {
 	static Obstruction *obstructions; /* by PGPROC number */
+	uint64 relation = GetSharedStore()->nodes[hold->relation].key;
 	Obstruction *known;
 
 	if (obstructions == NULL)
 		obstructions = MemoryContextAllocZero(TopMemoryContext, (ProcGlobal->allProcCount + 1) * sizeof(Obstruction));
 	known = &obstructions[Min(NumberOfProcess(holder->process), (int) ProcGlobal->allProcCount)];
-	if (known->pid != holder->status.pid || known->transaction != holder->status.transaction)
-		*known = (Obstruction){holder->status.pid, holder->status.transaction};
-	if (known->round != now)
-		*known = (Obstruction){known->pid, known->transaction, known->held_us + us, now};
-	known->waiters++;
-	return known;
+	if (known->pid != hold->pid || known->transaction != hold->xact_start)
+		*known = (Obstruction){hold->pid, hold->xact_start};
+	if (known->round != hold->last_seen)
+		*known = (Obstruction){known->pid, known->transaction, known->held_us + hold->us, hold->last_seen};
+	hold->held_us = known->held_us;
+	for (int i = 0; i < MAX_QUEUES && hold->max_waiters == 0; i++)
+	{
+		if (known->waiters[i] == 0)
+			known->relations[i] = relation;
+		if (known->relations[i] == relation)
+			hold->max_waiters = ++known->waiters[i];
+	}
 }
 
 /* Returns LockHold.kind. It must not depend on the nodes' numbers, which a compaction changes. */
@@ -148,36 +162,54 @@ HashKindOfHold(const Store *store, const LockHold *hold)
 	return kind;
 }
 
+/* A slot of the table is free if it does not point to a pending hold. */
+static void
+AddPendingHold(Store *store, const LockHold *hold)
+{
+	static uint32 known_holds[KNOWN_HOLDS]; /* indexes in Store.holds, plus one */
+	StoreHeader *header = store->header;
+	uint32 end = header->used.holds + header->pending_holds;
+	uint32 *known = NULL;
+
+	for (uint32 probe = 0; probe < MAX_PROBES; probe++)
+	{
+		known = &known_holds[(HashToSlot(hold->kind, KNOWN_HOLDS) + probe) % KNOWN_HOLDS];
+		if (*known <= header->used.holds || *known > end || store->holds[*known - 1].kind == hold->kind)
+			break;
+	}
+	BeginChange(&header->pending_changes);
+	if (*known > header->used.holds && *known <= end && store->holds[*known - 1].kind == hold->kind)
+		MergeHold(&store->holds[*known - 1], hold);
+	else
+	{
+		store->holds[end] = *hold;
+		*known = end + 1;
+		header->pending_holds++;
+	}
+	EndChange(&header->pending_changes);
+}
+
 void
 AddLockHold(const BackendSample *sample, int64 us, TimestampTz now)
 {
-	static uint32 known_holds[KNOWN_HOLDS]; /* by kind: an index among the pending holds */
 	Store *store = GetSharedStore();
-	LockHold *pending = store->holds + store->header->used.holds;
 	const Holder *holder = &sample->holder;
 	const BackendStatus *status = &holder->status;
-	const Obstruction *obstruction = NoteObstruction(holder, us, now);
 	LockHold hold = {.bucket = GetLastStep(store)->start,
 		.blocker = sample->node,
 		.relation = EnsureLockedRelation(holder),
 		.us = us,
 		.first_seen = now,
 		.last_seen = now,
-		.max_waiters = obstruction->waiters,
 		.pid = status->pid,
-		.held_us = obstruction->held_us,
 		.xact_start = status->transaction,
 		.mode = Min(holder->wait.mode, AccessExclusiveLock),
 		.state = holder->state};
-	uint32 *known;
 
 	if (status->pid != 0)
 		hold.application = EnsureApplication(status->database, status->role,
 			NameBackendType(NumberOfProcess(holder->process), status), status->application);
+	NoteObstruction(holder, &hold);
 	hold.kind = HashKindOfHold(store, &hold);
-	known = &known_holds[HashToSlot(hold.kind, KNOWN_HOLDS)];
-	if (*known < store->pending_holds && pending[*known].kind == hold.kind)
-		MergeHold(&pending[*known], &hold);
-	else
-		pending[ *known = store->pending_holds++] = hold;
+	AddPendingHold(store, &hold);
 }

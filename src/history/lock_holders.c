@@ -3,13 +3,16 @@
  *	  Groups a window's lock holds by the holder's statement, role, application and table. See groups.h.
  *
  * A wait belongs to the statement that waited, so a hold is left out unless the user may see that. If the user may not
- *see the holder, the hold says only how long the wait was, and when.
+ * see the holder, the hold says only how long the wait was, and when.
  */
 #include "postgres.h"
 
 #include "miscadmin.h"
 
 #include "history/groups.h"
+
+/* The holds are copied a moment before the times, so a smaller shortfall is no sign that any were dropped. */
+#define MIN_DROPPED_SHARE 0.03
 
 /* The sum of the holds of one LockHold.kind, or of one LockHolder. */
 typedef struct HoldSum
@@ -99,6 +102,37 @@ EnsureHolder(Groups *holders, const LockHolder *holder)
 	return EnsureGroup(holders, who, HashTextOrNull(holder->relation));
 }
 
+/* Returns the time that the user may see the window's statements wait for any blocker. */
+static int64
+SumBlockedTime(const Window *window)
+{
+	int64 us = 0;
+
+	for (uint32 node = 0; node < window->store.header->used.nodes; node++)
+		us += IsBlocker(window, node) ? window->totals[node].self_us : 0;
+	return us;
+}
+
+/* Adds the waits whose holds a compaction has dropped, as a holder of no kind. */
+static void
+AddDroppedHolds(Groups *sums, const Window *window)
+{
+	int64 blocked_us = SumBlockedTime(window);
+	LockHolder other = {{.us = blocked_us,
+							.first_seen = StartOfWindow(window),
+							.last_seen = Min(TimeOfBucket(window->last), window->now)},
+		OTHER_NAME};
+	HoldSum *sum;
+
+	for (uint32 i = 0; i < sums->count; i++)
+		other.hold.us -= ((const HoldSum *) GetGroup(sums, i))->holder.hold.us;
+	if (window->store.header->folds == 0 || (double) other.hold.us <= MIN_DROPPED_SHARE * (double) blocked_us)
+		return;
+	sum = EnsureHolder(sums, &other);
+	AddHold(sum, &other.hold);
+	sum->holder.query = other.query;
+}
+
 Groups *
 GroupLockHolders(const Window *window)
 {
@@ -117,7 +151,8 @@ GroupLockHolders(const Window *window)
 		LockHolder holder = DescribeHold(window, hold);
 		HoldSum *sum = EnsureHolder(sums, &holder);
 
-		if (HidesWaits(window, window->totals[hold->blocker].shown_as))
+		if (hold->blocker == OTHER_NODE ? !MaySeeAllRoles()
+										: HidesWaits(window, window->totals[hold->blocker].shown_as))
 		{
 			sum->has_hidden_waiters = true;
 			continue;
@@ -126,6 +161,7 @@ GroupLockHolders(const Window *window)
 		holder.hold = sum->holder.hold;
 		sum->holder = holder;
 	}
+	AddDroppedHolds(sums, window);
 	for (HoldSum *sum = GetGroup(sums, 0); sum < (HoldSum *) GetGroup(sums, sums->count); sum++)
 	{
 		if (sum->has_hidden_waiters)

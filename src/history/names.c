@@ -4,9 +4,9 @@
  *
  * Applications put pids, hosts and request ids into their names and tags, so there may be no end to the values. Those
  * must neither fill the store, which would make it compact itself all the time, nor keep out the names that matter. So
- * new names are added out of an allowance, which refills slowly. Any name gets its node while half of that is left.
- * The other half is only for steady names, which samples keep finding. Any other value is shown as "other", and each
- * is judged alone:
+ * each class of names has an allowance, which refills slowly. Any name gets its node while half of that is left. The
+ * rest is only for steady names, which samples keep finding, and the less is left, the longer they must have been
+ * found. Any other value is shown as "other", and each is judged alone:
  *
  *	  sent                                     shown, during a flood
  *	  controller='cart', job='8f3a1c'          controller='cart', job='other'
@@ -15,13 +15,16 @@
 
 #include "history/worker.h"
 
-/* The allowance is this part of the room for nodes, and refills in this time. */
-#define ALLOWANCE_PARTS 12
+/* An allowance is this part of the room for nodes, and refills in this time. */
+#define ALLOWANCE_PARTS 14
 #define REFILL_NS (3600 * ONE_SECOND)
 
-/* A value is steady once samples have found it for this long. It is forgotten if they then miss it for twice as long.
+/*
+ * A value is steady once samples have found it for the first of these times. With the second, it may use up the
+ * allowance.
  */
 #define STEADY_NS ONE_SECOND
+#define LASTING_NS (20 * ONE_SECOND)
 
 #define SIGHTINGS 8192
 
@@ -33,8 +36,8 @@ typedef struct Sighting
 	int64 last_ns;
 } Sighting;
 
-static int64 round_ns; /* when the present round began */
-static double spent;   /* of the allowance */
+static int64 round_ns;			   /* when the present round began */
+static double spent[NAME_CLASSES]; /* of each allowance */
 
 static double
 SizeOfAllowance(void)
@@ -46,16 +49,16 @@ void
 RefillNameAllowance(int64 now_ns)
 {
 	static TimestampTz reset_at;
+	double refill = SizeOfAllowance() * (double) (now_ns - round_ns) / REFILL_NS;
 
-	spent = Max(spent - SizeOfAllowance() * (double) (now_ns - round_ns) / REFILL_NS, 0);
-	if (reset_at != GetSharedStore()->header->reset_at)
-		spent = 0;
+	for (NameClass class = 0; class < NAME_CLASSES; class ++)
+		spent[class] = reset_at == GetSharedStore()->header->reset_at ? Max(spent[class] - refill, 0) : 0;
 	reset_at = GetSharedStore()->header->reset_at;
 	round_ns = now_ns;
 }
 
-/* Notes that a sample has found a value, and returns whether that is steady. */
-static bool
+/* Notes that a sample has found a value, and returns for how long samples have found it. */
+static int64
 NoteSighting(uint64 hash)
 {
 	static Sighting sightings[SIGHTINGS];
@@ -66,18 +69,18 @@ NoteSighting(uint64 hash)
 		round_ns - sighting->last_ns > (sighting->last_ns > sighting->first_ns ? 2 * STEADY_NS : STEADY_NS / 4))
 		*sighting = (Sighting){hash, round_ns};
 	if (sighting->hash != hash)
-		return false;
+		return 0;
 	sighting->last_ns = round_ns;
-	return round_ns - sighting->first_ns >= STEADY_NS;
+	return round_ns - sighting->first_ns;
 }
 
-/* Takes one name out of the allowance, if enough of that is left. */
+/* Takes one name that has been found for so long out of an allowance, if enough of that is left. */
 static bool
-SpendAllowance(bool is_steady)
+SpendAllowance(NameClass class, int64 found_ns)
 {
-	bool may = spent + 1 <= SizeOfAllowance() / (is_steady ? 1 : 2);
+	bool may = spent[class] + 1 <= SizeOfAllowance() * (found_ns >= LASTING_NS ? 1 : found_ns >= STEADY_NS ? 0.8 : 0.5);
 
-	spent += may;
+	spent[class] += may;
 	return may;
 }
 
@@ -100,7 +103,7 @@ EnsureName(StackNode wanted, const char *label)
 
 	if (node != NO_STACK_NODE)
 		return node;
-	if (wanted.node_class == NAME_SESSION || SpendAllowance(NoteSighting(wanted.key)))
+	if (wanted.node_class == NAME_SESSION || SpendAllowance(wanted.node_class, NoteSighting(wanted.key)))
 		return AddStackNode(GetSharedStore(), wanted, (NodeTexts){label});
 	return wanted.parent == NO_STACK_NODE ? OTHER_NODE : wanted.parent;
 }
@@ -126,43 +129,43 @@ EnsureRelationName(Oid database, const char *name, Oid relation)
 }
 
 /*
- * Copies tags to a buffer of MAX_TAGS_BYTES, with OTHER_NAME in place of each value that is not steady. Returns whether
- * all were steady.
+ * Copies tags to a buffer of MAX_TAGS_BYTES, with OTHER_NAME in place of each value that has been found for less than
+ * "least_ns".
  */
-static bool
-KeepSteadyTags(char *buffer, const char *tags)
+static void
+KeepSteadyTags(char *buffer, const char *tags, int64 least_ns)
 {
-	bool are_steady = true;
 	Tag tag;
 
 	for (int count = 0; count < MAX_TAG_KEYS && ReadTag(&tags, &tag); count++)
 	{
-		if (!NoteSighting(MixKey(HashStatement(tag.key), HashStatement(tag.value))))
-		{
+		if (NoteSighting(MixKey(HashStatement(tag.key), HashStatement(tag.value))) < least_ns)
 			tag.value = (StatementText){OTHER_NAME, (int) strlen(OTHER_NAME)};
-			are_steady = false;
-		}
 		buffer = WriteTag(buffer, tag);
 	}
 	*buffer = '\0';
-	return are_steady;
 }
 
+/* Tries the tags as they are, then with only their steady values, and then with only the lasting ones. */
 static uint32
 EnsureTags(Oid database, Oid role, const char *tags)
 {
-	StackNode wanted = DraftName(NO_STACK_NODE, NAME_TAGS, HashText(tags), database, role);
-	uint32 node = FindChildNode(&wanted);
-	char steady[MAX_TAGS_BYTES];
+	static const int64 levels[] = {0, STEADY_NS, LASTING_NS};
+	char kept[MAX_TAGS_BYTES];
 
-	if (node != NO_STACK_NODE)
-		return node;
-	if (SpendAllowance(KeepSteadyTags(steady, tags)))
-		return AddStackNode(GetSharedStore(), wanted, (NodeTexts){tags});
-	wanted = DraftName(NO_STACK_NODE, NAME_TAGS, HashText(steady), database, role);
-	if ((node = FindChildNode(&wanted)) != NO_STACK_NODE)
-		return node;
-	return SpendAllowance(true) ? AddStackNode(GetSharedStore(), wanted, (NodeTexts){steady}) : OTHER_NODE;
+	for (int level = 0; level < (int) lengthof(levels); level++)
+	{
+		StackNode wanted;
+		uint32 node;
+
+		KeepSteadyTags(kept, tags, levels[level]);
+		wanted = DraftName(NO_STACK_NODE, NAME_TAGS, HashText(kept), database, role);
+		if ((node = FindChildNode(&wanted)) != NO_STACK_NODE)
+			return node;
+		if (SpendAllowance(NAME_TAGS, levels[level]))
+			return AddStackNode(GetSharedStore(), wanted, (NodeTexts){kept});
+	}
+	return OTHER_NODE;
 }
 
 /* A sender has the role of the statement, so that whoever may see the one may see the other. */

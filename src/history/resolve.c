@@ -72,8 +72,10 @@ FindChildNode(StackNode *wanted)
 	return found;
 }
 
-/* Finds or adds a node; wanted.key is as for FindChildNode. OTHER_NODE never gets children, and takes their time
- * itself. */
+/*
+ * Finds or adds a node; wanted.key is as for FindChildNode. OTHER_NODE never gets children, and takes their time
+ * itself.
+ */
 static uint32
 EnsureNode(StackNode wanted, NodeTexts texts)
 {
@@ -322,7 +324,8 @@ AdoptCall(Call *call, uint32 serial)
 	STORE_RELEASE(call->seen_serial, serial);
 }
 
-/* Returns the node that is cached in Call.node_key, or NO_STACK_NODE if there is none or a compaction has removed it.
+/*
+ * Returns the node that is cached in Call.node_key, or NO_STACK_NODE if there is none or a compaction has removed it.
  */
 static uint32
 RecallNode(const CopiedCall *copy)

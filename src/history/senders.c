@@ -15,12 +15,25 @@ typedef struct LoadBuilder
 	const Window *window;
 	Groups *load;
 	bool has_periods;
+	const bool *has_hidden_waits; /* by top-level statement */
 } LoadBuilder;
 
 static inline bool
 IsHiddenName(const Window *window, uint32 name)
 {
 	return name != NO_TAGS && window->totals[name].shown_as == HIDDEN_NODE;
+}
+
+/* A statement's waits may be those of a function in it that ran as a role which the user may not see. */
+static bool *
+FindHiddenWaits(const Window *window)
+{
+	bool *has_hidden_waits = palloc0(window->store.header->used.nodes * sizeof(bool));
+
+	for (uint32 node = 0; node < window->store.header->used.nodes; node++)
+		if (window->totals[node].waits != NO_WAITS && HidesWaits(window, node))
+			has_hidden_waits[window->totals[node].top] = true;
+	return has_hidden_waits;
 }
 
 /* A PeriodVisitor. As in the timeline, hidden time tells only whether it was running. */
@@ -38,6 +51,8 @@ AddPeriodsLoad(const PeriodSteps *period, void *context)
 				period->start, window->totals[cursor.entry.node].shown_as, cursor.entry.measure, cursor.entry.sender};
 			Load *load;
 
+			if (unlikely(builder->has_hidden_waits[key.statement]) && key.wait != RUNNING)
+				key.wait = OTHER_WAIT;
 			if (unlikely(key.statement == HIDDEN_NODE || IsHiddenName(window, key.sender.application) ||
 					IsHiddenName(window, key.sender.tags)))
 				key = (Load){
@@ -57,7 +72,7 @@ AddPeriodsLoad(const PeriodSteps *period, void *context)
 Groups *
 GroupLoad(const Window *window, int64 buckets)
 {
-	LoadBuilder builder = {window, CreateGroups(sizeof(Load)), buckets > 0};
+	LoadBuilder builder = {window, CreateGroups(sizeof(Load)), buckets > 0, FindHiddenWaits(window)};
 
 	VisitPeriods(window, buckets, DT_NOBEGIN, DT_NOEND, AddPeriodsLoad, &builder);
 	return builder.load;

@@ -95,8 +95,8 @@ HasSpareRoom(const Store *store)
 
 	return used->nodes + SPARE_NODES < store->room.nodes && used->text + SPARE_TEXT < store->room.text &&
 		used->steps < store->room.steps &&
-		used->slow_calls + store->pending_slow_calls + SPARE_EVENTS < store->room.slow_calls &&
-		used->holds + store->pending_holds + SPARE_EVENTS < store->room.holds;
+		used->slow_calls + store->header->pending_slow_calls + SPARE_EVENTS < store->room.slow_calls &&
+		used->holds + store->header->pending_holds + SPARE_EVENTS < store->room.holds;
 }
 
 /*
@@ -184,17 +184,15 @@ AskWorker(void)
 }
 
 /*
- * Reads how much of each array is in use. The worker adds text before its node, and a step, node or wait before any
- * entry or event that refers to it. We read the counts in the opposite order, so the counts include everything that a
- * counted element refers to.
+ * Reads how much of each array is in use, but for those of the events. The worker adds text before its node, and a
+ * step, node or wait before any entry or event that refers to it. We read the counts in the opposite order, so the
+ * counts include everything that a counted element refers to.
  */
 static StoreCounts
 ReadCounts(const StoreHeader *header)
 {
-	StoreCounts used;
+	StoreCounts used = {0};
 
-	used.slow_calls = LOAD_ACQUIRE(header->used.slow_calls);
-	used.holds = LOAD_ACQUIRE(header->used.holds);
 	used.entries = LOAD_ACQUIRE(header->used.entries);
 	used.packed = LOAD_ACQUIRE(header->used.packed);
 	used.steps = LOAD_ACQUIRE(header->used.steps);
@@ -211,7 +209,8 @@ typedef struct Range
 	uint32 count;
 } Range;
 
-/* A step that is to be copied, with its offsets adjusted for the copy, and where its entries are in the shared store.
+/*
+ * A step that is to be copied, with its offsets adjusted for the copy, and where its entries are in the shared store.
  */
 typedef struct ChosenStep
 {
@@ -266,13 +265,62 @@ ChooseSteps(TimestampTz since, TimestampTz until, SectionSet sections, ChosenSte
 	return counts;
 }
 
-/* Makes a copy, which is valid only if the store was not rewritten meanwhile. */
+/* A copy of the pending events of one kind. */
+typedef struct PendingEvents
+{
+	uint32 first; /* the index of the first in its array */
+	uint32 count;
+	Bytes bytes;
+} PendingEvents;
+
+static void
+CopyPending(PendingEvents *pending, const void *array, Size size, uint32 room, const uint32 *used, const uint32 *count)
+{
+	const ChangeCounter *changes = &GetSharedStore()->header->pending_changes;
+	int attempts = 0;
+	uint32 seen;
+
+	do
+	{
+		seen = BeginRead(changes);
+		pending->first = Min(LOAD(*used), room);
+		pending->count = Min(LOAD(*count), room - pending->first);
+		pending->bytes.size = 0;
+		AppendToBytes(&pending->bytes, (const char *) array + pending->first * size, pending->count * size);
+		if (ReadWasStable(changes, seen))
+			return;
+	} while (WaitBeforeRetry(&attempts));
+	pending->count = pending->bytes.size = 0;
+}
+
+/* Copies the events before the pending ones, and then those. */
+static void
+JoinEvents(void *to, const void *array, Size size, const PendingEvents *pending)
+{
+	memcpy(to, array, pending->first * size);
+	memcpy((char *) to + pending->first * size, pending->bytes.data, pending->bytes.size);
+	pfree(pending->bytes.data);
+}
+
+/* Makes a copy, which is valid only if the store was not rewritten meanwhile. "chosen" is scratch space. */
 static Store
-CopyChosenSteps(const ChosenStep *chosen, StoreCounts counts)
+TryToCopy(TimestampTz since, TimestampTz until, SectionSet sections, ChosenStep *chosen)
 {
 	const Store *shared = GetSharedStore();
-	Store copy = LayOutBlock(palloc_extended(SizeOfBlock(counts), MCXT_ALLOC_HUGE), counts);
+	const StoreHeader *header = shared->header;
+	PendingEvents calls = {0};
+	PendingEvents holds = {0};
+	StoreCounts counts;
+	Store copy;
 
+	CopyPending(&calls, shared->slow_calls, sizeof(SlowCall), shared->room.slow_calls, &header->used.slow_calls,
+		&header->pending_slow_calls);
+	CopyPending(
+		&holds, shared->holds, sizeof(LockHold), shared->room.holds, &header->used.holds, &header->pending_holds);
+	counts = ChooseSteps(since, until, sections, chosen);
+	counts.slow_calls = calls.first + calls.count;
+	counts.holds = holds.first + holds.count;
+	copy = LayOutBlock(palloc_extended(SizeOfBlock(counts), MCXT_ALLOC_HUGE), counts);
 	*copy.header = *shared->header;
 	copy.header->used = counts;
 	for (uint32 i = 0; i < counts.steps; i++)
@@ -286,8 +334,8 @@ CopyChosenSteps(const ChosenStep *chosen, StoreCounts counts)
 	}
 	memcpy(copy.nodes, shared->nodes, counts.nodes * sizeof(StackNode));
 	memcpy(copy.waits, shared->waits, counts.waits * sizeof(WaitLabel));
-	memcpy(copy.slow_calls, shared->slow_calls, counts.slow_calls * sizeof(SlowCall));
-	memcpy(copy.holds, shared->holds, counts.holds * sizeof(LockHold));
+	JoinEvents(copy.slow_calls, shared->slow_calls, sizeof(SlowCall), &calls);
+	JoinEvents(copy.holds, shared->holds, sizeof(LockHold), &holds);
 	memcpy(copy.text, shared->text, counts.text);
 	return copy;
 }
@@ -313,7 +361,7 @@ CopyStore(TimestampTz since, TimestampTz until, SectionSet sections)
 	for (;;)
 	{
 		uint32 seen = BeginStoreRead();
-		Store copy = CopyChosenSteps(chosen, ChooseSteps(since, until, sections, chosen));
+		Store copy = TryToCopy(since, until, sections, chosen);
 
 		if (ReadWasStable(&GetHistoryState()->changes, seen) && HasAllNodes(&copy))
 		{

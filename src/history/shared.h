@@ -4,7 +4,7 @@
  *
  * The memory has a HistoryState, the store, and a SampledBackend for each PGPROC. Only the worker writes it, except for
  * HistoryState.requests and reset_wanted. Nobody locks it. HistoryState.changes is odd while the worker packs a step,
- *or compacts, resets or loads the store. So a copy is good if that count was even and the same before and after.
+ * or compacts, resets or loads the store. So a copy is good if that count was even and the same before and after.
  */
 #ifndef TSC_HISTORY_SHARED_H
 #define TSC_HISTORY_SHARED_H
@@ -152,7 +152,7 @@ extern void EndRewrite(void);
  */
 extern void MakeRoom(void);
 
-/* Packs the last step, if there is one, and makes its events visible. The caller must then append a step. */
+/* Packs the last step, if there is one, and publishes its events. The caller must then append a step. */
 extern void CloseLastStep(void);
 
 /*

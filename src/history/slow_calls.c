@@ -1,7 +1,7 @@
 /*
  * slow_calls.c
  *	  Moves the slow executions from the backends' slots to the store, with what their own samples say. Runs in the
- *worker.
+ *	  worker.
  *
  * A backend queues each execution that took SLOW_CALL_US or more; see executions.h. The store keeps the slowest of each
  * statement in each step. The store's times add all executions together, so where this one's time went is taken from
@@ -121,25 +121,30 @@ AddSlowCall(int number, const SlowExecution *execution, uint32 statement)
 {
 	static uint32 known_calls[KNOWN_CALLS]; /* by statement: an index among the pending calls */
 	Store *store = GetSharedStore();
-	SlowCall *pending = store->slow_calls + store->header->used.slow_calls;
+	StoreHeader *header = store->header;
+	SlowCall *pending = store->slow_calls + header->used.slow_calls;
 	const StackNode *node = &store->nodes[statement];
 	uint32 *known = &known_calls[statement % KNOWN_CALLS];
+	bool is_known = *known < header->pending_slow_calls && pending[*known].statement == statement;
 	BackendStatus status = {.type = B_WAL_SENDER}; /* the only other kind of process that has a client */
-
-	if (*known >= store->pending_slow_calls || pending[*known].statement != statement)
-		*known = store->pending_slow_calls++;
-	else if (pending[*known].us >= execution->us)
-		return;
-	pending[*known] = (SlowCall){.bucket = GetLastStep(store)->start,
+	SlowCall call = {.bucket = GetLastStep(store)->start,
 		.statement = statement,
-		.application =
-			EnsureApplication(node->database, node->role, NameBackendType(number, &status), execution->application),
 		.pid = execution->pid,
 		.started = execution->started,
 		.us = execution->us,
 		.sqlstate = execution->sqlstate,
 		.outcome = execution->outcome};
-	FindTopRow(number, execution, &pending[*known]);
+
+	if (is_known && pending[*known].us >= call.us)
+		return;
+	call.application =
+		EnsureApplication(node->database, node->role, NameBackendType(number, &status), execution->application);
+	FindTopRow(number, execution, &call);
+	BeginChange(&header->pending_changes);
+	if (!is_known)
+		*known = header->pending_slow_calls++;
+	pending[*known] = call;
+	EndChange(&header->pending_changes);
 }
 
 void

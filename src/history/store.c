@@ -17,8 +17,8 @@
  * NODES_PERCENT of all. The packed entries get what the others leave.
  */
 #define SMALL_STORE_BYTES ((Size) 32 * 1024 * 1024)
-#define NODES_PERCENT 22
-#define ENTRIES_PERCENT 4
+#define NODES_PERCENT 20
+#define ENTRIES_PERCENT 3
 #define SLOW_CALLS_PERCENT 4
 #define HOLDS_PERCENT 2
 
@@ -269,7 +269,6 @@ void
 ClearStore(Store *store, TimestampTz now)
 {
 	*store->header = (StoreHeader){.reset_at = now};
-	store->pending_slow_calls = store->pending_holds = 0;
 	for (int cell = 0; cell < LOSS_CELLS; cell++)
 		store->losses[cell] = PG_INT32_MIN;
 	IndexNodes(store);
@@ -296,11 +295,13 @@ AppendStep(Store *store, Step step)
 void
 PublishEvents(Store *store)
 {
-	StoreCounts *used = &store->header->used;
+	StoreHeader *header = store->header;
 
-	STORE_RELEASE(used->slow_calls, used->slow_calls + store->pending_slow_calls);
-	STORE_RELEASE(used->holds, used->holds + store->pending_holds);
-	store->pending_slow_calls = store->pending_holds = 0;
+	BeginChange(&header->pending_changes);
+	header->used.slow_calls += header->pending_slow_calls;
+	header->used.holds += header->pending_holds;
+	header->pending_slow_calls = header->pending_holds = 0;
+	EndChange(&header->pending_changes);
 }
 
 void

@@ -216,8 +216,9 @@ typedef struct Step
 } Step;
 
 /*
- * Slow calls and holds are the store's "events". Each has the start of the step in which it was recorded. Events that
- * readers can see never change. The worker first collects those of the last step beyond the used part of their array.
+ * Slow calls and holds are the store's "events". Each has the start of the step in which it was recorded. The worker
+ * still changes those of the last step. They are "pending": they follow the used part of their array, and are not in
+ * the file yet.
  */
 
 /* The slowest execution of a statement in one step, if that took at least SLOW_CALL_US. */
@@ -282,6 +283,11 @@ typedef struct StoreHeader
 	int64 samples;		  /* how many samples have found a backend at work */
 	int64 folds;		  /* how many compactions have had to fold something */
 	StoreCounts used;
+
+	/* How many events follow those in use; see SlowCall. A reader's copy has them in "used". */
+	ChangeCounter pending_changes; /* guards those events, and their numbers here and in "used" */
+	uint32 pending_slow_calls;
+	uint32 pending_holds;
 } StoreHeader;
 
 /*
@@ -312,10 +318,6 @@ typedef struct Store
 	uint32 *entry_index; /* hash table of the last step's entries; a slot that points elsewhere is free */
 	uint32 entry_index_size;
 	int32 *losses; /* has LOSS_CELLS elements */
-
-	/* How many events the worker has collected beyond those in use; see PublishEvents. */
-	uint32 pending_slow_calls;
-	uint32 pending_holds;
 } Store;
 
 /*
@@ -379,7 +381,7 @@ extern uint32 EnsureWait(Store *store, const char *label);
 /* Begins a new step, which has no entries. The caller must have made sure that there is room; see MakeRoom. */
 extern void AppendStep(Store *store, Step step);
 
-/* Makes the pending events part of the store, so that readers and the file get them. */
+/* Makes the pending events part of the store, after which they never change and the file gets them. */
 extern void PublishEvents(Store *store);
 
 /* Adds the waits of one LockHold to another of the same kind. */

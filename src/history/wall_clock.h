@@ -3,9 +3,9 @@
  *	  Measuring the time since one of core's timestamps, without asking the system for the time of day.
  *
  * Every statement is timed from core's timestamp of its message. Reading the cycle counter is cheaper than asking for
- *the time of day, on some machines by far, but calibrating it would cost a new connection more than it saves. So the
- *history worker, which calibrates and checks the counter anyway, publishes in each round what the counter and the time
- *of day read at one moment. For a short while, a backend can work out the time of day from that.
+ * the time of day, on some machines by far, but calibrating it would cost a new connection more than it saves. So the
+ * history worker, which calibrates and checks the counter anyway, publishes in each round what the counter and the time
+ * of day read at one moment. For a short while, a backend can work out the time of day from that.
  */
 #ifndef TSC_HISTORY_WALL_CLOCK_H
 #define TSC_HISTORY_WALL_CLOCK_H

@@ -41,7 +41,8 @@ typedef struct BackendBalance
 	/* The keys of the stack node in which it was last found running, or 0; and of that sample's sender. */
 	uint64 last_running;
 	uint64 last_application;
-	uint64 last_tags; /* 0 if it had none */
+	uint64 last_tags;
+	bool had_tags;
 } BackendBalance;
 
 static BackendBalance *backend_balances; /* by PGPROC number */
@@ -89,7 +90,8 @@ NoteRunning(BackendBalance *backend, const BackendSample *sample)
 
 	backend->last_running = nodes[sample->node].key;
 	backend->last_application = nodes[sample->sender.application].key;
-	backend->last_tags = sample->sender.tags == NO_TAGS ? 0 : nodes[sample->sender.tags].key;
+	if ((backend->had_tags = sample->sender.tags != NO_TAGS))
+		backend->last_tags = nodes[sample->sender.tags].key;
 }
 
 /*
@@ -106,7 +108,7 @@ MakeWeight(const BackendBalance *backend, int64 ns, int64 owed_ns)
 		return (Weight){Max(ns, 0) / ONE_MICROSECOND};
 	return (Weight){Max(ns, 0) / ONE_MICROSECOND, owed_ns / ONE_MICROSECOND, node,
 		{FindNameOrOther(backend->last_application),
-			backend->last_tags == 0 ? NO_TAGS : FindNameOrOther(backend->last_tags)}};
+			backend->had_tags ? FindNameOrOther(backend->last_tags) : NO_TAGS}};
 }
 
 Weight

@@ -161,7 +161,8 @@ MentionWidening(const Window *window, TimestampTz since, TimestampTz until)
 			timestamptz_to_str(TimeOfBucket(window->last))));
 }
 
-/* Returns Window.hour_cut_at. An hour is cut if the range leaves out a part of it, in which there may be other steps.
+/*
+ * Returns Window.hour_cut_at. An hour is cut if the range leaves out a part of it, in which there may be other steps.
  */
 static int32
 FindHourCut(const Window *window, TimestampTz since, TimestampTz until)

@@ -206,8 +206,10 @@ extern uint32 ListRootNodes(const Window *window, uint32 *roots);
  */
 extern void MergeNodes(Window *window, bool by_role);
 
-/* Returns an array that says for each node whether it is a statement that has this statementid, or has had this query
- * id. */
+/*
+ * Returns an array that says for each node whether it is a statement that has this statementid, or has had this query
+ * id.
+ */
 extern bool *FindStatementsById(const Window *window, int64 id);
 
 /*

@@ -85,7 +85,6 @@ CatchUpWithBackends(void)
 		TakeAllCounts(number);
 	}
 	TakeLosses();
-	PublishEvents(GetSharedStore());
 }
 
 /*
@@ -286,6 +285,7 @@ StopHistoryWorker(int code, Datum argument)
 	if (sampled_ns == 0 || IsMidChange(GetHistoryState()->changes.count))
 		return;
 	CatchUpWithBackends();
+	PublishEvents(GetSharedStore());
 	SaveNow();
 }
 

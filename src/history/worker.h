@@ -61,7 +61,8 @@ extern const char *ReadRawStatusText(const PGPROC *process, const BackendStatus 
  */
 extern TextOrigin FindTextOrigin(const PGPROC *process, const BackendStatus *status);
 
-/* Writes the normalized form of a text from a status to a buffer of MAX_KEPT_TEXT bytes, and returns its statementid.
+/*
+ * Writes the normalized form of a text from a status to a buffer of MAX_KEPT_TEXT bytes, and returns its statementid.
  */
 extern uint64 NormalizeStatusText(char *buffer, const char *raw, TextOrigin origin);
 

@@ -3,7 +3,7 @@
  *	  The HTML report's findings about what differs from the earlier window, and what each kind of change usually means.
  *
  * history/changes.c has decided which changes are more than chance. A change gets its heading from the first of its
- *reasons.
+ * reasons.
  */
 #include "postgres.h"
 
@@ -51,12 +51,11 @@ static const Meaning checkpointing = {"The checkpointer is busier",
 	"small.",
 	TYPE_IO};
 
-/* Errors can be the result of the other reasons, so they decide only if they are many. */
+/* Errors can be the result of the other reasons, so they decide only if they are more than chance. */
 static ChangeReason
 FindMainReason(const Change *change)
 {
-	for (ChangeReason reason = change->factors[REASON_ERRORS] >= change->calls / 100 ? REASON_ERRORS : REASON_NEW;
-		 reason < REASONS; reason++)
+	for (ChangeReason reason = change->fails_more ? REASON_ERRORS : REASON_NEW; reason < REASONS; reason++)
 		if (change->holds[reason])
 			return reason;
 	return REASON_ERRORS;
@@ -80,7 +79,8 @@ FindMeaning(const Window *window, const Change *change)
 static bool
 IsExplained(const List *findings, const Change *change, const Meaning *meaning)
 {
-	bool is_effect = meaning == &meanings[REASON_WAIT] || meaning == &meanings[REASON_SLOWER];
+	bool is_effect = meaning == &meanings[REASON_WAIT] || meaning == &meanings[REASON_SLOWER] ||
+		(meaning == &meanings[REASON_NEW] && change->holds[REASON_WAIT]);
 	const ListCell *lc;
 
 	foreach (lc, findings)

@@ -4,8 +4,8 @@
  *
  * The usual causes of an incident are checked: a lock that others waited for, a plan that got slower, a slow PL/pgSQL
  * line, a rare slow call, the waits of wait_findings.c, and the changes of change_findings.c. Each Find function
- *returns the worst case of its kind, or a zeroed Finding if there is none. The numbers called node, statement, plan and
- *line are those of stack nodes in the report's window of the history.
+ * returns the worst case of its kind, or a zeroed Finding if there is none. The numbers called node, statement, plan
+ * and line are those of stack nodes in the report's window of the history.
  */
 #include "postgres.h"
 
@@ -58,10 +58,11 @@ IsRareCall(const Window *window, const SlowCall *call, double *others_us)
 	if (counts == NULL || counts[COUNT_ENDED] <= MIN_OTHER_CALLS || call->bucket >= window->last)
 		return false;
 	*others_us = (double) (counts[COUNT_US] - call->us) / (double) (counts[COUNT_ENDED] - 1);
-	return (double) call->us >= MIN_RARE_CALL_FACTOR * *others_us;
+	return *others_us > 0 && (double) call->us >= MIN_RARE_CALL_FACTOR * *others_us;
 }
 
-/* Finds the slowest call of a statement that is otherwise quick. With has_waits, one that waited is explained already.
+/*
+ * Finds the slowest call of a statement that is otherwise quick. With has_waits, one that waited is explained already.
  */
 static Finding
 FindRareSlowCall(const ReportPage *page, bool has_waits)

@@ -4,7 +4,7 @@
  *
  * WriteReport, at the end of the file, puts the page together from a Window, which is the history between two times.
  * The sections are written by findings.c, chart.c, report_who.c, report_tables.c and flame.c. A "node" is the number of
- *a stack node in the window's tree of call paths.
+ * a stack node in the window's tree of call paths.
  */
 #include "postgres.h"
 

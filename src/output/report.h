@@ -46,7 +46,7 @@ typedef struct ReportPage
 } ReportPage;
 
 /* The options with which the window must have been read. */
-#define REPORT_OPTIONS WITH_SENDERS
+#define REPORT_OPTIONS (WITH_SENDERS | WITH_LATENCIES)
 
 /* Appends the whole page. "since" and "until" are the times with which the window was read. */
 extern void WriteReport(StringInfo out, const Window *window, TimestampTz since, TimestampTz until);

@@ -202,6 +202,9 @@ extern bool MayHashConstant(const Node *utility, StatementText text);
 extern bool IsFirstStatement(const char *source, int location);
 extern bool IsLastStatement(const char *source, int location, int length);
 
+/* Returns what follows any white space, comments and semicolons at the start of a text. */
+extern const char *SkipGap(const char *text);
+
 /* Returns the end of the block comment that begins at "text", or the text's zero byte. Such comments nest. */
 extern const char *SkipBlockComment(const char *text);
 
@@ -215,7 +218,8 @@ extern Label *LabelStatement(StatementText text);
 extern Label *LabelNormalized(StatementText text);
 extern void ForgetRecentLabels(void);
 
-/* A query or a prepared statement has no field for our use, but a reset callback of its memory context can carry one.
+/*
+ * A query or a prepared statement has no field for our use, but a reset callback of its memory context can carry one.
  */
 static inline void *
 FindResetCallback(MemoryContext context, MemoryContextCallbackFunction function)

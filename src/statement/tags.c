@@ -76,25 +76,17 @@ ReadComment(FoundTags *found, const char *at, const char *end)
 	}
 }
 
-/*
- * Skips white space, semicolons and comments, and returns what follows them. Reads the block comments, unless "found"
- * is NULL. The text need only end with a zero byte, because measuring what is left of a long message for each of its
- * statements would take quadratic time.
- */
-static const char *
-ReadGap(FoundTags *found, const char *at)
+/* Reads the block comments in a text that has only comments, white space and semicolons. */
+static void
+ReadGap(FoundTags *found, const char *at, const char *end)
 {
-	for (;;)
+	while (at < end)
 	{
 		const char *start = at;
 
-		if (*at == ';' || scanner_isspace(*at))
-			at++;
-		else if (at[0] == '-' && at[1] == '-')
-			at += strcspn(at, "\r\n");
-		else if (at[0] != '/' || at[1] != '*')
-			return at;
-		else if ((at = SkipBlockComment(at)) - start >= 4 && found)
+		if (*at != '/')
+			at += *at == '-' ? strcspn(at, "\r\n") : 1;
+		else if ((at = SkipBlockComment(at)) - start >= 4)
 			ReadComment(found, start + 2, at - 2);
 	}
 }
@@ -110,9 +102,9 @@ FindEndOfTokens(const char *start, const char *end)
 }
 
 /*
- * Reads the block comments with which the text from "start" to "end" ends. It goes backwards to the nearest opening
- * bracket, which lies within the comment. That would not hold if the closing bracket were part of a comment that begins
- * with two dashes. So after dashes we go forwards through all the tokens instead.
+ * Reads the block comments with which the text from "start" to "end" ends. It goes backwards from a closing bracket to
+ * the nearest opening one. That could lie in a string, if comments are nested or the closing bracket is part of a
+ * comment that begins with two dashes. So on meeting either, we go forwards through all the tokens instead.
  */
 static void
 ReadTrailingComments(FoundTags *found, const char *start, const char *end)
@@ -125,18 +117,13 @@ ReadTrailingComments(FoundTags *found, const char *start, const char *end)
 			end--;
 		if (end - start < 4 || end[-1] != '/' || end[-2] != '*')
 			return;
-		for (at = end - 4; at[0] != '/' || at[1] != '*'; at--)
+		for (at = end - 3; at > start && (at[0] != '/' || at[1] != '*'); at--)
+			if ((at[0] == '-' && at[1] == '-') || (at[0] == '*' && at[1] == '/'))
+				break;
+		if (at[0] != '/' || at == end - 3)
 		{
-			if (at == start)
-				return;
-			if (at[0] == '-' && at[1] == '-')
-			{
-				for (at = FindEndOfTokens(start, end); at < end && *at != '/';)
-					at += *at == '-' ? strcspn(at, "\r\n") : 1;
-				if (at < end)
-					ReadComment(found, at + 2, SkipBlockComment(at) - 2);
-				return;
-			}
+			ReadGap(found, FindEndOfTokens(start, end), end);
+			return;
 		}
 		ReadComment(found, at + 2, end - 2);
 		end = at;
@@ -206,7 +193,7 @@ int
 WriteTags(char *buffer, const TagKeys *keys, const char *source, int after, int location, int length)
 {
 	FoundTags found;
-	const char *start = ReadGap(NULL, source + after);
+	const char *start = SkipGap(source + after);
 	const char *end = source + location + (length > 0 ? length : (int) strlen(source + location));
 	char *at = buffer;
 
@@ -216,11 +203,11 @@ WriteTags(char *buffer, const TagKeys *keys, const char *source, int after, int 
 
 	/* "after" may be that of an earlier statement, if we missed the end of the last. */
 	if (start < source + location)
-		after = location;
-	start = start == source + after ? start : ReadGap(&found, source + after);
+		start = SkipGap(source + (after = location));
+	ReadGap(&found, source + after, start);
 	ReadTrailingComments(&found, start, end);
-	if (*end != '\0' && *ReadGap(NULL, end) == '\0')
-		ReadGap(&found, end);
+	if (*end != '\0' && *SkipGap(end) == '\0')
+		ReadGap(&found, end, SkipGap(end));
 	for (int i = 0; i < keys->count; i++)
 		if (found.values[i].start)
 			at = WriteFoundTag(at, &found, i);

@@ -3,7 +3,7 @@
  *	  The tags that an application's framework writes into a comment, to say which of its parts sent a statement.
  *
  * They are pairs of a key and a value, in a block comment before or after the statement. The comment's contents have
- *one of two forms:
+ * one of two forms:
  *
  *	  controller='cart',action='show%20all'		sqlcommenter, and Rails from 7.1
  *	  controller:cart,action:show				Rails before that, and Marginalia

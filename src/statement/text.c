@@ -217,13 +217,6 @@ MayHashConstant(const Node *utility, StatementText text)
 	return !HAS_UTILITY_IDS || utility == NULL || (!IdIgnoresConstants(utility) && MayHaveConstant(text));
 }
 
-/* A semicolon in a leading comment makes the answer false. The profile then lacks the time of parsing. */
-bool
-IsFirstStatement(const char *source, int location)
-{
-	return location <= 0 || memchr(source, ';', strnlen(source, location)) == NULL;
-}
-
 const char *
 SkipBlockComment(const char *text)
 {
@@ -240,23 +233,32 @@ SkipBlockComment(const char *text)
 	return text;
 }
 
+const char *
+SkipGap(const char *text)
+{
+	for (;;)
+	{
+		if (*text == ';' || scanner_isspace(*text))
+			text++;
+		else if (text[0] == '-' && text[1] == '-')
+			text += strcspn(text, "\r\n");
+		else if (text[0] == '/' && text[1] == '*')
+			text = SkipBlockComment(text);
+		else
+			return text;
+	}
+}
+
+bool
+IsFirstStatement(const char *source, int location)
+{
+	return location <= 0 || SkipGap(source) - source >= location;
+}
+
 bool
 IsLastStatement(const char *source, int location, int length)
 {
-	const char *rest = location < 0 || length <= 0 ? "" : source + location + length;
-
-	while (*rest != '\0')
-	{
-		if (*rest == ';' || scanner_isspace(*rest))
-			rest++;
-		else if (rest[0] == '-' && rest[1] == '-')
-			rest += strcspn(rest, "\r\n");
-		else if (rest[0] == '/' && rest[1] == '*')
-			rest = SkipBlockComment(rest);
-		else
-			return false;
-	}
-	return true;
+	return location < 0 || length <= 0 || *SkipGap(source + location + length) == '\0';
 }
 
 uint64

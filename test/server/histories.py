@@ -106,6 +106,11 @@ class Clock:
         self.move(seconds)
         wait_until(lambda: reader.run("SELECT FROM pg_tsc_timeline(now(), now() + '1s') WHERE sessions >= 0"))
 
+    def begin_step(self, reader):
+        """Moves to the first second of the next step, and returns the step's start as an SQL literal."""
+        self.jump(reader, 10 - reader.value("SELECT floor(extract(epoch FROM now()))::bigint % 10"))
+        return reader.value("SELECT quote_literal(date_bin('10s', now(), '2000-01-01 UTC')) || '::timestamptz'")
+
 
 def timed(session, sql):
     """Runs a statement, and returns the milliseconds that the client waited."""
@@ -194,6 +199,11 @@ def report(session, window=""):
 def findings(html):
     """Returns the text of each of a report's findings."""
     return [re.sub("<.*?>", " ", card) for card in re.findall(r'<div class="finding t\d">(.*)', html)]
+
+
+def causes(session, window=""):
+    """Returns the report's findings, but for the costliest statement, which it names under any load."""
+    return [text for text in findings(report(session, window)) if "The costliest statement" not in text]
 
 
 def cpu_ms(pid):

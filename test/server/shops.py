@@ -42,8 +42,8 @@ server_check_query =
 
 
 @contextmanager
-def shop_server(name, *settings):
-    with history_server(name, "timezone = UTC", *settings) as cluster:
+def shop_server(name, *settings, fake=None):
+    with history_server(name, "timezone = UTC", *settings, fake=fake) as cluster:
         with cluster.connect() as session:
             session.run((ROOT / "test/orm/schema.sql").read_text())
             session.run("VACUUM ANALYZE")

@@ -110,8 +110,8 @@ def test_a_statement_that_is_new_after_others_were_folded_has_its_count():
 
 
 def test_counts_stay_exact_when_the_steps_of_their_times_are_folded():
-    """A megabyte has room for some thirty steps of these statements. The clock runs through four hours."""
-    clock, lap = Clock("hourly"), ";".join(f"SELECT 1 AS n{number}" for number in range(300))
+    """A megabyte has room for some fifty steps of these statements. The clock runs through four hours."""
+    clock, lap = Clock("hourly"), ";".join(f"SELECT 1 AS n{number}" for number in range(500))
     settings = ["pg_tsc_instr.history_memory = 1MB"]
     with history_server("hourly", *settings, fake=clock.fake) as server, reader_of(server) as reader:
         with server.connect() as db:
@@ -126,7 +126,7 @@ def test_counts_stay_exact_when_the_steps_of_their_times_are_folded():
         def counts(window):
             return set(counts_by_number(reader, window).values())
 
-        assert counts_by_number(reader) == {number: 60 for number in range(300)}
+        assert counts_by_number(reader) == {number: 60 for number in range(500)}
         assert counts(f"{hour} + '1h', {hour} + '2h'") == {15}
         assert counts("now() - interval '9 min 30 s'") == {2}
         assert None in counts(f"{hour}, {hour} + '27 min'") <= {None, 7}

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from histories import causes
 from histories import Clock, History, findings, history_server, report, statement, top
 from history_file import CALL_COUNT, PLAN, POSTGRES_EPOCH, STATEMENT, HistoryFile, present_beat
 from plans import wait_until
@@ -78,10 +79,6 @@ def app(connect):
             session.run(sql)
 
     return run
-
-
-def causes(reader, window=""):
-    return [text for text in findings(report(reader, window)) if "The costliest statement" not in text]
 
 
 def changed_calls(reader):
@@ -342,14 +339,14 @@ def test_which_waits_are_called_out():
     made, first = HistoryFile(), present_beat() - 100
     runner, waiter = made.name("SELECT runner", STATEMENT, id=1), made.name("SELECT waiter", STATEMENT, id=2)
     for i, (seconds, waits, _) in enumerate(cases):
-        made.step(first + i)
+        made.step(first + 2 * i)
         made.cell(runner, int(seconds * 1e6))
         for name, seconds in waits.items():
             made.waits += [name] * (name not in made.waits)
             made.cell(waiter, int(seconds * 1e6), made.waits.index(name))
     with reader_of_file(made) as reader:
         for i, (_, waits, expected) in enumerate(cases):
-            start = POSTGRES_EPOCH + 10 * (first + i)
+            start = POSTGRES_EPOCH + 10 * (first + 2 * i)
             found = causes(reader, window := f"to_timestamp({start}), to_timestamp({start + 10})")
             assert len(found) == bool(expected), waits
             assert not expected or re.search(f"{expected}.*SELECT waiter", found[0])

@@ -102,17 +102,27 @@ def test_the_exporter_as_pg_monitor(tmp_path):
         db.run("BEGIN; LOCK t")
         with waiting(app, "TABLE t", reader, "relation"):
             wait_until(lambda: counters(reader)["Lock"] > 0.2)
+        with pytest.raises(psycopg2.errors.DivisionByZero):
+            app.run("SELECT 1 / 0")
+        with pytest.raises(psycopg2.errors.InsufficientPrivilege):
+            app.run("SELECT pg_tsc_database_counters()")
+        server.connect(dbname="template1").run("SELECT 1")
         true = counters(reader)
         with exporter(server, tmp_path) as scrape:
-            wait_until(lambda: len(scrape()) == 48)
+            wait_until(lambda: len(scrape()) == 3 * 11 + 40)
             series = scrape()
 
-    def by_label(metric, label):
-        return {
-            re.search(f'{label}="(.*?)"', labels)[1]: float(value) for name, labels, value in series if name == metric
-        }
+    def by_label(metric, label, having=""):
+        rows = [(labels, value) for name, labels, value in series if name == metric and having in labels]
+        return {re.search(f'{label}="(.*?)"', labels)[1]: float(value) for labels, value in rows}
 
-    waits, statements = by_label("wait_seconds_total", "wait_type"), by_label("statement_seconds_total", "queryid")
+    # The exporter's own connection and statements count too. Two calls were refused, one was cancelled, and one failed.
+    calls, errors, connections = (by_label(f"{name}_total", "datname") for name in ("calls", "errors", "connections"))
+    assert (calls["template1"], errors["template1"], connections["template1"], errors["postgres"]) == (1, 0, 1, 4)
+    assert calls["postgres"] >= 68 and connections["postgres"] >= 3
+    assert list(by_label("statement_info", "datname")) == ["postgres"]
+    waits = by_label("wait_seconds_total", "wait_type", 'datname="postgres"')
+    statements = by_label("statement_seconds_total", "queryid")
     assert (len(waits), len(statements)) == (8, 20) and len({row[:2] for row in series}) == len(series)
     assert (waits["Lock"], waits["Timeout"]) == (true["Lock"], true["Timeout"])
     costliest = max(statements, key=statements.get)

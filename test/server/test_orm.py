@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from histories import findings, report, top
+from histories import causes, top
 from orm.counting import heading
 from orm.visits import MIX
 from plans import wait_until
@@ -19,11 +19,6 @@ pytestmark = needs_orms
 def cluster():
     with shop_server("orm") as running:
         yield running
-
-
-def causes(reader):
-    """Returns the report's findings, but for the costliest statement, which it names under any load."""
-    return [text for text in findings(report(reader)) if "The costliest statement" not in text]
 
 
 def assert_one_row_for_each_query(reader, sent, connections, others=()):

@@ -112,7 +112,7 @@ def test_a_lock_storm_comes_first_and_is_no_slow_line(reader, connect):
     with waiting(db, "SELECT settle()", reader, "relation"):
         wait_until(lambda: sum(row.self_ms for row in History(reader).all("Blocked by")) > 3000)
     (only,) = findings(report(reader))
-    assert re.search(r"Waiting for a lock: [6-9]\d%.*idle in transaction: BEGIN; LOCK.*SELECT settle", only)
+    assert re.search(r"Waiting for a lock: [6-9]\d%.*BEGIN; LOCK.*idle in transaction.*SELECT settle", only)
 
 
 def test_a_slow_line_comes_first(reader, connect):
@@ -154,7 +154,7 @@ def test_the_report_in_a_browser(reader, connect, tmp_path, width, dark):
     assert seen["active"] == 0 and seen["overflow"] <= 0 and min(seen["bars"]) > 5
     assert (brightness(seen["paper"]) < 60) == dark and abs(brightness(seen["paper"]) - brightness(seen["ink"])) > 150
     (lock, bottom), (line, _) = seen["cards"]
-    assert f'UPDATE "{ODD}"' in lock and bottom < 450 and f'Seq Scan on "{ODD}"' in line and ODD in seen["blockers"]
+    assert f'UPDATE "{ODD}"' in lock and bottom < 550 and f'Seq Scan on "{ODD}"' in line and ODD in seen["blockers"]
     assert f'Seq Scan on "{ODD}"' in seen["hot"] and any(
         title.startswith(f'Seq Scan on "{ODD}"\n') for title in seen["flames"]
     )

@@ -1,0 +1,220 @@
+"""Incidents in the Django shop under a steady load. The manual's query explains each, and the report opens with it."""
+
+import json
+import os
+import re
+import subprocess
+import time
+from contextlib import contextmanager
+
+import pytest
+
+from harness import ROOT
+from histories import Clock, causes, report
+from profiles import select
+from shops import needs_orms, shop_server
+
+pytestmark = needs_orms
+
+MANUAL = (ROOT / "docs/history-questions.md").read_text()
+UNFOLLOWED = "-c pg_tsc_instr.history=off -c search_path=chain,public"
+PHASE_SECONDS = 1.5
+
+SCHEMA = """
+CREATE ROLE deployer LOGIN SUPERUSER;
+CREATE TABLE sessions (id bigserial, active bool); INSERT INTO sessions (active) SELECT true FROM generate_series(1, 50);
+INSERT INTO coupons (code, percent, active) SELECT md5(i::text), i % 30, false FROM generate_series(1, 150000) i;
+ANALYZE coupons, sessions
+"""
+
+
+class Shop:
+    def __init__(self, cluster, clock, process, reader):
+        self.cluster, self.clock, self.process, self.reader = cluster, clock, process, reader
+        self.admin = cluster.connect(options=UNFOLLOWED)
+
+    def request(self, endpoint, arguments, clients=1):
+        print(json.dumps([endpoint, clients, arguments]), file=self.process.stdin, flush=True)
+        assert json.loads(self.process.stdout.readline()), "the steady load has stopped"
+
+    @contextmanager
+    def phase(self):
+        """Gives what happens within a step of its own. Afterwards "window" has that step, and any that it ran into."""
+        since, end = self.clock.begin_step(self.reader), time.monotonic() + PHASE_SECONDS
+        yield
+        time.sleep(max(end - time.monotonic(), 0))
+        self.window = f"{since}, {since} + '10s'"
+
+    def ask(self, heading):
+        """Runs the manual's first query under a heading, for the last phase."""
+        self.clock.begin_step(self.reader)
+        sql = re.search(f"## {heading}\n.*?```sql\n(.*?);", MANUAL, re.S)[1]
+        assert "'today 14:00', 'today 15:00'" in sql
+        return select(self.reader, "(" + sql.replace("'today 14:00', 'today 15:00'", self.window) + ")")
+
+    def assert_heads_the_report(self, pattern):
+        found = causes(self.reader, self.window)
+        assert found and re.search(pattern, found[0]), found
+        if directory := os.environ.get("REPORTS"):
+            with open(f"{directory}/{os.environ['PYTEST_CURRENT_TEST'].split('::')[1].split()[0]}.html", "w") as page:
+                page.write(report(self.reader, self.window))
+
+
+@pytest.fixture(scope="module")
+def shop():
+    clock = Clock("incidents")
+    with shop_server("incidents", "work_mem = 32MB", fake=clock.fake) as cluster, cluster.connect(
+        options=UNFOLLOWED
+    ) as reader:
+        reader.run(SCHEMA)
+        command = [os.environ["ORM_PYTHON"], "-B", ROOT / "test/orm/incidents.py", cluster.data]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+            running = Shop(cluster, clock, process, reader)
+            with running.phase():
+                running.request("ping", [False], clients=4)
+                running.request("ping", [False])
+            yield running
+        assert process.returncode == 0
+
+
+@contextmanager
+def configured(shop, setting):
+    shop.admin.run(f"ALTER SYSTEM SET {setting}")
+    shop.admin.run("SELECT pg_reload_conf()")
+    try:
+        yield
+    finally:
+        shop.admin.run("ALTER SYSTEM RESET ALL")
+        shop.admin.run("SELECT pg_reload_conf()")
+
+
+def test_the_steady_load_gives_no_change_and_no_finding(shop):
+    for _ in range(2):
+        with shop.phase():
+            time.sleep(2 * PHASE_SECONDS)
+    assert shop.ask("What changed") == [] and causes(shop.reader, shop.window) == []
+    assert "Nothing stands out" in report(shop.reader, shop.window)
+    assert len(select(shop.reader, f"pg_tsc_calls({shop.window})")) > 15
+
+
+def test_a_deploy_adds_a_loop(shop):
+    for is_deployed in (False, True):
+        with shop.phase():
+            shop.request("bestsellers", [is_deployed] * 30)
+    change = shop.ask("Which endpoint sends it")[0]
+    assert re.match(r"calls x\d\d", change.why) and 'FROM "authors"' in change.query
+    assert (change.application, change.tags) == ("shop", {"controller": "shop", "action": "bestsellers"})
+    shop.assert_heads_the_report("called more often.*authors.*calls x.*action +bestsellers")
+
+
+def test_an_index_is_lost(shop):
+    codes = [f"SAVE{i}" for i in range(60)]
+    with shop.phase():
+        shop.request("redeem", codes)
+    shop.admin.run("DROP INDEX coupons_code")
+    with shop.phase():
+        shop.request("redeem", codes)
+    change = shop.ask("What changed")[0]
+    shop.admin.run("CREATE INDEX coupons_code ON coupons (code)")
+    assert change.why.startswith("new plan: Seq Scan on chain.coupons") and change.ms > 5 * change.ms_before
+    shop.assert_heads_the_report("plan got slower.*Seq Scan on chain.coupons")
+
+
+def test_a_table_bloats_under_an_old_snapshot(shop):
+    with shop.cluster.connect(options=UNFOLLOWED) as old:
+        old.run("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+        with shop.phase():
+            shop.request("online", [None] * 100)
+        shop.admin.run("INSERT INTO sessions (active) SELECT false FROM generate_series(1, 200000)")
+        shop.admin.run("DELETE FROM sessions WHERE NOT active")
+        shop.admin.run("VACUUM sessions")
+        with shop.phase():
+            shop.request("online", [None] * 100)
+    change = shop.ask("What changed")[0]
+    assert re.match(r"buffers per row x\d\d\d", change.why) and '"sessions"' in change.query
+    shop.assert_heads_the_report("reads more for each row.*sessions.*bloated")
+
+
+def test_a_sort_begins_to_spill(shop):
+    with shop.phase():
+        shop.request("ranking", [20000] * 25)
+    with configured(shop, "work_mem = '64kB'"), shop.phase():
+        shop.request("ranking", [40000] * 25)
+    change = shop.ask("What changed")[0]
+    assert change.why.startswith("spills to disk") and "ORDER BY" in change.query
+    shop.assert_heads_the_report("spills to disk.*coupons.*work_mem")
+
+
+def test_a_pile_up_behind_a_migration(shop):
+    with shop.cluster.connect(user="deployer", application_name="migrate") as migration:
+        with shop.phase():
+            migration.run("BEGIN")
+            migration.run("ALTER TABLE chain.books ADD note text")
+            while sum(row.seconds for row in select(shop.reader, "pg_tsc_blockers(now())")) < 2:
+                time.sleep(0.2)
+            migration.run("ROLLBACK")
+    holder = shop.ask("Who held the lock")[0]
+    assert (holder.pid, holder.role, holder.application) == (migration.pid, "deployer", "migrate")
+    assert (holder.relation, holder.mode, holder.state) == ("chain.books", "AccessExclusiveLock", "idle in transaction")
+    shop.assert_heads_the_report(f"for a lock.*chain.books.*ALTER TABLE.*pid {migration.pid}.*deployer.*migrate")
+
+
+def test_a_hot_row(shop):
+    with shop.phase():
+        shop.request("reserve", [7] * 30, clients=4)
+    holder = shop.ask("Who held the lock")[0]
+    assert (holder.relation, holder.application, holder.state) == ("chain.stock", "shop", "idle in transaction")
+    assert holder.query.startswith('UPDATE "stock"') and 3 <= holder.max_waiters <= 5
+    shop.assert_heads_the_report("for a lock.*chain.stock.*UPDATE")
+
+
+def test_one_call_among_thousands_is_slow(shop):
+    for seconds in (0, 0.8):
+        with shop.phase():
+            shop.request("quote", [0] * 1000 + [seconds] + [0] * 1000)
+    call = shop.ask("Which calls were slow")[0]
+    assert call.ms >= 800 and call.application == "shop" and re.search(r"Timeout:PgSleep (9\d|100)%", call.chiefly)
+    shop.assert_heads_the_report("One call was slow.*pg_sleep.*PgSleep")
+
+
+def test_statements_time_out(shop):
+    for seconds in (0, 9):
+        with shop.phase():
+            shop.request("impatient_quote", [0] * 20 + [seconds] * 20)
+    change = shop.ask("What changed")[0]
+    assert re.search(r"\b2\d errors$", change.why) and "pg_sleep" in change.query
+    shop.assert_heads_the_report(r"fails more often.*2\d errors.*action +impatient_quote")
+
+
+def test_a_storm_of_connections(shop):
+    for reconnects in (False, True):
+        with shop.phase():
+            shop.request("ping", [reconnects] * 400 + [False])
+    change = shop.ask("What changed")[0]
+    assert (change.query, change.calls) == ("Connecting", 400)
+    shop.assert_heads_the_report("connecting.*application +shop")
+
+
+def test_forced_checkpoints(shop):
+    shop.admin.run("CREATE TABLE dirty WITH (fillfactor = 10) AS SELECT generate_series(1, 60000) AS id")
+    with shop.phase():
+        pass
+    with shop.phase():
+        while (
+            sum(row.seconds for row in select(shop.reader, "pg_tsc_load(now())") if "checkpointer" in row.query) < 0.8
+        ):
+            shop.admin.run("UPDATE dirty SET id = id WHERE id % 20 = 0")
+            shop.admin.run("CHECKPOINT")
+    assert shop.ask("What changed")[0].query == "Server: checkpointer"
+    shop.assert_heads_the_report("checkpointer is busier")
+
+
+def test_a_synchronous_standby_stalls(shop):
+    with shop.phase():
+        pass
+    with shop.phase(), configured(shop, "synchronous_standby_names = 'stalled'"):
+        while sum(row.seconds for row in select(shop.reader, "pg_tsc_load(now())") if row.wait == "IPC:SyncRep") < 2:
+            time.sleep(0.2)
+    change = shop.ask("What changed")[0]
+    assert (change.query, change.why) == ("COMMIT", "waits: IPC:SyncRep")
+    shop.assert_heads_the_report("Waiting for a synchronous standby")
