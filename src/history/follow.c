@@ -233,7 +233,7 @@ static Callee
 DescribeFailure(const char *source, Oid role, char *buffer)
 {
 	static const char unknown[] = "(a statement that failed before it ran)";
-	const char *start = source ? SkipGap(source) : NULL;
+	const char *start = source ? SkipToStatement(source) : NULL;
 	int length;
 
 	if (source == NULL || client.sqlstate == ERRCODE_SYNTAX_ERROR)

@@ -203,7 +203,7 @@ extern bool IsFirstStatement(const char *source, int location);
 extern bool IsLastStatement(const char *source, int location, int length);
 
 /* Returns what follows any white space, comments and semicolons at the start of a text. */
-extern const char *SkipGap(const char *text);
+extern const char *SkipToStatement(const char *text);
 
 /* Returns the end of the block comment that begins at "text", or the text's zero byte. Such comments nest. */
 extern const char *SkipBlockComment(const char *text);

@@ -193,7 +193,7 @@ int
 WriteTags(char *buffer, const TagKeys *keys, const char *source, int after, int location, int length)
 {
 	FoundTags found;
-	const char *start = SkipGap(source + after);
+	const char *start = SkipToStatement(source + after);
 	const char *end = source + location + (length > 0 ? length : (int) strlen(source + location));
 	char *at = buffer;
 
@@ -203,11 +203,11 @@ WriteTags(char *buffer, const TagKeys *keys, const char *source, int after, int 
 
 	/* "after" may be that of an earlier statement, if we missed the end of the last. */
 	if (start < source + location)
-		start = SkipGap(source + (after = location));
+		start = SkipToStatement(source + (after = location));
 	ReadGap(&found, source + after, start);
 	ReadTrailingComments(&found, start, end);
-	if (*end != '\0' && *SkipGap(end) == '\0')
-		ReadGap(&found, end, SkipGap(end));
+	if (*end != '\0' && *SkipToStatement(end) == '\0')
+		ReadGap(&found, end, SkipToStatement(end));
 	for (int i = 0; i < keys->count; i++)
 		if (found.values[i].start)
 			at = WriteFoundTag(at, &found, i);

@@ -234,7 +234,7 @@ SkipBlockComment(const char *text)
 }
 
 const char *
-SkipGap(const char *text)
+SkipToStatement(const char *text)
 {
 	for (;;)
 	{
@@ -252,13 +252,13 @@ SkipGap(const char *text)
 bool
 IsFirstStatement(const char *source, int location)
 {
-	return location <= 0 || SkipGap(source) - source >= location;
+	return location <= 0 || SkipToStatement(source) - source >= location;
 }
 
 bool
 IsLastStatement(const char *source, int location, int length)
 {
-	return location < 0 || length <= 0 || *SkipGap(source + location + length) == '\0';
+	return location < 0 || length <= 0 || *SkipToStatement(source + location + length) == '\0';
 }
 
 uint64

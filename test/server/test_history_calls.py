@@ -228,7 +228,7 @@ def test_a_failure_before_any_hook_goes_to_its_own_statement(reader, wire):
             failure()
     rows = select(settled(reader, wire), "pg_tsc_calls()")
     failed = sorted((row.query[:14], row.calls, row.errors) for row in rows if row.errors)
-    assert [text for text, _, _ in failed] == ["(a statement t", "PREPARE p(int)", 'SELECT "id" FR', "SELECT nothing"]
+    assert [text for text, _, _ in failed] == ["(a statement t", "PREPARE ?(int)", 'SELECT "id" FR', "SELECT nothing"]
     assert {row[1:] for row in failed} == {(1, 1)} and "last" not in str(rows)
 
 

@@ -7,8 +7,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from histories import causes
-from histories import Clock, History, findings, history_server, report, statement, top
+from histories import Clock, History, causes, history_server, report, statement, top
 from history_file import CALL_COUNT, PLAN, POSTGRES_EPOCH, STATEMENT, HistoryFile, present_beat
 from plans import wait_until
 from profiles import running, select, waiting
@@ -319,7 +318,7 @@ def reader_of_file(made):
 
 
 def test_which_waits_are_called_out():
-    """Each case is one step, with the seconds of running and of some waits."""
+    """Each case is one step, with none before it to compare with. It has the seconds of running and of some waits."""
     cases = [
         (88, {"IPC:SyncRep": 12}, "Waiting for a synchronous standby: 12%"),
         (96, {"IPC:SyncRep": 4}, None),

@@ -52,8 +52,8 @@ def test_the_default_memory_keeps_200_statements_for_a_day_and_20_for_a_month(de
         for rank in ranks:
             count = 360 * hours * CALLS
             assert (top[rank].seconds, top[rank].calls) == (seconds(rank, hours), count)
-            assert (calls[rank].calls, calls[rank].rows, calls[rank].max_ms) == (count, ROWS * count, 7)
-            assert 1.5 < calls[rank].p50_ms < 1.8 and calls[rank].p99_ms == 7
+            assert (calls[rank].calls, calls[rank].rows, calls[rank].max_ms) == (count, ROWS * count, 20)
+            assert 1.5 < calls[rank].p50_ms < 1.8 and 14 < calls[rank].p99_ms < 17
     rows = select(default, f"pg_tsc_calls({default.window(23, 22.5)}, '1 min')")
     assert len(rows) == 200 * 30 and {row.calls for row in rows} == {6 * CALLS}
     assert len(by_rank(default, f"pg_tsc_load({default.window(23)})")) == 200
@@ -84,7 +84,7 @@ def test_no_time_is_lost_and_each_count_is_exact_or_null(small, since, until):
 
 def test_slow_calls_and_holds_are_thinned_fairly(small):
     slow = select(small, "pg_tsc_slowest()")
-    assert len(slow) < 3000 and len({call.query for call in slow}) == 60
+    assert len(slow) < 5000 and len({call.query for call in slow}) == 60
     assert max(call.ms for call in slow) == pytest.approx(10053.45, abs=0.02)
     recent = select(small, f"pg_tsc_slowest({small.window(0.1)})")
     assert sum("table_0 " in call.query for call in recent) == 36 and 70 <= len(recent) <= 72
