@@ -8,6 +8,7 @@ from . import report
 from .accuracy import accuracy, stated_error
 from .blockers import blockers
 from .fixed_costs import cursor, instructions, short_statements, startup
+from .full_history import history_month, history_readers
 from .history import history, history_partitions, history_worker
 from .memory import memory, profile_size, shared_memory
 from .method import Rounds
@@ -25,6 +26,8 @@ PUBLISHED = [
     history,
     history_partitions,
     history_worker,
+    history_readers,
+    history_month,
     blockers,
 ]
 OTHERS = [

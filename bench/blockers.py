@@ -30,7 +30,7 @@ ROUNDS_PER_RESTART = 8
 DEFAULTS = Variant({})
 
 # Each server's pg_tsc_instr.history_memory.
-SERVERS = {"plain": "0", CONTROL: "0", "the history": "32MB"}
+SERVERS = {"plain": "0", CONTROL: "0", "the history": "64MB"}
 
 LOCK_WAITS = """
 SELECT coalesce(sum(value::float8) FILTER (WHERE label LIKE 'Blocked by %'), 0), sum(value::float8)

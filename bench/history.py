@@ -1,6 +1,7 @@
 """Suites that measure what the history costs, beside pg_wait_sampling if that is installed."""
 
 import os
+import random
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -8,14 +9,13 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from math import inf
 from pathlib import Path
-from statistics import geometric_mean, median
+from statistics import geometric_mean
 from typing import Callable
 
 from harness import Cluster, Session, library, sandbox
-from history_file import CALL_COUNT, NODE, PLAN, STATEMENT, HistoryFile, present_beat
 
 from . import workloads
-from .method import CONTROL, Result, Rounds, Table, Variant, progress, seconds, start
+from .method import CONTROL, Result, Rounds, Table, Variant, seconds, start
 from .profiling import run_pgbench, select_only_tps
 
 Work = Callable[[Cluster, Session], float]
@@ -23,6 +23,13 @@ Work = Callable[[Cluster, Session], float]
 DEFAULTS = Variant({})
 RESTARTS = 24
 ANALYTIC = [sql for label, sql in workloads.SHAPES.items() if label.startswith("analytic")]
+OTHER_SHAPES = [sql for label, sql in workloads.SHAPES.items() if not label.startswith("analytic")]
+
+# About 4 kB, with a comment as sqlcommenter writes it.
+LONG_STATEMENT = (
+    "SELECT " + ", ".join(f'"dim"."grp" + {i} AS "column_{i}"' for i in range(120)) + " FROM dim WHERE id = {} "
+    "/*action='show',controller='cart',framework='django'*/"
+)
 
 
 def libraries() -> dict[str, str]:
@@ -35,7 +42,7 @@ def start_one(name: str, *settings: str) -> Cluster:
     data = workloads.Data(re.sub(r"\W", "_", name), workloads.TABLES.statements)
     is_new = not (sandbox() / "clusters" / data.name).exists()
     preload = [f"shared_preload_libraries = 'pg_stat_statements{libraries()[name]}'", "session_preload_libraries = ''"]
-    cluster = start(*preload, "pg_tsc_instr.history_memory = 32MB", *settings, data=data)
+    cluster = start(*preload, "pg_tsc_instr.history_memory = 64MB", *settings, data=data)
     if is_new:
         run_pgbench(cluster, DEFAULTS, "--initialize", "--scale=5")
     return cluster
@@ -45,14 +52,26 @@ def query(sql: str) -> Work:
     return lambda _, session: seconds(session, sql)
 
 
+def long_statements(_: Cluster, session: Session) -> float:
+    return sum(seconds(session, LONG_STATEMENT.format(random.randrange(10**6))) for _ in range(40))
+
+
+def tpcb(cluster: Cluster, _: Session) -> float:
+    output = run_pgbench(cluster, DEFAULTS, "--no-vacuum", "--client=2", "--transactions=100")
+    return 1 / float(re.findall(r"tps = ([\d.]+)", output)[0])
+
+
 def history(rounds: Rounds) -> Table:
     """slowdowns by the history, on servers that all have pg_stat_statements"""
     works: dict[str, tuple[int, list[Work]]] = {
         "the tight plans": (4, [query(sql) for sql in workloads.TIGHT.values()]),
         "five analytic plans": (4, [query(sql) for sql in ANALYTIC]),
+        "deep plans and rescans": (2, [query(sql) for sql in OTHER_SHAPES]),
         "a PL/pgSQL loop of lookups": (16, [query(workloads.lookup_loop(10000))]),
         "PL/pgSQL arithmetic": (10, [query(f"DO $$ {workloads.ARITHMETIC.replace('RETURN b;', '')} $$")]),
         "`pgbench -S`, two clients": (20, [lambda cluster, _: 1 / select_only_tps(cluster, DEFAULTS, 500)]),
+        "pgbench's TPC-B, two clients": (12, [tpcb]),
+        "an unprepared statement of 4 kB, with tags": (10, [long_statements]),
     }
     names = list(libraries())
     times: dict[str, dict[str, list[float]]] = {label: {name: [] for name in names} for label in works}
@@ -132,65 +151,8 @@ def worker_shares(name: str, duration: float) -> list[str]:
             return [idle, percent_of_a_core(session, duration)]
 
 
-def full_history(megabytes: int) -> HistoryFile:
-    """Nine tenths of both names and cells: statements with a plan and two nodes, in all steps of a month."""
-    made = HistoryFile()
-    statements = []
-    for i in range(540 * megabytes):
-        statement = made.name(f"SELECT {'some_column, ' * 12}FROM table_{i} WHERE id = $1", STATEMENT, id=i + 1)
-        made.name("Seq Scan on a_table", NODE, made.name("Limit", NODE, made.name("Plan 1", PLAN, statement, id=1)))
-        statements.append(statement)
-    steps, turn = 3400, 0
-    for step in range(steps):
-        made.step(present_beat() - steps + step)
-        for turn in range(turn + 1, turn + 1 + 36000 * megabytes // steps // 4):
-            statement = statements[turn % len(statements)]
-            made.cell(statement, 3, CALL_COUNT)
-            made.cell(statement + 1, 3, CALL_COUNT)
-            made.cell(statement + 3, 10000 + turn % 977)
-            made.cell(statement + 3, 10000, wait=2)
-    return made
-
-
-def first_reading(cluster: Cluster, sql: str) -> tuple[float, float]:
-    """Returns seconds and megabytes. A connection's second reading would reuse the memory, if that is small."""
-
-    def kilobytes(session: Session, name: str) -> int:
-        return int(Path(f"/proc/{session.pid}/status").read_text().split(f"{name}:")[1].split()[0])
-
-    times = []
-    for _ in range(9):
-        with cluster.connect() as session:
-            before = kilobytes(session, "VmSize")
-            times.append(seconds(session, sql))
-            grown = kilobytes(session, "VmPeak") - before
-    return median(times), grown / 1024
-
-
-def reading_costs(megabytes: int) -> list[list[str]]:
-    progress(f"filling {megabytes} MB")
-    with start_one("the history") as cluster:
-        pass  # it saves as it stops
-    full_history(megabytes).write(cluster.data)
-    with start_one("the history", f"pg_tsc_instr.history_memory = {megabytes}MB") as cluster:
-        with cluster.connect() as session:
-            while session.status()["history"] != "yes":
-                time.sleep(0.1)
-            used = session.value("SELECT used_bytes::float8 / memory_bytes FROM pg_tsc_history_info()")
-            took, grown = first_reading(cluster, "SELECT * FROM pg_tsc_top() LIMIT 20")
-            page_took, _ = first_reading(cluster, "SELECT pg_tsc_report()")
-            page_size = session.value("SELECT length(pg_tsc_report())")
-            session.run("SELECT pg_tsc_history_reset()")
-    return [
-        [f"`pg_tsc_top()` on {megabytes} MB, {used:.0%} full", f"{1000 * took:.0f} ms, {grown:.0f} MB"],
-        ["`pg_tsc_report()` on that", f"{1000 * page_took:.0f} ms, {page_size / 1000:.0f} kB of HTML"],
-    ]
-
-
 def history_worker(rounds: Rounds) -> Table:
-    """the worker's share of a core, and reading a full history"""
+    """the worker's share of a core"""
     names = list(libraries())[2:]
     idle, busy = zip(*(worker_shares(name, 20 * rounds.time_factor) for name in names))
-    table = [["", *names], ["the worker on an idle server, of a core", *idle], ["with 200 active backends", *busy]]
-    blanks = [""] * (len(names) - 1)
-    return table + [[*row, *blanks] for size in (32, 320) for row in reading_costs(size)]
+    return [["", *names], ["the worker on an idle server, of a core", *idle], ["with 200 active backends", *busy]]

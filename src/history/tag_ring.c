@@ -95,15 +95,25 @@ PublishInRing(const char *text, int length)
 	return last = at + 1;
 }
 
+static pg_noinline uint64
+FindAndPublishTags(const char *source, int after, int location, int length)
+{
+	char tags[MAX_TAGS_BYTES];
+	int size = history_tag_keys.count > 0 ? WriteTags(tags, &history_tag_keys, source, after, location, length) : 0;
+
+	return size > 0 ? PublishInRing(tags, size) : NO_TEXT;
+}
+
+/*
+ * Most messages have one statement and no slash. Searching a message of many for each of them would take quadratic
+ * time.
+ */
 uint64
 PublishTags(const char *source, int after, int location, int length)
 {
-	char tags[MAX_TAGS_BYTES];
-	int size = source && location >= 0 && history_tag_keys.count > 0
-		? WriteTags(tags, &history_tag_keys, source, after <= location ? after : 0, location, length)
-		: 0;
-
-	return size > 0 ? PublishInRing(tags, size) : NO_TEXT;
+	if (source == NULL || location < 0 || (after == 0 && strchr(source, '/') == NULL))
+		return NO_TEXT;
+	return FindAndPublishTags(source, after <= location ? after : 0, location, length);
 }
 
 bool
