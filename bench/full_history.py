@@ -17,6 +17,8 @@ STATEMENTS = 200
 
 READERS = [
     "pg_tsc_top()",
+    "pg_tsc_history(45)",
+    "pg_tsc_history_nodes()",
     "pg_tsc_timeline()",
     "pg_tsc_load()",
     "pg_tsc_calls()",
@@ -93,12 +95,12 @@ def count_kept(session: Session, length: str, step: str, among: int) -> str:
 
 
 def history_month(_: Rounds) -> Table:
-    """what the default memory keeps of 200 sessions with a statement each, while a scripted clock runs through a month"""
+    """what the default memory keeps of 200 busy statements, while a scripted clock runs through a month"""
     clock = sandbox() / "month.clock"
     clock.write_bytes(struct.pack("q", 0))
     script = sandbox() / "month.pgbench"
     script.write_text(
-        "\\set ms random(1, 30)\nSELECT pg_sleep(:ms / 1000.0) AS statement_:client_id"
+        "\\set ms random(10, 40)\nSELECT pg_sleep(:ms / 1000.0) AS statement_:client_id"
         " FROM pg_sleep(:ms / 2000.0) a, LATERAL (SELECT pg_sleep(:ms / 4000.0) OFFSET 0) b;\n"
     )
     settings = [PRELOAD, f"max_connections = {STATEMENTS + 10}", "pg_tsc_instr.history_interval = 2ms"]

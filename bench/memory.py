@@ -72,7 +72,7 @@ def shared_memory(_rounds: Rounds) -> Table:
     table = [["max_connections", "shared memory, kB"]]
     for connections in (100, 1000):
         with start(
-            f"max_connections = {connections}", "pg_tsc_instr.history_memory = 32MB"
+            f"max_connections = {connections}", "pg_tsc_instr.history_memory = 64MB"
         ) as cluster, cluster.connect() as session:
             size = session.value("SELECT sum(allocated_size) FROM pg_shmem_allocations WHERE name ~ '^pg_tsc_instr'")
         table.append([f"{connections:,}", f"{size / 1024:,.0f}"])

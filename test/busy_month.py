@@ -1,4 +1,4 @@
-"""Makes up a history's file in which many statements are busy in every step of a month. For the tests and the benchmark."""
+"""Makes up a history in which many statements are busy in every step of a month. For the tests and the benchmark."""
 
 from itertools import accumulate
 from pathlib import Path
@@ -112,7 +112,7 @@ def _events(start: int, number: int, statements: int) -> list[bytes]:
 
 
 def write_busy_month(data: Path, statements: int) -> int:
-    """Writes the file into a data directory. Returns the bucket at which the month ends, which is the last whole hour."""
+    """Writes the file into a data directory. Returns the bucket at which the month ends: the last whole hour."""
     end = present_beat() // 360 * 360
     number = 0
     with open(data / NAME, "wb") as file:

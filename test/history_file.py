@@ -40,7 +40,7 @@ def _checksum(data: bytes) -> int:
 
 
 class SharedTail:
-    """Frames many records that end in the same long bytes. A CRC is linear, so their effect on it is worked out once."""
+    """Frames many records that end in the same long bytes. A CRC is linear, so we work out their effect once."""
 
     def __init__(self, tail: bytes) -> None:
         self.tail = tail
@@ -88,7 +88,8 @@ def record(kind: int, *parts: int | bytes) -> bytes:
 def pack(entries: dict[tuple[int, ...], int]) -> bytes:
     """Packs a section. Each key is a node, among senders an application and tags, and a measure."""
     out = bytearray()
-    last_node, last_sender, last_measure = 0, [], 0
+    last_node = last_measure = 0
+    last_sender: list[int] = []
     for (node, *sender, measure), value in sorted(entries.items()):
         if (node, sender) == (last_node, last_sender):
             out += _number(4 * value) if measure == last_measure + 1 else _number(4 * value + 1) + _number(measure)

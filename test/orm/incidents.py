@@ -1,8 +1,8 @@
 """
 Keeps the Django shop under a steady load, and sends it further requests on command, until its input ends.
 
-Each line of input is a JSON list: an endpoint, the number of clients, and the arguments of each client's requests. A line is
-printed when they have been served. As sqlcommenter would, a comment on each statement names its endpoint.
+Each line of input is a JSON list: an endpoint, the number of clients, and the arguments of each client's requests.
+A line is printed when they have been served. A comment on each statement names its endpoint, as sqlcommenter's would.
 """
 
 import json

@@ -394,7 +394,7 @@ def test_records_that_change_nodes_and_entries(server):
 
 
 def test_packed_entries_are_read_as_the_manual_says(server):
-    """The times are at another node, at another measure and at the next node. The second count is at the next measure."""
+    """The times are at another node, another measure and the next node. The second count is at the next measure."""
     times = bytes([0xC3, 0x9A, 0x0C, 2, 0, 0x81, 0xB5, 0x18, 2, 0xC2, 0x9A, 0x0C])
     counts = bytes([7 * 4 + 3, 2, 0, 6 * 4])
     last = step(3, packed=times + counts, ends=[12, 16, 16, 16])

@@ -21,7 +21,8 @@ from shops import needs_orms, pgbouncer
 cluster = history_cluster(
     schema="""
     CREATE ROLE alice LOGIN; CREATE ROLE bob LOGIN; CREATE ROLE monitor LOGIN IN ROLE pg_read_all_stats;
-    CREATE SCHEMA shop; CREATE TABLE shop.items (id int PRIMARY KEY); INSERT INTO shop.items SELECT generate_series(1, 999);
+    CREATE SCHEMA shop; CREATE TABLE shop.items (id int PRIMARY KEY);
+    INSERT INTO shop.items SELECT generate_series(1, 999);
     CREATE TABLE days (day int PRIMARY KEY) PARTITION BY LIST (day);
     CREATE TABLE day1 PARTITION OF days FOR VALUES IN (1); CREATE TABLE day2 PARTITION OF days FOR VALUES IN (2);
     INSERT INTO days VALUES (1), (2); CREATE TABLE bobs_table (id int); INSERT INTO bobs_table VALUES (1);

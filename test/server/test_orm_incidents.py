@@ -22,7 +22,8 @@ PHASE_SECONDS = 1.5
 
 SCHEMA = """
 CREATE ROLE deployer LOGIN SUPERUSER;
-CREATE TABLE sessions (id bigserial, active bool); INSERT INTO sessions (active) SELECT true FROM generate_series(1, 50);
+CREATE TABLE sessions (id bigserial, active bool);
+INSERT INTO sessions (active) SELECT true FROM generate_series(1, 50);
 INSERT INTO coupons (code, percent, active) SELECT md5(i::text), i % 30, false FROM generate_series(1, 150000) i;
 ANALYZE coupons, sessions
 """
