@@ -56,6 +56,18 @@ typedef struct JumbleState HookJumbleState;
 #define AllocateSettingExtra(size) malloc(size)
 #endif
 
+/* 19 reports CLUSTER as a kind of REPACK, which has one more phase. GIN names the phases of its build from 18. */
+#if PG_VERSION_NUM >= 190000
+#define CLUSTER_COMMAND PROGRESS_COMMAND_REPACK
+#define CLUSTER_PHASE PROGRESS_REPACK_PHASE
+#define NEWER_CLUSTER_PHASES "catch-up",
+#else
+#define CLUSTER_COMMAND PROGRESS_COMMAND_CLUSTER
+#define CLUSTER_PHASE PROGRESS_CLUSTER_PHASE
+#define NEWER_CLUSTER_PHASES
+#endif
+#define GIN_NAMES_PHASES (PG_VERSION_NUM >= 180000)
+
 /*
  * We compile with -fvisibility=hidden on every version, but core's headers mark an extension's entry points as exported
  * only from 16. On older versions we mark them ourselves. SQL_FUNCTION declares a function that SQL can call.

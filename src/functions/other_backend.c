@@ -187,7 +187,8 @@ ReadBackendProfile(int pid)
 {
 	PGPROC *process = BackendPidGetProc(pid);
 	SlotSnapshot snapshot;
-	BackendProfile found;
+	BackendProfile found = {FOUND_NO_STATEMENT};
+	bool is_profiled;
 	TimestampTz wait_start;
 
 	if (process == NULL || NumberOfProcess(process) >= SharedElementCount())
@@ -197,10 +198,14 @@ ReadBackendProfile(int pid)
 	if (!TakeSlotSnapshot(NumberOfProcess(process), &snapshot))
 		return (BackendProfile){FOUND_UNSTABLE_SLOT};
 
-	if (snapshot.slot->is_open && snapshot.slot->pid == pid && snapshot.slot->item_count > 0)
-		found = ReadPublishedStatement(NumberOfProcess(process), &snapshot);
-	else
+	/*
+	 * Only the history's samples have the phases of a VACUUM or the like, so they go before such a command's profile.
+	 */
+	is_profiled = snapshot.slot->is_open && snapshot.slot->pid == pid && snapshot.slot->item_count > 0;
+	if (!is_profiled || (MayHaveLiveSamples(NumberOfProcess(process)) && ReadStatus(process).progress.phase))
 		found = ReadUnprofiledStatement(pid, process);
+	if (is_profiled && found.result != FOUND_STATEMENT)
+		found = ReadPublishedStatement(NumberOfProcess(process), &snapshot);
 
 	wait_start = IsLockWait(found.wait_event) ? FindWaitStart(process) : 0;
 	found.blocker = wait_start != 0 ? FindBlocker(NumberOfProcess(process), wait_start) : NO_BLOCKER;

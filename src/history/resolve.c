@@ -102,6 +102,13 @@ EnsurePhaseNode(uint32 statement, Site phase)
 		(NodeTexts){phases[-phase].label->text});
 }
 
+uint32
+EnsureStageNode(uint32 statement, const char *label, uint32 rank)
+{
+	return EnsureNode(
+		DraftChild(statement, ROW_OTHER, HashText(label), phases[-SITE_PLANNING].rank + 1 + rank), (NodeTexts){label});
+}
+
 /* Returns the child of "parent" that takes the time of whatever exceeds the limits on depth or on a plan's size. */
 static uint32
 EnsureBeyondNode(uint32 parent)

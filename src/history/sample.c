@@ -324,10 +324,14 @@ SampleBackend(int number, bool is_followed_by_default)
 	sample = LocateBackend(number);
 	if (sample.kind == SAMPLE_PARSING)
 		ResolveIfIdentified(number, &sample);
-	if (sample.kind != SAMPLE_RESOLVED)
+	if (sample.node == NO_STACK_NODE)
 		return sample;
 	if (sample.status.pid == 0)
 		sample.status = ReadStatus(&ProcGlobal->allProcs[number]);
+	sample.node = EnsureProgressNode(sample.node,
+		sample.leader == number ? sample.status.progress : ReadStatus(&ProcGlobal->allProcs[sample.leader]).progress);
+	if (sample.kind != SAMPLE_RESOLVED)
+		return sample;
 	sample.sender = EnsureSender(sample.node, number, &sample.status, sample.leader, sample.tags);
 	if (IsLockWait(sample.event))
 		FollowBlockerChain(number, &sample);

@@ -57,7 +57,7 @@ CopyStatus(const PGPROC *process, char *text)
 		pgstat_begin_read_activity(entry, before);
 		status = (BackendStatus){entry->st_procpid, entry->st_state, entry->st_backendType, entry->st_databaseid,
 			entry->st_userid, (int64) entry->st_query_id, entry->st_activity_start_timestamp,
-			entry->st_xact_start_timestamp, entry->st_state_start_timestamp};
+			entry->st_xact_start_timestamp, entry->st_state_start_timestamp, DescribeProgress(entry)};
 		memcpy(status.application, entry->st_appname, NAMEDATALEN - 1);
 		if (text)
 			strlcpy(text, entry->st_activity_raw, pgstat_track_activity_query_size);

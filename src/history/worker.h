@@ -26,6 +26,23 @@
 #include "history/shared.h"
 
 /*
+ * progress.c: the phases of VACUUM, ANALYZE, CREATE INDEX and CLUSTER
+ */
+
+typedef struct Progress
+{
+	const char *phase; /* NULL unless such a command is in progress */
+	const char *part;  /* of that phase, or NULL */
+	uint32 rank;	   /* orders the phases as they follow each other */
+} Progress;
+
+/* The entry may be changing, in which case the caller must discard the result. */
+extern Progress DescribeProgress(const volatile PgBackendStatus *entry);
+
+/* Returns the node below a statement's for its phase, or "node" itself if there is none. */
+extern uint32 EnsureProgressNode(uint32 node, Progress progress);
+
+/*
  * status.c: one backend's row of pg_stat_activity. Readers of other backends use these too.
  */
 
@@ -40,6 +57,7 @@ typedef struct BackendStatus
 	TimestampTz message; /* query_start */
 	TimestampTz transaction;
 	TimestampTz state_start;
+	Progress progress;
 	char application[NAMEDATALEN];
 } BackendStatus;
 
@@ -207,6 +225,9 @@ extern void AdoptCall(Call *call, uint32 serial);
 
 /* For a node that no backend has a Call for. It goes by its text, which must have no constants. */
 extern uint32 EnsureTextNode(uint32 parent, RowKind kind, const char *text, Oid database, Oid role);
+
+/* For a part of a statement that has no plan. It comes after the statement's parsing and planning, by "rank". */
+extern uint32 EnsureStageNode(uint32 statement, const char *label, uint32 rank);
 
 /* These two return the same nodes as for a backend's Call. */
 extern uint32 EnsureTopStatement(uint64 statement_id, const char *text, Oid database, Oid role);
