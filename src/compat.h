@@ -48,6 +48,20 @@ typedef struct JumbleState HookJumbleState;
 #endif
 
 /*
+ * 16 moved the permissions that a statement needs from its range table to a list of their own. The last macro is for
+ * the body of an ExecutorCheckPerms_hook whose range table is not empty.
+ */
+#if PG_VERSION_NUM >= 160000
+#define CHECK_PERMISSIONS_PARAMS List *range_table, List *permissions, bool raises_error
+#define CHECK_PERMISSIONS_ARGS range_table, permissions, raises_error
+#define FIRST_REQUIRED_PERMISSIONS (permissions ? linitial_node(RTEPermissionInfo, permissions)->requiredPerms : 0)
+#else
+#define CHECK_PERMISSIONS_PARAMS List *range_table, bool raises_error
+#define CHECK_PERMISSIONS_ARGS range_table, raises_error
+#define FIRST_REQUIRED_PERMISSIONS (linitial_node(RangeTblEntry, range_table)->requiredPerms)
+#endif
+
+/*
  * We compile with -fvisibility=hidden on every version, but core's headers mark an extension's entry points as exported
  * only from 16. On older versions we mark them ourselves. SQL_FUNCTION declares a function that SQL can call.
  */

@@ -55,6 +55,7 @@ typedef enum CalleeKind
 	CALLEE_REQUEST,		 /* what a client asks for that is no SQL: a connection, or a fast-path call */
 	CALLEE_LEADERS_PLAN, /* in a parallel worker: its part of the leader's plan, which has the same sites */
 	CALLEE_LEADERS_WORK, /* in a parallel worker: anything else that it does for a call of the leader's */
+	CALLEE_INDEX,		 /* an insertion into an index. Its id is a hash of the index's name, and it is not counted */
 	CALLEE_TOO_DEEP,	 /* stands for all that is called beyond MAX_OPEN_CALLS */
 } CalleeKind;
 
@@ -264,7 +265,7 @@ typedef struct Callee
 	uint64 variant;
 	int64 query_id;
 	const QueryDesc *query; /* has the text and the plan of a statement that has one; else NULL */
-	StatementText text;		/* without a query: a statement's text, a function's signature, or a request's label */
+	StatementText text;		/* without a query: a statement's text, a function's signature, or another label */
 	bool is_rule_action;
 } Callee;
 

@@ -142,7 +142,8 @@ SendOnce(DescriptorKey key, Descriptor *(*describe)(const Callee *callee), const
 bool
 SendDescriptors(const CallFacts *facts, const Callee *callee)
 {
-	if (facts->kind != CALLEE_STATEMENT && facts->kind != CALLEE_FUNCTION && facts->kind != CALLEE_REQUEST)
+	if (facts->kind != CALLEE_STATEMENT && facts->kind != CALLEE_FUNCTION && facts->kind != CALLEE_REQUEST &&
+		facts->kind != CALLEE_INDEX)
 		return true;
 	return SendOnce(KeyOfText(facts), DescribeText, callee) &&
 		(!HasPlan(facts) || SendOnce(KeyOfPlan(facts), DescribePlan, callee));

@@ -201,6 +201,20 @@ EnsureCalleeNode(uint32 parent, const CopiedCall *call, bool *is_final)
 	return node == parent || node == OTHER_NODE ? NO_STACK_NODE : node;
 }
 
+/* Returns the node of an index. Without a descriptor, clears *is_final and returns "parent", which keeps the time. */
+static uint32
+EnsureIndexNode(uint32 parent, const CopiedCall *call, bool *is_final)
+{
+	const Descriptor *descriptor = FindDescriptor(call->number, KeyOfText(&call->facts));
+	uint32 node = parent;
+
+	if (descriptor)
+		node = EnsureNode(DraftChild(parent, ROW_INDEX, call->facts.id, CALLEE_RANK),
+			DescriptorText(descriptor, descriptor->text), "");
+	*is_final &= node != parent;
+	return node;
+}
+
 /* Returns the node of a call's plan, or NO_STACK_NODE if the store has no room for it. *is_final is as above. */
 static uint32
 EnsurePlanNode(uint32 statement, const CopiedCall *call, bool *is_final)
@@ -364,6 +378,8 @@ ResolveAtDepth(const CopiedCall *copy, int depth)
 
 	if (facts->kind == CALLEE_TOO_DEEP)
 		nodes.callee = EnsureBeyondNode(parent);
+	else if (facts->kind == CALLEE_INDEX)
+		nodes.callee = EnsureIndexNode(parent, copy, &is_final);
 	else
 		nodes.callee = facts->is_enclosed ? parent : EnsureCalleeNode(parent, copy, &is_final);
 	if (nodes.callee == NO_STACK_NODE)

@@ -182,7 +182,10 @@ BeginRun(ProfiledQuery *query, bool at_finish)
 	{
 		frame = EnterRow(&place, row, timed, timed->mode);
 		if (unlikely(timed->desc->estate->es_opened_result_relations != NIL))
+		{
 			HookTriggers(query);
+			HookIndexesOfPlan(timed->desc);
+		}
 		return frame;
 	}
 	if (timed->options == 0)

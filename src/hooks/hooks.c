@@ -180,6 +180,8 @@ EnterRun(const QueryDesc *desc, bool at_finish)
 
 	if (history_is_following)
 		HistoryEnterRun(desc, at_finish, call.is_client, IsTimedByUs(desc));
+	if (history_is_following && !at_finish && Writes(desc))
+		HookIndexesOfPlan(desc);
 	return call;
 }
 
@@ -253,6 +255,8 @@ EnterUtility(const PlannedStmt *pstmt, const char *source, ProcessUtilityContext
 	HookCall call = BeginHookCall(ClientEntersUtility(pstmt, source, context));
 
 	is_following = true;
+	if (IsA(pstmt->utilityStmt, CopyStmt))
+		HookIndexesOfCopies();
 	if (history_is_following && !IsA(pstmt->utilityStmt, ExecuteStmt) && context != PROCESS_UTILITY_SUBCOMMAND)
 		HistoryEnterUtility(pstmt, source, call.is_client);
 	return call;

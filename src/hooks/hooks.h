@@ -15,8 +15,8 @@
  *		  standard_ExecutorRun
  *		ClientLeavesHook				moves the client's statement on to sending
  *
- * plpgsql.c and languages.c do the same for functions. Nothing but the SQL functions
- * depends on this directory.
+ * plpgsql.c and languages.c do the same for functions, and indexes.c for indexes.
+ * Nothing but the SQL functions depends on this directory.
  */
 #ifndef TSC_HOOKS_H
 #define TSC_HOOKS_H
@@ -165,5 +165,19 @@ extern const char *DescribeLines(void);
 
 /* Hooks the calls of functions in other procedural languages, for the rest of the session. */
 extern void FollowOtherLanguages(void);
+
+/*
+ * indexes.c and writes.c: insertions into indexes. To "hook" an index is to make core call us for each of those.
+ */
+
+/* Hooks an open index, unless it is hooked already, belongs to a catalog, or has been changed by another module. */
+extern void HookIndex(Relation index);
+
+/* Call this before a plan that writes is run. Its indexes are then hooked as core opens them, unless the mode is "off".
+ */
+extern void HookIndexesOfPlan(const QueryDesc *desc);
+
+/* From now on, a COPY FROM that is followed or profiled hooks the indexes of its table. */
+extern void HookIndexesOfCopies(void);
 
 #endif

@@ -63,8 +63,7 @@ BeginCall(const FmgrInfo *info)
 		row = EnsureRowOfRole(open_record, place.caller, key, ROW_FUNCTION, GetUserId(), get_func_name(info->fn_oid));
 	if (row == NULL || row == open_record->overflow)
 		return;
-	frame = EnterRow(&place, row, NULL, running.frame->mode);
-	row->stats.loops++;
+	frame = EnterCountedCall(&place, row);
 	frame->function = &row->stats;
 	frame->activation = info;
 }

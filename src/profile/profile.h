@@ -178,6 +178,16 @@ extern Row *FindCallerRow(void);
  */
 extern Frame *EnterRow(const RowPlace *place, Row *row, TimedQuery *query, TimingMode mode);
 
+/* Like EnterRow, for a call of a trigger, a function or an index from place->caller. Counts the call as a loop. */
+static inline Frame *
+EnterCountedCall(const RowPlace *place, Row *row)
+{
+	Frame *frame = EnterRow(place, row, NULL, running.frame->mode);
+
+	row->stats.loops++;
+	return frame;
+}
+
 /*
  * Ends a query's own record, when the query will run no more. "has_finished" is false if the query is merely being
  * freed. Does nothing if the record is open or expected, as it is when a utility statement or a rule has more to do.

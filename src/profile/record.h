@@ -68,6 +68,7 @@ typedef enum RowKind
 	ROW_BLOCKER,  /* only in the history: the holder of a lock that the parent row waited for */
 	ROW_QUERY_ID, /* only in the history's store, and never shown: a query id that the parent statement has had */
 	ROW_NAME,	  /* only in the history's store, and never shown as a row: an application's name or the like */
+	ROW_INDEX,	  /* the insertions into one index */
 	ROW_KINDS
 } RowKind;
 
@@ -79,7 +80,7 @@ typedef struct RowFacts
 	int32 caller;	/* the same as "parent", except for a subplan, where it is the node that last called the subplan */
 	int32 node;		/* a plan_node_id, or NO_NODE */
 	Oid role;		/* the role that a statement or a function ran as; InvalidOid in other rows */
-	Oid relation;	/* the table of a plan node or a trigger, or InvalidOid */
+	Oid relation;	/* the table of a plan node or a trigger, an index, or InvalidOid */
 	uint8 kind : 4; /* a RowKind */
 	uint8 node_class : 4;  /* a NodeClass */
 	bool is_optional : 1;  /* a node that EXPLAIN would not show; the view has it only if it ran */

@@ -89,12 +89,8 @@ CallTrigger(PG_FUNCTION_ARGS)
 	Datum result;
 
 	if (place.caller)
-	{
-		Row *row = EnsureTriggerRow(place.record, place.caller, event->tg_trigger, event->tg_relation);
-
-		row->stats.loops++;
-		frame = EnterRow(&place, row, NULL, running.frame->mode);
-	}
+		frame = EnterCountedCall(
+			&place, EnsureTriggerRow(place.record, place.caller, event->tg_trigger, event->tg_relation));
 	if (!OidIsValid(real->fn_oid))
 		fmgr_info_cxt(shim->fn_oid, real, shim->fn_mcxt);
 	fcinfo->flinfo = real;

@@ -383,11 +383,11 @@ IsPartOfLoop(RowKind kind)
 	return kind == ROW_NODE || kind == ROW_LINE;
 }
 
-/* Returns how often a row was called. The server-wide history has only samples of nodes and lines, and no counts. */
+/* Returns how often a row was called. The server-wide history has no counts of nodes, lines and indexes. */
 static double
 CountRowsCalls(const Record *record, const Row *row)
 {
-	if (record->summary.is_from_samples && IsPartOfLoop(row->facts.kind))
+	if (record->summary.is_from_samples && (IsPartOfLoop(row->facts.kind) || row->facts.kind == ROW_INDEX))
 		return INFINITY;
 	return (double) row->stats.loops + (row->facts.kind == ROW_NODE ? (double) row->stats.rows : 0);
 }
@@ -520,6 +520,7 @@ KindName(RowKind kind)
 		[ROW_OTHER] = "other",
 		[ROW_PLAN] = "plan",
 		[ROW_BLOCKER] = "other",
+		[ROW_INDEX] = "index",
 	};
 
 	return names[kind];

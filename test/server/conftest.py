@@ -11,7 +11,7 @@ import pytest
 
 from harness import ROOT, Cluster, sandbox
 
-pytest.register_assert_rewrite("plans", "histories")
+pytest.register_assert_rewrite("plans", "histories", "sleepers")
 
 from histories import reader_of  # noqa: E402
 

@@ -1,0 +1,124 @@
+/*
+ * indexes.c
+ *	  Gives the insertions into an index a row of their own, in the profile and in the history.
+ *
+ * Core has no hook for an insertion, but makes each through index->rd_indam->aminsert. To "hook" an index, we point
+ * rd_indam at a copy of its access method's routine, in which aminsert is our shim, InsertIntoIndex. The original
+ * routine is never written to, because from PostgreSQL 19 it is const.
+ *
+ * The index stays hooked for as long as this process keeps its relcache entry, so the shim is also called for
+ * statements that are neither profiled nor followed. Core never frees what rd_indam points to, and a new relcache entry
+ * has the original routine again. writes.c finds the indexes to hook.
+ */
+#include "postgres.h"
+
+#include "access/amapi.h"
+#include "catalog/catalog.h"
+#include "utils/memutils.h"
+#include "utils/rel.h"
+
+#include "hooks/hooks.h"
+
+/* An index access method, such as btree. These are never freed, because relcache entries point into them. */
+typedef struct AccessMethod
+{
+	struct AccessMethod *next;
+	Oid handler;
+	IndexAmRoutine original;
+	IndexAmRoutine hooked;
+} AccessMethod;
+
+static AccessMethod *access_methods;
+
+static inline const AccessMethod *
+FindAccessMethod(Relation index)
+{
+	const AccessMethod *method = access_methods;
+
+	while (method && method->handler != index->rd_amhandler)
+		method = method->next;
+	return method;
+}
+
+/* Enters a frame for the index's row under the innermost call. Returns NULL if that call is not being profiled. */
+static pg_noinline Frame *
+EnterIndexRow(Relation index)
+{
+	RowPlace place = {open_record, FindCallerRow(), NULL};
+	uint64 key = MixKey(T_IndexInfo, RelationGetRelid(index));
+	Row *row;
+
+	if (place.caller == NULL)
+		return NULL;
+	row = EnsureRowOfRole(open_record, place.caller, key, ROW_INDEX, InvalidOid, RelationGetRelationName(index));
+	if (row == open_record->overflow)
+		return NULL;
+	row->facts.relation = RelationGetRelid(index);
+	return EnterCountedCall(&place, row);
+}
+
+/*
+ * Adds the index to the history's call stack. It goes by its name, because REINDEX CONCURRENTLY gives an index a new
+ * oid, and renames the index that has that oid.
+ */
+static inline void
+EnterIndexCall(Relation index)
+{
+	const char *name = RelationGetRelationName(index);
+	Callee callee = {CALLEE_INDEX, GetUserId(), HashText(name), 0, 0, NULL, {name}};
+
+	EnterCall(&callee, SITE_OWN, NO_ACTIVATION);
+}
+
+/* The shim. After an error, the call and the frame are left by whatever leaves those of the statement. */
+static bool
+InsertIntoIndex(Relation index, Datum *values, bool *nulls, ItemPointer tid, Relation table, IndexUniqueCheck check,
+	bool is_unchanged, IndexInfo *info)
+{
+	aminsert_function insert = FindAccessMethod(index)->original.aminsert;
+	int depth = call_stack.depth;
+	Frame *frame;
+	bool result;
+
+	if (history_is_following && timing_mode != MODE_OFF && depth > 0)
+		EnterIndexCall(index);
+	frame = open_record ? EnterIndexRow(index) : NULL;
+	result = insert(index, values, nulls, tid, table, check, is_unchanged, info);
+	if (frame)
+		LeaveFrame(frame);
+	LeaveCalls(depth);
+	return result;
+}
+
+static const AccessMethod *
+AddAccessMethod(Relation index)
+{
+	const IndexAmRoutine *routine = GetIndexAmRoutine(index->rd_amhandler);
+	AccessMethod *method = MemoryContextAlloc(TopMemoryContext, sizeof(AccessMethod));
+
+	method->next = access_methods;
+	method->handler = index->rd_amhandler;
+	memcpy(&method->original, routine, sizeof(IndexAmRoutine));
+	method->hooked = method->original;
+	method->hooked.aminsert = InsertIntoIndex;
+	return access_methods = method;
+}
+
+/*
+ * An index whose routine is not that of its access method has been changed by another module, and is left alone. If
+ * that module's aminsert calls our shim, hooking it again would make the two call each other without end.
+ */
+void
+HookIndex(Relation index)
+{
+	const AccessMethod *method;
+
+	if (likely(index->rd_indam->aminsert == InsertIntoIndex) || index->rd_indam->aminsert == NULL ||
+		IsSystemRelation(index))
+		return;
+	if ((method = FindAccessMethod(index)) == NULL)
+		method = AddAccessMethod(index);
+	/* NOLINTNEXTLINE(bugprone-suspicious-memory-comparison): core zeroes the padding, and we copy it */
+	if (memcmp(index->rd_indam, &method->original, sizeof(IndexAmRoutine)) == 0)
+		index->rd_indam = (IndexAmRoutine *) &method->hooked;
+}
