@@ -80,6 +80,9 @@ InsertIntoIndex(Relation index, Datum *values, bool *nulls, ItemPointer tid, Rel
 	Frame *frame;
 	bool result;
 
+	/* The later check of a deferred unique constraint inserts nothing, and is part of its trigger or of the commit. */
+	if (unlikely(check == UNIQUE_CHECK_EXISTING))
+		return insert(index, values, nulls, tid, table, check, is_unchanged, info);
 	if (history_is_following && timing_mode != MODE_OFF && depth > 0)
 		EnterIndexCall(index);
 	frame = open_record ? EnterIndexRow(index) : NULL;
