@@ -76,6 +76,13 @@ AssignHistory(bool is_on, void *extra)
 	is_following |= history_is_following;
 }
 
+/* The assign hook of the hidden setting by which a leader has its parallel workers profile their part of its plan. */
+static void
+AssignFunctionSegment(int handle, void *extra)
+{
+	is_following |= handle != 0;
+}
+
 static void
 DefineSettings(void)
 {
@@ -104,6 +111,7 @@ DefineSettings(void)
 		PGC_SIGHUP, GUC_UNIT_MS, NULL, NULL, NULL);
 
 	DefineLeaderSettings();
+	DefineFunctionSegmentSetting(AssignFunctionSegment);
 }
 
 /* Does the history's work in the background worker's main loop. Returns the milliseconds until more is due. */

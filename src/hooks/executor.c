@@ -234,6 +234,7 @@ RunAsWorker(ProfiledQuery *query, EXECUTOR_RUN_PARAMS, ExecutorRun_hook_type nex
 	}
 	EndRun(query, frame, count);
 	ReportToLeader(&query->timed);
+	ReportFunctionsToLeader(query);
 }
 
 /*
@@ -248,6 +249,8 @@ RunAsLeader(ProfiledQuery *query, EXECUTOR_RUN_PARAMS, ExecutorRun_hook_type nex
 	WorkerSetup setup = PassModeToWorkers(&query->timed);
 	bool is_profiled =
 		open_record && query->placed_in == open_record->serial && query->statement != open_record->overflow;
+	Record *record = open_record;
+	dsm_segment *reports = is_profiled ? AskForFunctionReports(query) : NULL;
 	PublishedRun earlier = PublishParallelRun(is_profiled ? RowNumber(query->statement) : NO_ROW);
 
 	PG_TRY();
@@ -261,6 +264,8 @@ RunAsLeader(ProfiledQuery *query, EXECUTOR_RUN_PARAMS, ExecutorRun_hook_type nex
 	PG_END_TRY();
 	EndRun(query, frame, count);
 	CollectWorkerReports(&query->timed, setup);
+	if (reports)
+		CollectFunctionReports(query, record, reports);
 }
 
 /* Is the client waiting for this very query: for its own statement's plan, or for the cursor that it fetches from? */

@@ -170,6 +170,16 @@ NoteDiagnostics(StringInfo note, const ViewLine *line)
 		AddFact(note, "generic plan");
 }
 
+/* Notes that a node's self time includes calls of costly functions, which would otherwise have rows of their own. */
+static void
+NoteHiddenFunctions(StringInfo note, const ViewLine *line)
+{
+	if (line->jit_hides_functions && line->loops > 0)
+		AddFact(note, "includes functions that JIT hides");
+	else if (line->spill_hides_functions && line->diagnostics.spilled > 0)
+		AddFact(note, "includes functions called after the spill");
+}
+
 /*
  * Notes how many processes a line of a parallel plan sums up. Workers do not pass their waits to the leader when they
  * end. Those waits are known only while the statement runs, when a reader takes them from the workers' shared memory.
@@ -226,6 +236,7 @@ WriteNote(const View *view, int32 index, const NoteContext *note_context)
 		AddFact(&note, psprintf("+/-%s ms", FormatFigure(RoundError(Milliseconds(line->error_us)))));
 	NoteRows(&note, view, line);
 	NoteDiagnostics(&note, line);
+	NoteHiddenFunctions(&note, line);
 	if (line->processes > 0)
 		NoteProcesses(&note, view, line);
 	if (index == view->innermost)

@@ -154,6 +154,8 @@ CopyPartitions(Copier *copier, List *partitions, int32 parent)
 		sum->rows += line->rows;
 		sum->is_parallel |= line->is_parallel;
 		sum->is_active |= line->is_active;
+		sum->jit_hides_functions |= line->jit_hides_functions;
+		sum->spill_hides_functions |= line->spill_hides_functions;
 		AddDiagnostics(&sum->diagnostics, &line->diagnostics);
 		if (line->is_active || (foreach_current_index(lc) < SHOWN_PARTITIONS && IsWorthShowing(copier, index)))
 		{

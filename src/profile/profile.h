@@ -251,6 +251,7 @@ typedef struct NodeInfo
 	Label *remark;
 	Oid relation;
 	bool is_partition;
+	bool lacks_costly_functions; /* HookCostlyFunctions has searched the node in vain, and need not do so again */
 
 	/* A cache: "row" is the node's row under "statement", in the record whose serial number is placed_in. */
 	uint64 placed_in;
@@ -398,6 +399,42 @@ MayFireTriggers(const ProfiledQuery *query)
 }
 
 /*
+ * costly_functions.c: rows for the functions in C that a profiled query's nodes call.
+ */
+
+/* Hooks the costly functions of the query's nodes, and adds their rows. Call it whenever the nodes have got theirs. */
+extern void HookCostlyFunctions(const ProfiledQuery *query, Record *record);
+
+/* Returns the oids of the functions that HookCostlyFunctions hooks in a node, each of them once. */
+extern List *ListHookedFunctions(const PlanState *node);
+
+/* Returns a function's row under that of a node, or NULL if it has none. "node" may be NULL, but not the overflow row.
+ */
+extern Row *FindCostlyFunctionRow(Record *record, const Row *node, Oid function);
+
+/*
+ * function_reports.c: the calls that parallel workers make of costly functions.
+ */
+
+/* A hidden setting. It is not 0 in a parallel worker whose leader wants to know of those calls. */
+extern int function_segment __attribute__((visibility("hidden")));
+
+/* For _PG_init. */
+extern void DefineFunctionSegmentSetting(GucIntAssignHook assign);
+
+/*
+ * In the leader of a profiled plan, after PassModeToWorkers, whose GUC nesting level this uses. Returns the segment for
+ * the workers' reports, or NULL if there will be none. After an error, the transaction's abort releases it.
+ */
+extern dsm_segment *AskForFunctionReports(const ProfiledQuery *query);
+
+/* In a worker, after the frame of its run has been left. */
+extern void ReportFunctionsToLeader(const ProfiledQuery *query);
+
+/* In the leader, after CollectWorkerReports: adds the reports to the query's rows, and releases the segment. */
+extern void CollectFunctionReports(const ProfiledQuery *query, Record *record, dsm_segment *segment);
+
+/*
  * client.c: the time that the client waits after its statement's run, while rows are sent and the transaction commits.
  * The hooks call these functions as the statement goes through its phases; see statement/statement.h.
  */
@@ -409,7 +446,8 @@ MayFireTriggers(const ProfiledQuery *query)
 static inline bool
 MayMatterToProfile(void)
 {
-	return unlikely(profile_scope == PROFILE_ALL || open_record || held_record || later_statements != LATER_UNPROFILED);
+	return unlikely(profile_scope == PROFILE_ALL || open_record || held_record ||
+		later_statements != LATER_UNPROFILED || function_segment != 0);
 }
 
 /*

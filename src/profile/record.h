@@ -82,14 +82,16 @@ typedef struct RowFacts
 	Oid role;		/* the role that a statement or a function ran as; InvalidOid in other rows */
 	Oid relation;	/* the table of a plan node or a trigger, an index, or InvalidOid */
 	uint8 kind : 4; /* a RowKind */
-	uint8 node_class : 4;  /* a NodeClass */
-	bool is_optional : 1;  /* a node that EXPLAIN would not show; the view has it only if it ran */
-	bool may_be_cut : 1;   /* its caller may stop fetching before the last tuple, as a Limit does */
-	bool reads_all : 1;	   /* it reads all of its input however few tuples it is asked for, as a Sort does */
-	bool is_partition : 1; /* it scans a partition, and its remark is the name of the partitioned table */
-	bool is_pinned : 1;	   /* a shortened view keeps it, however little time it took */
-	bool lacks_waits : 1;  /* no wait events are to be shown for it */
-	uint16 depth;		   /* 0 for the top row */
+	uint8 node_class : 4;			/* a NodeClass */
+	bool is_optional : 1;			/* a costly function, or a node that EXPLAIN would not show; shown only if it ran */
+	bool may_be_cut : 1;			/* its caller may stop fetching before the last tuple, as a Limit does */
+	bool reads_all : 1;				/* it reads all of its input however few tuples it is asked for, as a Sort does */
+	bool is_partition : 1;			/* it scans a partition, and its remark is the name of the partitioned table */
+	bool is_pinned : 1;				/* a shortened view keeps it, however little time it took */
+	bool lacks_waits : 1;			/* no wait events are to be shown for it */
+	bool jit_hides_functions : 1;	/* it calls costly functions from compiled code, so they have no rows */
+	bool spill_hides_functions : 1; /* once it has spilled, the calls in its aggregates' arguments get no rows */
+	uint16 depth;					/* 0 for the top row */
 } RowFacts;
 
 /* The key of a ROW_LINE has the line number in its upper half. */
@@ -330,7 +332,9 @@ typedef struct ViewLine
 	bool cuts_children; /* was_cut also applies to the nodes below it */
 	bool is_parallel;	/* its times include those of workers */
 	bool is_active;		/* a call of it is in progress, or was when the statement failed */
-	bool is_pinned;		/* as in RowFacts */
+	bool is_pinned;		/* as in RowFacts, like the next two */
+	bool jit_hides_functions;
+	bool spill_hides_functions;
 
 	bool has_waits; /* its waits are known, even if there were none */
 	int wait_count;

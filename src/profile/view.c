@@ -225,6 +225,8 @@ FillDetails(ViewLine *line, const Summary *summary, const Row *row)
 	line->processes = row->stats.processes;
 
 	line->is_pinned = row->facts.is_pinned;
+	line->jit_hides_functions = row->facts.jit_hides_functions;
+	line->spill_hides_functions = row->facts.spill_hides_functions;
 	if (!summary->is_from_samples)
 		FillCounts(line, row);
 	else if (row->stats.loops > 0)
