@@ -38,13 +38,14 @@ GetPlanText(PlanInfo *plan, const QueryDesc *desc, const Row *parent)
 
 /*
  * Is a query that starts while no record is open to get a record? A parallel worker keeps a record only of its part of
- * the leader's plan, and only so that backends which read the leader's profile can include the worker's progress.
+ * the leader's plan, and only for backends that read the leader's profile, or to report its calls of costly functions.
  */
 static bool
 MayBeginProfile(const QueryDesc *desc, bool is_top)
 {
 	if (IsParallelWorker())
-		return running.frame == NULL && desc->dest->mydest == DestTupleQueue && LeaderIsPublished();
+		return running.frame == NULL && desc->dest->mydest == DestTupleQueue &&
+			(LeaderIsPublished() || function_segment != 0);
 	return profile_scope == PROFILE_ALL && is_top;
 }
 
@@ -280,7 +281,10 @@ PlaceRun(ProfiledQuery *query, bool at_finish, RowPlace *place)
 	place->record->ran_plan |= place->caller == NULL || query->own_record == place->record ||
 		RowNumber(enclosing.source ? enclosing.row : NULL) == TOP_ROW;
 	if (!query->has_stats)
+	{
 		AssignNodeStats(query, place->record);
+		HookCostlyFunctions(query, place->record);
+	}
 	query->timed.statement = at_finish ? NULL : &place->statement->stats;
 	delivery = at_finish ? NULL : DeliveryLabel(query->timed.desc);
 	root = delivery ? EnsureRow(place->record, place->statement, ROW_OTHER, delivery) : place->statement;
