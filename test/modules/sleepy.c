@@ -40,7 +40,10 @@ Sleep(int us)
 	if (us == 0)
 		return;
 	pgstat_report_wait_start(WAIT_EVENT_PG_SLEEP);
-	pg_usleep(us);
+
+	/* A signal cuts a sleep short, and a parallel plan's leader gets many. */
+	for (int64 left = us; left > 0; left = us - (ReadSystemClock() - start) / ONE_MICROSECOND)
+		pg_usleep(left);
 	pgstat_report_wait_end();
 	slept_ns += ReadSystemClock() - start;
 }

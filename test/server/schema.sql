@@ -54,9 +54,11 @@ CREATE FUNCTION meddler_found_function_hooks() RETURNS bool AS 'meddler' LANGUAG
 CREATE FUNCTION meddler_instrument_flags() RETURNS int AS 'meddler' LANGUAGE C;
 
 -- These claim to be immutable, as careless code does. A column as "per_row" keeps the planner from making the call.
-CREATE FUNCTION meddler_doze(us int, account int, per_row int) RETURNS bool AS 'meddler' LANGUAGE C IMMUTABLE;
+-- With a cost below 1 a function gets no row in a profile, so its time is that of its node.
+CREATE FUNCTION meddler_doze(us int, account int, per_row int) RETURNS bool AS 'meddler' LANGUAGE C IMMUTABLE COST 0.99;
 CREATE FUNCTION meddler_interruptions(ms int, per_row int = 0) RETURNS int AS 'meddler' LANGUAGE C IMMUTABLE;
-CREATE FUNCTION meddler_spin(us int, account int, per_row int) RETURNS bool AS 'meddler' LANGUAGE C IMMUTABLE;
+CREATE FUNCTION meddler_spin(us int, account int, per_row int) RETURNS bool AS 'meddler' LANGUAGE C IMMUTABLE COST 0.99;
+CREATE FUNCTION costly_spin(int, int, int) RETURNS bool AS 'meddler', 'meddler_spin' LANGUAGE C IMMUTABLE;
 
 CREATE FUNCTION outsider_handler() RETURNS fdw_handler AS 'outsider' LANGUAGE C;
 CREATE FOREIGN DATA WRAPPER outsider HANDLER outsider_handler;

@@ -7,7 +7,9 @@ from pathlib import Path
 
 import pytest
 
+import sleepers
 from harness import Cluster, find, library, nodes, total_ms
+from histories import reader_of
 from plans import assert_same_as_core, assert_sampled, assert_slept, assert_sound, wait_until, worker_pid
 from profiles import Profile, last_profile, profile_of, waiting
 
@@ -135,6 +137,44 @@ def test_pgvector(beside):
     _, profile = assert_sampled_like_any_other(session, f"SELECT sum(n.id) FROM items a, LATERAL ({nearest}) n")
     scan = profile.one("Index Scan using items_v_idx")
     assert (scan.loops, scan.rows) == (3000, 15000) and scan.error_ms > 0 and scan.self_ms > 0.5 * profile.top.total_ms
+
+
+def test_a_postgis_filter_has_a_row(beside):
+    session = beside("postgis")
+    session.run("CREATE TABLE places AS SELECT id, ST_MakePoint(id % 50, id / 50) AS at FROM t WHERE id <= 2000")
+    sql = "SELECT count(*) FROM places WHERE ST_NPoints(ST_Buffer(at, id, 64)) > id"
+    session.set_mode("off")
+    expected = session.run(sql)
+    session.set_mode("auto")
+    assert session.run(sql) == expected
+    profile = last_profile(session)
+    scan = profile.one("Seq Scan on places")
+    assert sorted((row.kind, row.label, row.loops) for row in profile.children(scan)) == [
+        ("function", "st_buffer", 2000),
+        ("function", "st_npoints", 2000),
+    ]
+    assert profile.one("st_buffer").self_ms > 0.6 * scan.total_ms, profile
+
+
+def test_an_hnsw_index_has_a_row(beside):
+    session = beside("vector")
+    session.run("LOAD 'sleepy';" + sleepers.SCHEMA)
+    sleepers.create_sleepy_class(session, "hnsw", "vector_l2_ops", 1)
+    session.run(
+        """CREATE TABLE items (id int PRIMARY KEY, v vector(3));
+        CREATE INDEX items_slow ON items USING hnsw (v sleepy_hnsw);"""
+    )
+    session.run("INSERT INTO items VALUES (0, '[0,0,0]'); SET sleepy.support_us = 500")
+    with reader_of(session.cluster) as reader:
+        profile = profile_of(session, "INSERT INTO items SELECT g, ARRAY[g, -g, 1] FROM generate_series(1, 30) g")
+        ms = sleepers.slept_ms(session)
+        assert profile.one("items_slow").loops == 30
+        sleepers.assert_has_sleeps(profile.one("items_slow"), ms, profile)
+        sleepers.assert_history_has_sleeps(reader, ms, "Insert on items", "items_slow")
+
+    profile = profile_of(session, "SELECT count(*) FROM items WHERE v <-> '[1,1,1]' < 9")
+    assert profile.path(profile.one("l2_distance"))[-2:] == ["Seq Scan on items", "l2_distance"]
+    assert profile.one("l2_distance").loops == 31
 
 
 def test_pg_hint_plan(beside):

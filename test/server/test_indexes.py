@@ -216,6 +216,16 @@ def test_an_index_keeps_its_row_through_reindex_concurrently(session, reader):
     assert_history_has_sleeps(reader, slept_ms(session), "Insert on t", "t_slow")
 
 
+def test_a_renamed_index_has_its_new_name_at_once(session, reader):
+    create_table(session)
+    session.run(insert(1, 5))
+    session.run("ALTER INDEX t_slow RENAME TO t_renamed")
+    session.run(insert(6, 6))
+    begin_sleeping(session, reader)
+    session.run(insert(7, 36))
+    assert_history_has_sleeps(reader, slept_ms(session), "Insert on t", "t_renamed")
+
+
 def test_another_roles_indexes_are_hidden(session, reader, connect):
     create_table(session)
     session.run(

@@ -88,17 +88,18 @@ def test_waits_on_the_samplers_own_cpu(one_cpu):
     assert any(error_in_points() < 6 for _ in range(5))
 
 
-def test_stated_error_covers_the_truth_and_is_no_wider_than_it_must_be(hosted):
-    """The scan's time outside its spinning counts against the estimate, and is a small part of the error."""
+@pytest.mark.parametrize("spin, label", [("meddler_spin", "Function Scan"), ("costly_spin", "costly_spin")])
+def test_stated_error_covers_the_truth_and_is_no_wider_than_it_must_be(hosted, spin, label):
+    """The row's time outside its spinning counts against the estimate, and is a small part of the error."""
     hosted.set({"pg_tsc_instr.mode": "sampled", "pg_tsc_instr.sample_interval": 2})
-    sql = two_nodes(4000, "meddler_spin(6, 0, g)", "meddler_spin(9, 1, g)")
+    sql = two_nodes(4000, f"{spin}(6, 0, g)", "meddler_spin(9, 1, g)")
 
     def batch():
         scores = []
         for _ in range(60):
-            scan = profile_of(hosted, f"EXPLAIN ANALYZE {sql}").one("Function Scan")
+            row = profile_of(hosted, f"EXPLAIN ANALYZE {sql}").one(label)
             truth_ms, _ = accounts(hosted)
-            scores += [1.96 * (scan.self_ms - truth_ms) / scan.error_ms] if scan.error_ms else []
+            scores += [1.96 * (row.self_ms - truth_ms) / row.error_ms] if row.error_ms else []
         return scores
 
     def is_fair(scores):

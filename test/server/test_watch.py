@@ -177,7 +177,7 @@ def test_watching_interrupts_no_system_call(db, watcher):
     with running(db, "SELECT meddler_interruptions(400) FROM dims LIMIT 1") as statement:
         seen = []
         while not statement.done():
-            seen += [row for row in Profile(watcher, db.pid).all("Seq Scan on dims") if row.active]
+            seen += [row for row in Profile(watcher, db.pid).all("meddler_interruptions") if row.active]
             activity(watcher, db.pid)
         assert statement.result() == [(0,)]
     assert max(row.self_ms for row in seen) >= 50

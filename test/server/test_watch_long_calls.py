@@ -9,7 +9,7 @@ from profiles import Profile, running, waiting, watch_until, watchable_cluster
 cluster = watchable_cluster(
     schema="""
     CREATE FUNCTION doze(us int, account int, per_row int) RETURNS bool AS 'meddler', 'meddler_doze'
-    LANGUAGE C IMMUTABLE;
+    LANGUAGE C IMMUTABLE COST 0.99;
     CREATE TABLE many AS SELECT g AS id FROM generate_series(1, 300000) g;
 
     -- An operator class whose hash function sleeps, and with it an index scan.
