@@ -98,9 +98,11 @@ def test_readme_works_in_an_empty_database(preloaded_cluster, tmp_path):
 def test_the_manual_solves_its_incidents(cluster, connect, tmp_path):
     connect().run("CREATE DATABASE incident")
     output, _ = paste(cluster, "incident", examples(ROOT / "docs/profile.md"), tmp_path)
-    _, delete, function, pooled = output.split("self_ms")
+    _, delete, function, insert, scan, pooled = output.split("self_ms")
     assert re.search(r"Commit.*Seq Scan on items[^\n]*\| +50 \| +0 \|", delete, re.S)
     assert re.search(r"cancelled.*settle.*line 6: .*Seq Scan on items", function, re.S)
+    assert re.search(r"Insert on reviews.*reviews_tags_idx[^\n]*\| +49999", insert, re.S)
+    assert re.search(r"Seq Scan on reviews.*to_tsvector[^\n]*\| +50000", scan, re.S)
     assert "SELECT count(*) FROM items" in pooled
     assert json.loads((tmp_path / "profile.json").read_text())[0]["Query Text"] == "SELECT count(*) FROM items"
     assert "Seq Scan on items" in (tmp_path / "profile.svg").read_text()
