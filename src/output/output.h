@@ -83,8 +83,6 @@ TotalFigure(const ViewLine *line)
  * notes.c: the note beside each line, a list of short facts such as "planned 10; spilled 24 MB".
  */
 
-#define NOTE_SEPARATOR "; "
-
 /* What WriteNote needs to know besides the view. */
 typedef struct NoteContext
 {

@@ -109,8 +109,9 @@ FindSubplan(const TimedNode *timed)
 }
 
 /*
- * Sets a node's remark, if it needs one: the name of the subplan that it is the top of, or the name of the partitioned
- * table if it scans a partition under an Append or Merge Append.
+ * Sets a node's remark, if it needs one. That begins with the name of the subplan that the node is the top of, or with
+ * the name of the partitioned table if it scans a partition under an Append or Merge Append. The columns of a scan's
+ * filter follow, as in "orders; filter on paid".
  */
 static void
 DescribeRemark(NodeInfo *info, PlanInfo *plan, const TimedNode *timed)
@@ -129,7 +130,8 @@ DescribeRemark(NodeInfo *info, PlanInfo *plan, const TimedNode *timed)
 	}
 	else if (OidIsValid(table))
 		AppendIdentifier(&remark, NULL, get_rel_name(table));
-	else
+	AppendFilterColumns(&remark, remark.length > 0 ? NOTE_SEPARATOR : NULL, info->plan, plan->survey.stmt);
+	if (remark.length == 0)
 		return;
 	info->is_partition = OidIsValid(table);
 	info->remark = RetainLabel(MakeLabel(NULL, remark.text, remark.length));

@@ -86,13 +86,16 @@ typedef struct RowFacts
 	bool is_optional : 1;			/* a costly function, or a node that EXPLAIN would not show; shown only if it ran */
 	bool may_be_cut : 1;			/* its caller may stop fetching before the last tuple, as a Limit does */
 	bool reads_all : 1;				/* it reads all of its input however few tuples it is asked for, as a Sort does */
-	bool is_partition : 1;			/* it scans a partition, and its remark is the name of the partitioned table */
+	bool is_partition : 1;			/* it scans a partition, and its remark begins with the partitioned table */
 	bool is_pinned : 1;				/* a shortened view keeps it, however little time it took */
 	bool lacks_waits : 1;			/* no wait events are to be shown for it */
 	bool jit_hides_functions : 1;	/* it calls costly functions from compiled code, so they have no rows */
 	bool spill_hides_functions : 1; /* once it has spilled, the calls in its aggregates' arguments get no rows */
 	uint16 depth;					/* 0 for the top row */
 } RowFacts;
+
+/* What stands between the facts in a row's remark, and in the note that is shown beside the row. */
+#define NOTE_SEPARATOR "; "
 
 /* The key of a ROW_LINE has the line number in its upper half. */
 #define LINE_NUMBER_SHIFT 32

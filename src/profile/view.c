@@ -211,6 +211,18 @@ FillCounts(ViewLine *line, const Row *row)
 		line->planned_rows = PlannedRows(row) < (double) PG_INT64_MAX ? llrint(PlannedRows(row)) : PG_INT64_MAX;
 }
 
+/* Moves the name at the start of a partition's remark to line->table. A quoted name may contain the separator. */
+static void
+TakeTableFromRemark(ViewLine *line)
+{
+	const char *end = line->remark;
+
+	for (bool is_quoted = false; *end != '\0' && (is_quoted || *end != NOTE_SEPARATOR[0]); end++)
+		is_quoted ^= *end == '"';
+	line->table = pnstrdup(line->remark, end - line->remark);
+	line->remark = end + strspn(end, NOTE_SEPARATOR);
+}
+
 /* Fills in the fields that are withheld from a hidden line. */
 static void
 FillDetails(ViewLine *line, const Summary *summary, const Row *row)
@@ -218,8 +230,9 @@ FillDetails(ViewLine *line, const Summary *summary, const Row *row)
 	line->label = row->label->text;
 	line->kind = row->facts.kind;
 	line->node_class = row->facts.node_class;
-	line->remark = row->remark && !row->facts.is_partition ? row->remark->text : "";
-	line->table = row->remark && row->facts.is_partition ? row->remark->text : NULL;
+	line->remark = row->remark ? row->remark->text : "";
+	if (row->remark && row->facts.is_partition)
+		TakeTableFromRemark(line);
 	line->diagnostics = row->stats.diagnostics;
 	line->relation = row->facts.relation;
 	line->processes = row->stats.processes;

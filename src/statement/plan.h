@@ -125,8 +125,10 @@ extern Oid FindPartitionedTable(PlanSurvey *survey, const Plan *plan);
  * node_label.c: labels such as "Index Scan using orders_pkey on orders o"
  */
 
-/* A label that is being built. It has room for the longest node type and the quoted names of an index, a schema and a
- * table. */
+/*
+ * A label that is being built. It has room for the longest node type and the quoted names of an index, a schema and a
+ * table.
+ */
 typedef struct NodeLabel
 {
 	char text[8 * NAMEDATALEN];
@@ -143,7 +145,8 @@ extern void AppendToLabel(NodeLabel *label, const char *text);
 /* Appends "before" and then the name, quoted if necessary. A NULL name, as of a dropped object, becomes "?". */
 extern void AppendIdentifier(NodeLabel *label, const char *before, const char *name);
 
-/* Replaces the contents of "label" by a node's label, with a terminating zero byte. Like EXPLAIN, it names no schema.
+/*
+ * Replaces the contents of "label" by a node's label, with a terminating zero byte. Like EXPLAIN, it names no schema.
  */
 extern void WriteNodeLabel(NodeLabel *label, const Plan *plan, const PlannedStmt *stmt);
 
@@ -161,6 +164,16 @@ extern NodeLabel *LabelNodeInShape(const Plan *plan, const PlannedStmt *stmt, Oi
 
 /* Returns the table that a node reads or writes, or the index of a Bitmap Index Scan; otherwise InvalidOid. */
 extern Oid FindRelation(const Plan *plan, const PlannedStmt *stmt);
+
+/*
+ * filter_columns.c: the columns that a scan filters on
+ */
+
+/*
+ * If the node scans a table and has a filter on its columns, appends "before" and words such as "filter on code,
+ * active". "before" may be NULL.
+ */
+extern void AppendFilterColumns(NodeLabel *label, const char *before, const Plan *plan, const PlannedStmt *stmt);
 
 /*
  * shape.c: a plan as the history shows it

@@ -10,7 +10,7 @@ from histories import History, history_cluster, statement
 from profiles import ALL, Profile, last_profile, profile_of, profile_of_failure, waiting
 from sleepers import assert_has_sleeps, assert_history_has_sleeps, create_sleepy_class, slept_ms
 
-# For each access method: the operator class to imitate, its support function that is to sleep, a column's type and value.
+# For each access method: the operator class to imitate, its support function that sleeps, a column's type and value.
 METHODS = {
     "btree": ("int4_ops", 1, "int", "g"),
     "gin": ("array_ops", 2, "int[]", "ARRAY[g, -g]"),

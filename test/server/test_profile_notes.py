@@ -38,6 +38,42 @@ def spills(session, pid=None):
     return {label.split(" on ")[0]: int(m[1]) * units[m[2]] for label, m in found.items() if m}
 
 
+def test_filter_columns(db):
+    db.run(
+        """CREATE TEMP TABLE coupons (gone int, id int, code text, "Is active" bool, c int, d int, e int);
+        ALTER TABLE coupons DROP gone; CREATE INDEX ON coupons (id, code)"""
+    )
+
+    def columns(sql, scan="Seq Scan"):
+        db.run(f"EXPLAIN ANALYZE {sql}")
+        return [fact for fact in note(db, scan).split("; ") if re.match("filter|SubPlan", fact)]
+
+    assert columns("TABLE coupons") == columns("SELECT FROM coupons t WHERE t::text = 'secret'") == []
+    assert columns("""SELECT FROM coupons WHERE code ~ 'secret' OR "Is active" OR code = 'x'""") == [
+        'filter on code, "Is active"'
+    ]
+    assert columns("""SELECT FROM coupons WHERE e + d + c + id = length(code) OR "Is active" """) == [
+        "filter on e, d, c, id, code, ..."
+    ]
+    assert columns("SELECT (SELECT d FROM coupons WHERE c = o.id) FROM dims o", "Seq Scan on coupons")[1:] == [
+        "filter on c"
+    ]
+    db.run("SET enable_seqscan = off; SET enable_bitmapscan = off")
+    assert columns("SELECT FROM coupons WHERE id = 1 AND code ~ 'x'", "Index Only Scan") == ["filter on code"]
+
+
+def test_filter_columns_of_partitions(db):
+    db.run('CREATE TEMP TABLE "a; b" (id int, code text) PARTITION BY LIST (id)')
+    for i in range(8):
+        db.run(
+            f'CREATE TEMP TABLE p{i} (code text, id int); ALTER TABLE "a; b" ATTACH PARTITION p{i} FOR VALUES IN ({i})'
+        )
+    db.run("""INSERT INTO "a; b" SELECT generate_series(0, 7), 'x'""")
+    db.run("""EXPLAIN ANALYZE SELECT FROM "a; b" WHERE pg_sleep(0.01 * length(code)) IS NULL""")
+    assert note(db, "Seq Scan on p2").startswith("filter on code")
+    assert '8 partitions of "a; b"' in [row.node.strip() for row in report(db)]
+
+
 def test_removed_rows(db):
     db.run("SELECT count(*) FROM wide WHERE id % 1000 = 0")
     assert "removed 99900" in note(db, "Seq Scan")
