@@ -76,6 +76,13 @@ AssignHistory(bool is_on, void *extra)
 	is_following |= history_is_following;
 }
 
+/* The assign hook of the hidden setting by which a leader has its parallel workers profile their part of its plan. */
+static void
+AssignFunctionSegment(int handle, void *extra)
+{
+	is_following |= handle != 0;
+}
+
 static void
 DefineSettings(void)
 {
@@ -108,6 +115,7 @@ DefineSettings(void)
 		"controller, action, job", PGC_SUSET, GUC_LIST_INPUT, CheckHistoryTags, AssignHistoryTags, NULL);
 
 	DefineLeaderSettings();
+	DefineFunctionSegmentSetting(AssignFunctionSegment);
 }
 
 /* Does the history's work in the background worker's main loop. Returns the milliseconds until more is due. */

@@ -190,6 +190,8 @@ EnterRun(const QueryDesc *desc, bool at_finish)
 
 	if (history_is_following)
 		HistoryEnterRun(desc, at_finish, call.is_client, IsTimedByUs(desc));
+	if (history_is_following && !at_finish && Writes(desc))
+		HookIndexesOfPlan(desc);
 	if (call.is_client)
 		BeginUsage();
 	return call;
@@ -272,6 +274,8 @@ EnterUtility(const PlannedStmt *pstmt, const char *source, ProcessUtilityContext
 	HookCall call = BeginHookCall(ClientEntersUtility(pstmt, source, context));
 
 	is_following = true;
+	if (IsA(pstmt->utilityStmt, CopyStmt))
+		HookIndexesOfCopies();
 	if (!history_is_following || context == PROCESS_UTILITY_SUBCOMMAND)
 		return call;
 	if (!IsA(pstmt->utilityStmt, ExecuteStmt))

@@ -68,6 +68,7 @@ typedef enum RowKind
 	ROW_BLOCKER,  /* only in the history: the holder of a lock that the parent row waited for */
 	ROW_QUERY_ID, /* only in the history's store, and never shown: a query id that the parent statement has had */
 	ROW_NAME,	  /* only in the history's store, and never shown as a row: an application's name or the like */
+	ROW_INDEX,	  /* the insertions into one index */
 	ROW_KINDS
 } RowKind;
 
@@ -79,17 +80,22 @@ typedef struct RowFacts
 	int32 caller;	/* the same as "parent", except for a subplan, where it is the node that last called the subplan */
 	int32 node;		/* a plan_node_id, or NO_NODE */
 	Oid role;		/* the role that a statement or a function ran as; InvalidOid in other rows */
-	Oid relation;	/* the table of a plan node or a trigger, or InvalidOid */
+	Oid relation;	/* the table of a plan node or a trigger, an index, or InvalidOid */
 	uint8 kind : 4; /* a RowKind */
-	uint8 node_class : 4;  /* a NodeClass */
-	bool is_optional : 1;  /* a node that EXPLAIN would not show; the view has it only if it ran */
-	bool may_be_cut : 1;   /* its caller may stop fetching before the last tuple, as a Limit does */
-	bool reads_all : 1;	   /* it reads all of its input however few tuples it is asked for, as a Sort does */
-	bool is_partition : 1; /* it scans a partition, and its remark is the name of the partitioned table */
-	bool is_pinned : 1;	   /* a shortened view keeps it, however little time it took */
-	bool lacks_waits : 1;  /* no wait events are to be shown for it */
-	uint16 depth;		   /* 0 for the top row */
+	uint8 node_class : 4;			/* a NodeClass */
+	bool is_optional : 1;			/* a costly function, or a node that EXPLAIN would not show; shown only if it ran */
+	bool may_be_cut : 1;			/* its caller may stop fetching before the last tuple, as a Limit does */
+	bool reads_all : 1;				/* it reads all of its input however few tuples it is asked for, as a Sort does */
+	bool is_partition : 1;			/* it scans a partition, and its remark begins with the partitioned table */
+	bool is_pinned : 1;				/* a shortened view keeps it, however little time it took */
+	bool lacks_waits : 1;			/* no wait events are to be shown for it */
+	bool jit_hides_functions : 1;	/* it calls costly functions from compiled code, so they have no rows */
+	bool spill_hides_functions : 1; /* once it has spilled, the calls in its aggregates' arguments get no rows */
+	uint16 depth;					/* 0 for the top row */
 } RowFacts;
+
+/* What stands between the facts in a row's remark, and in the note that is shown beside the row. */
+#define NOTE_SEPARATOR "; "
 
 /* The key of a ROW_LINE has the line number in its upper half. */
 #define LINE_NUMBER_SHIFT 32
@@ -329,7 +335,9 @@ typedef struct ViewLine
 	bool cuts_children; /* was_cut also applies to the nodes below it */
 	bool is_parallel;	/* its times include those of workers */
 	bool is_active;		/* a call of it is in progress, or was when the statement failed */
-	bool is_pinned;		/* as in RowFacts */
+	bool is_pinned;		/* as in RowFacts, like the next two */
+	bool jit_hides_functions;
+	bool spill_hides_functions;
 
 	bool has_waits; /* its waits are known, even if there were none */
 	int wait_count;

@@ -211,6 +211,18 @@ FillCounts(ViewLine *line, const Row *row)
 		line->planned_rows = PlannedRows(row) < (double) PG_INT64_MAX ? llrint(PlannedRows(row)) : PG_INT64_MAX;
 }
 
+/* Moves the name at the start of a partition's remark to line->table. A quoted name may contain the separator. */
+static void
+TakeTableFromRemark(ViewLine *line)
+{
+	const char *end = line->remark;
+
+	for (bool is_quoted = false; *end != '\0' && (is_quoted || *end != NOTE_SEPARATOR[0]); end++)
+		is_quoted ^= *end == '"';
+	line->table = pnstrdup(line->remark, end - line->remark);
+	line->remark = end + strspn(end, NOTE_SEPARATOR);
+}
+
 /* Fills in the fields that are withheld from a hidden line. */
 static void
 FillDetails(ViewLine *line, const Summary *summary, const Row *row)
@@ -218,13 +230,16 @@ FillDetails(ViewLine *line, const Summary *summary, const Row *row)
 	line->label = row->label->text;
 	line->kind = row->facts.kind;
 	line->node_class = row->facts.node_class;
-	line->remark = row->remark && !row->facts.is_partition ? row->remark->text : "";
-	line->table = row->remark && row->facts.is_partition ? row->remark->text : NULL;
+	line->remark = row->remark ? row->remark->text : "";
+	if (row->remark && row->facts.is_partition)
+		TakeTableFromRemark(line);
 	line->diagnostics = row->stats.diagnostics;
 	line->relation = row->facts.relation;
 	line->processes = row->stats.processes;
 
 	line->is_pinned = row->facts.is_pinned;
+	line->jit_hides_functions = row->facts.jit_hides_functions;
+	line->spill_hides_functions = row->facts.spill_hides_functions;
 	if (!summary->is_from_samples)
 		FillCounts(line, row);
 	else if (row->stats.loops > 0)
@@ -383,11 +398,11 @@ IsPartOfLoop(RowKind kind)
 	return kind == ROW_NODE || kind == ROW_LINE;
 }
 
-/* Returns how often a row was called. The server-wide history has only samples of nodes and lines, and no counts. */
+/* Returns how often a row was called. The server-wide history has no counts of nodes, lines and indexes. */
 static double
 CountRowsCalls(const Record *record, const Row *row)
 {
-	if (record->summary.is_from_samples && IsPartOfLoop(row->facts.kind))
+	if (record->summary.is_from_samples && (IsPartOfLoop(row->facts.kind) || row->facts.kind == ROW_INDEX))
 		return INFINITY;
 	return (double) row->stats.loops + (row->facts.kind == ROW_NODE ? (double) row->stats.rows : 0);
 }
@@ -520,6 +535,7 @@ KindName(RowKind kind)
 		[ROW_OTHER] = "other",
 		[ROW_PLAN] = "plan",
 		[ROW_BLOCKER] = "other",
+		[ROW_INDEX] = "index",
 	};
 
 	return names[kind];

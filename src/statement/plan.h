@@ -173,6 +173,16 @@ extern const char *NameIndexInShape(Oid index, Oid partitioned_table);
 extern Oid FindRelation(const Plan *plan, const PlannedStmt *stmt);
 
 /*
+ * filter_columns.c: the columns that a scan filters on
+ */
+
+/*
+ * If the node scans a table and has a filter on its columns, appends "before" and words such as "filter on code,
+ * active". "before" may be NULL.
+ */
+extern void AppendFilterColumns(NodeLabel *label, const char *before, const Plan *plan, const PlannedStmt *stmt);
+
+/*
  * shape.c: a plan as the history shows it
  */
 
