@@ -32,7 +32,7 @@ static struct
 } held;
 
 /* Adds the time since the last event to the held record, in the row of this phase. */
-static void
+static inline void
 CatchUp(StatementPhase phase, bool may_allocate)
 {
 	Label *label = phase == PHASE_COMMITTING ? &commit_label : client.stores_rows ? &sending_label : NULL;

@@ -75,7 +75,7 @@ MeasureSpan(TimestampTz from, TimestampTz to)
 }
 
 /* A Parse message with a Sync of its own may have been sent long before its execution, so only a lock wait counts. */
-static Span
+static pg_attribute_always_inline Span
 TakeEarlierSpan(void)
 {
 	Span span = earlier.span;
@@ -102,8 +102,18 @@ RememberParsingMessage(void)
 	counted.message = client.message;
 }
 
+/* Notes that "us" of a row's time went to a wait for a lock, which started at "began". */
+static RARELY_CALLED void
+AddLockWait(Record *record, Row *row, int64 us, TimestampTz began)
+{
+	AddSampledWait(record, row, SOME_LOCK_WAIT, us * ONE_MICROSECOND);
+	NoteBlocker(&row->stats.diagnostics, FindMyBlocker(began));
+	record->summary.locked_ns += us * ONE_MICROSECOND;
+	ForgetLockWait();
+}
+
 /* Adds a span to the row with this label, below the top row. Returns its microseconds. */
-static int64
+static pg_attribute_always_inline int64
 AddSpanAs(Record *record, Label *label, Span span)
 {
 	Row *row = span.us > 0 ? EnsureRow(record, record->rows[TOP_ROW], ROW_OTHER, label) : NULL;
@@ -112,17 +122,12 @@ AddSpanAs(Record *record, Label *label, Span span)
 		return 0;
 	AddTime(record, row, span.us * ONE_MICROSECOND);
 	row->seen_ns = row->stats.self_ns - span.locked_us * ONE_MICROSECOND;
-	if (unlikely(span.locked_us > 0))
-	{
-		AddSampledWait(record, row, SOME_LOCK_WAIT, span.locked_us * ONE_MICROSECOND);
-		NoteBlocker(&row->stats.diagnostics, FindMyBlocker(span.lock_wait));
-		record->summary.locked_ns += span.locked_us * ONE_MICROSECOND;
-		ForgetLockWait();
-	}
+	if (span.locked_us > 0)
+		AddLockWait(record, row, span.locked_us, span.lock_wait);
 	return span.us;
 }
 
-static inline int64
+static pg_attribute_always_inline int64
 AddSpan(Record *record, Span span)
 {
 	return AddSpanAs(record, &parsing_label, span);

@@ -223,21 +223,36 @@ MeasureItem(const Row *row)
 	return bytes;
 }
 
-/* Copies bytes so that they end at "end". Returns where the copy begins. */
-static inline char *
-PushBytes(char *end, const void *bytes, uint32 length)
+/* Copies bytes to the end of the slot's free space. Returns their offset in the slot. */
+static inline uint32
+PushBytes(ProfileSlot *slot, const void *bytes, uint32 length)
 {
-	return memcpy(end - length, bytes, length);
+	uint32 offset = slot->free_end -= length;
+
+	memcpy((char *) slot + offset, bytes, length);
+	return offset;
 }
 
 /* Like PushBytes for a label's text and its terminator. A long text is cut, and ends in an ellipsis. */
-static inline char *
-PushLabel(char *end, const Label *label)
+static inline uint32
+PushLabel(ProfileSlot *slot, const Label *label)
 {
 	if (likely(label->length <= MAX_PUBLISHED_TEXT))
-		return PushBytes(end, label->text, label->length + 1);
-	end = PushBytes(end, ELLIPSIS, sizeof(ELLIPSIS));
-	return PushBytes(end, label->text, pg_mbcliplen(label->text, label->length, MAX_PUBLISHED_TEXT - ELLIPSIS_LENGTH));
+		return PushBytes(slot, label->text, label->length + 1);
+	PushBytes(slot, ELLIPSIS, sizeof(ELLIPSIS));
+	return PushBytes(slot, label->text, pg_mbcliplen(label->text, label->length, MAX_PUBLISHED_TEXT - ELLIPSIS_LENGTH));
+}
+
+/* Adds what few rows have to the item that was appended last: a remark, diagnostics and waits. */
+static pg_noinline void
+AddDetails(ProfileSlot *slot, SlotItem *item, const Row *row)
+{
+	if (row->remark)
+		item->remark = PushLabel(slot, row->remark);
+	if (HasDiagnostics(&row->stats.diagnostics))
+		item->diagnostics = PushBytes(slot, &row->stats.diagnostics, sizeof(Diagnostics));
+	for (const Wait *wait = row->waits; wait; wait = wait->next, item->wait_count++)
+		item->waits = PushBytes(slot, &(SlotWait){wait->event, wait->ns}, sizeof(SlotWait));
 }
 
 /* Appends an item for a row. The caller must have begun a change, and have checked that the item fits. */
@@ -245,7 +260,6 @@ static pg_attribute_always_inline SlotItem *
 AddItem(ProfileSlot *slot, Row *row)
 {
 	SlotItem *item = &slot->items[row->item_index = slot->item_count++];
-	char *end = PushLabel((char *) slot + slot->free_end, GetPublishedLabel(row));
 
 	item->facts = row->facts;
 	item->self_ns = row->stats.self_ns;
@@ -257,40 +271,37 @@ AddItem(ProfileSlot *slot, Row *row)
 	item->planned_rows = PlannedRows(row);
 	item->processes = row->stats.processes;
 	item->number = row->stats.row;
-	item->label = end - (char *) slot;
-	item->remark = unlikely(row->remark) ? (end = PushLabel(end, row->remark)) - (char *) slot : 0;
-	item->diagnostics = HasDiagnostics(&row->stats.diagnostics)
-		? (end = PushBytes(end, &row->stats.diagnostics, sizeof(Diagnostics))) - (char *) slot
-		: 0;
-	item->wait_count = 0;
-	for (const Wait *wait = row->waits; unlikely(wait); wait = wait->next, item->wait_count++)
-		end = PushBytes(end, &(SlotWait){wait->event, wait->ns}, sizeof(SlotWait));
-	item->waits = slot->free_end = end - (char *) slot;
+	item->remark = item->diagnostics = item->waits = item->wait_count = 0;
+	item->label = PushLabel(slot, GetPublishedLabel(row));
+	if (unlikely(row->remark || row->waits || HasDiagnostics(&row->stats.diagnostics)))
+		AddDetails(slot, item, row);
 	return item;
+}
+
+/* Would a regular item for the row leave the space that is reserved for temporary items free? */
+static inline bool
+HasRoomFor(const ProfileSlot *slot, const Row *row)
+{
+	uint32 reserve = SlotSize() / SLOT_PARTS;
+
+	return likely(row->waits == NULL && MAX_ITEM_WITHOUT_WAITS + reserve <= FreeBytes(slot)) ||
+		MeasureItem(row) + reserve <= FreeBytes(slot);
 }
 
 /*
  * Drops the temporary items, and adds regular items for the rows that are new in the record. Stops at the first row
  * that would take space reserved for temporary items.
  */
-static void
+static pg_attribute_always_inline void
 AddNewItems(Record *record)
 {
 	ProfileSlot *slot = my_slot;
-	uint32 reserve = SlotSize() / SLOT_PARTS;
 	int32 count = record->count;
 
 	DropTemporaryItems();
-	for (int32 number = slot->row_count; number < count; number++)
-	{
-		Row *row = record->rows[number];
-
-		if ((row->waits || MAX_ITEM_WITHOUT_WAITS + reserve > FreeBytes(slot)) &&
-			MeasureItem(row) + reserve > FreeBytes(slot))
-			break;
-		if (likely(slot->item_count == number) || ParentHasItem(record, row))
-			AddItem(slot, row);
-	}
+	for (int32 number = slot->row_count; number < count && HasRoomFor(slot, record->rows[number]); number++)
+		if (likely(slot->item_count == number) || ParentHasItem(record, record->rows[number]))
+			AddItem(slot, record->rows[number]);
 	MakeItemsRegular(count);
 	slot->summary.has_several_roles = record->summary.has_several_roles;
 }
@@ -350,7 +361,7 @@ SlotIsOpen(void)
  * Gives a row and its ancestors temporary items, where they have no item. Returns false if they do not fit. A temporary
  * item starts without time, because left_out_ns already includes the row's time up to the last refresh.
  */
-static bool
+static pg_noinline bool
 AddTemporaryItem(Record *record, Row *row)
 {
 	SlotItem *item;

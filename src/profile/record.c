@@ -74,7 +74,7 @@ LinkRow(Record *record, Row *row)
  * Returns the memory for the next row, once first_rows is full. Rows are allocated in blocks. The entries of
  * record->rows beyond record->count point to the unused rows of the latest block, and after those are NULL.
  */
-static pg_noinline Row *
+static RARELY_CALLED Row *
 AllocateRow(Record *record)
 {
 	int32 count = record->count;
@@ -105,7 +105,7 @@ AllocateRow(Record *record)
 }
 
 /* Adds a row without checking the record's limits. */
-static inline Row *
+static pg_attribute_always_inline Row *
 AppendRow(Record *record, const Row *parent, uint64 key, RowKind kind, Label *label)
 {
 	Row *row = likely(record->count < FIRST_ROWS) ? &record->first_rows[record->count] : AllocateRow(record);
@@ -147,17 +147,21 @@ FindRowOfRole(const Record *record, const Row *parent, uint64 *key, RowKind kind
 	return row;
 }
 
+static RARELY_CALLED Row *
+EnsureOverflowRow(Record *record)
+{
+	if (record->overflow == NULL)
+		record->overflow = AppendRow(record, record->rows[TOP_ROW], overflow_label.key, ROW_OTHER, &overflow_label);
+	return record->overflow;
+}
+
 Row *
 AddRow(Record *record, const Row *parent, uint64 key, RowKind kind, Label *label)
 {
 	if (unlikely(parent &&
 			(parent == record->overflow || record->count >= MAX_ROWS - 1 || parent->facts.depth >= MAX_DEPTH - 1 ||
 				record->text_bytes + label->length >= MAX_TEXT_BYTES)))
-	{
-		if (record->overflow == NULL)
-			record->overflow = AppendRow(record, record->rows[TOP_ROW], overflow_label.key, ROW_OTHER, &overflow_label);
-		return record->overflow;
-	}
+		return EnsureOverflowRow(record);
 	return AppendRow(record, parent, key, kind, label);
 }
 

@@ -42,19 +42,32 @@ static const Frame *opening_frame; /* the frame that opened open_record */
 static int32 stopped_row;		   /* the row in which the latest error was raised, or NO_ROW */
 static CpuReading own_cpu_reading; /* where CPU time counts from, if no sampler takes that reading */
 
-Row *
+/* Returns the row of the open record that a CallStats is part of. Returns NULL for none, and for the overflow row. */
+static inline Row *
+RowOfStats(CallStats *stats)
+{
+	if (unlikely(stats->charged_to || stats->row == NO_ROW || (Row *) stats == open_record->overflow))
+		return NULL;
+	return (Row *) stats;
+}
+
+/* Does the work of FindCallerRow while the innermost frame runs a plan. */
+static pg_noinline Row *
+FindCallerInRun(ProfiledQuery *query)
+{
+	Row *row = RowOfStats(GetInnermostStats());
+
+	return row && unlikely(MayFireTriggers(query)) ? FindTriggerCaller(query, row) : row;
+}
+
+inline Row *
 FindCallerRow(void)
 {
-	CallStats *stats;
+	const Frame *frame = running.frame;
 
 	if (open_record == NULL || !ProfilingIsOn())
 		return NULL;
-	stats = GetInnermostStats();
-	if (unlikely(stats->charged_to || stats->row == NO_ROW || (Row *) stats == open_record->overflow))
-		return NULL;
-	if (unlikely(running.frame->query && MayFireTriggers(AsProfiled(running.frame->query))))
-		return FindTriggerCaller(AsProfiled(running.frame->query), (Row *) stats);
-	return (Row *) stats;
+	return frame->query ? FindCallerInRun(AsProfiled(frame->query)) : RowOfStats(frame->root);
 }
 
 /*
@@ -230,7 +243,7 @@ OpenRecord(Record *record, Row *row, TimedQuery *query, TimingMode mode)
 	return frame;
 }
 
-Frame *
+INLINE_CALLEES Frame *
 EnterRow(const RowPlace *place, Row *row, TimedQuery *query, TimingMode mode)
 {
 	Frame *frame;

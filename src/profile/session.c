@@ -19,9 +19,10 @@ int log_min_duration_ms = -1;
 LaterStatements later_statements = LATER_UNPROFILED;
 Record *held_record;
 
-static Record *spare;  /* an empty record kept for reuse, so that a short statement allocates nothing */
-static Record *last;   /* the session's last profile */
-static Record *to_log; /* list of the records to log, newest first; it holds a reference to each */
+static Record *spare;	/* an empty record kept for reuse, so that a short statement allocates nothing */
+static Record *last;	/* the session's last profile */
+static Record *to_log;	/* list of the records to log, newest first; it holds a reference to each */
+static Record *logging; /* what TakeRecordToLog returned last */
 
 Record *
 NewRecord(void)
@@ -88,13 +89,10 @@ EndRecord(Record *record)
 		QueueIfSlow(record, log_min_duration_ms);
 }
 
-const Record *
-TakeRecordToLog(void)
+/* Releases the record that was logged last, and replaces it by the first of the queue. */
+static pg_noinline const Record *
+AdvanceQueue(void)
 {
-	static Record *logging;
-
-	if (likely(to_log == NULL && logging == NULL))
-		return NULL;
 	SetRecordRef(&logging, to_log);
 	if (logging)
 	{
@@ -102,4 +100,10 @@ TakeRecordToLog(void)
 		to_log = logging->next_to_log;
 	}
 	return logging;
+}
+
+const Record *
+TakeRecordToLog(void)
+{
+	return likely(to_log == NULL && logging == NULL) ? NULL : AdvanceQueue();
 }

@@ -22,7 +22,7 @@
 static Record *expected;
 static TimestampTz expected_in; /* the start time of the transaction in which "expected" was created */
 
-bool
+inline bool
 IsEnclosedPlan(const char *source)
 {
 	return enclosing.source && enclosing.frame_depth == NextFrameDepth() && IsSameSource(enclosing.source, source);

@@ -218,24 +218,14 @@ AttachLoneNode(TimedQuery *query, PlanState *node)
 		LeaveToCore(query, timed);
 }
 
-void
-AttachNodes(TimedQuery *query)
+/* Attaches all nodes of a plan. Subplans come from the executor's list, because the tree may not refer to all yet. */
+static pg_noinline void
+AttachTree(TimedQuery *query)
 {
 	AttachContext context = {query, NULL, &query->first, true};
 	const List *subplans = query->desc->estate->es_subplanstates;
-	PlanState *top = query->desc->planstate;
 	const ListCell *lc;
 
-	Assert(query->by_id == NULL);
-	query->by_id = memset(query->inline_by_id, 0, sizeof(query->inline_by_id));
-	query->id_limit = INLINE_NODES;
-	if (subplans == NIL && IsLoneNode(top))
-	{
-		AttachLoneNode(query, top);
-		return;
-	}
-
-	/* Subplans come from the executor's list, because the tree may not refer to all of them yet. */
 	foreach (lc, subplans)
 	{
 		TimedNode *timed = lfirst(lc) ? AddNode(query, lfirst(lc)) : NULL;
@@ -243,8 +233,22 @@ AttachNodes(TimedQuery *query)
 		if (timed)
 			timed->has_dynamic_caller = true;
 	}
-	AttachWalker(top, &context);
+	AttachWalker(query->desc->planstate, &context);
 	context.is_in_tree = false;
 	foreach (lc, subplans)
 		AttachWalker(lfirst(lc), &context);
+}
+
+INLINE_CALLEES void
+AttachNodes(TimedQuery *query)
+{
+	PlanState *top = query->desc->planstate;
+
+	Assert(query->by_id == NULL);
+	query->by_id = memset(query->inline_by_id, 0, sizeof(query->inline_by_id));
+	query->id_limit = INLINE_NODES;
+	if (query->desc->estate->es_subplanstates == NIL && IsLoneNode(top))
+		AttachLoneNode(query, top);
+	else
+		AttachTree(query);
 }

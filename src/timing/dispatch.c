@@ -133,7 +133,7 @@ CallAsCore(PlanState *node)
  * Wraps the Parallel Hash Joins in a list of unwrapped nodes and below those nodes, and removes them from their
  * lists. The Gather above them must have started; see AwaitsWrapper.
  */
-static pg_noinline void
+static RARELY_CALLED void
 WrapParallelJoins(const TimedQuery *query, TimedNode **link)
 {
 	while (*link)
@@ -173,8 +173,7 @@ BeginNodes(TimedQuery *query, CallStats *root)
 	if (likely(query->first_unwrapped == NULL))
 		return;
 	WrapParallelJoins(query, &query->first_unwrapped);
-	for (TimedNode *timed = query->first_unwrapped; timed; timed = timed->next_unwrapped)
-		NoteCalled(query, timed, root);
+	NoteUnwrappedCalled(query, query->first_unwrapped, root);
 }
 
 /* Prepares a node's first call in a run. Checks the stack depth, as core's ExecProcNodeFirst would. */
@@ -191,7 +190,7 @@ BeginFirstCall(TimedNode *timed)
 		observer->call(timed->stats);
 }
 
-pg_noinline TupleTableSlot *
+pg_noinline INLINE_CALLEES TupleTableSlot *
 Dispatch(PlanState *node)
 {
 	TimedNode *timed = FindRunningNode(node);

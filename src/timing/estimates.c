@@ -147,7 +147,7 @@ NoteEstimated(CallStats *stats)
 	sampling.estimated = stats;
 }
 
-bool
+pg_noinline bool
 TryToTurnHot(CallStats *stats)
 {
 	is_slow_clock[running.clock] = IsSlowClock(running.clock);
@@ -237,7 +237,7 @@ ApplySamples(const SampleBatch *batch)
 		EndSampling();
 }
 
-void
+RARELY_CALLED void
 CloseHotCall(void)
 {
 	CallStats *innermost = GetInnermostWrappedStats();

@@ -70,7 +70,7 @@ ResetGuards(void)
 		TripGuards(my_position);
 }
 
-pg_noinline int64
+RARELY_CALLED int64
 RunSlowPath(void)
 {
 	int64 now = ReadNow(running.clock);
@@ -86,7 +86,7 @@ RunSlowPath(void)
 }
 
 /* Allocates the frame for the next depth. Before a process's first frame, also sets up its position and mailbox. */
-static pg_noinline Frame *
+static RARELY_CALLED Frame *
 AddFrame(void)
 {
 	Frame *frame = MemoryContextAllocZero(TopMemoryContext, sizeof(Frame));
@@ -418,7 +418,7 @@ Pop(const Frame *frame)
 		ResetGuards();
 }
 
-void
+INLINE_CALLEES void
 LeaveFrame(Frame *frame)
 {
 	/* C code can catch an error without a subtransaction, which leaves inner frames open. */
@@ -436,7 +436,7 @@ LeaveFrame(Frame *frame)
 	Pop(frame);
 }
 
-void
+RARELY_CALLED void
 AbandonFrames(int depth)
 {
 	while (running.frame && running.frame->depth >= depth)

@@ -35,7 +35,7 @@ WorkersTimeNs(const PlanState *node)
 	return ns;
 }
 
-int64
+pg_noinline int64
 OwnCoreTimeNs(const PlanState *node)
 {
 	return InstrTotalNs(node->instrument) - WorkersTimeNs(node);
@@ -75,9 +75,16 @@ NoteCalled(TimedQuery *query, TimedNode *timed, CallStats *root)
 		timed->seen_ns = OwnCoreTimeNs(timed->node);
 		timed->core_ns = timed->taken_ns = 0;
 	}
-	for (TimedNode *child = timed->first_unwrapped; child; child = child->next_unwrapped)
-		if (child->key == 0)
-			NoteCalled(query, child, root);
+	if (unlikely(timed->first_unwrapped))
+		NoteUnwrappedCalled(query, timed->first_unwrapped, root);
+}
+
+pg_noinline void
+NoteUnwrappedCalled(TimedQuery *query, TimedNode *first, CallStats *root)
+{
+	for (TimedNode *timed = first; timed; timed = timed->next_unwrapped)
+		if (timed->key == 0)
+			NoteCalled(query, timed, root);
 }
 
 /* The sampler may still be reading the entry's old contents, so the fields that it reads are written with STORE. */
@@ -179,7 +186,7 @@ TakeCoreTimeUpTo(TimedNode *timed, int64 core_ns)
 	MoveSelfTime(caller, timed->stats, own_ns);
 }
 
-void
+pg_noinline void
 TakeCoreTime(TimedNode *timed)
 {
 	if (!InstrCallIsTiming(timed->node->instrument))

@@ -108,7 +108,7 @@ WrapSpillers(TimedQuery *query)
 			MakeSpiller(timed);
 }
 
-pg_noinline void
+RARELY_CALLED void
 ChargeSpills(TimedNode *innermost)
 {
 	const Frame *frame = running.frame;

@@ -104,6 +104,14 @@
 #define MODE_SETTING "pg_tsc_instr.mode"
 
 /*
+ * A short statement passes once through dozens of small functions, so the calls themselves are much of its cost.
+ * INLINE_CALLEES inlines all that a function calls, except for functions that are marked pg_noinline or RARELY_CALLED.
+ * The latter also moves the code that leads to such a call out of the way of the usual path.
+ */
+#define INLINE_CALLEES __attribute__((flatten))
+#define RARELY_CALLED pg_noinline pg_attribute_cold
+
+/*
  * mode.c: the timing modes, and the clock that each mode uses on this machine.
  */
 

@@ -343,6 +343,9 @@ typedef struct RunLength
  */
 extern void NoteCalled(TimedQuery *query, TimedNode *timed, CallStats *root);
 
+/* Calls NoteCalled for those nodes in a list of unwrapped nodes that the run has not reached yet. */
+extern void NoteUnwrappedCalled(TimedQuery *query, TimedNode *first, CallStats *root);
+
 /*
  * Points a node's Instrumentation at an entry in shared memory, which begins as a copy of the node's own, or empty if
  * the node has none. "run" is the plan's QueryDesc. UnpublishInstr undoes this; "home" is the node's own, or NULL.
