@@ -126,6 +126,7 @@ MoveJitTime(ProfiledQuery *query, CallStats *from)
 	ns = JitTimeNs(query->timed.desc->estate) - query->jit_seen_ns;
 	if (ns <= 0)
 		return;
+	ApplyTallies(&query->timed);
 	MoveSelfTime(from, &EnsureRow(open_record, query->statement, ROW_JIT, &jit_label)->stats, ns);
 	query->jit_seen_ns += ns;
 }

@@ -53,8 +53,8 @@ typedef struct Position
 	 * The two guards. A wrapper tests one of them at each call and return, and takes its slow path if the test fails.
 	 *
 	 * A hot wrapper or hot PL/pgSQL line takes its fast path only if hot_key identifies its own query or function call.
-	 * hot_key is 0 if it was tripped, or if no call may be hot. An exact call takes the slow path once its clock has
-	 * reached slow_path_at, which is PG_INT64_MIN if it was tripped.
+	 * hot_key is 0 if it was tripped, or if no call may be hot. A call that reads a clock takes the slow path once the
+	 * reading, in ticks, has reached slow_path_at, which is PG_INT64_MIN if it was tripped.
 	 */
 	uintptr_t hot_key;
 	int64 slow_path_at;

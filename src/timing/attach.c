@@ -251,4 +251,9 @@ AttachNodes(TimedQuery *query)
 		AttachLoneNode(query, top);
 	else
 		AttachTree(query);
+	if (unlikely(!ModeSamples(query->mode)) && query->is_timed)
+	{
+		query->tallies = MemoryContextAllocZero(query->desc->estate->es_query_cxt, query->id_limit * sizeof(Tally));
+		query->tally_limit = query->id_limit;
+	}
 }

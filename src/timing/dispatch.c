@@ -14,7 +14,9 @@
  *
  * A wrapper that finds it is no longer the right one calls Dispatch, which installs the right one. ResetWrappers
  * makes the transition at the end of a run. In a query that only counts rows, nodes get CallHot, the "hot wrapper",
- * at their first call. A node that has no wrapper of ours at all, such as a Hash, is "unwrapped", and core times it.
+ * at their first call. In a mode that never samples, most nodes get CallTallied at their first call, and move to
+ * CallExact only if their parent stops passing through our wrapper (see tallies.c). A node that has no wrapper of ours
+ * at all, such as a Hash, is "unwrapped", and core times it.
  *
  * A "special" node needs extra work around its calls. Its pointer holds CallSpecial, and the states above apply to
  * TimedNode.wrapper instead. CallSpecial goes through those of the following steps that apply, outermost first:
@@ -97,6 +99,17 @@ MakeSpiller(TimedNode *timed)
 		timed->node->ExecProcNode = timed->installed = CallSpecial;
 }
 
+/* Returns what goes into the ExecProcNode pointer of a special node whose calls are to reach "wrapper". */
+static inline ExecProcNodeMtd
+ChooseSpecialWrapper(const TimedQuery *query, const TimedNode *timed, ExecProcNodeMtd wrapper)
+{
+	if (query->is_timed && NeedsMoreThanPublishing(timed))
+		return CallSpecial;
+	if (timed->tally)
+		return query->tallying_publishing_wrapper;
+	return wrapper == query->hot_wrapper ? query->hot_publishing_wrapper : CallSpecial;
+}
+
 /*
  * Makes "wrapper" handle the node's next calls. If another module has replaced ExecProcNode and calls our wrapper
  * from its own, the pointer is left alone.
@@ -106,10 +119,8 @@ Install(const TimedQuery *query, TimedNode *timed, ExecProcNodeMtd wrapper)
 {
 	if (unlikely(timed->is_special))
 	{
-		bool only_publishes = !query->is_timed || !NeedsMoreThanPublishing(timed);
-
 		timed->wrapper = wrapper;
-		wrapper = only_publishes && wrapper == query->hot_wrapper ? query->hot_publishing_wrapper : CallSpecial;
+		wrapper = ChooseSpecialWrapper(query, timed, wrapper);
 	}
 	if (timed->node->ExecProcNode == timed->installed)
 		timed->node->ExecProcNode = timed->installed = wrapper;
@@ -207,8 +218,12 @@ Dispatch(PlanState *node)
 		RunSlowPath();
 	if (timed->key == 0)
 		BeginFirstCall(timed);
+	if (unlikely(timed->tally) && timed->tally->caller != LOAD(my_position->node))
+		ReturnToExactCalls(query, timed);
 
-	if (timed->stats && !DecideHotCall(timed->stats))
+	if (unlikely(timed->tally))
+		wrapper = query->tallying_wrapper;
+	else if (timed->stats && !DecideHotCall(timed->stats))
 		wrapper = query->exact_wrapper;
 	else
 	{
@@ -258,9 +273,11 @@ CallPublishing(TimedNode *timed)
 	TupleTableSlot *slot;
 
 	PublishChildrenInstr(timed);
-	slot = query->is_timed ? ForceExactCall(query, timed) : timed->wrapper(timed->node);
+	slot = query->is_timed && !timed->tally ? ForceExactCall(query, timed) : timed->wrapper(timed->node);
 	UnpublishInstrs(earlier_count);
 
+	if (timed->tally)
+		ApplyTally(query, timed);
 	if (query->is_timed)
 		TakeCoreTimesBelow(timed);
 	if (IsA(timed->node, GatherState))
@@ -394,6 +411,8 @@ ResetWrappers(TimedQuery *query)
 	for (TimedNode *timed = query->called; timed; timed = timed->next_called)
 	{
 		timed->key = 0;
+		if (unlikely(timed->tally))
+			DropTally(timed);
 
 		/*
 		 * A subplan's caller may be a private CallStats that is freed after this run. Point to its profile row

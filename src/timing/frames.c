@@ -52,6 +52,18 @@ CollectAndApplySamples(void)
 		observer->collect(&batch);
 }
 
+/* Returns the untripped value of slow_path_at: what running.clock will read at next_refresh. */
+static inline int64
+FindRefreshReading(void)
+{
+	double ticks;
+
+	if (next_refresh == PG_INT64_MAX || !IsCounter(running.clock))
+		return next_refresh;
+	ticks = (double) next_refresh * (double) SCALE_NS / (double) (int64) running.scale;
+	return FLOAT8_FITS_IN_INT64(ticks) ? (int64) ticks : PG_INT64_MAX;
+}
+
 /*
  * Gives the guards their untripped values.
  *
@@ -62,7 +74,7 @@ static void
 ResetGuards(void)
 {
 	STORE(my_position->hot_key, FindHotKey(running.frame ? running.frame->query : NULL));
-	STORE(my_position->slow_path_at, next_refresh);
+	STORE(my_position->slow_path_at, FindRefreshReading());
 	if (!sampling.is_requested)
 		return;
 	FullBarrier();
@@ -115,12 +127,16 @@ SwitchTo(Frame *frame, const TimedQuery *query, int32 row, int32 node)
 {
 	Position *position = my_position;
 	TimedNode **by_id = query ? query->by_id : NULL;
+	Tally *tallies = query ? query->tallies : NULL;
 	uint32 id_limit = query ? query->id_limit : 0;
+	uint32 tally_limit = query ? query->tally_limit : 0;
 	uintptr_t hot_key = FindHotKey(query);
 
 	running.frame = frame;
 	running.by_id = by_id;
+	running.tallies = tallies;
 	running.id_limit = id_limit;
+	running.tally_limit = tally_limit;
 
 	/* Clear "run" while "node" changes, so that the position never pairs one query with a node of another. */
 	STORE(position->run, 0);
@@ -163,12 +179,12 @@ Push(Frame *frame, CallStats *root, CallStats *caller, TimedQuery *query, Timing
 static inline int64
 PassExactBoundary(void)
 {
-	int64 now = ReadNow(running.clock);
+	int64 reading = ReadTicks(running.clock);
 
-	if (unlikely(now >= LOAD(my_position->slow_path_at)))
+	if (SlowPathIsDue(reading))
 		return RunSlowPath();
-	ChargeOwner(now);
-	return now;
+	ChargeOwner(TimeOfReading(running.clock, reading));
+	return running.since;
 }
 
 Frame *
@@ -295,7 +311,7 @@ ObserveFrame(const Observer *new_observer, int64 first_refresh_ns)
 	observed = running.frame;
 	next_refresh = observed->began + first_refresh_ns;
 	if (!GuardsAreTripped())
-		STORE(my_position->slow_path_at, next_refresh);
+		STORE(my_position->slow_path_at, FindRefreshReading());
 }
 
 /*

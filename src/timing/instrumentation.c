@@ -69,6 +69,8 @@ NoteCalled(TimedQuery *query, TimedNode *timed, CallStats *root)
 	}
 	if (unlikely(timed->is_never_hot))
 		stats->calls = PG_INT64_MIN;
+	if (unlikely(query->tallies))
+		BeginTally(query, timed);
 
 	if (unlikely(!timed->is_wrapped))
 	{
@@ -280,6 +282,7 @@ UpdateFrameStats(const Frame *frame)
 {
 	if (frame->query == NULL || !frame->query->is_timed)
 		return;
+	ApplyTallies(frame->query);
 	for (TimedNode *timed = frame->query->called; timed; timed = timed->next_called)
 		UpdateNodeStats(timed);
 	PassToChargedRow(frame->root);
@@ -293,6 +296,8 @@ AbandonNodes(const Frame *frame)
 {
 	TimedNode *innermost = GetInnermostNode();
 	int32 keep = my_position->published_count;
+
+	ApplyTallies(frame->query);
 
 	/* Core counts a loop only when its first call returns, so count the loops whose first call was interrupted. */
 	for (CallStats *stats = innermost ? innermost->stats : NULL; stats && stats != frame->root; stats = stats->caller)
@@ -374,6 +379,7 @@ CloseNodes(const Frame *frame, const RunLength *length)
 	TimedQuery *query = frame->query;
 
 	Assert(frame == running.frame && frame->is_anchored == (length != NULL));
+	ApplyTallies(query);
 	for (TimedNode *timed = query->is_timed ? query->called : NULL; timed; timed = timed->next_called)
 	{
 		if (timed->stats->row != NO_ROW || !timed->is_wrapped)

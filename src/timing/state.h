@@ -38,6 +38,9 @@
  * Time that has found its final place is "settled". At 4300, all of Aggregate's self time is settled except the last
  * 300, about which no sample says anything.
  *
+ * In the modes that never sample, most plan nodes make a third kind of call. A "tallied call" reads the clock like an
+ * exact one, but leaves its time with the owner until someone needs the self times; see tallies.c.
+ *
  * Guards
  * ------
  *
@@ -45,15 +48,15 @@
  * reach, and then "trips the guards" by overwriting two fields of the position:
  *
  *	hot_key       becomes 0             a hot call tests this field when it begins and when it returns
- *	slow_path_at  becomes PG_INT64_MIN  an exact call compares each of its two clock readings with this field
+ *	slow_path_at  becomes PG_INT64_MIN  an exact or tallied call compares both its clock readings with this field
  *
  * So at its very next call or return the backend enters RunSlowPath, which collects the sample and resets the guards.
  * The calls that the sampler found are still in progress at that moment. In the example, the backend learns that the
  * sample at 3000 belongs to Seq Scan simply from where it is itself.
  *
  * When not tripped, hot_key holds the key that admits the running query's "hot wrappers", the functions that make hot
- * calls of its nodes (see WrapperKey). It is 0 if no call may be hot. slow_path_at holds the time at which a profile is
- * next due to be "refreshed", that is, copied to shared memory for other backends to read.
+ * calls of its nodes (see WrapperKey). It is 0 if no call may be hot. slow_path_at holds the clock reading at which a
+ * profile is next due to be "refreshed", that is, copied to shared memory for other backends to read.
  *
  * Frames and anchored frames
  * --------------------------
@@ -292,10 +295,24 @@ MoveSelfTime(CallStats *from, CallStats *to, int64 ns)
  * still correct.
  */
 
+/*
+ * What a tallied node has measured in the current run, in ticks of the run's clock; see tallies.c. This is all that the
+ * tallying wrapper needs. It is not in the TimedNode, because following one more pointer delays the next clock read.
+ */
+typedef struct Tally
+{
+	uintptr_t key;		 /* the WrapperKey that admits the tallying wrapper; 0 unless the node is tallied now */
+	int64 ticks;		 /* the sum of the calls that have returned */
+	int64 startup_ticks; /* the part of that from the first call of each loop */
+	int64 began;		 /* the reading at which the call in progress began, or 0 if there is none */
+	int32 caller;		 /* what my_position->node must be when a call begins */
+} Tally;
+
 typedef struct TimedNode
 {
-	uintptr_t key;	  /* the WrapperKey that the exact wrapper expects; 0 until the run reaches the node */
+	uintptr_t key; /* the WrapperKey that admits its exact wrapper, or tally->key; 0 until the run reaches the node */
 	CallStats *stats; /* NULL in a query that only counts rows */
+	Tally *tally;	  /* NULL unless the node is tallied now */
 	PlanState *node;
 	ExecProcNodeMtd wrapper;   /* for a special node, the wrapper that CallSpecial goes on to */
 	ExecProcNodeMtd installed; /* what we last put into node->ExecProcNode */
@@ -359,8 +376,10 @@ typedef struct TimedQuery
 	bool needs_anchor; /* its times must be final when a run ends, so each run gets an anchored frame */
 	bool has_spilled;
 
-	TimedNode **by_id; /* indexed by plan_node_id; may have gaps. NULL until the first run */
-	uint32 id_limit;
+	TimedNode **by_id;	/* indexed by plan_node_id; may have gaps. NULL until the first run */
+	Tally *tallies;		/* indexed likewise. NULL unless the query is timed in a mode that never samples */
+	uint32 id_limit;	/* the length of by_id */
+	uint32 tally_limit; /* the length of tallies: id_limit, or 0 */
 	int32 node_count;
 	TimedNode *first;			/* list of all nodes, parents before their children */
 	TimedNode *first_unwrapped; /* list of the unwrapped nodes that have no parent */
@@ -380,6 +399,13 @@ typedef struct TimedQuery
 	int exact_wrapper_id;
 	int hot_wrapper_id;
 	TimingMode clock;
+
+	/* Set only if there are tallies. */
+	ExecProcNodeMtd tallying_wrapper;
+	ExecProcNodeMtd tallying_publishing_wrapper;
+	int tallying_wrapper_id;
+	TickScale scale; /* converts readings of "clock" to nanoseconds */
+
 	TimedNode *inline_by_id[INLINE_NODES];
 	TimedNode inline_nodes[INLINE_NODES];
 	NodeInstrumentation inline_instruments[INLINE_NODES];
@@ -436,24 +462,37 @@ typedef struct Frame
  */
 typedef struct Running
 {
-	CallStats *owner;  /* never NULL: outside all frames it is a dummy */
-	int64 since;	   /* the time up to which the owner has been charged */
-	TickScale scale;   /* converts the cycle counter's ticks to nanoseconds */
-	TimedNode **by_id; /* of the innermost frame's query; NULL if that frame is not a run */
-	uint32 id_limit;   /* the length of by_id */
-	TimingMode clock;  /* MODE_OFF outside all anchored frames */
-	int64 hot_calls;   /* a CallStats may turn hot after this many exact calls */
-	Frame *frame;	   /* the innermost frame, or NULL */
+	CallStats *owner;	/* never NULL: outside all frames it is a dummy */
+	int64 since;		/* the time up to which the owner has been charged */
+	TickScale scale;	/* converts the cycle counter's ticks to nanoseconds */
+	TimedNode **by_id;	/* of the innermost frame's query; NULL if that frame is not a run */
+	Tally *tallies;		/* likewise */
+	uint32 id_limit;	/* the length of by_id */
+	uint32 tally_limit; /* the length of tallies */
+	TimingMode clock;	/* MODE_OFF outside all anchored frames */
+	int64 hot_calls;	/* a CallStats may turn hot after this many exact calls */
+	Frame *frame;		/* the innermost frame, or NULL */
 } Running;
 
 extern Running running __attribute__((visibility("hidden")));
 
-/* Reads a clock in nanoseconds. Only differences between readings under one anchored frame mean anything. */
+static pg_attribute_always_inline bool
+IsCounter(TimingMode clock)
+{
+	return clock == MODE_TSC || clock == MODE_TSC_ORDERED;
+}
+
+/* Converts a result of ReadTicks to nanoseconds. Only differences within one anchored frame mean anything. */
+static pg_attribute_always_inline int64
+TimeOfReading(TimingMode clock, int64 reading)
+{
+	return IsCounter(clock) ? ReadingToNs(reading, running.scale) : reading;
+}
+
 static pg_attribute_always_inline int64
 ReadNow(TimingMode clock)
 {
-	return clock == MODE_TSC || clock == MODE_TSC_ORDERED ? ReadingToNs(ReadTicks(clock), running.scale)
-														  : ReadSystemClock();
+	return TimeOfReading(clock, ReadTicks(clock));
 }
 
 /*

@@ -10,6 +10,7 @@
  *
  *	exact call      a call that reads the clock when it begins and when it returns
  *	hot call        a call that reads no clock, and only stores what is running in the position
+ *	tallied call    in a mode that never samples, a node's call that only adds its length to the node's "tally"
  *	hot wrapper     the function in a node's ExecProcNode that makes hot calls; the exact wrapper makes exact ones
  *	position        my_position: where this backend is, for the sampler and other backends to read
  *	owner           the CallStats of the innermost exact call; it gets all time until samples move some to hot calls
@@ -130,6 +131,35 @@ DecideHotCall(CallStats *stats)
 }
 
 /*
+ * tallies.c: the cheaper calls that plan nodes make in the modes that never sample.
+ *
+ * Nothing here allocates memory or raises an error.
+ */
+
+/* Makes a node tallied for the run that is reaching it, if the node allows that. The query must have tallies. */
+extern void BeginTally(const TimedQuery *query, TimedNode *timed);
+
+/* For a call that does not come straight from the parent's wrapper: makes it and the node's later ones exact. */
+extern void ReturnToExactCalls(const TimedQuery *query, TimedNode *timed);
+
+/* Makes the tallying wrapper refuse a node's further calls. The tally must have been applied. */
+extern void DropTally(TimedNode *timed);
+
+/* Moves a tallied node's time from its caller's self time to its own. Its children take theirs separately. */
+extern void ApplyTally(const TimedQuery *query, const TimedNode *timed);
+
+/* The work of ApplyTallies, for a query that has tallies. */
+extern void ApplyEachTally(const TimedQuery *query);
+
+/* Brings the self times of a running query's nodes up to the moment at which the owner was last charged. */
+static inline void
+ApplyTallies(const TimedQuery *query)
+{
+	if (unlikely(query->tallies))
+		ApplyEachTally(query);
+}
+
+/*
  * errors.c: how far an estimate can be off in 95 cases of 100. That is the sum of its chance error and its bias.
  */
 
@@ -218,6 +248,13 @@ GuardsAreTripped(void)
 	return LOAD(my_position->slow_path_at) == PG_INT64_MIN;
 }
 
+/* Must a call or a return take the slow path? "reading" is from ReadTicks(running.clock). */
+static inline bool
+SlowPathIsDue(int64 reading)
+{
+	return unlikely(reading >= LOAD(my_position->slow_path_at));
+}
+
 /* Does the work of SwitchLine when the caller knows that both the running line and the new line are hot. */
 static inline void
 SwitchToHotLine(Frame *frame, CallStats *line)
@@ -248,10 +285,10 @@ NextFrameDepth(void)
 }
 
 /*
- * wrappers.c: the exact and hot wrappers, which run for every row.
+ * wrappers.c: the exact, tallying and hot wrappers, which run for every row.
  */
 
-/* Picks the query's exact and hot wrappers, to suit running.clock and the query's instrumentation options. */
+/* Picks the query's wrappers, to suit running.clock and the query's instrumentation options. */
 extern void ChooseWrappers(TimedQuery *query);
 
 /*
@@ -276,7 +313,7 @@ extern void WrapNode(const TimedQuery *query, TimedNode *timed);
 /* From the node's next call on, checks for writes to temporary files around each of its calls. Cannot fail. */
 extern void MakeSpiller(TimedNode *timed);
 
-/* An ExecProcNode function that decides between the exact and the hot wrapper, installs that wrapper and calls it. */
+/* An ExecProcNode function that decides which wrapper the node needs, installs that wrapper and calls it. */
 extern TupleTableSlot *Dispatch(PlanState *node);
 
 /*

@@ -2,16 +2,17 @@
  * wrappers.c
  *	  The functions that stand in for core's ExecProcNodeInstr, and so run for every row of every node.
  *
- * There are two kinds. CallExact reads the clock before and after the node's call. CallHot reads no clock, and only
- * stores the node's id in my_position, the "position" that the sampler reads. Both count rows, buffers and WAL as core
- * would. Macros make a copy of each for every combination of clock, BUFFERS, WAL and vector width, so that no wrapper
- * tests an option.
+ * There are three kinds. CallExact reads the clock before and after the node's call, and keeps the self times current.
+ * CallTallied reads the clock too, but leaves the self times to tallies.c. CallHot reads no clock, and only stores the
+ * node's id in my_position, the "position" that the sampler reads. All count rows, buffers and WAL as core would.
+ * Macros make a copy of each for every combination of clock, BUFFERS, WAL and vector width, so that no wrapper tests an
+ * option.
  *
  * Each wrapper begins by comparing a key (see WrapperKey), and leaves the call to Dispatch if the key does not match.
  * That happens when the node needs another wrapper, when the sampler has cleared hot_key to announce a sample, and
  * when some other module has copied the wrapper to a node of another query. state.h explains the model.
  *
- * After changing CallExact or CallHot, read the disassembly.
+ * After changing any of the three, read the disassembly.
  */
 #include "postgres.h"
 
@@ -24,6 +25,7 @@
 
 /* Numbers the wrappers, for WrapperKey. A hot wrapper reads no clock, and has MODE_SAMPLED in place of one. */
 #define WRAPPER_ID(clock, usage) (USAGES * (clock) + (usage))
+#define TALLYING_WRAPPER_ID(clock, usage) (WRAPPER_ID(MODE_OFF + 1, 0) + WRAPPER_ID(clock, usage))
 
 StaticAssertDecl(sizeof(BufferUsage) % 8 == 0 && sizeof(WalUsage) % 8 == 0, "usage must consist of 64-bit words");
 
@@ -42,16 +44,16 @@ typedef struct Usage
  * returns it, so that the wrapper need not keep the slot in a saved register.
  */
 static pg_noinline TupleTableSlot *
-ChargeBuffers(const PlanState *node, const Usage *start, TupleTableSlot *slot)
+ChargeBuffers(NodeInstrumentation *instr, const Usage *start, TupleTableSlot *slot)
 {
-	InstrAddBuffers(node->instrument, &start->buffers);
+	InstrAddBuffers(instr, &start->buffers);
 	return slot;
 }
 
 static pg_noinline TupleTableSlot *
-ChargeWal(const PlanState *node, const Usage *start, TupleTableSlot *slot)
+ChargeWal(NodeInstrumentation *instr, const Usage *start, TupleTableSlot *slot)
 {
-	InstrAddWal(node->instrument, &start->wal);
+	InstrAddWal(instr, &start->wal);
 	return slot;
 }
 
@@ -73,16 +75,16 @@ CallNode(PlanState *node, Usage *start, int usage, CopyFunction copy)
 
 /* After a call: counts the row, and any buffers and WAL that were used since CallNode. Returns "slot". */
 static pg_attribute_always_inline TupleTableSlot *
-CountCall(PlanState *node, const Usage *start, TupleTableSlot *slot, int usage, DiffersFunction differs)
+CountCall(NodeInstrumentation *instr, const Usage *start, TupleTableSlot *slot, int usage, DiffersFunction differs)
 {
 	if (likely(!TupIsNull(slot)))
-		InstrCountRow(node->instrument);
+		InstrCountRow(instr);
 
 	/* Most calls touch no buffer. No single counter tells us that, so compare the whole struct. */
 	if ((usage & USE_BUFFERS) && unlikely(differs(&start->buffers, &pgBufferUsage, sizeof(BufferUsage))))
-		slot = ChargeBuffers(node, start, slot);
+		slot = ChargeBuffers(instr, start, slot);
 	if ((usage & USE_WAL) && unlikely(differs(&start->wal, &pgWalUsage, sizeof(WalUsage))))
-		slot = ChargeWal(node, start, slot);
+		slot = ChargeWal(instr, start, slot);
 	return slot;
 }
 
@@ -115,14 +117,16 @@ CloseFirstOrNestedCall(const PlanState *node, CallStats *stats, int64 ns, TupleT
 static pg_attribute_always_inline TupleTableSlot *
 CallExact(PlanState *node, TimingMode clock, int usage, CopyFunction copy, DiffersFunction differs)
 {
-	int64 began = ReadNow(clock);
+	int64 reading = ReadTicks(clock);
 	int32 id = node->plan->plan_node_id;
 	const TimedNode *timed = GetRunningNode(id);
 	CallStats *owner = running.owner;
 	int32 caller = LOAD(my_position->node);
 	CallStats *stats;
+	NodeInstrumentation *instr;
 	Usage start;
 	TupleTableSlot *slot;
+	int64 began;
 	int64 now;
 
 	if (unlikely(!timed || timed->key != WrapperKey(node, WRAPPER_ID(clock, usage)) ||
@@ -130,37 +134,97 @@ CallExact(PlanState *node, TimingMode clock, int usage, CopyFunction copy, Diffe
 		return Dispatch(node);
 	stats = timed->stats;
 	stats->calls++;
-	if (unlikely(began >= LOAD(my_position->slow_path_at)))
-		began = RunSlowPath();
+	began = SlowPathIsDue(reading) ? RunSlowPath() : TimeOfReading(clock, reading);
 	ChargeOwner(began);
 	running.owner = stats;
 	STORE(my_position->node, id);
 
 	slot = CallNode(node, &start, usage, copy);
 
-	now = ReadNow(clock);
-	slot = CountCall(node, &start, slot, usage, differs);
-	if (unlikely(now >= LOAD(my_position->slow_path_at)))
-		now = RunSlowPath();
+	reading = ReadTicks(clock);
+	instr = node->instrument;
+	slot = CountCall(instr, &start, slot, usage, differs);
+	now = SlowPathIsDue(reading) ? RunSlowPath() : TimeOfReading(clock, reading);
 	stats->self_ns += TicksBetween(running.since, now);
 	stats->total_ns += TicksBetween(began, now);
 	running.since = now;
 	running.owner = owner;
 	STORE(my_position->node, caller);
-	if (unlikely(!InstrLoopHasBegun(node->instrument) || stats->caller != owner))
+	if (unlikely(!InstrLoopHasBegun(instr) || stats->caller != owner))
 		return CloseFirstOrNestedCall(node, stats, TicksBetween(began, now), slot);
+	return slot;
+}
+
+/* Ends a tallied call at the reading "now". */
+static pg_attribute_always_inline void
+AddToTally(Tally *tally, int64 now)
+{
+	tally->ticks += TicksBetween(tally->began, now);
+	tally->began = 0;
+	STORE(my_position->node, tally->caller);
+}
+
+/* Ends a tallied call that is the first of its loop, or at whose end the slow path is due. */
+static pg_noinline TupleTableSlot *
+CloseTalliedCall(const PlanState *node, Tally *tally, int64 now, TupleTableSlot *slot)
+{
+	if (SlowPathIsDue(now))
+		RunSlowPath();
+	if (HasNewSpills())
+		ChargeSpills(FindRunningNode(node));
+	if (!InstrLoopHasBegun(node->instrument))
+		tally->startup_ticks += TicksBetween(tally->began, now);
+	InstrBeginLoop(node->instrument);
+	AddToTally(tally, now);
+	return slot;
+}
+
+/*
+ * Makes a tallied call: stores in the position which node is running, and adds the call's ticks to the node's tally.
+ * As in CallExact, the clock reads come first.
+ */
+static pg_attribute_always_inline TupleTableSlot *
+CallTallied(PlanState *node, TimingMode clock, int usage, CopyFunction copy, DiffersFunction differs)
+{
+	int64 began = ReadTicks(clock);
+	uint32 id = (uint32) node->plan->plan_node_id;
+	Tally *tally;
+	NodeInstrumentation *instr;
+	Usage start;
+	TupleTableSlot *slot;
+	int64 now;
+
+	if (unlikely(id >= running.tally_limit))
+		return Dispatch(node);
+	tally = &running.tallies[id];
+	if (unlikely(tally->key != WrapperKey(node, TALLYING_WRAPPER_ID(clock, usage))) ||
+		unlikely(tally->caller != LOAD(my_position->node)))
+		return Dispatch(node);
+	if (SlowPathIsDue(began))
+		RunSlowPath();
+	tally->began = began;
+	STORE(my_position->node, (int32) id);
+
+	slot = CallNode(node, &start, usage, copy);
+
+	now = ReadTicks(clock);
+	instr = node->instrument;
+	slot = CountCall(instr, &start, slot, usage, differs);
+	if (unlikely(!InstrLoopHasBegun(instr) || SlowPathIsDue(now)))
+		return CloseTalliedCall(node, tally, now, slot);
+	AddToTally(tally, now);
 	return slot;
 }
 
 /* Ends a hot call during which a sample arrived or sampling stopped. */
 static pg_noinline TupleTableSlot *
-CollectAndCloseHotCall(const PlanState *node, int32 caller, TupleTableSlot *slot)
+CollectAndCloseHotCall(NodeInstrumentation *instr, int32 caller, TupleTableSlot *slot)
 {
 	RunSlowPath();
 	if (!sampling.is_on && sampling.is_wanted)
 		CloseHotCall();
 	STORE(my_position->node, caller);
-	InstrBeginLoop(node->instrument);
+	InstrBeginLoop(instr);
 	return slot;
 }
 
@@ -170,6 +234,7 @@ CallHot(PlanState *node, TimingMode clock, int usage, CopyFunction copy, Differs
 {
 	Position *position = my_position;
 	int32 caller = LOAD(position->node);
+	NodeInstrumentation *instr;
 	Usage start;
 	TupleTableSlot *slot;
 
@@ -177,27 +242,39 @@ CallHot(PlanState *node, TimingMode clock, int usage, CopyFunction copy, Differs
 		return Dispatch(node);
 
 	STORE(position->node, node->plan->plan_node_id);
-	slot = CountCall(node, &start, CallNode(node, &start, usage, copy), usage, differs);
+	slot = CallNode(node, &start, usage, copy);
+	instr = node->instrument;
+	slot = CountCall(instr, &start, slot, usage, differs);
 
 	position = my_position;
 	if (unlikely(LOAD(position->hot_key) == 0))
-		return CollectAndCloseHotCall(node, caller, slot);
+		return CollectAndCloseHotCall(instr, caller, slot);
 	STORE(position->node, caller);
-	InstrBeginLoop(node->instrument);
+	InstrBeginLoop(instr);
 	return slot;
 }
 
 /*
- * The hot wrapper for a node that is special only because it publishes its children's Instrumentation, which it does
- * in the first call of each loop. The other calls skip CallSpecial, whose cost shows in a hash join that does little
- * per row.
+ * The next two wrappers are for a node that is special only because it publishes its children's Instrumentation, which
+ * it does in the first call of each loop. The other calls skip CallSpecial, whose cost shows in a hash join that does
+ * little per row.
  */
+static pg_attribute_always_inline bool
+BeginsLoop(const PlanState *node)
+{
+	return unlikely(node->instrument == NULL || !InstrLoopHasBegun(node->instrument));
+}
+
 static pg_attribute_always_inline TupleTableSlot *
 CallHotPublishing(PlanState *node, TimingMode clock, int usage, CopyFunction copy, DiffersFunction differs)
 {
-	if (unlikely(node->instrument == NULL || !InstrLoopHasBegun(node->instrument)))
-		return CallSpecial(node);
-	return CallHot(node, clock, usage, copy, differs);
+	return BeginsLoop(node) ? CallSpecial(node) : CallHot(node, clock, usage, copy, differs);
+}
+
+static pg_attribute_always_inline TupleTableSlot *
+CallTalliedPublishing(PlanState *node, TimingMode clock, int usage, CopyFunction copy, DiffersFunction differs)
+{
+	return BeginsLoop(node) ? CallSpecial(node) : CallTallied(node, clock, usage, copy, differs);
 }
 
 #define DEFINE_WRAPPER(name, call, clock, usage, width, target) \
@@ -225,6 +302,27 @@ DEFINE_WRAPPERS(CallOrdered, CallExact, MODE_TSC_ORDERED)
 DEFINE_WRAPPERS(CallSystem, CallExact, MODE_SYSTEM)
 DEFINE_WRAPPERS(CallSampled, CallHot, MODE_SAMPLED)
 DEFINE_WRAPPERS(CallSampledPublishing, CallHotPublishing, MODE_SAMPLED)
+DEFINE_WRAPPERS(TallyTsc, CallTallied, MODE_TSC)
+DEFINE_WRAPPERS(TallyOrdered, CallTallied, MODE_TSC_ORDERED)
+DEFINE_WRAPPERS(TallySystem, CallTallied, MODE_SYSTEM)
+DEFINE_WRAPPERS(TallyTscPublishing, CallTalliedPublishing, MODE_TSC)
+
+/* Only MODE_TSC has a publishing wrapper. Beside a read of the other clocks, the cost of CallSpecial is small. */
+static pg_noinline void
+ChooseTallyingWrappers(TimedQuery *query, int width, int usage)
+{
+	static const ExecProcNodeMtd wrappers[MODE_OFF + 1][2][USAGES] = {
+		[MODE_TSC] = LIST_WRAPPERS(TallyTsc),
+		[MODE_TSC_ORDERED] = LIST_WRAPPERS(TallyOrdered),
+		[MODE_SYSTEM] = LIST_WRAPPERS(TallySystem),
+	};
+	static const ExecProcNodeMtd publishing_wrappers[2][USAGES] = LIST_WRAPPERS(TallyTscPublishing);
+
+	query->tallying_wrapper = wrappers[query->clock][width][usage];
+	query->tallying_publishing_wrapper = query->clock == MODE_TSC ? publishing_wrappers[width][usage] : CallSpecial;
+	query->tallying_wrapper_id = TALLYING_WRAPPER_ID(query->clock, usage);
+	query->scale = IsCounter(query->clock) ? running.scale : SCALE_NS;
+}
 
 void
 ChooseWrappers(TimedQuery *query)
@@ -247,4 +345,6 @@ ChooseWrappers(TimedQuery *query)
 	query->hot_wrapper = wrappers[MODE_SAMPLED][width][usage];
 	query->hot_publishing_wrapper = publishing_wrappers[width][usage];
 	query->hot_wrapper_id = WRAPPER_ID(MODE_SAMPLED, usage);
+	if (unlikely(query->tallies))
+		ChooseTallyingWrappers(query, width, usage);
 }

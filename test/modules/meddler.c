@@ -7,6 +7,7 @@
  *	 chain		put ours around whatever is there, before each run
  *	 spread		copy the top node's ExecProcNode to all nodes, before each run
  *	 lend		give all nodes the ExecProcNode that the last query's top node ended with
+ *	 bypass		remove whatever wrapper the top node's outer child has, before each run
  *	 share		let the members of the top Append share one Instrumentation
  *	 renumber	give all nodes the same id
  *	 set_mode	set pg_tsc_instr.mode to off between start-up and the run
@@ -147,6 +148,8 @@ MeddleAtRun(EXECUTOR_RUN_PARAMS)
 		SetWrapper(queryDesc->planstate, queryDesc->planstate->ExecProcNode);
 	if (strcmp(action, "lend") == 0 && borrowed)
 		SetWrapper(queryDesc->planstate, borrowed);
+	if (Doing("bypass", queryDesc) && outerPlanState(queryDesc->planstate))
+		outerPlanState(queryDesc->planstate)->ExecProcNode = outerPlanState(queryDesc->planstate)->ExecProcNodeReal;
 	if (Doing("dawdle", queryDesc))
 		SleepIsInterrupted(3);
 	next_run(EXECUTOR_RUN_ARGS);

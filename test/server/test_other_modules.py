@@ -28,7 +28,7 @@ def test_figures_stay_right(either_order, action):
         return plan
 
     either_order.set({"meddler.action": action})
-    assert_same_as_core(either_order, explain, ["auto", "sampled"])
+    assert_same_as_core(either_order, explain, ["auto", "tsc", "sampled"])
 
 
 def test_foreign_wrapper_stays_in_place(either_order):
@@ -44,8 +44,8 @@ def test_foreign_wrapper_around_ours_stays_in_place(connect):
     assert session.value("SELECT meddler_calls()") == 201 + 2
 
 
-@pytest.mark.parametrize("lender", ["auto", "system", "sampled"])
-@pytest.mark.parametrize("borrower", ["auto", "sampled", "off"])
+@pytest.mark.parametrize("lender", ["auto", "tsc", "system", "sampled"])
+@pytest.mark.parametrize("borrower", ["auto", "tsc", "sampled", "off"])
 def test_wrapper_from_another_query(connect, lender, borrower):
     session = connect("meddler,pg_tsc_instr")
     session.set_mode(lender)
@@ -69,7 +69,7 @@ def test_shared_instrumentation(either_order):
         return plan
 
     either_order.set({"meddler.action": "share"})
-    assert_same_as_core(either_order, explain, ["auto", "sampled"])
+    assert_same_as_core(either_order, explain, ["auto", "tsc", "sampled"])
 
 
 def test_estimate_fits_the_duration_that_auto_explain_logs(connect):

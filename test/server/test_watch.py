@@ -159,7 +159,7 @@ def test_fetch_from_a_cursor(db, watcher):
         assert scan.active and scan.rows == 49
 
 
-@pytest.mark.parametrize("mode", ["auto", "sampled", "system"])
+@pytest.mark.parametrize("mode", ["auto", "sampled", "tsc", "system"])
 def test_reading_is_at_most_200_ms_of_work_old(db, watcher, mode):
     """A row takes at least 10 ms, and the sequence says how many have begun."""
     db.set_mode(mode)
