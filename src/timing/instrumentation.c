@@ -35,7 +35,7 @@ WorkersTimeNs(const PlanState *node)
 	return ns;
 }
 
-int64
+pg_noinline int64
 OwnCoreTimeNs(const PlanState *node)
 {
 	return InstrTotalNs(node->instrument) - WorkersTimeNs(node);
@@ -69,15 +69,24 @@ NoteCalled(TimedQuery *query, TimedNode *timed, CallStats *root)
 	}
 	if (unlikely(timed->is_never_hot))
 		stats->calls = PG_INT64_MIN;
+	if (unlikely(query->tallies))
+		BeginTally(query, timed);
 
 	if (unlikely(!timed->is_wrapped))
 	{
 		timed->seen_ns = OwnCoreTimeNs(timed->node);
 		timed->core_ns = timed->taken_ns = 0;
 	}
-	for (TimedNode *child = timed->first_unwrapped; child; child = child->next_unwrapped)
-		if (child->key == 0)
-			NoteCalled(query, child, root);
+	if (unlikely(timed->first_unwrapped))
+		NoteUnwrappedCalled(query, timed->first_unwrapped, root);
+}
+
+pg_noinline void
+NoteUnwrappedCalled(TimedQuery *query, TimedNode *first, CallStats *root)
+{
+	for (TimedNode *timed = first; timed; timed = timed->next_unwrapped)
+		if (timed->key == 0)
+			NoteCalled(query, timed, root);
 }
 
 /* The sampler may still be reading the entry's old contents, so the fields that it reads are written with STORE. */
@@ -179,7 +188,7 @@ TakeCoreTimeUpTo(TimedNode *timed, int64 core_ns)
 	MoveSelfTime(caller, timed->stats, own_ns);
 }
 
-void
+pg_noinline void
 TakeCoreTime(TimedNode *timed)
 {
 	if (!InstrCallIsTiming(timed->node->instrument))
@@ -273,6 +282,7 @@ UpdateFrameStats(const Frame *frame)
 {
 	if (frame->query == NULL || !frame->query->is_timed)
 		return;
+	ApplyTallies(frame->query);
 	for (TimedNode *timed = frame->query->called; timed; timed = timed->next_called)
 		UpdateNodeStats(timed);
 	PassToChargedRow(frame->root);
@@ -286,6 +296,8 @@ AbandonNodes(const Frame *frame)
 {
 	TimedNode *innermost = GetInnermostNode();
 	int32 keep = my_position->published_count;
+
+	ApplyTallies(frame->query);
 
 	/* Core counts a loop only when its first call returns, so count the loops whose first call was interrupted. */
 	for (CallStats *stats = innermost ? innermost->stats : NULL; stats && stats != frame->root; stats = stats->caller)
@@ -367,6 +379,7 @@ CloseNodes(const Frame *frame, const RunLength *length)
 	TimedQuery *query = frame->query;
 
 	Assert(frame == running.frame && frame->is_anchored == (length != NULL));
+	ApplyTallies(query);
 	for (TimedNode *timed = query->is_timed ? query->called : NULL; timed; timed = timed->next_called)
 	{
 		if (timed->stats->row != NO_ROW || !timed->is_wrapped)
