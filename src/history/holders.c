@@ -111,7 +111,7 @@ EnsureLockedRelation(const Holder *holder)
 		holder->waiter < SharedElementCount() && IsFollowed(holder->waiter))
 	{
 		uint32 node = ResolveBackend(holder->waiter);
-		const char *table = node != NO_STACK_NODE ? TextsOfNode(GetSharedStore(), node).table : "";
+		const char *table = node != NO_STACK_NODE ? TableOfNode(GetSharedStore(), node) : "";
 
 		if (table[0] != '\0')
 			return EnsureRelationName(GetSharedStore()->nodes[node].database, table, InvalidOid);

@@ -403,6 +403,15 @@ TextsOfNode(const Store *store, uint32 node)
 	return SplitTexts(LabelOfNode(store, node));
 }
 
+/* Returns the name of the table that a node works on, or "". That of an index's row is its plan node's. */
+static inline const char *
+TableOfNode(const Store *store, uint32 node)
+{
+	bool is_index = store->nodes[node].kind == ROW_INDEX && store->nodes[node].parent != NO_STACK_NODE;
+
+	return TextsOfNode(store, is_index ? store->nodes[node].parent : node).table;
+}
+
 static inline bool
 IsNameOfClass(const Store *store, uint32 node, NameClass class)
 {

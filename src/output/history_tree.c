@@ -52,6 +52,26 @@ DescribeLastUse(const Window *window, uint32 plan)
 		"%s %s", is_cut_off ? "still in use at" : "last seen", FormatMoment(LastSeen(window, plan), session_timezone));
 }
 
+/* Did any sample find this plan node reading or writing a temporary file? */
+static bool
+WasSeenSpilling(const Window *window, uint32 node)
+{
+	static const char prefix[] = "IO:BufFile"; /* "IO:Buffile" from PostgreSQL 17 on */
+
+	if (window->store.nodes[node].kind != ROW_NODE)
+		return false;
+	for (uint32 at = window->totals[node].waits; at != NO_WAITS; at = window->waits[at].next)
+		if (pg_strncasecmp(window->store.waits[window->waits[at].wait].text, prefix, strlen(prefix)) == 0)
+			return true;
+	return false;
+}
+
+static const char *
+ExtendRemark(const char *remark, const char *fact)
+{
+	return psprintf("%s%s%s", remark, remark[0] != '\0' ? NOTE_SEPARATOR : "", fact);
+}
+
 /*
  * Returns the text for the note of a stack node's row. For a plan, it says when the plan was used and how long a call
  * took. It also warns if the history, to save memory, may have folded the time of other rows into this one.
@@ -67,11 +87,12 @@ WriteRemark(const Window *window, uint32 node)
 		remark = psprintf("first seen %s" NOTE_SEPARATOR "%s", FormatMoment(FirstSeen(window, node), session_timezone),
 			DescribeLastUse(window, node));
 		if (calls != NO_COUNT)
-			remark =
-				psprintf("%s" NOTE_SEPARATOR "%s ms per call", remark, FormatTimePerCall(&window->totals[node], calls));
+			remark = ExtendRemark(remark, psprintf("%s ms per call", FormatTimePerCall(&window->totals[node], calls)));
 	}
+	if (WasSeenSpilling(window, node))
+		remark = ExtendRemark(remark, "spilled");
 	if (window->store.nodes[node].has_folded && node != OTHER_NODE)
-		remark = psprintf("%s%smay hold folded rows", remark, remark[0] != '\0' ? NOTE_SEPARATOR : "");
+		remark = ExtendRemark(remark, "may hold folded rows");
 	return remark;
 }
 
@@ -102,6 +123,7 @@ AddSubtree(Record *record, const Row *parent, const WindowTree *tree, uint32 nod
 {
 	const Window *window = tree->window;
 	const StackNode *stack_node = &window->store.nodes[node];
+	const int64 *counts = FindMeasuredCounts(window, node);
 	Row *row =
 		AddStackNodeRow(record, parent, node, stack_node, ImportNodeLabel(window, node), WriteRemark(window, node));
 
@@ -113,6 +135,7 @@ AddSubtree(Record *record, const Row *parent, const WindowTree *tree, uint32 nod
 		return;
 	}
 	row->stats.loops = Max(CountCalls(window, node), 0);
+	row->stats.diagnostics.spilled = counts ? counts[COUNT_TEMP_BLOCKS] : 0;
 	row->facts.is_pinned = stack_node->kind == ROW_PLAN && HasSiblingPlan(tree, node);
 	row->facts.lacks_waits = HidesWaits(window, node);
 	AddTotal(record, row, window, node);

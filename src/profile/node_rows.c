@@ -130,7 +130,7 @@ DescribeRemark(NodeInfo *info, PlanInfo *plan, const TimedNode *timed)
 	}
 	else if (OidIsValid(table))
 		AppendIdentifier(&remark, NULL, get_rel_name(table));
-	AppendFilterColumns(&remark, remark.length > 0 ? NOTE_SEPARATOR : NULL, info->plan, plan->survey.stmt);
+	AppendFilterColumns(&remark, info->plan, plan->survey.stmt);
 	if (remark.length == 0)
 		return;
 	info->is_partition = OidIsValid(table);

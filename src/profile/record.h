@@ -94,9 +94,6 @@ typedef struct RowFacts
 	uint16 depth;					/* 0 for the top row */
 } RowFacts;
 
-/* What stands between the facts in a row's remark, and in the note that is shown beside the row. */
-#define NOTE_SEPARATOR "; "
-
 /* The key of a ROW_LINE has the line number in its upper half. */
 #define LINE_NUMBER_SHIFT 32
 

@@ -49,7 +49,7 @@ CollectColumns(Node *expression, void *context)
 }
 
 void
-AppendFilterColumns(NodeLabel *label, const char *before, const Plan *plan, const PlannedStmt *stmt)
+AppendFilterColumns(NodeLabel *label, const Plan *plan, const PlannedStmt *stmt)
 {
 	Index scanned = plan->qual != NIL && !IsA(plan, ModifyTable) ? ScannedRangeIndex(plan) : 0;
 	const RangeTblEntry *entry = scanned > 0 ? rt_fetch(scanned, stmt->rtable) : NULL;
@@ -58,8 +58,8 @@ AppendFilterColumns(NodeLabel *label, const char *before, const Plan *plan, cons
 	if (entry == NULL || entry->rtekind != RTE_RELATION)
 		return;
 	CollectColumns((Node *) plan->qual, &columns);
-	if (columns.count > 0)
-		AppendToLabel(label, before);
+	if (columns.count > 0 && label->length > 0)
+		AppendToLabel(label, NOTE_SEPARATOR);
 	for (int i = 0; i < Min(columns.count, MAX_NAMED_COLUMNS); i++)
 		AppendIdentifier(label, i == 0 ? "filter on " : ", ", get_attname(entry->relid, columns.numbers[i], true));
 	if (columns.count > MAX_NAMED_COLUMNS)

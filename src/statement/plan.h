@@ -176,11 +176,11 @@ extern Oid FindRelation(const Plan *plan, const PlannedStmt *stmt);
  * filter_columns.c: the columns that a scan filters on
  */
 
-/*
- * If the node scans a table and has a filter on its columns, appends "before" and words such as "filter on code,
- * active". "before" may be NULL.
- */
-extern void AppendFilterColumns(NodeLabel *label, const char *before, const Plan *plan, const PlannedStmt *stmt);
+/* What stands between two facts in the note beside a row. */
+#define NOTE_SEPARATOR "; "
+
+/* If the node scans a table and has a filter on its columns, adds a fact such as "filter on code, active" to a note. */
+extern void AppendFilterColumns(NodeLabel *label, const Plan *plan, const PlannedStmt *stmt);
 
 /*
  * shape.c: a plan as the history shows it

@@ -120,6 +120,18 @@ AppendObjectNames(StringInfo strings, const PlannedStmt *stmt, const Plan *plan,
 	AppendString(strings, OidIsValid(index) ? NameIndexInShape(index, partitioned_table) : NULL);
 }
 
+/* Appends a node's remark, which may be empty, and after it the columns that the node filters on. */
+static void
+AppendRemark(StringInfo strings, const PlannedStmt *stmt, const Plan *plan, const char *remark)
+{
+	NodeLabel whole = {.length = 0};
+
+	AppendToLabel(&whole, remark);
+	AppendFilterColumns(&whole, plan, stmt);
+	appendBinaryStringInfo(strings, whole.text, whole.length);
+	appendStringInfoChar(strings, '\0');
+}
+
 /* What a node's row is made of. */
 typedef struct RowDraft
 {
@@ -153,7 +165,7 @@ EnsureShapeRow(Parent parent, RowDraft draft)
 		return OVERFLOW_ROW;
 
 	AppendString(&shape->labels, draft.name->text);
-	AppendString(&shape->labels, draft.remark);
+	AppendRemark(&shape->labels, parent.walk->survey->stmt, draft.plan, draft.remark);
 	AppendObjectNames(&shape->labels, parent.walk->survey->stmt, draft.plan, draft.partitioned_table);
 	if (shape->labels.len > MAX_SHAPE_LABEL_BYTES)
 	{

@@ -42,6 +42,12 @@ def block(reader, holder, waiters, seconds=0.1):
         (f"LOCK {STOCK} IN SHARE MODE", f"DELETE FROM {STOCK} WHERE id = 9", STOCK, "ShareLock"),
         (f"UPDATE {STOCK} SET id = id", f"UPDATE {STOCK} AS s SET id = id WHERE id = 1", STOCK, "ExclusiveLock"),
         (f"DELETE FROM {STOCK}", f"SELECT FROM days, {STOCK} s FOR UPDATE OF s", STOCK, "ExclusiveLock"),
+        (
+            f"INSERT INTO {STOCK} VALUES (7)",
+            f"BEGIN; INSERT INTO {STOCK} VALUES (6), (7); ROLLBACK",
+            STOCK,
+            "ExclusiveLock",
+        ),
         (f"DELETE FROM {STOCK} WHERE id = 2", "BEGIN; INSERT INTO lines VALUES (2); ROLLBACK", STOCK, "ExclusiveLock"),
         (f"INSERT INTO {STOCK} VALUES (3)", f"BEGIN; INSERT INTO {STOCK} VALUES (3); ROLLBACK", STOCK, "ExclusiveLock"),
         ("UPDATE days SET day = day", "SELECT FROM days FOR SHARE", "days", "ExclusiveLock"),

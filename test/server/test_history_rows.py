@@ -263,3 +263,39 @@ def test_a_statement_without_a_profile_can_be_watched(reader, connect):
         row = activity(reader, db.pid)
         assert (row.active_node, row.costliest_node, row.wait) == ("Aggregate", "Aggregate", "Timeout:PgSleep")
     wait_until(lambda: Profile(reader, db.pid).rows == [])
+
+
+def notes_of(reader, start):
+    id = statement(reader, start).statementid
+    return {node.strip(): text or "" for node, text in reader.run(f"SELECT node, note FROM pg_tsc_history({id})")}
+
+
+def test_a_scan_names_the_columns_of_its_filter(connect, reader):
+    session = connect()
+    session.run("SELECT count(*) FROM few WHERE nap(0.03, id) IS NOT NULL AND id <> 987654")
+    session.run(
+        "SELECT max(id) FROM parts WHERE CASE WHEN id % 4000 = 0 THEN nap(0.05, id) IS NOT NULL END GROUP BY id % 2"
+    )
+    notes = notes_of(reader, "SELECT count(*) FROM few")
+    assert notes["Seq Scan on few"].startswith("filter on id;") and "987654" not in str(notes)
+    assert notes_of(reader, "SELECT max(id) FROM parts")["Seq Scan on parts"].startswith("its partitions; filter on id")
+
+
+@pytest.mark.parametrize("work_mem", ["64kB", "200MB"])
+def test_a_spill_is_noted_at_its_statement_and_its_node(connect, reader, work_mem):
+    session = connect()
+    session.set({"work_mem": work_mem, "max_parallel_workers_per_gather": 0})
+    sql = "SELECT count(*) FROM (SELECT repeat('x', 1000 + id % 2) FROM many ORDER BY id % 7 OFFSET 0) s WHERE repeat > ''"
+    blocks = session.value(f"EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) {sql}")[0]["Plan"]["Temp Written Blocks"]
+
+    def is_sampled_enough():
+        session.run(sql)
+        history = History(reader)
+        return history.waited("IO:Buf") > 0 if blocks else history.total_ms > 300
+
+    reader.run("SELECT pg_tsc_history_reset()")
+    wait_until(is_sampled_enough)
+    size = reader.value(f"SELECT pg_size_pretty({statement(reader, sql[:20]).calls * blocks * 8192}::bigint)")
+    spilled = {node[:6]: text for node, text in notes_of(reader, sql[:20]).items() if "spilled" in text}
+    assert bool(blocks) == (work_mem == "64kB") and set(spilled) == ({"SELECT", "Sort"} if blocks else set())
+    assert not blocks or f"spilled {size}" in spilled["SELECT"]

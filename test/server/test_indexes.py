@@ -149,6 +149,20 @@ def test_the_history_needs_no_profile(session, reader):
     assert statement(reader, "INSERT INTO t").calls == 1
 
 
+def test_an_insertion_counts_for_its_index_and_its_table(session, reader):
+    session.run('DROP SCHEMA IF EXISTS "a.b" CASCADE; CREATE SCHEMA "a.b"')
+    create_table(session)
+    session.run(
+        'ALTER INDEX t_slow RENAME TO "T slow"; ALTER TABLE t SET SCHEMA "a.b"; SET search_path = "a.b", public'
+    )
+    session.run(insert(0, 0))
+    begin_sleeping(session, reader)
+    session.run(insert(1, 60))
+    for what, name in ("index", '"a.b"."T slow"'), ("table", '"a.b".t'):
+        seconds = dict(reader.run(f"SELECT name, seconds FROM pg_tsc_top_by('{what}')"))
+        assert 1000 * seconds[name] >= History(reader).one("T slow").self_ms - 1 > 100
+
+
 def test_the_profile_needs_no_history(session):
     create_table(session)
     session.run("SET pg_tsc_instr.history = off; RESET pg_tsc_instr.profile; SET pg_tsc_instr.profile = 'explain'")
