@@ -22,8 +22,9 @@
 typedef struct Writer
 {
 	const ModifyTableState *node;
-	ExecProcNodeMtd fetch; /* the child's own ExecProcNodeReal */
-	int next_target;	   /* the index into node->resultRelInfo at which to look next */
+	const PlanState *child; /* kept here, because another module may give the node a new child later */
+	ExecProcNodeMtd fetch;	/* the child's own ExecProcNodeReal */
+	int next_target;		/* the index into node->resultRelInfo at which to look next */
 } Writer;
 
 /* All Writers of a query. This is in the query's memory context, and found by FindResetCallback. */
@@ -72,7 +73,8 @@ NoticeIndexes(Writers *all, Writer *writer)
 		HookOpenIndexes(list_nth(partitions, all->seen_partitions++));
 }
 
-/* The ExecProcNodeReal of a Writer's child. Every wrapper calls that, whether it is core's, ours or another module's.
+/*
+ * The ExecProcNodeReal of a Writer's child. Every wrapper calls that, whether it is core's, ours or another module's.
  */
 static TupleTableSlot *
 NoticeIndexesAndFetch(PlanState *child)
@@ -80,7 +82,7 @@ NoticeIndexesAndFetch(PlanState *child)
 	Writers *all = FindResetCallback(child->state->es_query_cxt, MarkWriters);
 	Writer *writer = all->writers;
 
-	while (outerPlanState(writer->node) != child)
+	while (writer->child != child)
 		writer++;
 	NoticeIndexes(all, writer);
 	return writer->fetch(child);
@@ -96,7 +98,7 @@ AddWriter(Writers *all, const PlanState *node)
 	if (!IsA(node, ModifyTableState) || modify->operation == CMD_DELETE || modify->mt_nrels == 0 || child == NULL ||
 		child->state != node->state)
 		return;
-	all->writers[all->count++] = (Writer){modify, child->ExecProcNodeReal, 0};
+	all->writers[all->count++] = (Writer){modify, child, child->ExecProcNodeReal, 0};
 	child->ExecProcNodeReal = NoticeIndexesAndFetch;
 }
 

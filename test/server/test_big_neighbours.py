@@ -100,6 +100,8 @@ def test_timescaledb(beside):
     assert_sound(plan)
     assert find(plan, "t")["Actual Rows"] == 200000 and total_ms(find(plan, "t")) > 0
     assert session.run("SELECT count(*), sum(value) FROM readings") == [(400000, 2 * 200000 * 200001)]
+    assert session.value(f"BEGIN; WITH w AS ({insert} LIMIT 9000 RETURNING 1) SELECT count(*) FROM w") == 9000
+    session.run("UPDATE readings SET at = at + '1 ms' WHERE value < 100; ROLLBACK")
     session.run("VACUUM FREEZE ANALYZE readings")
 
     sql = "SELECT count(*), sum(value) FROM readings WHERE at > now() - (now() - '2020-01-03')"
