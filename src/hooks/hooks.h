@@ -173,8 +173,7 @@ extern void FollowOtherLanguages(void);
 /* Hooks an open index, unless it is hooked already, belongs to a catalog, or has been changed by another module. */
 extern void HookIndex(Relation index);
 
-/* Call this before a plan that writes is run. Its indexes are then hooked as core opens them, unless the mode is "off".
- */
+/* Call this before running a plan that writes. Unless the mode is "off", it hooks the indexes as core opens them. */
 extern void HookIndexesOfPlan(const QueryDesc *desc);
 
 /* From now on, a COPY FROM that is followed or profiled hooks the indexes of its table. */

@@ -408,8 +408,7 @@ extern void HookCostlyFunctions(const ProfiledQuery *query, Record *record);
 /* Returns the oids of the functions that HookCostlyFunctions hooks in a node, each of them once. */
 extern List *ListHookedFunctions(const PlanState *node);
 
-/* Returns a function's row under that of a node, or NULL if it has none. "node" may be NULL, but not the overflow row.
- */
+/* Returns a function's row under a node's, or NULL if it has none. "node" may be NULL, but not the overflow row. */
 extern Row *FindCostlyFunctionRow(Record *record, const Row *node, Oid function);
 
 /*
