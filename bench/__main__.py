@@ -12,11 +12,12 @@ from .full_history import history_month, history_readers
 from .history import history, history_partitions, history_worker
 from .memory import memory, profile_size, shared_memory
 from .method import Rounds
-from .overhead import agreement, freund, hardships, long_plans, overhead, parallel, shapes
+from .overhead import agreement, analytic, freund, hardships, long_plans, overhead, parallel, shapes
 from .profiling import pgbench, profile
 
 PUBLISHED = [
     overhead,
+    shapes,
     freund,
     hardships,
     accuracy,
@@ -32,7 +33,7 @@ PUBLISHED = [
 ]
 OTHERS = [
     long_plans,
-    shapes,
+    analytic,
     parallel,
     agreement,
     profile,

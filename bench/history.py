@@ -22,8 +22,6 @@ Work = Callable[[Cluster, Session], float]
 
 DEFAULTS = Variant({})
 RESTARTS = 24
-ANALYTIC = [sql for label, sql in workloads.SHAPES.items() if label.startswith("analytic")]
-OTHER_SHAPES = [sql for label, sql in workloads.SHAPES.items() if not label.startswith("analytic")]
 
 # About 4 kB, with a comment as sqlcommenter writes it.
 LONG_STATEMENT = (
@@ -39,7 +37,7 @@ def libraries() -> dict[str, str]:
 
 
 def start_one(name: str, *settings: str) -> Cluster:
-    data = workloads.Data(re.sub(r"\W", "_", name), workloads.TABLES.statements)
+    data = workloads.Data(re.sub(r"\W", "_", name), [*workloads.TABLES.statements, workloads.INDEXED_TABLE])
     is_new = not (sandbox() / "clusters" / data.name).exists()
     preload = [f"shared_preload_libraries = 'pg_stat_statements{libraries()[name]}'", "session_preload_libraries = ''"]
     cluster = start(*preload, "pg_tsc_instr.history_memory = 64MB", *settings, data=data)
@@ -65,8 +63,8 @@ def history(rounds: Rounds) -> Table:
     """slowdowns by the history, on servers that all have pg_stat_statements"""
     works: dict[str, tuple[int, list[Work]]] = {
         "the tight plans": (4, [query(sql) for sql in workloads.TIGHT.values()]),
-        "five analytic plans": (4, [query(sql) for sql in ANALYTIC]),
-        "deep plans and rescans": (2, [query(sql) for sql in OTHER_SHAPES]),
+        "five analytic plans": (4, [query(sql) for sql in workloads.ANALYTIC.values()]),
+        "inserts into a table with five indexes": (6, [query(workloads.INDEXED_INSERT)]),
         "a PL/pgSQL loop of lookups": (16, [query(workloads.lookup_loop(10000))]),
         "PL/pgSQL arithmetic": (10, [query(f"DO $$ {workloads.ARITHMETIC.replace('RETURN b;', '')} $$")]),
         "`pgbench -S`, two clients": (20, [lambda cluster, _: 1 / select_only_tps(cluster, DEFAULTS, 500)]),

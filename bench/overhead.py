@@ -26,6 +26,9 @@ def main_variants(buffers: bool) -> dict[str, Variant]:
     }
 
 
+BY_PLAN = main_variants(False) | {"auto, BUFFERS": explained("auto", buffers=True)}
+
+
 def with_buffers(variants: Mapping[str, Variant]) -> dict[str, Variant]:
     return {f"{name}+": variant for name, variant in variants.items()}
 
@@ -120,8 +123,13 @@ def freund(rounds: Rounds) -> Table:
     return [["plain ms", CONTROL, *variants], [f"{result.ms():,.0f}", *result.cells(CONTROL, *variants)]]
 
 
-def by_plan(cluster: Cluster, queries: Mapping[str, str], rounds: Rounds, budget: float) -> Table:
-    variants = main_variants(False) | {"auto, BUFFERS": explained("auto", buffers=True)}
+def by_plan(
+    cluster: Cluster,
+    queries: Mapping[str, str],
+    rounds: Rounds,
+    budget: float,
+    variants: Mapping[str, Variant] = BY_PLAN,
+) -> Table:
     table = [["plan", "plain ms", CONTROL, *variants]]
     with cluster.connect() as session:
         for label, sql in queries.items():
@@ -139,9 +147,20 @@ def long_plans(rounds: Rounds) -> Table:
 
 
 def shapes(rounds: Rounds) -> Table:
-    """deep, rescan-heavy and analytic plans"""
+    """the plans on which timing and the history cost most, beside a wrapper that only counts rows"""
+    variants = {name: BY_PLAN[name] for name in ("stock", "tsc", "auto", "auto, BUFFERS")} | {
+        "the history": Variant({"pg_tsc_instr.history": "on"}),
+        "bare wrapper": Variant({**PLAIN.settings, "bare_wrapper.enabled": "on"}),
+    }
+    settings = ["pg_tsc_instr.history_memory = 64MB", "pg_tsc_instr.history = off", "compute_query_id = on"]
+    with start(*settings, "session_preload_libraries = bare_wrapper") as cluster:
+        return by_plan(cluster, workloads.LEAN, rounds, 20, variants)
+
+
+def analytic(rounds: Rounds) -> Table:
+    """plans that do some real work for each row"""
     with start() as cluster:
-        return by_plan(cluster, workloads.SHAPES, rounds, 20)
+        return by_plan(cluster, workloads.ANALYTIC, rounds, 20)
 
 
 def parallel(rounds: Rounds) -> Table:

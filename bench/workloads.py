@@ -48,7 +48,7 @@ def _partitioned(count: int) -> str:
     )
 
 
-TABLES = Data("tables", [_NUMBERS, _SHOP])
+TABLES = Data("tables", [_NUMBERS, _SHOP, "CREATE EXTENSION btree_gist"])
 PARTITIONS = Data("partitions", [_partitioned(count) for count in PARTITION_COUNTS])
 LOTSAROWS = Data(
     "lotsarows", ["CREATE UNLOGGED TABLE lotsarows (key int); COPY lotsarows FROM PROGRAM 'seq 50000000' (FREEZE)"]
@@ -80,7 +80,12 @@ def _stack_of_limits(depth: int, rows: int) -> str:
     return f"SELECT count(*) FROM ({query}) s"
 
 
-SHAPES = {
+def _loop_of(inner: str, outer_rows: int) -> str:
+    return f"SELECT count(*) FROM (SELECT key FROM big LIMIT {outer_rows}) a, {inner}"
+
+
+# Plans whose nodes do as little as possible for a row, or are started anew for each.
+LEAN = {
     "deep: 20 Limit nodes": _stack_of_limits(20, 200000),
     "deep: 8 joins": "SELECT count(*) FROM (SELECT key % 1000 AS id FROM big LIMIT 80000) b "
     + " ".join(f"JOIN dim d{i} USING (id)" for i in range(8)),
@@ -88,6 +93,16 @@ SHAPES = {
     " FROM (SELECT key FROM big LIMIT 50000) b",
     "rescans: tiny subplan": "SELECT sum((SELECT max(x) FROM (VALUES (key), (1), (2)) v(x)))"
     " FROM (SELECT key FROM big LIMIT 80000) b",
+    "a cross join over Materialize": _loop_of("(SELECT FROM dim OFFSET 0) b", 900),
+    "a cross join over a function": _loop_of("generate_series(1, 1000) b", 900),
+    "a function that returns a set": "SELECT count(*) FROM (SELECT generate_series(1, 1000000)) s",
+    "a recursive CTE": "WITH RECURSIVE r(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM r WHERE n < 250000)"
+    " SELECT count(*) FROM r",
+    "a quick function of an extension": "SELECT count(*) FROM (SELECT key FROM big LIMIT 500000) b"
+    " WHERE int4_dist(key, 7) > 3",
+}
+
+ANALYTIC = {
     "analytic: pricing summary": "SELECT quantity, sum(price), avg(price * quantity), count(*)"
     " FROM items GROUP BY 1 ORDER BY 1",
     "analytic: revenue by region": "SELECT region, sum(price * quantity) FROM items i"
@@ -99,6 +114,12 @@ SHAPES = {
     "analytic: anti-join": "SELECT count(DISTINCT customer) FROM orders o"
     " WHERE NOT EXISTS (SELECT FROM items i WHERE i.order_id = o.id AND price > 90)",
 }
+
+# Inserts that are rolled back, into a table with five btree indexes.
+INDEXED_TABLE = """CREATE TABLE indexed (a int PRIMARY KEY, b int, c int, d text, e date);
+CREATE INDEX ON indexed (b); CREATE INDEX ON indexed (c); CREATE INDEX ON indexed (d); CREATE INDEX ON indexed (e)"""
+INDEXED_INSERT = """BEGIN; TRUNCATE indexed; INSERT INTO indexed
+SELECT key, key % 100, hashint4(key), 'item ' || key, date '2020-01-01' + key % 999 FROM few LIMIT 8000; ROLLBACK"""
 
 PARALLEL_JOIN = "SELECT count(*) FROM big b JOIN half h ON h.key = b.key % 20000"
 

@@ -1,5 +1,5 @@
 # Libraries that tests and benchmarks load into throwaway servers.
-MODULES = chores custom_scan fake_system meddler odd_waits normalizer old_library outsider sleepy
+MODULES = bare_wrapper chores custom_scan fake_system meddler odd_waits normalizer old_library outsider sleepy
 PG_CPPFLAGS = -I../../src
 override with_llvm = no
 

@@ -266,8 +266,9 @@ def test_a_statement_without_a_profile_can_be_watched(reader, connect):
 
 
 def notes_of(reader, start):
-    id = statement(reader, start).statementid
-    return {node.strip(): text or "" for node, text in reader.run(f"SELECT node, note FROM pg_tsc_history({id})")}
+    id = statement(reader, start).queryid
+    rows = reader.run(f"SELECT node, note FROM pg_tsc_history({id})")
+    return {node.strip(): (text or "").replace("\n", " ") for node, text in rows}
 
 
 def test_a_scan_names_the_columns_of_its_filter(connect, reader):
