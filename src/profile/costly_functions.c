@@ -32,6 +32,23 @@
 #define MIN_LIBRARY_COST 1
 #define MIN_BUILT_IN_COST 10
 
+/*
+ * A library may also have functions that take a few nanoseconds, such as the comparisons of a data type. A frame around
+ * each call would double the time of a scan. So a function whose calls are hot, and have taken less than QUICK_NS on
+ * average, is called without one. It is too quick to be running statements, which would need the frame as their caller.
+ */
+#define QUICK_NS 500
+#define QUICK_CALLS 64
+
+typedef struct QuickCall
+{
+	FunctionCallInfo step; /* identifies the place of the call, within that run */
+	uint64 run_number;
+	CallStats *stats; /* of the function's row; valid only during that run */
+} QuickCall;
+
+static QuickCall quick_calls[QUICK_CALLS];
+
 /* The costly calls that a search of one node's expressions has found. */
 typedef struct CostlyCalls
 {
@@ -196,17 +213,48 @@ AddFunctionRow(Record *record, const Row *node, Oid function)
 	pfree(name);
 }
 
-/* The shim. After an error, its frame is closed by whatever closes those of the query. */
-static Datum
-CallCostlyFunction(PG_FUNCTION_ARGS)
+static inline QuickCall *
+FindQuickCall(FunctionCallInfo fcinfo)
+{
+	return &quick_calls[MixKey((uintptr_t) fcinfo, 0) % QUICK_CALLS];
+}
+
+/* Calls the function in a frame. After an error, that is closed by whatever closes the frames of the query. */
+static pg_noinline Datum
+CallInFrame(FunctionCallInfo fcinfo)
 {
 	RowPlace place = {open_record, FindCallerRow(), NULL};
 	Row *row = FindCostlyFunctionRow(place.record, place.caller, fcinfo->flinfo->fn_oid);
 	Frame *frame = row ? EnterCountedCall(&place, row) : NULL;
-	Datum result = FunctionCallInvoke(fcinfo);
+	Datum result;
 
+	if (frame && frame->is_hot && frame->outer->query && row->stats.total_ns < QUICK_NS * row->stats.loops)
+		*FindQuickCall(fcinfo) = (QuickCall){fcinfo, frame->outer->query->run_number, &row->stats};
+	result = FunctionCallInvoke(fcinfo);
 	if (frame)
 		LeaveFrame(frame);
+	return result;
+}
+
+/* The shim. After each sample, the function must prove again that it is quick. */
+static Datum
+CallCostlyFunction(PG_FUNCTION_ARGS)
+{
+	QuickCall *quick = FindQuickCall(fcinfo);
+	CallStats *stats = quick->stats;
+	Datum result;
+
+	/* hot_key is 0 outside any frame, while calls must be exact, and if a sample is waiting for our caller. */
+	if (quick->step != fcinfo || LOAD(my_position->hot_key) == 0 || running.frame->query == NULL ||
+		running.frame->query->run_number != quick->run_number || !stats->is_hot || !running.owner->is_estimated)
+		return CallInFrame(fcinfo);
+	stats->loops++;
+	result = FunctionCallInvoke(fcinfo);
+	if (unlikely(LOAD(my_position->hot_key) == 0))
+	{
+		quick->step = NULL;
+		CollectAfterCall(stats);
+	}
 	return result;
 }
 

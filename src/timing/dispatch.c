@@ -178,7 +178,10 @@ WrapParallelJoins(const TimedQuery *query, TimedNode **link)
 void
 BeginNodes(TimedQuery *query, CallStats *root)
 {
+	static uint64 runs;
+
 	Assert(query->by_id != NULL);
+	query->run_number = ++runs;
 	query->is_running = query->has_run = true;
 	query->seen_processed = 0;
 	if (likely(query->first_unwrapped == NULL))

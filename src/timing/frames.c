@@ -154,6 +154,7 @@ Push(Frame *frame, CallStats *root, CallStats *caller, TimedQuery *query, Timing
 	SaveNodeAsHistorySite();
 	frame->nest_level = GetCurrentTransactionNestLevel();
 	frame->activation = NULL;
+	frame->is_belated = false;
 	frame->root = root;
 	frame->caller = caller;
 	frame->query = query;
@@ -450,6 +451,18 @@ LeaveFrame(Frame *frame)
 	if (unlikely(frame->is_hot && !sampling.is_on) && sampling.is_wanted)
 		CloseHotCall();
 	Pop(frame);
+}
+
+pg_noinline void
+CollectAfterCall(CallStats *stats)
+{
+	Frame *frame = GetNextFrame();
+
+	frame->is_anchored = false;
+	frame->is_hot = true;
+	Push(frame, stats, stats->caller, NULL, running.frame->mode);
+	frame->is_belated = true;
+	LeaveFrame(frame);
 }
 
 RARELY_CALLED void

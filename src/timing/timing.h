@@ -224,6 +224,12 @@ extern void ObserveFrame(const Observer *new_observer, int64 first_refresh_ns);
 extern void LeaveFrame(Frame *frame);
 
 /*
+ * For a hot call that was made without a frame, and during which a sample arrived. Gives it the samples, by entering
+ * and leaving its frame now.
+ */
+extern void CollectAfterCall(CallStats *stats);
+
+/*
  * Ends the running line of a function and begins "line", which may also be frame->function for the time outside any
  * line. The frame must be the innermost one.
  */

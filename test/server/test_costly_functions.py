@@ -227,3 +227,16 @@ def test_a_watcher_sees_the_function(preloaded_cluster):
         with running(session, "SELECT count(*) FROM many WHERE sleepy(id, 20000) > 0"):
             profile = watch_until(watcher, session.pid, lambda p: any(row.loops >= 10 for row in p.all("sleepy")))
     assert profile.one("sleepy").self_ms >= 0.8 * profile.one("Parallel Seq Scan").total_ms
+
+
+def test_a_quick_function_has_all_its_calls_and_its_rare_sleeps(session):
+    session.run("SET pg_tsc_instr.mode = sampled")
+    naps = "CASE WHEN g > 2000000 AND g % 250000 = 0 THEN 40000 ELSE 0 END"
+    sql = f"SELECT sum(steady(g, 0)) FROM (SELECT generate_series(1, 3000000) g) s WHERE sleepy(g, {naps}) % 3 = 0"
+    for _ in range(2):
+        profile = profile_of(session, sql)
+        calls = {name: loops for _, name, loops in function_calls(profile)}
+        ms, row, other = slept_ms(session), profile.one("sleepy"), profile.one("steady")
+        assert calls == {"sleepy": 3000000, "steady": 1000000}
+        assert 0.9 * ms <= row.waits["Timeout:PgSleep"] <= 1.1 * ms + 10 and row.self_ms >= 0.9 * ms, profile
+        assert "Timeout:PgSleep" not in (other.waits or {}) and other.self_ms < row.self_ms - 0.5 * ms, profile
