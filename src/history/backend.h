@@ -63,7 +63,7 @@ typedef enum CalleeKind
 	CALLEE_REQUEST,		 /* what a client asks for that is no SQL: a connection, or a fast-path call */
 	CALLEE_LEADERS_PLAN, /* in a parallel worker: its part of the leader's plan, which has the same sites */
 	CALLEE_LEADERS_WORK, /* in a parallel worker: anything else that it does for a call of the leader's */
-	CALLEE_INDEX,		 /* an insertion into an index. Its id is a hash of the index's name, and it is not counted */
+	CALLEE_INDEX,		 /* an insertion into an index. It is not counted */
 	CALLEE_TOO_DEEP,	 /* stands for all that is called beyond MAX_OPEN_CALLS */
 } CalleeKind;
 
@@ -75,8 +75,9 @@ typedef struct CallFacts
 {
 	/*
 	 * For a statement: its statementid, and the HashPlan of its plan, or 0 without one. For a function: its oid, and
-	 * its version. For a request: its label's key, and 0. For the two kinds of a parallel worker: the
-	 * serial of the leader's call, or NO_CALL if that was not found, and the leader's number.
+	 * its version. For a request: its label's key, and 0. For an index: a hash of its schema and name, and its oid. For
+	 * the two kinds of a parallel worker: the serial of the leader's call, or NO_CALL if that was not found, and the
+	 * leader's number.
 	 */
 	uint64 id;
 	uint64 variant;

@@ -19,8 +19,10 @@
 #include "compat.h"
 
 #include "utils/backend_status.h"
+#include "utils/builtins.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
+#include "utils/rel.h"
 
 #include "history/backend.h"
 
@@ -85,6 +87,29 @@ DescribeText(const Callee *callee)
 	return descriptor;
 }
 
+/*
+ * Describes an index that is being written to, with the four texts of a plan's row; see SplitTexts. The index and its
+ * table are open, so their names come from the relcache. Reading pg_class would add to the statement's buffers.
+ */
+static Descriptor *
+DescribeIndex(const Callee *callee)
+{
+	Relation index = RelationIdGetRelation((Oid) callee->variant);
+	Relation table = RelationIdGetRelation(index->rd_index->indrelid);
+	const char *schema = NameSchemaInShape(RelationGetNamespace(index));
+	const char *texts[] = {RelationGetRelationName(index), "",
+		quote_qualified_identifier(schema, RelationGetRelationName(table)),
+		quote_qualified_identifier(schema, RelationGetRelationName(index))};
+	Descriptor *descriptor = palloc(sizeof(Descriptor) + lengthof(texts) * sizeof(NodeLabel));
+
+	*descriptor = (Descriptor){offsetof(Descriptor, rows), offsetof(Descriptor, rows)};
+	for (size_t i = 0; i < lengthof(texts); i++)
+		AppendBytes(descriptor, texts[i], strlen(texts[i]) + 1);
+	RelationClose(table);
+	RelationClose(index);
+	return descriptor;
+}
+
 /* A descriptor may wrap round the end of the queue. */
 static void
 Enqueue(const Descriptor *descriptor)
@@ -99,7 +124,8 @@ Enqueue(const Descriptor *descriptor)
 	STORE_RELEASE(slot->descriptors_end, slot->descriptors_end + MAXALIGN(descriptor->size));
 }
 
-/* This asks for room for the largest descriptor, so that a backend does not build one in vain while the queue is full.
+/*
+ * This asks for room for the largest descriptor, so that a backend does not build one in vain while the queue is full.
  */
 static bool
 HasRoom(void)
@@ -142,8 +168,9 @@ SendOnce(DescriptorKey key, Descriptor *(*describe)(const Callee *callee), const
 bool
 SendDescriptors(const CallFacts *facts, const Callee *callee)
 {
-	if (facts->kind != CALLEE_STATEMENT && facts->kind != CALLEE_FUNCTION && facts->kind != CALLEE_REQUEST &&
-		facts->kind != CALLEE_INDEX)
+	if (facts->kind == CALLEE_INDEX)
+		return SendOnce(KeyOfText(facts), DescribeIndex, callee);
+	if (facts->kind != CALLEE_STATEMENT && facts->kind != CALLEE_FUNCTION && facts->kind != CALLEE_REQUEST)
 		return true;
 	return SendOnce(KeyOfText(facts), DescribeText, callee) &&
 		(!HasPlan(facts) || SendOnce(KeyOfPlan(facts), DescribePlan, callee));

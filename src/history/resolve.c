@@ -217,7 +217,7 @@ EnsureIndexNode(uint32 parent, const CopiedCall *call, bool *is_final)
 
 	if (descriptor)
 		node = EnsureNode(DraftChild(parent, ROW_INDEX, call->facts.id, CALLEE_RANK),
-			(NodeTexts){DescriptorText(descriptor, descriptor->text)});
+			SplitTexts(DescriptorText(descriptor, descriptor->text)));
 	*is_final &= node != parent;
 	return node;
 }

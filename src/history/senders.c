@@ -6,7 +6,6 @@
 
 #include "commands/dbcommands.h"
 #include "miscadmin.h"
-#include "utils/builtins.h"
 #include "utils/lsyscache.h"
 
 #include "history/groups.h"
@@ -172,25 +171,6 @@ typedef struct ShareBuilder
 	Groups *parts;	 /* for each Share and statement: the time, as a double */
 } ShareBuilder;
 
-/* Returns the name of the index that a node reads or writes, or "". A written index has the schema of its table. */
-static const char *
-IndexOfNode(const Store *store, uint32 node)
-{
-	const char *table = TableOfNode(store, node);
-	int schema_length = 0;
-	bool is_quoted = false;
-
-	if (store->nodes[node].kind != ROW_INDEX)
-		return TextsOfNode(store, node).index;
-	for (const char *at = table; *at != '\0'; at++)
-	{
-		is_quoted ^= *at == '"';
-		if (*at == '.' && !is_quoted)
-			schema_length = (int) (at - table) + 1;
-	}
-	return psprintf("%s%s", pnstrdup(table, schema_length), quote_identifier(LabelOfNode(store, node)));
-}
-
 /* Returns a node's table or index. A lock wait belongs to the node that waited. */
 static const char *
 NameObject(const Window *window, uint32 node, Dimension dimension)
@@ -201,7 +181,7 @@ NameObject(const Window *window, uint32 node, Dimension dimension)
 		node = window->store.nodes[node].parent;
 	if (IsHiddenNode(window, node) || node == OTHER_NODE)
 		return LabelOfNode(&window->store, node);
-	name = dimension == BY_TABLE ? TableOfNode(&window->store, node) : IndexOfNode(&window->store, node);
+	name = dimension == BY_TABLE ? TableOfNode(&window->store, node) : TextsOfNode(&window->store, node).index;
 	return name[0] != '\0' ? ImportFromDatabase(name, window->store.nodes[node].database) : NULL;
 }
 

@@ -403,13 +403,16 @@ TextsOfNode(const Store *store, uint32 node)
 	return SplitTexts(LabelOfNode(store, node));
 }
 
-/* Returns the name of the table that a node works on, or "". That of an index's row is its plan node's. */
+/*
+ * Returns the name of the table that a node works on, or "". A partition's index counts for the table that the
+ * statement names, which the plan node above it has.
+ */
 static inline const char *
 TableOfNode(const Store *store, uint32 node)
 {
-	bool is_index = store->nodes[node].kind == ROW_INDEX && store->nodes[node].parent != NO_STACK_NODE;
+	uint32 parent = store->nodes[node].kind == ROW_INDEX ? store->nodes[node].parent : NO_STACK_NODE;
 
-	return TextsOfNode(store, is_index ? store->nodes[node].parent : node).table;
+	return TextsOfNode(store, parent != NO_STACK_NODE && store->nodes[parent].kind == ROW_NODE ? parent : node).table;
 }
 
 static inline bool

@@ -13,7 +13,9 @@
 #include "postgres.h"
 
 #include "access/amapi.h"
+#include "access/transam.h"
 #include "catalog/catalog.h"
+#include "utils/lsyscache.h"
 #include "utils/memutils.h"
 #include "utils/rel.h"
 
@@ -24,6 +26,7 @@ typedef struct AccessMethod
 {
 	struct AccessMethod *next;
 	Oid handler;
+	bool may_be_hooked;
 	IndexAmRoutine original;
 	IndexAmRoutine hooked;
 } AccessMethod;
@@ -65,7 +68,8 @@ static inline void
 EnterIndexCall(Relation index)
 {
 	const char *name = RelationGetRelationName(index);
-	Callee callee = {CALLEE_INDEX, GetUserId(), HashText(name), 0, 0, NULL, {name}};
+	uint64 id = MixKey(HashText(name), index->rd_islocaltemp ? InvalidOid : RelationGetNamespace(index));
+	Callee callee = {CALLEE_INDEX, GetUserId(), id, RelationGetRelid(index)};
 
 	EnterCall(&callee, SITE_OWN, NO_ACTIVATION);
 }
@@ -93,14 +97,31 @@ InsertIntoIndex(Relation index, Datum *values, bool *nulls, ItemPointer tid, Rel
 	return result;
 }
 
+/*
+ * Some extensions, such as PGroonga, recognize their own indexes by comparing aminsert, and would take a hooked one for
+ * another kind. So we hook only core's access methods, and those of extensions that are known not to do that.
+ */
+static bool
+MayBeHooked(Oid handler)
+{
+	const char *name = handler < FirstNormalObjectId ? NULL : get_func_name(handler);
+
+	return handler < FirstNormalObjectId ||
+		(name &&
+			(strcmp(name, "hnswhandler") == 0 || strcmp(name, "ivfflathandler") == 0 ||
+				strcmp(name, "blhandler") == 0));
+}
+
 static const AccessMethod *
 AddAccessMethod(Relation index)
 {
 	const IndexAmRoutine *routine = GetIndexAmRoutine(index->rd_amhandler);
+	bool may_be_hooked = MayBeHooked(index->rd_amhandler);
 	AccessMethod *method = MemoryContextAlloc(TopMemoryContext, sizeof(AccessMethod));
 
 	method->next = access_methods;
 	method->handler = index->rd_amhandler;
+	method->may_be_hooked = may_be_hooked;
 	memcpy(&method->original, routine, sizeof(IndexAmRoutine));
 	method->hooked = method->original;
 	method->hooked.aminsert = InsertIntoIndex;
@@ -122,6 +143,6 @@ HookIndex(Relation index)
 	if ((method = FindAccessMethod(index)) == NULL)
 		method = AddAccessMethod(index);
 	/* NOLINTNEXTLINE(bugprone-suspicious-memory-comparison): core zeroes the padding, and we copy it */
-	if (memcmp(index->rd_indam, &method->original, sizeof(IndexAmRoutine)) == 0)
+	if (method->may_be_hooked && memcmp(index->rd_indam, &method->original, sizeof(IndexAmRoutine)) == 0)
 		index->rd_indam = (IndexAmRoutine *) &method->hooked;
 }

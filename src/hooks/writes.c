@@ -148,7 +148,8 @@ HookIndexesOfTable(Oid id)
 
 /*
  * Our ExecutorCheckPerms_hook. COPY calls it once it has locked its table and found that the user may write to it. The
- * plans that a COPY's triggers run call it too, but the range table of an INSERT always has a second entry.
+ * plans that a COPY's triggers run call it too, but the range table of an INSERT always has a second entry, for the
+ * source of its rows.
  */
 static bool
 tsc_check_permissions(CHECK_PERMISSIONS_PARAMS)

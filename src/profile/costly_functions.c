@@ -10,8 +10,9 @@
  * A row costs each call about as much as a cheap built-in function takes. So only a "costly" function is hooked: one
  * that is written in C and loaded from a library, or a built-in one that is declared to be expensive.
  *
- * Two kinds of call pass no shim, and their node's note says so. An expression that JIT has compiled has the function's
- * address in its code. And a HashAggregate that spills builds new steps for its aggregates' arguments, without a hook.
+ * SearchNode says which of a node's expressions are searched. Even in those, two kinds of call pass no shim, and their
+ * node's note says so. An expression that JIT has compiled has the function's address in its code. And a HashAggregate
+ * that spills builds new steps for its aggregates' arguments, without a hook.
  */
 #include "postgres.h"
 

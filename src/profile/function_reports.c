@@ -3,14 +3,13 @@
  *	  Brings the calls and times of costly functions from parallel workers back to their leader's profile.
  *
  * Core brings back only the times of plan nodes, each of which includes the functions that the node called. Without
- * more, a function's row would have the leader's calls alone, and the workers' calls would pass for the node's own
- *work.
+ * more, a function's row would have only the leader's calls, and the workers' would pass for the node's own work.
  *
  * So before it runs a parallel plan, the leader lists each node's costly functions in a segment of dynamic shared
- *memory, and puts the segment's handle into a hidden setting, which the workers inherit. A worker that finds the
- *setting keeps a record of its part of the plan, and adds its figures to the list when its run ends. The leader then
- *moves that much of the workers' time from each node's row to the function's. A plan without costly functions gets no
- *segment.
+ * memory, and puts the segment's handle into a hidden setting, which the workers inherit. A worker that finds the
+ * setting keeps a record of its part of the plan, and adds its figures to the list when its run ends. The leader then
+ * moves that much of the workers' time from each node's row to the function's. A plan without costly functions gets no
+ * segment.
  */
 #include "postgres.h"
 

@@ -259,7 +259,7 @@ FindRelation(const Plan *plan, const PlannedStmt *stmt)
 }
 
 /* Returns the name of a schema, or NULL if labels leave it out. */
-static const char *
+const char *
 NameSchemaInShape(Oid schema)
 {
 	const char *name;

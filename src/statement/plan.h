@@ -162,6 +162,9 @@ extern void WriteNodeLabel(NodeLabel *label, const Plan *plan, const PlannedStmt
  */
 extern NodeLabel *LabelNodeInShape(const Plan *plan, const PlannedStmt *stmt, Oid partitioned_table);
 
+/* Returns the name of a schema, or NULL if LabelNodeInShape leaves it out. */
+extern const char *NameSchemaInShape(Oid schema);
+
 /*
  * Return the name of a table or an index, with its schema where LabelNodeInShape has that; or NULL if it has been
  * dropped. With a valid partitioned_table, NameIndexInShape names that and the index's columns, as in "orders (day)".

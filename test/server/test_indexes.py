@@ -149,7 +149,8 @@ def test_the_history_needs_no_profile(session, reader):
     assert statement(reader, "INSERT INTO t").calls == 1
 
 
-def test_an_insertion_counts_for_its_index_and_its_table(session, reader):
+@pytest.mark.parametrize("copies", [False, True])
+def test_an_insertion_counts_for_its_index_and_its_table(session, reader, copies):
     session.run('DROP SCHEMA IF EXISTS "a.b" CASCADE; CREATE SCHEMA "a.b"')
     create_table(session)
     session.run(
@@ -157,7 +158,12 @@ def test_an_insertion_counts_for_its_index_and_its_table(session, reader):
     )
     session.run(insert(0, 0))
     begin_sleeping(session, reader)
-    session.run(insert(1, 60))
+    if copies:
+        session.connection.cursor().copy_expert(
+            "COPY t FROM STDIN", io.StringIO("".join(f"{g}\t{g}\n" for g in range(1, 61)))
+        )
+    else:
+        session.run(insert(1, 60))
     for what, name in ("index", '"a.b"."T slow"'), ("table", '"a.b".t'):
         seconds = dict(reader.run(f"SELECT name, seconds FROM pg_tsc_top_by('{what}')"))
         assert 1000 * seconds[name] >= History(reader).one("T slow").self_ms - 1 > 100
@@ -265,6 +271,18 @@ def test_mode_off_hooks_no_index_and_no_mode_hooks_a_catalogs(session):
     assert session.value("SELECT routine_owner('t_slow')") == "other"
     session.run("UPDATE pg_class SET relpages = relpages WHERE oid = 't'::regclass")
     assert session.value("SELECT routine_owner('pg_class_oid_index')") == "core"
+
+
+def test_an_unknown_access_method_is_left_alone(session):
+    create_table(session)
+    session.run(
+        """CREATE FUNCTION own_handler(internal) RETURNS index_am_handler LANGUAGE internal AS 'hashhandler';
+        CREATE ACCESS METHOD own TYPE INDEX HANDLER own_handler;
+        CREATE OPERATOR CLASS own_ops DEFAULT FOR TYPE int USING own AS OPERATOR 1 =, FUNCTION 1 hashint4(int);
+        CREATE INDEX t_own ON t USING own (id)"""
+    )
+    assert index_loops(profile_of(session, insert(1, 5))) == {"t_pkey": 4, "t_slow": 4}
+    assert session.value("SELECT routine_owner('t_own')") == "core"
 
 
 def test_another_modules_routine_is_left_alone(session):
