@@ -97,3 +97,9 @@ COMMENT ON FUNCTION pg_tsc_database_counters() IS
 'each database''s calls, errors, connections and time, as totals that fall only at a reset or a restart';
 REVOKE ALL ON FUNCTION pg_tsc_database_counters() FROM public;
 GRANT EXECUTE ON FUNCTION pg_tsc_database_counters() TO pg_read_all_stats;
+
+CREATE FUNCTION pg_tsc_short(query text, width int DEFAULT 50) RETURNS text
+AS 'MODULE_PATHNAME', 'pg_tsc_short_needs_1_3_reconnect_or_restart'
+LANGUAGE C STABLE STRICT PARALLEL SAFE;
+COMMENT ON FUNCTION pg_tsc_short(text, int) IS
+'a statement''s text in about so many columns, without its quotes and lists but with its table';

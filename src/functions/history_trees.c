@@ -29,7 +29,7 @@ typedef struct Output
 	int32 lines;	/* how many rows WriteNodes has returned, so that ids are unique across trees */
 } Output;
 
-typedef void (*TreeWriter)(Output *output, const View *view);
+typedef void (*TreeWriter)(Output *output, View *view);
 
 /*
  * Is this stack node a nested statement that "matches" selects, without such an ancestor? A statement that runs within
@@ -94,9 +94,9 @@ WriteTrees(const Window *window, Rows rows, bool wants_all, int64 id, TreeWriter
 
 /* The TreeWriter of pg_tsc_history. Percentages are of the time of all returned trees together. */
 static void
-WriteTable(Output *output, const View *whole)
+WriteTable(Output *output, View *whole)
 {
-	const View *view = ShortenView(whole, PG_INT32_MAX);
+	const View *view = ShortenView(NamePlans(whole), PG_INT32_MAX);
 	const TableRow *table = LayOutTable(view, &(NoteContext){session_timezone});
 	Rows *rows = &output->rows;
 
@@ -158,7 +158,7 @@ FindRole(const StackNode *nodes, uint32 node)
  * of the first line.
  */
 static void
-WriteNodes(Output *output, const View *view)
+WriteNodes(Output *output, View *view)
 {
 	const Window *window = output->tree->window;
 	const StackNode *nodes = window->store.nodes;
@@ -201,7 +201,7 @@ pg_tsc_history_nodes_needs_1_2_reconnect_or_restart(PG_FUNCTION_ARGS)
 
 /* The TreeWriter of pg_tsc_history_stacks. */
 static void
-WriteStacks(Output *output, const View *view)
+WriteStacks(Output *output, View *view)
 {
 	FoldStacks(view, AddTextRow, &output->rows);
 }

@@ -41,8 +41,8 @@ DescribePeriod(const Window *window, const Period *period)
 	appendStringInfo(&text, "%s %.0f%%" NOTE_SEPARATOR,
 		ImportFromDatabase(window->store.waits[period->top_wait].text, InvalidOid),
 		100 * period->top_wait_time / period->busy);
-	AppendLabel(&text, ImportNodeLabel(window, period->top_statement), ROW_STATEMENT,
-		Max(CHIEFLY_COLUMNS - text.len, 8), MAX_MULTIBYTE_CHAR_LEN * CHIEFLY_COLUMNS);
+	appendStringInfoString(&text,
+		AbbreviateLabel(ImportNodeLabel(window, period->top_statement), ROW_STATEMENT, CHIEFLY_COLUMNS - text.len));
 	return text.data;
 }
 

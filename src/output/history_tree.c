@@ -10,11 +10,11 @@
 
 #include <math.h>
 
-#include "mb/pg_wchar.h"
 #include "miscadmin.h"
 #include "pgtime.h"
 
 #include "clock/clock.h"
+#include "history/backend.h"
 #include "output/output.h"
 #include "timing/timing.h"
 
@@ -156,6 +156,78 @@ ViewTree(const WindowTree *tree, uint32 node)
 	return BuildView(record, false);
 }
 
+/* What NamePlans knows of a line. */
+typedef struct PlanFacts
+{
+	int32 plan;	   /* for a plan node: the line of its plan; otherwise NO_LINE */
+	int plans;	   /* for a statement: how many plans it has */
+	int32 telling; /* for a plan: the costliest of its nodes that the fewest plans have; 0 if it has none */
+	int sharers;   /* and how many plans have that node */
+} PlanFacts;
+
+/* The plans of one statement that have a node with one label. */
+typedef struct Sharers
+{
+	int count;
+	int32 last_plan;
+} Sharers;
+
+static Sharers *
+EnsureSharers(Groups *labels, const View *view, int32 plan, int32 node)
+{
+	return EnsureGroup(labels, (uint64) view->lines[plan].parent, HashText(view->lines[node].label));
+}
+
+View *
+NamePlans(View *view)
+{
+	PlanFacts *facts = palloc0(view->count * sizeof(PlanFacts));
+	Groups *labels = CreateGroups(sizeof(Sharers));
+	ViewLine *lines = view->lines;
+
+	/* Line 0 is a statement, so every plan and node has a parent. */
+	facts[0].plan = NO_LINE;
+	for (int32 i = 1; i < view->count; i++)
+	{
+		int32 parent = lines[i].parent;
+
+		facts[parent].plans += lines[i].kind == ROW_PLAN;
+		facts[i].plan = lines[i].kind != ROW_NODE ? NO_LINE
+			: lines[parent].kind == ROW_PLAN	  ? parent
+												  : facts[parent].plan;
+		if (facts[i].plan != NO_LINE)
+		{
+			Sharers *sharers = EnsureSharers(labels, view, facts[i].plan, i);
+
+			sharers->count += sharers->last_plan != facts[i].plan;
+			sharers->last_plan = facts[i].plan;
+		}
+	}
+	for (int32 i = 1; i < view->count; i++)
+	{
+		PlanFacts *plan = facts[i].plan != NO_LINE ? &facts[facts[i].plan] : NULL;
+		int count = plan ? EnsureSharers(labels, view, facts[i].plan, i)->count : 0;
+
+		if (plan &&
+			(plan->telling == 0 || count < plan->sharers ||
+				(count == plan->sharers && lines[i].self_us > lines[plan->telling].self_us)))
+		{
+			plan->telling = i;
+			plan->sharers = count;
+		}
+	}
+	for (int32 i = 1; i < view->count; i++)
+	{
+		int plans = lines[i].kind == ROW_PLAN ? facts[lines[i].parent].plans : 0;
+
+		if (plans == 1)
+			lines[i].label = "Plan";
+		else if (facts[i].telling != 0 && facts[i].sharers < plans)
+			lines[i].label = psprintf("Plan with %s", lines[facts[i].telling].label);
+	}
+	return view;
+}
+
 /*
  * Top rows. The top row of a stack node is the node with the most self time in its subtree.
  */
@@ -200,8 +272,8 @@ FindMainWait(const Window *window, uint32 node)
 static void
 AppendNodeLabel(StringInfo out, const Window *window, uint32 node, int columns)
 {
-	AppendLabel(
-		out, ImportNodeLabel(window, node), window->store.nodes[node].kind, columns, MAX_MULTIBYTE_CHAR_LEN * columns);
+	appendStringInfoString(
+		out, AbbreviateLabel(ImportNodeLabel(window, node), window->store.nodes[node].kind, columns));
 }
 
 /* "wait" may be RUNNING. */

@@ -36,17 +36,21 @@
  */
 extern void AppendOneLine(StringInfo out, const char *text, int max_columns, int max_bytes);
 
-/*
- * Like AppendOneLine, but cuts the middle out of a label if cutting its end would lose the name of the table or
- * trigger, as in "SELECT id, na... FROM orders".
- */
-extern void AppendLabel(StringInfo out, const char *label, RowKind kind, int max_columns, int max_bytes);
-
 /* Returns the number of bytes in the character that begins here. */
 extern int CharacterLength(const char *character);
 
 /* Returns the number of columns that the first "length" bytes of the text take. */
 extern int TextWidth(const char *text, int length);
+
+/*
+ * abbreviate.c: shortening a label by what says least, as in "SELECT ... FROM orders WHERE id = $1".
+ */
+
+/* Returns the label as one line. It is wider than "columns" only where that keeps a name or a fixed phrase whole. */
+extern char *AbbreviateLabel(const char *label, RowKind kind, int columns);
+
+/* Abbreviates a label, and then appends it as AppendOneLine does, so that it never exceeds the limits. */
+extern void AppendLabel(StringInfo out, const char *label, RowKind kind, int max_columns, int max_bytes);
 
 /*
  * digits.c: rounding a sampled time to the digits that are known. Output for programs is not rounded so.
@@ -128,7 +132,7 @@ extern const View *ShortenView(const View *view, int32 max_lines);
 /* The two text columns for one line of a view. */
 typedef struct TableRow
 {
-	char *node; /* the label, indented and cut */
+	char *node; /* the label, indented and abbreviated. One that is still too wide is wrapped */
 	char *note; /* wrapped, so it may contain newlines */
 } TableRow;
 
@@ -185,6 +189,12 @@ extern void LogProfile(const Record *record);
 extern View *ViewTree(const WindowTree *tree, uint32 node);
 
 /*
+ * For people: relabels the plans in a view of the history by what sets each apart from its statement's other plans, as
+ * in "Plan with Seq Scan on coupons". A plan keeps the label with its id if none of its rows does that.
+ */
+extern View *NamePlans(View *view);
+
+/*
  * Returns an array that gives each stack node's top row: the node with the most self time in its subtree, which may be
  * the stack node itself.
  */
@@ -192,9 +202,9 @@ extern uint32 *FindTopRows(const Window *window);
 
 /*
  * Returns the text of the "chiefly" column for the stack node "root", such as "Seq Scan on coupons 88%": the label of
- * its top row, cut to "columns", and that row's share of the root's total time. If one wait took more of the top row's
- * time than running did, the wait is named too, and the share is that of the wait. Returns NULL if the root has no
- * time or is hidden from the reader.
+ * its top row, abbreviated to "columns", and that row's share of the root's total time. If one wait took more of the
+ * top row's time than running did, the wait is named too, and the share is that of the wait. Returns NULL if the root
+ * has no time or is hidden from the reader.
  */
 extern const char *DescribeTopRow(const Window *window, uint32 root, uint32 top_row, int columns);
 

@@ -126,7 +126,7 @@ static void
 WriteStatement(const ReportPage *page, uint32 top, bool is_open)
 {
 	const Window *window = page->window;
-	const View *view = ShortenView(ViewTree(page->tree, top), MAX_TREE_LINES);
+	const View *view = ShortenView(NamePlans(ViewTree(page->tree, top)), MAX_TREE_LINES);
 	const ViewLine *costliest = view->lines;
 
 	for (const ViewLine *line = view->lines; line < view->lines + view->count; line++)

@@ -3,7 +3,7 @@
  *	  Fits the table of pg_tsc_profile() and pg_tsc_history() into a psql window of 120 columns.
  *
  * The five numeric columns take the width that their largest values need. The two text columns share what is left:
- * labels are indented and cut, and notes are wrapped.
+ * labels are indented and abbreviated, and notes are wrapped. So is a label whose names alone are too wide.
  */
 #include "postgres.h"
 
@@ -53,21 +53,8 @@ TextColumnsWidth(const View *view)
 		FigureWidth("rows", (double) largest.rows, 0);
 }
 
-/* Writes a line's indented label into the empty buffer "out". A line too deep to indent shows its depth, as "[17]". */
-static void
-AppendNode(StringInfo out, const ViewLine *line, int width)
-{
-	int deepest = Max(width - MIN_LABEL_WIDTH, 0) / INDENT;
-
-	if (line->depth <= deepest)
-		appendStringInfoSpaces(out, line->depth * INDENT);
-	else
-		appendStringInfo(out, "%*s[%d] ", Max(deepest - 2, 0) * INDENT, "", line->depth);
-	AppendLabel(out, line->label, line->kind, width - out->len, MAX_CELL_BYTES);
-}
-
 /*
- * Returns how many bytes of a note go on the next line of output. The break is after a whole fact if one fits, or else
+ * Returns how many bytes of a text go on the next line of output. The break is after a whole fact if one fits, or else
  * after a whole word, or else after a character.
  */
 static int
@@ -95,18 +82,46 @@ FindBreak(const char *text, int width)
 	return length;
 }
 
-static void
-AppendWrapped(StringInfo out, const char *text, int width)
+/*
+ * Appends a text to a cell that is "width" wide, and whose first line is begun already. Further lines are indented by
+ * "indent". Returns the width of the widest line.
+ */
+static int
+AppendWrapped(StringInfo cell, const char *text, int width, int indent)
 {
+	int used = cell->len;
+	int widest = used;
+
 	while (*text != '\0')
 	{
-		int length = FindBreak(text, width);
+		int length = FindBreak(text, width - used);
 
-		if (out->len > 0)
-			appendStringInfoChar(out, '\n');
-		appendBinaryStringInfo(out, text, length);
+		appendBinaryStringInfo(cell, text, length);
+		widest = Max(widest, used + TextWidth(text, length));
 		text += length + (text[length] == ' ');
+		if (*text != '\0')
+			appendStringInfo(cell, "\n%*s", used = indent, "");
 	}
+	return widest;
+}
+
+/*
+ * Writes a line's indented label into an empty cell, and returns its width. A line too deep to indent shows its depth,
+ * as "[17]".
+ */
+static int
+AppendNode(StringInfo cell, const ViewLine *line, int width)
+{
+	int deepest = Max(width - MIN_LABEL_WIDTH, 0) / INDENT;
+	StringInfoData label;
+
+	if (line->depth <= deepest)
+		appendStringInfoSpaces(cell, line->depth * INDENT);
+	else
+		appendStringInfo(cell, "%*s[%d] ", Max(deepest - 2, 0) * INDENT, "", line->depth);
+	initStringInfo(&label);
+	AppendOneLine(&label, AbbreviateLabel(line->label, line->kind, width - cell->len), MAX_CELL_BYTES, MAX_CELL_BYTES);
+	return AppendWrapped(cell, label.data, width, cell->len + 1);
 }
 
 TableRow *
@@ -132,15 +147,18 @@ LayOutTable(const View *view, const NoteContext *note_context)
 	initStringInfo(&cell);
 	for (int32 i = 0; i < view->count; i++)
 	{
+		int label_width;
+
+		CHECK_FOR_INTERRUPTS();
 		resetStringInfo(&cell);
-		AppendNode(&cell, &view->lines[i], node_limit);
+		label_width = AppendNode(&cell, &view->lines[i], node_limit);
 		rows[i].node = pstrdup(cell.data);
-		node_width = Max(node_width, TextWidth(cell.data, cell.len));
+		node_width = Max(node_width, label_width);
 	}
 	for (int32 i = 0; i < view->count; i++)
 	{
 		resetStringInfo(&cell);
-		AppendWrapped(&cell, rows[i].note, width - node_width);
+		AppendWrapped(&cell, rows[i].note, width - node_width, 0);
 		rows[i].note = pstrdup(cell.data);
 	}
 	return rows;

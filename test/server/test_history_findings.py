@@ -235,7 +235,9 @@ def test_a_window_inside_a_plans_life(reader, connect, next_step):
     window = f"'{starts[2]}', '{starts[3]}'"
     plan = History(reader, window).one("SELECT id", "Plan")
     assert (plan.calls, plan.first_seen) == (5, starts[0].isoformat())
-    (note,) = [row.note for row in select(reader, f"pg_tsc_history({plan.queryid}, {window})") if "Plan " in row.node]
+    (note,) = [
+        row.note for row in select(reader, f"pg_tsc_history({plan.queryid}, {window})") if row.node.strip() == "Plan"
+    ]
     assert re.match(rf"first\sseen\s{starts[0]:%H:%M:%S};\sstill\sin\suse\sat\s{starts[3]:%H:%M:%S}", note)
 
 
