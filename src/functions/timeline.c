@@ -21,7 +21,7 @@
 #define SCREEN_ROWS 40 /* without a step, one is chosen that gives at most about this many rows */
 
 /* The widths of the two text columns, chosen so that the output fits 120 columns. */
-#define CHIEFLY_COLUMNS 45
+#define CHIEFLY_COLUMNS 42
 #define BAR_COLUMNS 16
 
 SQL_FUNCTION(pg_tsc_timeline_needs_1_2_reconnect_or_restart);

@@ -183,6 +183,10 @@ AppendCut(StringInfo out, const Draft *draft, int columns)
 		appendBinaryStringInfo(out, text, draft->subject);
 	AppendOneLine(out, text + draft->subject,
 		Max(columns - TextWidth(out->data + start, out->len - start), subject_columns), MAX_SEARCHED_BYTES);
+
+	/* The cut may have fallen within the dots of a list. */
+	while (strcmp(out->data + Max(out->len - ELLIPSIS_LENGTH - 1, 0), "." ELLIPSIS) == 0)
+		out->data[--out->len] = '\0';
 }
 
 static void

@@ -86,7 +86,7 @@ WriteRemark(const Window *window, uint32 node)
 	{
 		remark = psprintf("first seen %s" NOTE_SEPARATOR "%s", FormatMoment(FirstSeen(window, node), session_timezone),
 			DescribeLastUse(window, node));
-		if (calls != NO_COUNT)
+		if (calls != NO_COUNT && window->totals[node].total_us > 0)
 			remark = ExtendRemark(remark, psprintf("%s ms per call", FormatTimePerCall(&window->totals[node], calls)));
 	}
 	if (WasSeenSpilling(window, node))
@@ -222,6 +222,8 @@ NamePlans(View *view)
 
 		if (plans == 1)
 			lines[i].label = "Plan";
+		else if (plans > 1 && lines[i].total_us == 0)
+			lines[i].label = "Plan that was too quick to sample";
 		else if (facts[i].telling != 0 && facts[i].sharers < plans)
 			lines[i].label = psprintf("Plan with %s", lines[facts[i].telling].label);
 	}

@@ -16,7 +16,11 @@ from shops import needs_orms, shop_server
 
 pytestmark = needs_orms
 
-MANUAL = (ROOT / "docs/history-questions.md").read_text()
+# The guide's queries, by their headings, and the README's queries of the history.
+QUERIES = dict(re.findall(r"### (.*?)\n.*?```sql\n(.*?)```", (ROOT / "docs/symptoms.md").read_text(), re.S))
+QUERIES |= {
+    sql: sql for sql in re.findall(r"```sql\n(SELECT[^`]*now\(\)[^`]*;\n)```", (ROOT / "README.md").read_text())
+}
 UNFOLLOWED = "-c pg_tsc_instr.history=off -c search_path=chain,public"
 PHASE_SECONDS = 1.5
 
@@ -45,13 +49,40 @@ class Shop:
         yield
         time.sleep(max(end - time.monotonic(), 0))
         self.window = f"{since}, {since} + '10s'"
+        self.recent = f"{since} - interval '10s'"
+
+    def query(self, heading):
+        """Returns one of the guide's queries, for the last phase."""
+        return (
+            QUERIES[heading]
+            .replace("'today 02:00', 'today 03:00'", self.window)
+            .replace("now() - interval '10 min'", self.recent)
+        )
 
     def ask(self, heading):
-        """Runs the manual's first query under a heading, for the last phase."""
+        """Runs one of the guide's queries. A column such as query_and_why gives two attributes."""
         self.clock.begin_step(self.reader)
-        sql = re.search(f"## {heading}\n.*?```sql\n(.*?);", MANUAL, re.S)[1]
-        assert "'today 14:00', 'today 15:00'" in sql
-        return select(self.reader, "(" + sql.replace("'today 14:00', 'today 15:00'", self.window) + ")")
+        self.assert_all_queries_fit()
+        rows = select(self.reader, "(" + re.sub(r";|\\gx", "", self.query(heading)) + ")")
+        for row in rows:
+            for name in [name for name in vars(row) if "_and_" in name]:
+                vars(row).update(zip(name.split("_and_"), getattr(row, name).split("\n")))
+        return rows
+
+    def assert_all_queries_fit(self):
+        psql = ["psql", "-Xq", "-h", self.cluster.data, "-v", "ON_ERROR_STOP=1", "-P", "footer=off"]
+        script = "".join(f"\\echo @ {heading.split(',')[0]}\n{self.query(heading)}" for heading in QUERIES)
+        output = subprocess.check_output(psql, input=script, text=True, env=os.environ | {"PGOPTIONS": UNFOLLOWED})
+        self.save("txt", output)
+        assert [line for line in output.splitlines() if len(line.rstrip()) > 120] == []
+
+    def save(self, suffix, text):
+        """With REPORTS set to a directory, keeps what the manual's outputs and pictures are made from."""
+        if directory := os.environ.get("REPORTS"):
+            with open(
+                f"{directory}/{os.environ['PYTEST_CURRENT_TEST'].split('::')[1].split()[0]}.{suffix}", "w"
+            ) as file:
+                file.write(text)
 
     def assert_heads_the_report(self, pattern):
         found = causes(self.reader, self.window)
@@ -103,8 +134,8 @@ def test_a_deploy_adds_a_loop(shop):
         with shop.phase():
             shop.request("bestsellers", [is_deployed] * 30)
     change = shop.ask("Which endpoint sends it")[0]
-    assert re.match(r"calls x\d\d", change.why) and 'FROM "authors"' in change.query
-    assert (change.application, change.tags) == ("shop", {"controller": "shop", "action": "bestsellers"})
+    assert re.match(r"calls x\d\d", change.why) and "FROM authors WHERE" in change.query
+    assert (change.application, change.action) == ("shop", "bestsellers")
     shop.assert_heads_the_report("called more often.*authors.*calls x.*action +bestsellers")
 
 
@@ -116,6 +147,11 @@ def test_an_index_is_lost(shop):
     with shop.phase():
         shop.request("redeem", codes)
     change = shop.ask("What changed")[0]
+    top, tree = shop.ask("Which statements take the time")[0], shop.ask("Where the time goes inside a statement")
+    assert "FROM coupons WHERE" in top.query and top.chiefly.startswith("Seq Scan on chain.coupons")
+    assert "filter on code" in max(tree, key=lambda row: row.percent).note.replace("\n", " ")
+    assert any(row.node.strip() == "Plan with Seq Scan on chain.coupons" for row in tree)
+    assert not any(re.search(r"Plan -?\d", row.node) for row in tree)
     shop.admin.run("CREATE INDEX coupons_code ON coupons (code)")
     assert change.why.startswith("new plan: Seq Scan on chain.coupons") and change.ms > 5 * change.ms_before
     shop.assert_heads_the_report("plan got slower.*Seq Scan on chain.coupons")
@@ -132,7 +168,7 @@ def test_a_table_bloats_under_an_old_snapshot(shop):
         with shop.phase():
             shop.request("online", [None] * 100)
     change = shop.ask("What changed")[0]
-    assert re.match(r"buffers per row x\d\d\d", change.why) and '"sessions"' in change.query
+    assert re.match(r"buffers per row x\d\d\d", change.why) and "sessions" in change.query
     shop.assert_heads_the_report("reads more for each row.*sessions.*bloated")
 
 
@@ -142,7 +178,7 @@ def test_a_sort_begins_to_spill(shop):
     with configured(shop, "work_mem = '64kB'"), shop.phase():
         shop.request("ranking", [40000] * 25)
     change = shop.ask("What changed")[0]
-    assert change.why.startswith("spills to disk") and "ORDER BY" in change.query
+    assert change.why.startswith("spills to disk") and "FROM coupons" in change.query
     shop.assert_heads_the_report("spills to disk.*coupons.*work_mem")
 
 
@@ -154,6 +190,8 @@ def test_a_pile_up_behind_a_migration(shop):
             while sum(row.seconds for row in select(shop.reader, "pg_tsc_blockers(now())")) < 2:
                 time.sleep(0.2)
             migration.run("ROLLBACK")
+    assert shop.ask("What the sessions wait for")[0].name == "Lock:relation"
+    assert shop.ask("When exactly")[0].chiefly.startswith("Lock:relation")
     holder = shop.ask("Who held the lock")[0]
     assert (holder.pid, holder.role, holder.application) == (migration.pid, "deployer", "migrate")
     assert (holder.relation, holder.mode, holder.state) == ("chain.books", "AccessExclusiveLock", "idle in transaction")
@@ -165,7 +203,7 @@ def test_a_hot_row(shop):
         shop.request("reserve", [7] * 30, clients=4)
     holder = shop.ask("Who held the lock")[0]
     assert (holder.relation, holder.application, holder.state) == ("chain.stock", "shop", "idle in transaction")
-    assert holder.query.startswith('UPDATE "stock"') and 3 <= holder.max_waiters <= 5
+    assert re.match('UPDATE "?stock', holder.query) and 3 <= holder.max_waiters <= 5
     shop.assert_heads_the_report("for a lock.*chain.stock.*UPDATE")
 
 
@@ -175,6 +213,8 @@ def test_one_call_among_thousands_is_slow(shop):
             shop.request("quote", [0] * 1000 + [seconds] + [0] * 1000)
     call = shop.ask("Which calls were slow")[0]
     assert call.ms >= 800 and call.application == "shop" and re.search(r"Timeout:PgSleep (9\d|100)%", call.chiefly)
+    calls = shop.ask("How often that happens")[0]
+    assert calls.calls >= 2001 and calls.p99_ms < 200 and calls.max_ms >= 800
     shop.assert_heads_the_report("One call was slow.*pg_sleep.*PgSleep")
 
 
@@ -183,7 +223,7 @@ def test_statements_time_out(shop):
         with shop.phase():
             shop.request("impatient_quote", [0] * 20 + [seconds] * 20)
     change = shop.ask("What changed")[0]
-    assert re.search(r"\b2\d errors$", change.why) and "pg_sleep" in change.query
+    assert re.search(r"\b2\d errors$", change.why) and "FROM books" in change.query
     shop.assert_heads_the_report(r"fails more often.*2\d errors.*action +impatient_quote")
 
 
@@ -218,4 +258,5 @@ def test_a_synchronous_standby_stalls(shop):
             time.sleep(0.2)
     change = shop.ask("What changed")[0]
     assert (change.query, change.why) == ("COMMIT", "waits: IPC:SyncRep")
+    assert "IPC:SyncRep" in shop.ask("What the writes spend their time on")[0].chiefly
     shop.assert_heads_the_report("Waiting for a synchronous standby")

@@ -37,6 +37,7 @@ BOOKS = 'SELECT "books"."id", "books"."title" FROM "books" WHERE "books"."author
             "INSERT INTO t (...) VALUES ... RETURNING a",
         ),
         ('UPDATE "t" SET "a" = ("t"."a" - $1), "b" = $2 WHERE "t"."id" = $3', 31, "UPDATE t SET ... WHERE id = $3"),
+        ("UPDATE t SET a = $1, b = $2 WHERE id = $3", 17, "UPDATE t SET ..."),
         ("SELECT checkout($1, $2, $3), audit($4, $5)", 30, "SELECT checkout($1, $2, $3)..."),
         ("CREATE UNIQUE INDEX CONCURRENTLY long_name ON app.t (a)", 30, "CREATE UNIQUE I... ON app.t..."),
         (
