@@ -26,7 +26,8 @@ typedef struct Output
 	Rows rows;
 	const WindowTree *tree;
 	int64 total_us; /* of all the trees that are returned */
-	int32 lines;	/* how many rows WriteNodes has returned, so that ids are unique across trees */
+	int trees;
+	int32 lines; /* how many rows WriteNodes has returned, so that ids are unique across trees */
 } Output;
 
 typedef void (*TreeWriter)(Output *output, View *view);
@@ -79,6 +80,7 @@ WriteTrees(const Window *window, Rows rows, bool wants_all, int64 id, TreeWriter
 	MemoryContext caller = MemoryContextSwitchTo(scratch);
 	const ListCell *lc;
 
+	output.trees = list_length(nodes);
 	foreach (lc, nodes)
 		output.total_us += window->totals[lfirst_int(lc)].total_us;
 	foreach (lc, nodes)
@@ -97,7 +99,7 @@ static void
 WriteTable(Output *output, View *whole)
 {
 	const View *view = ShortenView(NamePlans(whole), PG_INT32_MAX);
-	const TableRow *table = LayOutTable(view, &(NoteContext){session_timezone});
+	const TableRow *table = LayOutTable(view, &(NoteContext){session_timezone}, output->trees == 1);
 	Rows *rows = &output->rows;
 
 	for (int32 i = 0; i < view->count; i++)

@@ -102,7 +102,7 @@ pg_tsc_profile_needs_1_1_reconnect_or_restart(PG_FUNCTION_ARGS)
 	BackendProfile found;
 	const View *view = ShortenView(FindProfile(fcinfo, &found), PG_INT32_MAX);
 	NoteContext note_context = FindNoteContext(fcinfo, &found);
-	const TableRow *table = LayOutTable(view, &note_context);
+	const TableRow *table = LayOutTable(view, &note_context, true);
 	Rows rows = BeginRows(fcinfo);
 
 	for (int32 i = 0; i < view->count; i++)

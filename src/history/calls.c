@@ -68,7 +68,7 @@ FindPercentile(const Sums *sums, double fraction)
 
 	for (int i = sums->lowest_bin; i <= sums->highest_bin; i++)
 		all += sums->bins[i];
-	if (!HasAllLatencies(all, sums->counts[COUNT_ENDED]))
+	if (all == 0 || !HasAllLatencies(all, sums->counts[COUNT_ENDED]))
 		return NAN;
 	while (bin < sums->highest_bin && (double) (seen += sums->bins[bin]) < fraction * (double) all)
 		bin++;

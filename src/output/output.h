@@ -11,7 +11,7 @@
  * For example, pg_tsc_profile() amounts to
  *
  *	const View *view = ShortenView(BuildView(record, true), PG_INT32_MAX);
- *	TableRow *table = LayOutTable(view, &note_context);
+ *	TableRow *table = LayOutTable(view, &note_context, true);
  *
  * after which table[i] has the indented label and the note to print beside the figures of view->lines[i].
  *
@@ -136,8 +136,8 @@ typedef struct TableRow
 	char *note; /* wrapped, so it may contain newlines */
 } TableRow;
 
-/* Returns an array with one element for each line of the view. */
-extern TableRow *LayOutTable(const View *view, const NoteContext *note_context);
+/* Returns an array with one element for each line of the view. Views that share a table all get the same widths. */
+extern TableRow *LayOutTable(const View *view, const NoteContext *note_context, bool is_alone);
 
 /*
  * stacks.c: a view as folded stacks, the input format of flame graph tools.

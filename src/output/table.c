@@ -20,6 +20,9 @@
 /* Long labels may squeeze the notes down to this width, which holds a typical fact of a note on one line. */
 #define MIN_NOTE_WIDTH 26
 
+/* For labels and notes, where several of the history's trees are rows of one table. It leaves 40 for their figures. */
+#define SHARED_TEXT_WIDTH 63
+
 /* Indentation stops where it would leave a label less than this. */
 #define MIN_LABEL_WIDTH 22
 #define INDENT 2
@@ -125,12 +128,12 @@ AppendNode(StringInfo cell, const ViewLine *line, int width)
 }
 
 TableRow *
-LayOutTable(const View *view, const NoteContext *note_context)
+LayOutTable(const View *view, const NoteContext *note_context, bool is_alone)
 {
 	TableRow *rows = palloc(view->count * sizeof(TableRow));
-	int width = TextColumnsWidth(view);
-	int note_width = (int) strlen("note");
-	int node_width = (int) strlen("node");
+	int width = is_alone ? TextColumnsWidth(view) : SHARED_TEXT_WIDTH;
+	int note_width = is_alone ? (int) strlen("note") : MIN_NOTE_WIDTH;
+	int node_width = is_alone ? (int) strlen("node") : width - MIN_NOTE_WIDTH;
 	int node_limit;
 	StringInfoData cell;
 
