@@ -23,22 +23,21 @@ typedef struct Meaning
 } Meaning;
 
 static const Meaning meanings[REASONS] = {
-	[REASON_ERRORS] = {"A statement fails more often", "The server's log has the errors, timeouts among them.",
+	[REASON_ERRORS] = {"A statement fails more often", "Read the errors, timeouts among them, in the server's log.",
 		TYPE_LOCK},
 	[REASON_NEW] = {"A new statement", "Look for a deploy, a migration or a job.", TYPE_IO},
-	[REASON_PLAN] = {"A plan got slower", "Look for a lost index, and for statistics that have changed.", TYPE_LWLOCK},
-	[REASON_SPILL] = {"A statement spills to disk", "Its sort or hash no longer fits in <code>work_mem</code>.",
-		TYPE_IO},
+	[REASON_PLAN] = {"A plan got slower", SLOWER_PLAN_ADVICE, TYPE_LWLOCK},
+	[REASON_SPILL] = {"A statement spills to disk",
+		"Sort or hash fewer rows, or raise <code>work_mem</code> for this statement.", TYPE_IO},
 	[REASON_CALLS] = {"A statement is called more often", "Look for a new loop that sends it once for each row.",
 		TYPE_RUNNING},
-	[REASON_ROWS] = {"A statement handles more rows", "Its data has grown, or its parameters have changed.",
-		TYPE_RUNNING},
+	[REASON_ROWS] = {"A statement handles more rows",
+		"Check whether its data has grown, or its parameters have changed.", TYPE_RUNNING},
 	[REASON_BUFFERS] = {"A statement reads more for each row",
 		"Look for a bloated table, and for an old transaction that keeps vacuum from cleaning it.", TYPE_IO},
 	[REASON_WAL] = {"A statement writes more WAL", "Look for frequent checkpoints, and for a new index or trigger.",
 		TYPE_IO},
-	[REASON_WAIT] = {"A statement waits more", "PostgreSQL's table of wait events says what this one means.",
-		TYPE_LWLOCK},
+	[REASON_WAIT] = {"A statement waits more", "Look the wait up in PostgreSQL's table of wait events.", TYPE_LWLOCK},
 	[REASON_SLOWER] = {"A statement got slower", "It does the same work as before, so look at the machine's load.",
 		TYPE_RUNNING},
 };
@@ -77,12 +76,15 @@ FindMeaning(const Window *window, const Change *change)
 
 /* Is a change only the effect of a wait or a slow call, or the same new plan, that an earlier finding has? */
 static bool
-IsExplained(const List *findings, const Change *change, const Meaning *meaning)
+IsExplained(const Window *window, const List *findings, const Change *change, const Meaning *meaning)
 {
 	bool is_effect = meaning == &meanings[REASON_WAIT] || meaning == &meanings[REASON_SLOWER] ||
 		(meaning == &meanings[REASON_NEW] && change->holds[REASON_WAIT]);
 	const ListCell *lc;
 
+	/* Those who queue for a row read its newer versions too, which is no sign of a bloated table. */
+	if (meaning == &meanings[REASON_BUFFERS] && change->holds[REASON_WAIT])
+		is_effect = FindWaitType(window->store.waits[change->wait].text) == TYPE_LOCK;
 	foreach (lc, findings)
 	{
 		const Finding *finding = lfirst(lc);
@@ -96,22 +98,31 @@ IsExplained(const List *findings, const Change *change, const Meaning *meaning)
 }
 
 static const char *
-DescribeFinding(const ReportPage *page, const Change *change, const Meaning *meaning)
+DescribeWhatChanged(const ReportPage *page, const Change *change)
 {
-	const char *senders = DescribeSenders(page, change->statement);
 	StringInfoData text;
 
 	initStringInfo(&text);
-	appendStringInfo(&text, "%s: <b>%s</b>.", QuoteNode(page, change->statement),
+	appendStringInfo(&text, "Compared with the time before: <b>%s</b>.",
 		Escape(DescribeChange(page->window, change, page->top_rows, NAME_COLUMNS / 2), 2 * NAME_COLUMNS));
+	if (change->added_us > 0)
+		appendStringInfo(&text, " That cost %s more.", FormatDuration(change->added_us));
+	if (change->holds[REASON_CALLS] && !isnan(change->calls_before) && !isnan(change->calls))
+		appendStringInfo(&text, " It was called %.0f times, against %.0f in as long a time before.", change->calls,
+			change->calls_before);
 	if (change->mean_us >= 2 * change->mean_before_us)
 		appendStringInfo(&text, " A call went from %s to %s.", FormatDuration(change->mean_before_us),
 			FormatDuration(change->mean_us));
-	appendStringInfoString(&text, "<br><small>");
-	if (senders[0] != '\0')
-		appendStringInfo(&text, "Chiefly from %s. ", senders);
-	appendStringInfo(&text, "%s</small>", meaning->advice);
 	return text.data;
+}
+
+/* Two windows' totals do not say at which moment a change came, so this names both. */
+static const char *
+DescribeWhenChanged(const ReportPage *page, const Change *change)
+{
+	return psprintf("%s The time before is %s.",
+		DescribeWhenSeen(page->window, change->holds[REASON_PLAN] ? change->plan : change->statement),
+		FormatRange(StartOfWindow(page->earlier), TimeOfBucket(page->earlier->last)));
 }
 
 /* A statement that fails can take less time than before, so its finding accounts for all of its time. */
@@ -127,13 +138,15 @@ AddChangeFindings(List *findings, const ReportPage *page)
 		const Meaning *meaning = FindMeaning(page->window, change);
 		bool fails = meaning == &meanings[REASON_ERRORS];
 		Finding finding = {fails ? page->window->totals[change->statement].total_us : (int64) change->added_us,
-			meaning->colour, meaning->heading, NULL, change->statement};
+			meaning->colour, meaning->heading, NULL, NULL, change->statement, meaning->advice, change->statement};
 
 		if (list_length(findings) == list_length(others) + MAX_CHANGE_FINDINGS)
 			break;
-		if (IsExplained(others, change, meaning) || (!fails && PercentOfWindow(page, finding.us) < MIN_FINDING_PERCENT))
+		if (IsExplained(page->window, others, change, meaning) ||
+			(!fails && PercentOfWindow(page, finding.us) < MIN_FINDING_PERCENT))
 			continue;
-		finding.text = DescribeFinding(page, change, meaning);
+		finding.what = DescribeWhatChanged(page, change);
+		finding.when = DescribeWhenChanged(page, change);
 		findings = AddAnyFinding(findings, finding);
 	}
 	return findings;

@@ -6,6 +6,8 @@
  * line, a rare slow call, the waits of wait_findings.c, and the changes of change_findings.c. Each Find function
  * returns the worst case of its kind, or a zeroed Finding if there is none. The numbers called node, statement, plan
  * and line are those of stack nodes in the report's window of the history.
+ *
+ * The page is read by people who were not there, so WriteFinding gives every finding the same four parts.
  */
 #include "postgres.h"
 
@@ -22,6 +24,19 @@
 #define MIN_RARE_CALL_FACTOR 50
 #define MIN_OTHER_CALLS 100
 
+char *
+DescribeWhenSeen(const Window *window, uint32 node)
+{
+	return psprintf("Seen from about %s.", FormatRange(FirstSeenInWindow(window, node), LastSeen(window, node)));
+}
+
+/* Returns a sentence that names where most of the time went, after a space; or "" if top_row is empty. */
+static const char *
+DescribeCostliestStep(const char *top_row)
+{
+	return top_row[0] != '\0' ? psprintf(" The costliest step was %s.", top_row) : "";
+}
+
 /*
  * Finds the lock holder for which other statements waited longest. A transaction goes by its last statement, so the
  * holders of a hot row are several, and those of the same table count together.
@@ -32,21 +47,34 @@ FindWorstBlocker(const ReportPage *page)
 	const LockHolder *worst = GetGroup(page->holders, 0);
 	StringInfoData text;
 	int64 us = 0;
+	TimestampTz first = DT_NOEND;
+	TimestampTz last = DT_NOBEGIN;
+	const char *state;
 
 	if (page->holders->count == 0 || !IsBlocker(page->window, worst->hold.blocker))
 		return (Finding){0};
 	for (const LockHolder *holder = worst; holder < worst + page->holders->count; holder++)
 		if (holder == worst || (holder->relation && worst->relation && strcmp(holder->relation, worst->relation) == 0))
+		{
 			us += holder->hold.us;
+			first = Min(first, holder->hold.first_seen);
+			last = Max(last, holder->hold.last_seen);
+		}
 	initStringInfo(&text);
 	if (worst->relation)
 		appendStringInfo(&text, "The lock was on %s. ", QuoteText(worst->relation));
-	appendStringInfo(&text, "Its holder: %s<br><small>", QuoteText(worst->query));
+	appendStringInfo(&text, "Its holder's last statement was %s", QuoteText(worst->query));
 	if (DescribeHoldersSession(worst)[0] != '\0')
-		appendStringInfo(&text, "%s. ", DescribeHoldersSession(worst));
-	appendStringInfo(&text, "Waiting longest: %s</small>",
-		QuoteNode(page, page->window->totals[FindLongestQueue(page->window, worst)].top));
-	return (Finding){us, TYPE_LOCK, "Waiting for a lock", text.data};
+		appendStringInfo(&text, " (%s)", DescribeHoldersSession(worst));
+	appendStringInfoChar(&text, '.');
+	state = NameHolderState(worst);
+	return (Finding){us, TYPE_LOCK, "Waiting for a lock", text.data, psprintf("From %s.", FormatRange(first, last)),
+		page->window->totals[FindLongestQueue(page->window, worst)].top,
+		state && strstr(state, "idle in")
+			? "Make the holder commit sooner: it kept its transaction open between statements. "
+			  "<code>idle_in_transaction_session_timeout</code> limits that."
+			: "Make the holder's work shorter, or move it to a quiet time. <code>lock_timeout</code> limits the "
+			  "waits."};
 }
 
 /* Is this call far slower than the others of its statement in the window? Sets *others_us to their mean. */
@@ -79,10 +107,12 @@ FindRareSlowCall(const ReportPage *page, bool has_waits)
 			!IsRareCall(page->window, call, &others_us))
 			continue;
 		return (Finding){call->us, TYPE_LWLOCK, "One call was slow",
-			psprintf("%s took <b>%s</b> at %s, and otherwise %s.<br><small>%s%s</small>",
-				QuoteNode(page, call->statement), FormatDuration((double) call->us),
-				FormatTime(call->started, DAY_PATTERN " " TIME_PATTERN), FormatDuration(others_us),
-				top_row ? "Chiefly " : "", QuoteText(top_row)),
+			psprintf("It took <b>%s</b>, and the statement's other calls %s on average.%s",
+				FormatDuration((double) call->us), FormatDuration(others_us),
+				DescribeCostliestStep(QuoteText(top_row))),
+			psprintf("It began at %s.", FormatTime(call->started, DAY_PATTERN " " TIME_PATTERN)), call->statement,
+			"Look for unusual parameters in the application's log. <code>log_min_duration_statement</code> records "
+			"those of the next such call.",
 			call->statement};
 	}
 	return (Finding){0};
@@ -138,12 +168,13 @@ FindSlowerPlan(const ReportPage *page)
 	if ((change = worst.costliest) == NULL)
 		return (Finding){0};
 	return (Finding){worst.us, TYPE_LWLOCK, "A plan got slower",
-		psprintf("%s went from %s to <b>%s</b> a call, at about %s.%s<br><small>Now chiefly %s</small>",
-			QuoteNode(page, change->statement), FormatTimePerCall(page, change->old_plan),
-			FormatTimePerCall(page, change->new_plan), FormatTime(change->at, "Mon DD HH24:MI:SS"),
+		psprintf("%s went from %s to <b>%s</b> a call.%s%s", QuoteNode(page, change->statement),
+			FormatTimePerCall(page, change->old_plan), FormatTimePerCall(page, change->new_plan),
 			worst.count > 1 ? psprintf(" That is the costliest of %d such changes.", worst.count) : "",
-			QuoteTopRow(page, change->new_plan)),
-		page->window->totals[change->statement].top};
+			DescribeCostliestStep(QuoteTopRow(page, change->new_plan))),
+		psprintf("From about %s.",
+			FormatRange(Max(change->at, StartOfWindow(page->window)), LastSeen(page->window, change->new_plan))),
+		page->window->totals[change->statement].top, SLOWER_PLAN_ADVICE, page->window->totals[change->statement].top};
 }
 
 /* Finds the PL/pgSQL line that took the most time, not counting lock waits. */
@@ -156,19 +187,22 @@ FindSlowLine(const ReportPage *page)
 	if (lines.count == 0)
 		return (Finding){0};
 	return (Finding){lines.us[0], TYPE_RUNNING, "A slow line",
-		psprintf("%s of %s<br><small>Chiefly %s</small>", QuoteNode(page, line),
-			QuoteNode(page, page->window->store.nodes[line].parent), QuoteTopRow(page, line)),
-		page->window->totals[line].top};
+		psprintf("The time went to %s of %s.%s", QuoteNode(page, line),
+			QuoteNode(page, page->window->store.nodes[line].parent), DescribeCostliestStep(QuoteTopRow(page, line))),
+		DescribeWhenSeen(page->window, line), page->window->totals[line].top,
+		"Make that step cheaper, as an index may, or run the line less often.", page->window->totals[line].top};
 }
 
 static Finding
 FindCostliestStatement(const ReportPage *page)
 {
 	uint32 top = page->tree->roots[0];
-	const char *top_row = QuoteTopRow(page, top);
 
 	return (Finding){page->window->totals[top].total_us, TYPE_IO, "The costliest statement",
-		psprintf("%s<br><small>%s%s</small>", QuoteNode(page, top), top_row[0] != '\0' ? "Chiefly " : "", top_row)};
+		psprintf("It took %s in all.%s", FormatDuration((double) page->window->totals[top].total_us),
+			DescribeCostliestStep(QuoteTopRow(page, top))),
+		DescribeWhenSeen(page->window, top), top,
+		"This may be normal. To lower the load, begin with its tree under Statements below."};
 }
 
 /* Sorts findings by descending time. */
@@ -183,8 +217,14 @@ CompareFindings(const ListCell *a, const ListCell *b)
 static void
 WriteFinding(const ReportPage *page, Finding finding)
 {
-	appendStringInfo(page->out, "<div class=\"finding t%d\"><h3>%s: %.0f%% of the time</h3><p>%s</p></div>\n",
-		finding.colour, finding.heading, PercentOfWindow(page, finding.us), finding.text);
+	const char *senders = DescribeSenders(page, finding.affected);
+
+	appendStringInfo(page->out, "<div class=\"finding t%d\"><h3>%s: %.0f%% of the time</h3>", finding.colour,
+		finding.heading, PercentOfWindow(page, finding.us));
+	appendStringInfo(page->out,
+		"<dl><dt>What<dd>%s<dt>When<dd>%s<dt>Who<dd>This affected %s%s%s.<dt>Try<dd>%s</dl></div>\n", finding.what,
+		finding.when, QuoteNode(page, finding.affected), senders[0] != '\0' ? ", sent chiefly by " : "", senders,
+		finding.advice);
 }
 
 List *

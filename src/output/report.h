@@ -98,14 +98,23 @@ PercentOfWindow(const ReportPage *page, int64 us)
 /* A cause is reported only if it accounts for at least this percentage of the window's time. */
 #define MIN_FINDING_PERCENT 5
 
+#define SLOWER_PLAN_ADVICE "Look for a lost index, and run <code>ANALYZE</code> in case the statistics are stale."
+
+/* What happened, when, who was affected, and what to try. The texts after the heading are sentences in HTML. */
 typedef struct Finding
 {
 	int64 us;		 /* the time that the finding accounts for */
 	WaitType colour; /* only selects a colour */
 	const char *heading;
-	const char *text; /* HTML */
+	const char *what;
+	const char *when;
+	uint32 affected; /* the top-level statement that suffered most */
+	const char *advice;
 	uint32 statement; /* whose plan or waits it is about, if it is only about one; else OTHER_NODE */
 } Finding;
+
+/* Returns a sentence for Finding.when: the part of the window in which a stack node was seen. */
+extern char *DescribeWhenSeen(const Window *window, uint32 node);
 
 /* The window must contain some time. */
 extern void WriteFindings(const ReportPage *page);
@@ -156,7 +165,7 @@ extern void WriteWho(const ReportPage *page);
 extern void WriteSlowCalls(const ReportPage *page);
 extern void WriteBlockers(const ReportPage *page);
 
-/* Returns markup that says who sent most of a top-level statement, such as "application x, controller y"; or "". */
+/* Returns markup that says who sent most of a top-level statement, such as "application x, role y"; or "". */
 extern char *DescribeSenders(const ReportPage *page, uint32 statement);
 
 /* Returns markup for what is known of a holder's session, such as "pid 7, role x, application y"; or "". */

@@ -127,6 +127,10 @@ DescribeSenders(const ReportPage *page, uint32 statement)
 	AppendMainShare(&text, page, statement, BY_APPLICATION, "application");
 	for (int i = 0; i < history_tag_keys.count; i++)
 		AppendMainShare(&text, page, statement, BY_TAG, history_tag_keys.keys[i]);
+
+	/* A server process has a role too, but nobody sent its work. */
+	if (text.len > 0 || page->window->store.nodes[statement].kind == ROW_STATEMENT)
+		AppendMainShare(&text, page, statement, BY_ROLE, "role");
 	return text.data;
 }
 

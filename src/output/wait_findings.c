@@ -25,7 +25,8 @@ typedef struct WaitCause
 	/* How the names of its wait events begin. Case is ignored, because PostgreSQL 17 changed that of many. */
 	const char *prefixes[MAX_PREFIXES];
 	const char *heading;
-	const char *meaning; /* HTML */
+	const char *meaning; /* HTML, as is the advice */
+	const char *advice;
 	bool is_routine;
 } WaitCause;
 
@@ -34,50 +35,63 @@ static const char any_lock[] = "Lock";
 
 /* A wait belongs to the first cause that it matches. */
 static const WaitCause causes[] = {
-	{{"IPC:SyncRep"}, "Waiting for a synchronous standby",
-		"Commits waited for a standby to confirm them. It was slow, far away or down; see "
-		"<code>pg_stat_replication</code>."},
+	{{"IPC:SyncRep"}, "Waiting for a synchronous standby", "Commits waited for a standby to confirm them.",
+		"See in <code>pg_stat_replication</code> whether it is slow, far away or down."},
 	{{"IO:WAL", "LWLock:WALWrite", "LWLock:WALInsert", "LWLock:WALBufMapping"}, "Waiting for WAL",
-		"WAL was written more slowly than sessions needed. Look at its disk, and at how often they commit.", true},
-	{{"IO:BufFile"}, "Waiting for temporary files", "Sorts or hashes did not fit in <code>work_mem</code>."},
+		"WAL was written more slowly than sessions needed.", "Look at its disk, and at how often they commit.", true},
+	{{"IO:BufFile"}, "Waiting for temporary files", "Sorts or hashes did not fit in <code>work_mem</code>.",
+		"Sort or hash fewer rows, or raise it for this statement."},
 	{{"IO:DataFileRead", "IO:DataFilePrefetch", "IO:Aio", "IPC:BufferIO"}, "Waiting to read data",
-		"The pages were not in <code>shared_buffers</code>. Look for large scans, and at the disk.", true},
-	{{"IO:DataFile"}, "Waiting to write data",
-		"Tables or indexes were written or extended. Look for bulk loads and checkpoints, and at the disk.", true},
-	{{"Lock:extend"}, "Waiting to extend a table", "Many sessions added pages to the same table or index at once."},
-	{{any_lock}, "Waiting for locks", "Sessions queued for locks, and no single known holder stands out."},
-	{{"LWLock:Subtrans"}, "Contention on subtransactions",
+		"The pages were not in <code>shared_buffers</code>.", "Look for large scans, and at the disk.", true},
+	{{"IO:DataFile"}, "Waiting to write data", "Tables or indexes were written or extended.",
+		"Look for bulk loads and checkpoints, and at the disk.", true},
+	{{"Lock:extend"}, "Waiting to extend a table", "Many sessions added pages to the same table or index at once.",
+		"Load it from fewer sessions, or partition it."},
+	{{any_lock}, "Waiting for locks", "Sessions queued for locks, and no single known holder stands out.",
+		"Keep transactions short. <code>log_lock_waits</code> logs the holders."},
+	{{"LWLock:Subtrans"}, "Contention on subtransactions", "Sessions queued to look up the parents of subtransactions.",
 		"Look for a long transaction, and for those with more than 64 savepoints or <code>EXCEPTION</code> blocks."},
 	{{"LWLock:MultiXact", "IPC:MultixactCreation"}, "Contention on multixacts",
-		"Many transactions locked the same rows at once, as foreign keys and <code>FOR SHARE</code> do."},
+		"Many transactions locked the same rows at once, as foreign keys and <code>FOR SHARE</code> do.",
+		"Look for a row that many new rows refer to, and keep those transactions short."},
 	{{"LWLock:LockManager", "LWLock:LockFastPath"}, "Contention on the lock table",
-		"Statements took many locks each, as they do on a table with many partitions or indexes."},
+		"Statements took many locks each, as they do on a table with many partitions or indexes.",
+		"Drop unused indexes, and filter by the partition key."},
 	{{"BufferPin", "Buffer:BufferCleanup"}, "Waiting for a pinned page",
-		"VACUUM or replay needed a page to itself, which a long query or an open cursor was reading."},
+		"VACUUM or replay needed a page to itself, which a long query or an open cursor was reading.",
+		"Close cursors sooner, and look for long queries on that table."},
 	{{"LWLock:BufferContent", "Buffer:"}, "Contention on a page",
-		"Many sessions used the same page at once, such as that of a hot row or the end of an index."},
+		"Many sessions used the same page at once, such as that of a hot row or the end of an index.",
+		"Spread the work over more rows, or use fewer sessions."},
 	{{"LWLock:BufferMapping"}, "Contention on shared buffers",
-		"Pages were replaced at a high rate, because those in use did not fit in <code>shared_buffers</code>."},
+		"Pages were replaced at a high rate, because those in use did not fit in <code>shared_buffers</code>.",
+		"Look for large scans, or raise that setting."},
 	{{"LWLock:ProcArray", "IPC:ProcArrayGroupUpdate"}, "Contention on snapshots",
-		"Very many sessions began and ended transactions at once. A smaller connection pool may help."},
+		"Very many sessions began and ended transactions at once.", "Make the connection pool smaller."},
 	{{"LWLock:Parallel"}, NULL},
-	{{"LWLock"}, "Contention on an internal lock",
-		"Sessions queued for a structure in shared memory. PostgreSQL's table of wait events says which."},
-	{{"IPC:RecoveryConflict"}, "Replay waited for queries",
-		"Queries on this standby needed what replay had to remove; see <code>max_standby_streaming_delay</code>."},
+	{{"LWLock"}, "Contention on an internal lock", "Sessions queued for a structure in shared memory.",
+		"Look the wait up in PostgreSQL's table of wait events."},
+	{{"IPC:RecoveryConflict"}, "Replay waited for queries", "Queries on this standby needed what replay had to remove.",
+		"Shorten them, or lower <code>max_standby_streaming_delay</code>."},
 	{{"IPC:SafeSnapshot"}, "Waiting for a safe snapshot",
-		"A <code>DEFERRABLE</code> transaction waited for serializable transactions that write to end."},
+		"A <code>DEFERRABLE</code> transaction waited for serializable transactions that write to end.",
+		"Shorten those, or run it at a quieter time."},
 	{{"IPC:CheckpointStart", "IPC:CheckpointDone"}, "Waiting for a checkpoint",
-		"A command needed a checkpoint, as a base backup and <code>DROP DATABASE</code> do."},
+		"A command needed a checkpoint, as a base backup and <code>DROP DATABASE</code> do.",
+		"Run it at a quieter time, or ask a backup for a fast checkpoint."},
 	{{"IPC:ArchiveCommand", "IPC:BackupWaitWalArchive"}, "Waiting for the WAL archive",
-		"Archiving was slow or failing; see <code>pg_stat_archiver</code>.", true},
+		"Archiving was slow or failing.", "See <code>pg_stat_archiver</code> and the server's log.", true},
 	{{"Client:ClientWrite"}, "Waiting for clients to read",
-		"Results were ready sooner than the client or the network took them."},
+		"Results were ready sooner than the client or the network took them.",
+		"Fetch fewer rows or columns, and look at the client's load."},
 	{{"Client:ClientRead"}, "Waiting for clients to send",
-		"A statement needed more from its client, as <code>COPY FROM STDIN</code> does.", true},
+		"A statement needed more from its client, as <code>COPY FROM STDIN</code> does.",
+		"Look at how fast the client makes its data, and at the network.", true},
 	{{"Extension", "IPC:AppendReady"}, "Waiting in an extension",
-		"This is often a foreign server's answer, as with <code>postgres_fdw</code> or <code>dblink</code>.", true},
-	{{"IO"}, "Waiting for other files", "PostgreSQL's table of wait events says which.", true},
+		"This is often a foreign server's answer, as with <code>postgres_fdw</code> or <code>dblink</code>.",
+		"Look at the other server, and at what is asked of it.", true},
+	{{"IO"}, "Waiting for other files", "Sessions waited for the disk.",
+		"Look the wait up in PostgreSQL's table of wait events.", true},
 };
 
 #define NO_CAUSE (-1)
@@ -102,6 +116,29 @@ FindThreshold(const Window *window, const WaitCause *cause)
 	for (uint32 step = 0; cause->is_routine && step < window->store.header->used.steps; step++)
 		covered_us += (double) window->store.steps[step].covered_us;
 	return Max(Max(us, MIN_ROUTINE_SESSIONS * covered_us), MIN_WAIT_US);
+}
+
+/* Returns a sentence that spans the steps with waits of a cause. The window must have some that the reader may see. */
+static const char *
+DescribeWhenWaited(const Window *window, const int *wait_causes, int cause)
+{
+	int32 first = window->last;
+	int32 last = window->first;
+	TimestampTz since;
+
+	for (uint32 step = 0; step < window->store.header->used.steps; step++)
+	{
+		foreach_entry (cursor, &window->store, step, SECTION_TIMES)
+		{
+			if (wait_causes[cursor.entry.measure] != cause ||
+				HidesWaits(window, window->totals[cursor.entry.node].shown_as))
+				continue;
+			first = Min(first, window->store.steps[step].start);
+			last = Max(last, window->store.steps[step].start + window->store.steps[step].buckets);
+		}
+	}
+	since = Max(TimeOfBucket(first), StartOfWindow(window));
+	return psprintf("Seen from about %s.", FormatRange(since, Min(TimeOfBucket(last), Max(window->now, since))));
 }
 
 /*
@@ -143,8 +180,8 @@ FindWaitsOfCause(const ReportPage *page, const int *wait_causes, int cause)
 		return (Finding){0};
 	name = ImportFromDatabase(window->store.waits[top_wait].text, InvalidOid);
 	return (Finding){us, FindWaitType(name), causes[cause].heading,
-		psprintf("%s<br><small>Chiefly <code>%s</code>. Waiting longest: %s</small>", causes[cause].meaning,
-			Escape(name, sizeof(WaitLabel)), QuoteNode(page, top_statement))};
+		psprintf("%s The main wait was <code>%s</code>.", causes[cause].meaning, Escape(name, sizeof(WaitLabel))),
+		DescribeWhenWaited(window, wait_causes, cause), top_statement, causes[cause].advice};
 }
 
 List *

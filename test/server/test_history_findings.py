@@ -252,7 +252,7 @@ def test_a_stall_on_a_synchronous_standby(reader, connect):
             wait_until(lambda: (history := History(reader)).waited("IPC:SyncRep") < 0.15 * history.total_ms)
     history = History(reader)
     (finding,) = causes(reader)
-    found = re.search(r"synchronous standby: (\d+)%.*pg_stat_replication.*IPC:SyncRep.*INSERT INTO hot", finding)
+    found = re.search(r"synchronous standby: (\d+)%.*IPC:SyncRep.*INSERT INTO hot.*pg_stat_replication", finding)
     assert int(found[1]) == pytest.approx(100 * float(history.waited("IPC:SyncRep")) / float(history.total_ms), abs=1)
     reader.run("SET ROLE alice")
     assert causes(reader) == []
@@ -350,6 +350,31 @@ def test_which_waits_are_called_out():
             assert len(found) == bool(expected), waits
             assert not expected or re.search(f"{expected}.*SELECT waiter", found[0])
         assert select(reader, f"pg_tsc_timeline({window})")[0].chiefly.endswith("SELECT waiter")
+
+
+def test_each_finding_says_what_when_who_and_what_to_try():
+    """Of six steps, a plan is slower from the third on, and commits stall in the fourth and fifth."""
+    made, first = HistoryFile(waits=["running", "Other", "IPC:SyncRep"]), present_beat() - 100
+    lookup, commit = made.name("SELECT <a>", STATEMENT, id=1), made.name("COMMIT", STATEMENT, id=2)
+    plans = [made.name(f"Plan {id}", PLAN, lookup, id=id) for id in (1, 2)]
+    for i in range(6):
+        made.step(first + i)
+        made.cell(plans[i >= 2], 5000000 if i >= 2 else 500000)
+        made.cell(plans[i >= 2], 100, CALL_COUNT)
+        made.cell(commit, *((4000000, 2) if i in (3, 4) else (1000,)))
+    with reader_of_file(made) as reader:
+        reader.run("SET timezone = 'UTC'")
+        cards = re.findall("<dl>(.*)</dl>", report(reader))
+    plan, stall = [dict(re.findall("<dt>(.*?)<dd>(.*?)(?=<dt>|$)", card)) for card in cards]
+
+    def clock_times(*steps):
+        return [time.strftime("%H:%M:%S", time.gmtime(POSTGRES_EPOCH + 10 * (first + i))) for i in steps]
+
+    assert list(plan) == list(stall) == ["What", "When", "Who", "Try"]
+    assert "from 5.00&#160;ms to <b>50.0&#160;ms</b>" in plan["What"] and "IPC:SyncRep" in stall["What"]
+    assert re.findall(r"\d+:\d+:\d+", plan["When"] + stall["When"]) == clock_times(2, 6, 3, 5)
+    assert "SELECT &#60;a&#62;" in plan["Who"] and "COMMIT" in stall["Who"]
+    assert "lost index" in plan["Try"] and "pg_stat_replication" in stall["Try"]
 
 
 def test_plans_that_are_chosen_at_random_make_no_change():

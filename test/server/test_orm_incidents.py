@@ -56,6 +56,8 @@ class Shop:
     def assert_heads_the_report(self, pattern):
         found = causes(self.reader, self.window)
         assert found and re.search(pattern, found[0]), found
+        for text in found:
+            assert re.search(r" What +\w.+\. When +\w.+:\d\d\. Who +This affected +\w.+\. Try +\w.+\. *$", text), text
         if directory := os.environ.get("REPORTS"):
             with open(f"{directory}/{os.environ['PYTEST_CURRENT_TEST'].split('::')[1].split()[0]}.html", "w") as page:
                 page.write(report(self.reader, self.window))
@@ -105,7 +107,7 @@ def test_a_deploy_adds_a_loop(shop):
     change = shop.ask("Which endpoint sends it")[0]
     assert re.match(r"calls x\d\d", change.why) and 'FROM "authors"' in change.query
     assert (change.application, change.tags) == ("shop", {"controller": "shop", "action": "bestsellers"})
-    shop.assert_heads_the_report("called more often.*authors.*calls x.*action +bestsellers")
+    shop.assert_heads_the_report("called more often.*calls x.*Who.*authors.*action +bestsellers")
 
 
 def test_an_index_is_lost(shop):
@@ -175,7 +177,7 @@ def test_one_call_among_thousands_is_slow(shop):
             shop.request("quote", [0] * 1000 + [seconds] + [0] * 1000)
     call = shop.ask("Which calls were slow")[0]
     assert call.ms >= 800 and call.application == "shop" and re.search(r"Timeout:PgSleep (9\d|100)%", call.chiefly)
-    shop.assert_heads_the_report("One call was slow.*pg_sleep.*PgSleep")
+    shop.assert_heads_the_report("One call was slow.*PgSleep.*Who.*pg_sleep.*application +shop")
 
 
 def test_statements_time_out(shop):

@@ -154,7 +154,8 @@ def test_the_report_in_a_browser(reader, connect, tmp_path, width, dark):
     assert seen["active"] == 0 and seen["overflow"] <= 0 and min(seen["bars"]) > 5
     assert (brightness(seen["paper"]) < 60) == dark and abs(brightness(seen["paper"]) - brightness(seen["ink"])) > 150
     (lock, bottom), (line, _) = seen["cards"]
-    assert f'UPDATE "{ODD}"' in lock and bottom < 550 and f'Seq Scan on "{ODD}"' in line and ODD in seen["blockers"]
+    assert bottom < (550 if width > 500 else 740), "the first finding must fit on the first screen"
+    assert f'UPDATE "{ODD}"' in lock and f'Seq Scan on "{ODD}"' in line and ODD in seen["blockers"]
     assert f'Seq Scan on "{ODD}"' in seen["hot"] and any(
         title.startswith(f'Seq Scan on "{ODD}"\n') for title in seen["flames"]
     )
