@@ -1,5 +1,5 @@
 -- For psql, as a superuser in an empty database of a server that preloads the library. The PG* variables must lead there.
--- The shop is open for so many seconds, unless "psql -v seconds=N" says otherwise.
+-- The shop is open for about so many seconds, unless "psql -v seconds=N" says otherwise.
 \if :{?seconds}
 \else
 \set seconds 20
@@ -27,7 +27,7 @@ END $$;
 
 \set ECHO queries
 \echo '\n-- 1. EXPLAIN ANALYZE for less. A plan looks as it always did; a notice says when its times are estimates.'
-EXPLAIN ANALYZE SELECT region, sum(quantity) FROM items JOIN orders ON id = order_id GROUP BY region;
+EXPLAIN (ANALYZE, COSTS OFF) SELECT region, sum(quantity) FROM items JOIN orders ON id = order_id GROUP BY region;
 
 \echo '-- What timing costs a count: under stock EXPLAIN ANALYZE ("off"), and in our modes ("auto" is the default).'
 SELECT * FROM pg_tsc_compare('SELECT count(*) FROM items');
@@ -40,25 +40,45 @@ DELETE FROM orders WHERE id <= 50;
 SELECT * FROM pg_tsc_profile();
 
 \set ECHO none
-\echo '-- 3. The shop opens for' :seconds 'seconds. Meanwhile an index is dropped, and someone leaves a transaction open.'
+\echo '-- 3. The shop opens for about' :seconds 'seconds. A migration drops an index, and a job leaves a transaction open.'
 SET pg_tsc_instr.history = off;
-SELECT pg_tsc_history_reset() AS opened, :seconds / 10.0 AS tenth \gset
-\setenv SHOP_SECONDS :seconds
-\setenv SHOP_TENTH :tenth
-\setenv SHOP_VISIT '\\set n random(1, 1000) \n SELECT region, count(*) FROM orders WHERE id < :n GROUP BY region; \n SELECT checkout(:n, $$SAVE$$ || 60 * :n);'
-\! printf '%s\n' "$SHOP_VISIT" | pgbench -n -c 4 -R 100 -L 100 -T "$SHOP_SECONDS" -f - >/dev/null &
-SELECT pg_sleep(3 * :tenth) \gset
+SELECT pg_tsc_history_reset() AS opened, :seconds / 10.0 AS tenth, :seconds / 20.0 AS lock_seconds \gset
+
+-- The history has steps of ten seconds. The incident begins with one, so that the steps before it are healthy.
+SELECT date_bin('10s', now() + (10 + 2.5 * :tenth) * interval '1s', '2000-01-01') AS incident \gset
+SELECT ceil(extract(epoch FROM :'incident' - now()) + 4.5 * :tenth) AS open_seconds \gset
+\setenv SHOP_SECONDS :open_seconds
+\setenv LOCK_SECONDS :lock_seconds
+\setenv SHOP_BROWSE 'SELECT region, count(*) FROM orders WHERE id < :n GROUP BY region /*action=''browse''*/;'
+\setenv SHOP_PAY 'SELECT checkout(:n, $$SAVE$$ || 60 * :n) /*action=''pay''*/;'
+\setenv SHOP_VISIT '\\set n random(1, 1000)'
+\setenv PGAPPNAME shop
+\! printf '%s\n' "$SHOP_VISIT" "$SHOP_BROWSE" "$SHOP_PAY" | pgbench -n -c 4 -R 100 -L 100 -T "$SHOP_SECONDS" -f - >/dev/null &
+SELECT pg_sleep_until(:'incident') \gset
 DROP INDEX coupons_code;
-SELECT pg_sleep(4 * :tenth) \gset
-\! (echo 'BEGIN; UPDATE stock SET quantity = quantity + 10;'; sleep "$SHOP_TENTH") | psql -Xq
-SELECT pg_sleep(2 * :tenth) \gset
+SELECT pg_sleep(3.5 * :tenth) \gset
+\! (echo 'BEGIN; UPDATE stock SET quantity = quantity + 10;'; sleep "$LOCK_SECONDS") | PGAPPNAME=restock psql -Xq
+SELECT pg_sleep(0.5 * :tenth + 1.2) \gset
 
 \set ECHO queries
 \echo '-- When was it busy, and with what?'
-SELECT * FROM pg_tsc_timeline();
-SELECT percent, calls, ms_per_call, chiefly, query FROM pg_tsc_top() LIMIT 2;
+SELECT time, sessions, waiting, chiefly, bar FROM pg_tsc_timeline();
 
-\echo '-- The costliest statement has both culprits: a new plan on line 4, and an idle blocker on line 5.'
+\echo '-- What changed? A checkout takes far longer than before.'
+\x on
+SELECT added_seconds, ms_before, ms, why, query FROM pg_tsc_changes(:'incident') LIMIT 1;
+\x off
+
+\echo '-- Which part of the shop suffered? Its statements name their action in a comment.'
+SELECT name, percent, seconds FROM pg_tsc_top_by('action', :'incident') WHERE name IS NOT NULL;
+
+\echo '-- Which call was the slowest, and who held the lock that it waited for?'
+SELECT ms, application, chiefly FROM pg_tsc_slowest(:'incident') LIMIT 1;
+\x on
+SELECT seconds, relation, application, state, query FROM pg_tsc_blockers(:'incident') LIMIT 1;
+\x off
+
+\echo '-- The tree of that statement has both culprits: a new plan on line 4, and an idle blocker on line 5.'
 SELECT h.* FROM (SELECT queryid FROM pg_tsc_top() LIMIT 1) t, pg_tsc_history(t.queryid) h;
 
 \set ECHO none
