@@ -286,7 +286,7 @@ def test_a_scan_names_the_columns_of_its_filter(connect, reader):
 def test_a_spill_is_noted_at_its_statement_and_its_node(connect, reader, work_mem):
     session = connect()
     session.set({"work_mem": work_mem, "max_parallel_workers_per_gather": 0})
-    sql = "SELECT count(*) FROM (SELECT repeat('x', 1000 + id % 2) FROM many ORDER BY id % 7 OFFSET 0) s WHERE repeat > ''"
+    sql = "SELECT count(*) FROM (SELECT repeat('x', 1000 + id % 2) r FROM many ORDER BY id % 7 OFFSET 0) s WHERE r > ''"
     blocks = session.value(f"EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) {sql}")[0]["Plan"]["Temp Written Blocks"]
 
     def is_sampled_enough():

@@ -89,9 +89,7 @@ class Shop:
         assert found and re.search(pattern, found[0]), found
         for text in found:
             assert re.search(r" What +\w.+\. When +\w.+:\d\d\. Who +This affected +\w.+\. Try +\w.+\. *$", text), text
-        if directory := os.environ.get("REPORTS"):
-            with open(f"{directory}/{os.environ['PYTEST_CURRENT_TEST'].split('::')[1].split()[0]}.html", "w") as page:
-                page.write(report(self.reader, self.window))
+        self.save("html", report(self.reader, self.window))
 
 
 @pytest.fixture(scope="module")
