@@ -76,7 +76,7 @@ def _sections(statements: int, buckets: int) -> list[bytes]:
     senders: dict[tuple[int, ...], int] = {}
     for rank in range(statements):
         top, us, calls = FIRST_STATEMENT + NODES_EACH * rank, buckets * microseconds(rank), buckets * CALLS
-        for offset, wait in ((0, 0), (START_UP, 0), (LIMIT, 0), (SCAN, 0), (SCAN, 2), (PLANNING, 0)):
+        for offset, wait in ((0, 0), (START_UP, 0), (LIMIT, 0), (SCAN, 0), (BLOCKED, 2), (PLANNING, 0)):
             times[top + offset, wait] = us // 6
         for kind, value in enumerate([calls, calls, us, 20000, ROWS * calls, 40 * calls, calls]):
             counts[top, kind] = value

@@ -376,6 +376,9 @@ LimitKeptCounts(Folding *folding, Size most)
  * Folds a part until it takes at most "most" bytes, and returns whether any time had to be folded. The first pass only
  * adds up counts, which may be enough. Folding creates entries for the ancestors, so several more passes may be needed,
  * and each raises the threshold by more than the last. At worst a step is left with OTHER_NODE's running and waiting.
+ *
+ * The hourly counts of folded nodes may take half of the part. Beyond the last day they get a quarter, so that they
+ * leave the costliest statements room for a month.
  */
 static bool
 FoldPart(Compaction *compaction, Folding *folding, Size most)
@@ -383,6 +386,7 @@ FoldPart(Compaction *compaction, Folding *folding, Size most)
 	Size kept_counts = 0;
 	double least_us = 0;
 	double growth = 1.1;
+	bool is_last_day = folding->first_step == compaction->last_day;
 	bool has_folded = false;
 
 	if (MeasurePart(folding) <= most)
@@ -400,7 +404,7 @@ FoldPart(Compaction *compaction, Folding *folding, Size most)
 		folding->threshold_us = (int64) Min(Max((double) threshold_us, least_us), (double) MAX_THRESHOLD_US);
 		RunPass(compaction, &folding->pass);
 		pfree(folding->nodes);
-		kept_counts = LimitKeptCounts(folding, most / 2);
+		kept_counts = LimitKeptCounts(folding, most / (is_last_day ? 2 : 4));
 		has_folded |= !folding->keeps_time;
 		least_us = has_folded ? (double) folding->threshold_us * (growth *= growth) + 1 : 0;
 		folding->keeps_time = false;

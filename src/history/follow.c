@@ -242,7 +242,10 @@ DescribeFailure(const char *source, Oid role, char *buffer)
 		return DescribeStatement(role, 0, CutStatement(source, 0, 0));
 	for (length = 0; length < MAX_FAILED_BYTES && start[length] != '\0' && start[length] != ';';)
 		length++;
-	if (IsKnownText(CutStatement(start, 0, length)))
+
+	/* Whether a comment before a statement is part of its text depends on the version of PostgreSQL. */
+	if (IsKnownText(CutStatement(start, 0, length)) ||
+		(start - source < MAX_FAILED_BYTES && IsKnownText(CutStatement(source, 0, (int) (start - source) + length))))
 		return DescribeStatement(role, 0, CutStatement(start, 0, length));
 	return DescribeUnparsed(role, CutStatement(start, 0, length), buffer);
 }

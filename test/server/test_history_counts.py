@@ -110,27 +110,27 @@ def test_a_statement_that_is_new_after_others_were_folded_has_its_count():
 
 
 def test_counts_stay_exact_when_the_steps_of_their_times_are_folded():
-    """A megabyte has room for some fifty steps of these statements. The clock runs through four hours."""
-    clock, lap = Clock("hourly"), ";".join(f"SELECT 1 AS n{number}" for number in range(500))
+    """A megabyte has no room for all the steps of these statements. The clock runs through four hours."""
+    clock, lap = Clock("hourly"), ";".join(f"SELECT 1 AS n{number}" for number in range(300))
     settings = ["pg_tsc_instr.history_memory = 1MB"]
     with history_server("hourly", *settings, fake=clock.fake) as server, reader_of(server) as reader:
         with server.connect() as db:
             clock.jump(reader, int(3630 - reader.value("SELECT to_json(extract(epoch FROM now()))") % 3600))
             hour = f"'{reader.value('SELECT now()')}'::timestamptz"
             hour = f"date_trunc('hour', {hour}, 'UTC')"
-            for _ in range(60):
+            for _ in range(240):
                 db.run(lap)
                 counts_by_number(reader, "now()")
-                clock.jump(reader, 240)
+                clock.jump(reader, int(90 - reader.value("SELECT to_json(extract(epoch FROM now()))") % 60))
 
         def counts(window):
             return set(counts_by_number(reader, window).values())
 
-        assert counts_by_number(reader) == {number: 60 for number in range(500)}
-        assert counts(f"{hour} + '1h', {hour} + '2h'") == {15}
-        assert counts("now() - interval '9 min 30 s'") == {2}
-        assert None in counts(f"{hour}, {hour} + '27 min'") <= {None, 7}
-        assert None in counts(f"{hour} + '27 min', {hour} + '2h'") <= {None, 23}
+        assert counts_by_number(reader) == {number: 240 for number in range(300)}
+        assert counts(f"{hour} + '1h', {hour} + '2h'") == {60}
+        assert counts("now() - interval '9 min 25 s'") == {9}
+        assert None in counts(f"{hour}, {hour} + '27 min'") <= {None, 27}
+        assert None in counts(f"{hour} + '27 min', {hour} + '2h'") <= {None, 93}
 
 
 def shared_kilobytes(pid):

@@ -88,6 +88,11 @@ def test_slow_calls_and_holds_are_thinned_fairly(small):
     assert max(call.ms for call in slow) == pytest.approx(10053.45, abs=0.02)
     recent = select(small, f"pg_tsc_slowest({small.window(0.1)})")
     assert sum("table_0 " in call.query for call in recent) == 36 and 70 <= len(recent) <= 72
-    holders = select(small, f"pg_tsc_blockers({small.window(0.1)})")
-    assert (holders[0].relation, holders[0].seconds) == ("table_0", 0.036)
-    assert "other" in [holder.query for holder in select(small, "pg_tsc_blockers()")]
+    other, first, *rest = select(small, f"pg_tsc_blockers({small.window(0.1)})")
+    assert (first.relation, first.seconds) == ("table_0", 0.036)
+
+    # The made-up holds explain little of the waits, as if the others had been dropped.
+    rows = select(small, f"pg_tsc_history_nodes({small.window(0.1)})")
+    blocked_ms = sum(row.self_ms for row in rows if row.label.startswith("Blocked by"))
+    assert other.query == "other" and blocked_ms > 1000
+    assert sum(holder.seconds for holder in (other, first, *rest)) == pytest.approx(blocked_ms / 1000, abs=0.001)
