@@ -22,7 +22,8 @@ STOCK = 'shop."Stock"'
 
 
 def holders(reader):
-    return select(reader, "pg_tsc_blockers()")
+    """Leaves out the samples that happen to find a holder while it lets go."""
+    return [row for row in select(reader, "pg_tsc_blockers()") if row.query != "ROLLBACK"]
 
 
 def block(reader, holder, waiters, seconds=0.1):
@@ -60,12 +61,15 @@ def test_the_holder_and_its_table(reader, connect, taken, wanted, relation, mode
     began = holder.value("SELECT to_json(now())")
     holder.run(taken)
     block(reader, holder, [(connect(), wanted)])
-    (row,) = holders(reader)
+
+    # The wait's first sample may come before the worker has the waiter's plan, and then has no table.
+    row, *rest = holders(reader)
+    assert [other.relation for other in rest] in ([], [None])
     assert (row.relation, row.mode, row.max_waiters, row.query[:6]) == (relation, mode, 1, taken[:6])
     assert (row.pid, row.role, row.application) == (holder.pid, "alice", "migrate")
     assert (row.state, row.xact_start) == ("idle in transaction", began) and began < row.first_seen < row.last_seen
-    assert 1000 * row.seconds == pytest.approx(
-        sum(each.self_ms for each in History(reader).all("Blocked by")), abs=0.01
+    assert 1000 * sum(each.seconds for each in (row, *rest)) == pytest.approx(
+        sum(each.self_ms for each in History(reader).all("Blocked by idle")), abs=0.01
     )
 
 
