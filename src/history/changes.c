@@ -4,16 +4,17 @@
  *	  groups.h.
  *
  * No two windows of a steady load are equal: calls arrive at random, differ in length, and are only sampled. So a
- * statement has changed only if its added time is large beside the window's, and several times what chance explains.
- * Then each of its figures is compared by the call, so that thirty times the calls are not also reported as thirty
- * times the buffers:
+ * statement has changed only if its added time is large beside the whole window's time, and several times what chance
+ * explains. Then each of its figures is compared by the call, so that thirty times the calls are not also reported as
+ * thirty times the buffers:
  *
  *					 calls     buffers     waiting
  *	  earlier		   100         400       0.1 s
  *	  later			 3,000      12,000       3.0 s		calls x30
  *	  or later		   100       3,600       0.1 s		buffers per row x9
  *
- * The two windows number their nodes differently, so nodes are matched by a hash of their path.
+ * A window has a tree of stack nodes: statements, plans, plan nodes and so on. The two windows number those
+ * differently, so they are matched by a hash of the path from the root.
  */
 #include "postgres.h"
 
@@ -38,13 +39,16 @@
 
 /*
  * A busy machine alone makes statements slower and waits longer, and the server's own processes work in bursts. So a
- * change that no count explains needs more.
+ * slowdown without a new plan, and without more calls, rows, buffers or WAL, must pass these higher thresholds.
  */
 #define MIN_UNCOUNTED_SHARE 0.1
 #define MIN_UNCOUNTED_US (500 * 1000)
 #define MIN_SLOWER_FACTOR 3
 
-/* A statement that has run before needs this many calls to be new. One of the server's processes needs this share. */
+/*
+ * A statement that the earlier window lacks, but that ran at some time before, is reported as new only with this many
+ * calls. A process such as the checkpointer has no calls, and must take this share of the later window's time.
+ */
 #define FEW_CALLS 10
 #define MIN_BURST_SHARE 0.25
 
@@ -58,7 +62,9 @@
 /* A plan is new if its share of its statement's calls has grown by this factor. */
 #define NEW_PLAN_FACTOR 10
 
-/* Windows whose lengths differ by less than this fraction count as equally long, so that calls_before is exact. */
+/*
+ * The earlier window's counts are scaled to the later one's length, unless the two differ by less than this fraction.
+ */
 #define SAME_LENGTH 0.01
 
 /* One of the two windows, with what it takes to match its nodes. */
@@ -68,7 +74,7 @@ typedef struct Side
 	uint64 *paths;	 /* by node */
 	double *squares; /* by node: the sum of the squares of its latencies' distances from their mean */
 	Groups *waits;	 /* for the path of a top-level statement and the hash of a wait's name: a WaitSum */
-	Groups *rivals; /* for the path of a statement and the tables of a plan: the calls of all such plans, as an int64 */
+	Groups *rivals;	 /* by a statement and a set of tables: the int64 calls of its plans that read just those */
 } Side;
 
 typedef struct WaitSum
@@ -84,7 +90,7 @@ typedef struct Comparison
 	Side later;
 	Groups *nodes;	 /* for a path: the earlier window's node, as a uint32 */
 	double scale;	 /* the later window's length, in lengths of the earlier */
-	Change *changes; /* by the later window's root node, in the order of "roots" */
+	Change *changes; /* one for each top-level statement of the later window */
 	uint32 *places;	 /* by the later window's node: the index of its Change */
 } Comparison;
 
@@ -214,9 +220,9 @@ CountDeviations(double earlier, double later, double scale)
 }
 
 /*
- * Returns the added time in standard deviations of chance. One part of that is sampling. The other is that calls arrive
- * at random, whose variance is the sum of the squares of their latencies. Both windows are taken to have the earlier
- * one's latencies, so that one very slow call in the later is not excused by its own size.
+ * Returns the added time in standard deviations of chance. One part of chance is sampling. The other is that calls
+ * arrive at random, so that the variance of their total time is the sum of their squared latencies. Both windows are
+ * taken to have the earlier one's latencies, so that one very slow call in the later is not excused by its own size.
  */
 static double
 TimeDeviations(const Comparison *comparison, const Change *change)
@@ -233,7 +239,7 @@ TimeDeviations(const Comparison *comparison, const Change *change)
 		? comparison->earlier.squares[old]
 		: squares;
 
-	/* A short earlier window may have too few samples to tell their own variance. */
+	/* A much shorter earlier window may have no samples at all, so its variance is estimated from the later one's. */
 	if (scale > MIN_FACTOR)
 		sampling *= 1 + scale;
 	return change->added_us / sqrt(sampling + scale * scale * before->total_variance + scale * (1 + scale) * squares);
@@ -252,8 +258,8 @@ FindVarianceOfMean(const Side *side, uint32 node)
 }
 
 /*
- * Returns the growth of the mean latency in standard deviations of chance, or NaN. Here each window has its own
- * latencies, so a few large calls are no change. Whether the number of calls is chance does not matter.
+ * Returns the growth of the mean latency in standard deviations of chance, or NaN. Unlike in TimeDeviations, each
+ * window has its own variance, so a few slow calls are no change. The number of calls plays no part.
  */
 static double
 LatencyDeviations(const Comparison *comparison, const Change *change)
@@ -270,7 +276,7 @@ NoteFactor(Change *change, ChangeReason reason, double before, double after)
 	change->holds[reason] = after > 0 && after >= MIN_FACTOR * before;
 }
 
-/* Returns a count by the execution that did not fail. */
+/* Returns a count per successful execution. */
 static double
 PerCall(const int64 *counts, CountKind kind)
 {
@@ -326,7 +332,10 @@ CompareStatement(const Comparison *comparison, uint32 statement)
 		calls == NO_COUNT ? NAN : (double) calls, old == NO_STACK_NODE ? NAN : FindMeanUs(earlier, old),
 		FindMeanUs(later, statement)};
 
-	/* A client that runs flat out spends the same time on fewer calls. */
+	/*
+	 * If a client sends as fast as it can, slower calls mean fewer calls and the same total. So go by the time per
+	 * call.
+	 */
 	if (counts && old_counts && change.calls < change.calls_before)
 		change.added_us = Max(change.added_us, change.calls * (change.mean_us - change.mean_before_us));
 	change.holds[REASON_NEW] = old == NO_STACK_NODE;
@@ -411,8 +420,8 @@ HasMoreErrors(const Comparison *comparison, const Change *change)
 }
 
 /*
- * A statement that the earlier window lacks may only be rare, unless the history has never seen it before. Or the
- * history may have had no room for it there.
+ * A statement that the earlier window lacks need not be new. It may only be rare, or it may have been folded into
+ * "other" there for lack of memory.
  */
 static bool
 IsSurelyNew(const Comparison *comparison, const Change *change)
@@ -442,7 +451,10 @@ HasMoreTime(const Comparison *comparison, Change *change)
 	if (share < MIN_SHARE || change->added_us < MIN_ADDED_US)
 		return false;
 
-	/* Some values of its parameters may always have made it read more, so these must show in most of its calls. */
+	/*
+	 * A few calls with unusual parameters can raise the rows, buffers, WAL or spills of a steady statement. So these
+	 * reasons count only if the mean latency has surely risen too.
+	 */
 	if (is_slower &&
 		(holds[REASON_SPILL] || (has_grown && (holds[REASON_ROWS] || holds[REASON_BUFFERS] || holds[REASON_WAL]))))
 		return true;
@@ -495,7 +507,7 @@ FindChanges(const Window *earlier, const Window *later)
 		if (!has_more_time && !change->fails_more)
 			continue;
 
-		/* Nothing needs explaining, if the time has not grown. */
+		/* If the statement is reported only for its errors, drop the reasons that would explain added time. */
 		for (ChangeReason reason = REASON_PLAN; reason < REASONS; reason++)
 			change->holds[reason] &= has_more_time;
 		changes = lappend(changes, change);

@@ -1,12 +1,17 @@
 /*
  * compact_entries.c
- *	  Shrinks the store's packed entries, by folding each node in the steps in which it took little time. See compact.h.
+ *	  Shrinks the store's packed entries when the history's memory is full. See compact.h.
  *
- * The entries fall into four parts, each of which is sure of a share of the room and may use what the others leave. A
- * part that is too large gets a threshold, which is raised until it fits. So a month of many statements gives way
- * before their last day does, and no flood of senders costs a statement its time.
+ * The history has a tree of stack nodes, such as statements and plan nodes, and keeps each one's time by "step", a
+ * period of ten seconds or more. To "fold" a node in a step is to give its time there to its parent. We fold the nodes
+ * that took the least time.
  *
- * Counts cannot be given to another node. Where a node's time is folded, its counts are instead added up by the hour.
+ * The entries fall into four parts: the statements' times and the senders' (applications and tags), each for the last
+ * day and for before. Each part is sure of a share of the room, and may use what the others leave. A part that is too
+ * large gets a threshold, which is raised until it fits. So old detail goes before the last day's does, and a flood of
+ * application names cannot make a statement be folded.
+ *
+ * Counts of calls and latencies would be wrong in a parent. So a folded node's counts are instead added up by the hour.
  * If even those take too much room, the oldest are dropped, and the range of time is noted so that readers show no
  * count rather than a wrong one.
  */
@@ -17,7 +22,7 @@
 /* A compaction leaves at most this fraction of Store.packed in use. */
 #define PACKED_FILL 0.88
 
-/* The counts of this many of the latest buckets keep their steps, so that a recent window of any length has them. */
+/* Counts in the last ten minutes or so are never added up by the hour, so that a short recent window has them. */
 #define RECENT_BUCKETS (BUCKETS_PER_HOUR / 6 + 1)
 
 /* No threshold is raised beyond this, at which everything is folded and nothing can overflow. */
@@ -46,7 +51,7 @@ typedef struct NodeState
 {
 	int64 us;	   /* of the node and all its descendants in one step */
 	uint32 summed; /* the Folding.summed for which "us" holds */
-	uint32 home;   /* one more than the index of the last step to which its counts of an hour were moved; or 0 */
+	uint32 home;   /* one more than the index of the step that collects its counts for the latest hour; or 0 */
 } NodeState;
 
 /* The folding of one part. */
@@ -107,7 +112,9 @@ AddToSubtrees(const Folding *folding, uint32 node, int64 us)
 	}
 }
 
-/* Works out the subtotals of one step. Among senders, applications and tags get them too. */
+/*
+ * Works out the subtotals of one step. In the section of senders, the nodes of applications and tags get subtotals too.
+ */
 static void
 SumSubtrees(Folding *folding, uint32 step)
 {
@@ -151,7 +158,8 @@ WeighEntry(const Folding *folding, const Entry *entry)
 }
 
 /*
- * Returns the lowest threshold, to the precision of a class, at which no more than "most" bytes would stay as they are.
+ * Returns the lowest threshold at which no more than "most" bytes would stay as they are. It is rounded to a bin of a
+ * logarithmic histogram (see ClassOfWeight).
  */
 static int64
 FindThreshold(Folding *folding, Size most)
@@ -186,13 +194,16 @@ FindThreshold(Folding *folding, Size most)
 	return (int64) exp2((double) lowest / CLASSES_PER_DOUBLING);
 }
 
-/* Moves an entry of time to the nodes and names that are not folded. */
+/* Points an entry of time at the nearest unfolded ancestors of its node, and of its application and tags. */
 static void
 FoldTime(const Folding *folding, Entry *entry)
 {
 	uint32 node = FindUnfolded(folding, entry->node);
 
-	/* In OTHER_NODE, an entry is no longer held. A short wait that was already there also loses its name. */
+	/*
+	 * held_by marks time that is still to move to its true statement (see held.c), which it cannot do from OTHER_NODE.
+	 * A short wait that was in OTHER_NODE already is merged into OTHER_WAIT.
+	 */
 	if (node == OTHER_NODE)
 		entry->held_by = 0;
 	if (entry->node == OTHER_NODE && entry->measure != RUNNING && entry->value < folding->least_us)
@@ -250,8 +261,8 @@ CollectFoldedCounts(Folding *folding, uint32 first, uint32 step, Section section
 }
 
 /*
- * Fills folding->moved for the hour that begins with the step "first". A node's counts go to the first step of the hour
- * in which it is folded, which is called its home.
+ * Fills folding->moved for the hour that begins with the step "first". Of that hour's steps, the first one in which a
+ * node is folded gets the node's counts, and is called its home.
  */
 static void
 CollectHour(Folding *folding, uint32 first)
@@ -290,7 +301,7 @@ EstimateSize(const Entry *entry)
 	return PackNumber(bytes, (uint64) entry->value << PLACE_BITS) - bytes + (entry->measure == 0 ? 3 : 0);
 }
 
-/* Notes that a count in this step is dropped. It may hold those of later steps of its hour. */
+/* Notes that a count in this step is dropped. That count may be the sum over the rest of the step's hour. */
 static void
 NoteDroppedCount(StackNode *node, const Step *step)
 {
@@ -358,7 +369,7 @@ FoldSection(Pass *pass, uint32 step, Section section, EntryList *entries)
 
 /*
  * Lets the next pass drop the oldest of the counts that this one has kept for folded nodes, so that at most "most"
- * bytes of them remain. Returns how many do.
+ * bytes of them remain. Returns the number of bytes that remain.
  */
 static Size
 LimitKeptCounts(Folding *folding, Size most)
@@ -375,10 +386,9 @@ LimitKeptCounts(Folding *folding, Size most)
 /*
  * Folds a part until it takes at most "most" bytes, and returns whether any time had to be folded. The first pass only
  * adds up counts, which may be enough. Folding creates entries for the ancestors, so several more passes may be needed,
- * and each raises the threshold by more than the last. At worst a step is left with OTHER_NODE's running and waiting.
- *
- * The hourly counts of folded nodes may take half of the part. Beyond the last day they get a quarter, so that they
- * leave the costliest statements room for a month.
+ * and each raises the threshold by more than the last. At worst a step has two entries left: OTHER_NODE's time running,
+ * and its time waiting. The hourly counts of folded nodes may take half of the part. In steps older than a day they get
+ * a quarter, so that the costliest statements can keep their detail for a month.
  */
 static bool
 FoldPart(Compaction *compaction, Folding *folding, Size most)

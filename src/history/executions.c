@@ -14,20 +14,23 @@
 #include "history/backend.h"
 #include "profile/profile.h"
 
-/* A search for a cell of latencies gives up after so many. Readers notice that executions are missing from the bins. */
+/*
+ * The latencies are counted in a hash table of cells. After this many probes a latency is dropped. Readers then find
+ * fewer latencies than executions, and show no percentiles.
+ */
 #define MAX_PROBES 32
 
 /*
- * A Bind that neither plans nor starts a query reaches no hook, so we do not know when it ended. All the time up to its
- * Execute counts if that is too short for a pause worth the name, or if the Bind had a reason to be slow: it waited for
- * a lock, or its parameters take more than so many bytes.
+ * A Bind that neither plans nor starts a query reaches no hook. We later learn from core when it began, but not when it
+ * ended. All the time up to its Execute counts if that is too short to hold a pause of the client's, or if the Bind had
+ * a reason to be slow: it waited for a lock, or its parameters are large.
  */
 #define MAX_UNSEEN_BIND_US 200
 #define LARGE_BIND_BYTES ((Size) 16 * 1024)
 
 typedef struct Execution
 {
-	uint32 call; /* a serial; NO_CALL if there is no execution */
+	uint32 call; /* the Call.serial that it counts for; NO_CALL if there is no execution */
 	uint8 outcome;
 	int32 sqlstate;
 	uint64 statement_id;
@@ -40,7 +43,7 @@ typedef struct Execution
 	int64 temp_blocks;
 } Execution;
 
-/* The sum of a portal's parts so far. It lives in the portal's memory. */
+/* The sum of the messages that have run a portal so far. It lives in the portal's memory. */
 typedef struct PortalExecution
 {
 	MemoryContextCallback on_drop;
@@ -55,8 +58,8 @@ static struct
 {
 	Execution sum;
 	TimestampTz since;	   /* when the part that is in progress began; 0 between messages */
-	int64 clock_offset_us; /* the WallClock.offset_us of that time */
-	TimestampTz message;   /* of the last part */
+	int64 clock_offset_us; /* how far the system clock had been set by then; see wall_clock.h */
+	TimestampTz message;   /* core's timestamp of the message that had the last part */
 	TimestampTz paused_at; /* when that ended */
 	bool is_only_parsed;   /* the last part was a Parse */
 	bool is_using; /* between BeginUsage and EndUsage, while the counters at the start are subtracted in "sum" */
@@ -115,7 +118,10 @@ PublishExecution(const Execution *execution)
 	HistorySlot *slot = my_history_slot;
 	int64 *counts = slot->ended.counts[execution->call % MAX_CALLS];
 
-	/* A cursor can stay open while thousands of other statements take the place of its Call. */
+	/*
+	 * The slot's Calls are a ring. While a cursor was open, thousands of other statements may have overwritten its
+	 * Call.
+	 */
 	if (unlikely(slot->calls[execution->call % MAX_CALLS].serial != execution->call))
 	{
 		ReportLoss(execution->statement_id);
@@ -183,7 +189,10 @@ EndExecution(void)
 	ForgetExecution();
 }
 
-/* If the present execution is part of the portal's, it goes on without the portal, as it does in a Sync. */
+/*
+ * Ends the portal's execution. But the commit of a Sync drops portals while we are still timing it. The portal's sums
+ * then move to the present execution, which ends later.
+ */
 static void
 OnPortalDrop(void *portal)
 {
@@ -237,21 +246,27 @@ KeepExecutionInPortal(Portal portal)
 		(current.portal = FindResetCallback(portal->portalContext, OnPortalDrop)) != NULL)
 		return;
 
-	/* A portal that was read to its end at one go has had its execution. */
+	/* A portal that was read to its end by one message has been counted already, so a further fetch must not count. */
 	if (portal->atEnd && !portal->atStart)
 		ForgetExecution();
 	else
 		current.portal = AddPortalExecution(portal);
 }
 
-/* Returns when the part that is beginning began. There is no portal if a statement is only identified as it fails. */
+/*
+ * Returns when the present part of the execution began. ActivePortal is NULL if we only learn of the statement from its
+ * error.
+ */
 static inline TimestampTz
 FindStartOfPart(void)
 {
 	if (unlikely(client.parsing_since == 0))
 		return GetCurrentTimestamp();
 
-	/* Only a Bind that has come since the last part that we saw can have gone unseen. */
+	/*
+	 * If core's last Bind is later than the last part that we timed, it reached no hook, and its time is still to
+	 * count.
+	 */
 	if (client.bind_message == client.message || client.bind_message <= current.message || ActivePortal == NULL)
 		return client.parsing_since;
 	return client.message - client.bind_message <= MAX_UNSEEN_BIND_US || LastLockWait() >= client.bind_message ||
@@ -267,12 +282,15 @@ BeginExecutionPart(uint64 statement_id)
 	bool has_seen_bind = may_go_on && client.bind_message == current.message && client.bind_message != client.message;
 	TimestampTz since = FindStartOfPart();
 
-	/* A statement may have been prepared long before. */
+	/* The Parse may have come hours before the Bind. Keep its duration, but move its start up to now. */
 	if (may_go_on && !has_seen_bind && current.is_only_parsed && client.phase != PHASE_PARSING)
 		current.sum.started = since - current.sum.us;
 	else if (!has_seen_bind)
 	{
-		/* In a pipeline, the commit belongs to the last statement before the Sync. */
+		/*
+		 * In a pipeline, the last statement before the Sync gets the commit. The previous one is not the last, so it
+		 * ends here.
+		 */
 		if (current.has_run)
 			EndExecution();
 		ForgetExecution();
@@ -318,7 +336,10 @@ EndUsage(uint64 rows)
 	current.has_run = true;
 }
 
-/* Core gives a Sync no timestamp, and the check of a deferred unique constraint can wait for a lock before any hook. */
+/*
+ * Core gives a Sync no timestamp, so its commit is timed from now. But the check of a deferred unique constraint can
+ * wait for a lock before any hook tells us of the commit. It is then timed from the start of that wait.
+ */
 void
 BeginExecutionsCommit(void)
 {
@@ -356,7 +377,9 @@ SetFailed(Execution *execution)
 	execution->sqlstate = client.sqlstate;
 }
 
-/* An execution that only awaited its Sync has not failed itself. */
+/*
+ * If the present execution has run and only awaits its Sync, the error is a later message's, and this one has finished.
+ */
 void
 FailExecution(void)
 {

@@ -1,7 +1,7 @@
 /*
  * holders.c
- *	  Records the holder of a lock: as stack nodes below the statement that waits for it, and as one of the store's
- *	  holds.
+ *	  Records the holder of a lock in the history's store: as nodes below the waiting statement in its tree, and as a
+ *	  "hold", the record that pg_tsc_blockers shows.
  *
  * Each sample names the process that is in the waiter's way at that moment; see sampler/blockers.c. That process may
  * be waiting too, and then its own blocker follows:
@@ -23,14 +23,19 @@
 /* The chain is followed for at most this many blockers. */
 #define MAX_BLOCKERS 3
 
-/* The hash table that finds a pending hold. A kind that finds no slot within so many gets a further hold. */
+/*
+ * A hash table finds the present step's hold of each kind (see HashKindOfHold). After MAX_PROBES probes, a second hold
+ * of that kind is added instead.
+ */
 #define KNOWN_HOLDS 16384
 #define MAX_PROBES 16
 
-/* The waiters behind one process are counted apart for this many tables. */
+/* The waiters behind one process are counted separately for each table, for up to this many tables. */
 #define MAX_QUEUES 8
 
-/* For how long one process has been in the way within one transaction, and whom it blocks in the present round. */
+/*
+ * For how long one process has been in the way within one transaction, and whom it blocks in this pass of the sampler.
+ */
 typedef struct Obstruction
 {
 	pid_t pid;
@@ -43,8 +48,8 @@ typedef struct Obstruction
 
 /*
  * Returns the label for a blocker's node, or NULL if its status could not be read. Fills in the holder's status and
- * state. A backend goes by its current or last statement. Any other label has no role, so anyone who sees the waiter
- * may read it.
+ * state. A backend is labelled with its current or last statement. The fixed labels belong to no database role, so
+ * anyone who sees the waiter may read them.
  */
 static const char *
 DescribeBlocker(Holder *holder)
@@ -99,7 +104,7 @@ FollowBlockerChain(int number, BackendSample *sample)
 	}
 }
 
-/* Returns the LockHold.relation for the lock that is waited for directly behind a holder. */
+/* Returns the LockHold.relation for the lock that the holder's immediate waiter wants. */
 static uint32
 EnsureLockedRelation(const Holder *holder)
 {
@@ -148,7 +153,10 @@ NoteObstruction(const Holder *holder, LockHold *hold)
 	}
 }
 
-/* Returns LockHold.kind. It must not depend on the nodes' numbers, which a compaction changes. */
+/*
+ * Returns LockHold.kind, a hash by which equal holds are merged. It must not depend on the nodes' numbers, which change
+ * when the store frees memory.
+ */
 static uint64
 HashKindOfHold(const Store *store, const LockHold *hold)
 {

@@ -1,6 +1,7 @@
 /*
  * client.c
- *	  Follows the client's statement through its phases, and tells the profile and the history of each change.
+ *	  Follows the client's statement through its phases, and reports each change to two subsystems: the profile of one
+ *	  statement, and the history of the server's time.
  *
  * This is the only file that knows how core's main loop handles the protocol's
  * messages. The phases are drawn in statement/statement.h. Core has hooks for parsing,
@@ -10,7 +11,8 @@
  *	  TopTransactionContext	  a COMMIT or a ROLLBACK has done all its work
  *	  MessageContext		  the message has been handled, with or without an error
  *
- * The last one always comes. So no hook needs a PG_TRY to keep "client" right after an error.
+ * The last one always comes. So no hook needs a PG_TRY to keep "client" (statement/statement.h) correct when an error
+ * is raised.
  */
 #include "postgres.h"
 
@@ -108,7 +110,10 @@ BeginStatement(const char *source, int location, Oid role)
 	client.message = client.bind_message = GetCurrentStatementStartTimestamp();
 	if (client.phase == PHASE_IDLE)
 	{
-		/* Following may have been turned on in mid-message. We then do not know when this statement's parsing began. */
+		/*
+		 * The profile or the history may have been turned on by an earlier statement of this message. We then do not
+		 * know when this statement's parsing began.
+		 */
 		client.parsing_since = IsFirstStatement(source, location) ? client.message : 0;
 		AwaitReset(MessageContext, &message_end);
 		is_following = true;
@@ -333,7 +338,7 @@ ClientEntersUtility(const PlannedStmt *pstmt, const char *source, ProcessUtility
 	if (!IsA(utility, ExecuteStmt))
 		return EnterHook(PHASE_RUNNING);
 
-	/* The hooks of the prepared statement are the client's, so this one does not count as in progress. */
+	/* Leave is_in_hook unset, so that the prepared statement's planning and run count as the client's own statement. */
 	message.execute = (const ExecuteStmt *) utility;
 	client.source = NULL;
 	client.phase = PHASE_PARSING;
@@ -361,12 +366,12 @@ BeginCommitting(void)
 		return;
 	ProfileCommitBegan(before);
 
-	/* A transaction that has written nothing seldom has anything to commit. */
+	/* Without a transaction id a commit is nearly always instant, so it gets no row. */
 	if (TransactionIdIsValid(GetTopTransactionIdIfAny()))
 		NoteCommitWork();
 }
 
-/* Takes the statement's place in the message, which for an EXECUTE is not client.location. */
+/* The arguments are the statement's offset and length in the message. For an EXECUTE, client.location is not that. */
 static inline void
 BeginSending(int location, int length)
 {
@@ -498,7 +503,7 @@ IsInFastPathCall(void)
 	return MyBEEntry && MyBEEntry->st_state == STATE_FASTPATH;
 }
 
-/* Sync is the only message that does work without setting debug_query_string, but for a fast-path call. */
+/* Only a Sync and a fast-path call do work without setting debug_query_string. */
 static inline bool
 IsInSync(void)
 {
@@ -514,7 +519,10 @@ ClientMayCommit(void)
 		NoteCommitWork();
 }
 
-/* Functions run during parsing too: a domain's check does, for a literal or a parameter. */
+/*
+ * A function can run before any hook has told us of the statement, as a domain's check does while a literal or a
+ * parameter is read. The statement may therefore have to be identified here.
+ */
 pg_noinline void
 ClientWorksBetweenHooks(void)
 {
@@ -552,7 +560,9 @@ NoteError(const ErrorData *error)
 	if (error->sqlerrcode == ERRCODE_OUT_OF_MEMORY || !IsTransactionState())
 		return;
 
-	/* Of the messages that can fail between statements, only a Sync leaves the statement's timestamp as it was. */
+	/*
+	 * Core sets the statement's timestamp for every message but Sync. So if that is unchanged, the error is a Sync's.
+	 */
 	if (error->elevel == ERROR && client.message == GetCurrentStatementStartTimestamp())
 		ClientMayCommit();
 	if (client.is_in_hook || client.phase > PHASE_PARSING || debug_query_string == NULL)
@@ -573,7 +583,7 @@ tsc_emit_log(ErrorData *error)
 		next_emit_log(error);
 }
 
-/* Is core handling a message that has a statement, and that we have not seen the end of? */
+/* Is core in a Query, Parse, Bind or Execute message whose statement has not got past parsing? */
 static bool
 IsInStatementsMessage(void)
 {
@@ -583,8 +593,9 @@ IsInStatementsMessage(void)
 }
 
 /*
- * A statement that failed before any hook has parsed if it waited for a lock, and only then can its whole text be
- * shown. Any other took next to no time, so that the profile has no use for it, but the history counts its error.
+ * Handles the error of the client's statement. If the statement reached no hook but waited for a lock, then the parser
+ * has accepted it. Only then are its quotes known to be sound, so that its text can be shown without its constants. Any
+ * other statement that reached no hook took next to no time. The profile ignores it, and the history counts its error.
  */
 static void
 FailStatement(void)
@@ -610,7 +621,10 @@ FailStatement(void)
 	ProfileStatementFailed(has_waited);
 }
 
-/* Does what NoteError would have done, for an error that the server does not log and of which no hook has told us. */
+/*
+ * If log_min_messages hides errors, core does not call NoteError. This is then our first sign that a message has
+ * failed.
+ */
 static void
 NoteUnloggedError(void)
 {

@@ -5,7 +5,8 @@
  * A ModifyTable node opens a table's indexes when it has the first row for that table, and inserts into them at once.
  * We must not open them earlier. That would take locks which the statement may never need, and would move catalog reads
  * out of the figures of EXPLAIN and pg_stat_statements. So we look for newly opened indexes between rows, when the node
- * calls its child for the next one. An index's first insertion in a session thus stays in the time of the node.
+ * calls its child for the next one. So the first insertion into an index counts for the node. The index then stays
+ * hooked for the session.
  *
  * COPY FROM calls no hook between rows. But it always opens all indexes of its table, so there we do open them early.
  */
@@ -53,8 +54,9 @@ HookOpenIndexes(const ResultRelInfo *table)
 }
 
 /*
- * Hooks the indexes that the last row may have opened. An UPDATE can have thousands of partitions as its targets, so
- * we look at the one that the row came from. The row may have moved to any other, so we also look at one more in turn.
+ * Hooks the indexes that the last row may have opened. An UPDATE can have thousands of partitions as its targets, so we
+ * look at the one that the row came from. The row may have moved to any other, so each call also looks at one further
+ * target, round-robin.
  */
 static inline void
 NoticeIndexes(Writers *all, Writer *writer)
@@ -73,9 +75,7 @@ NoticeIndexes(Writers *all, Writer *writer)
 		HookOpenIndexes(list_nth(partitions, all->seen_partitions++));
 }
 
-/*
- * The ExecProcNodeReal of a Writer's child. Every wrapper calls that, whether it is core's, ours or another module's.
- */
+/* Stands in for the ExecProcNodeReal of a Writer's child. Any instrumentation in ExecProcNode ends by calling that. */
 static TupleTableSlot *
 NoticeIndexesAndFetch(PlanState *child)
 {
@@ -117,7 +117,10 @@ HookIndexesOfPlan(const QueryDesc *desc)
 	all->seen_partitions = all->count = 0;
 	MemoryContextRegisterResetCallback(context, &all->marker);
 
-	/* The list has the writable CTEs. It has the top node too if a rule has added this plan. */
+	/*
+	 * The list has the writable CTEs. It has the top node too if the plan does not set the command tag, as with a
+	 * rule's.
+	 */
 	if (!list_member_ptr(others, desc->planstate))
 		AddWriter(all, desc->planstate);
 	foreach (lc, others)
@@ -147,9 +150,9 @@ HookIndexesOfTable(Oid id)
 }
 
 /*
- * Our ExecutorCheckPerms_hook. COPY calls it once it has locked its table and found that the user may write to it. The
- * plans that a COPY's triggers run call it too, but the range table of an INSERT always has a second entry, for the
- * source of its rows.
+ * Our ExecutorCheckPerms_hook. COPY calls it once it has locked its table and found that the user may write to it. So
+ * does an INSERT in one of the COPY's triggers. We tell the two apart by the range table, in which an INSERT has a
+ * second entry for the source of its rows.
  */
 static bool
 tsc_check_permissions(CHECK_PERMISSIONS_PARAMS)

@@ -1,6 +1,6 @@
 /*
  * abbreviate.c
- *	  Shortens a label by leaving out what says least, and never cuts the name of its table, index or trigger.
+ *	  Shortens the label of a statement, a plan node, a trigger or a blocker, by leaving out what says least.
  *
  * An ORM's statement begins with hundreds of characters of quoted columns, so cutting its end would leave nothing that
  * tells it from the others. Each of these stages is tried in turn, until the text fits:
@@ -99,7 +99,7 @@ SkipList(Lexer *lexer)
 	return true;
 }
 
-/* Does a list that may be left out follow this token? A SELECT without a table has nothing but its list to go by. */
+/* Does a list that may be left out follow this token? In "SELECT f(), g()" the list is all that identifies it. */
 static bool
 PrecedesList(Token token, const Draft *draft, bool is_insert, bool has_table)
 {
@@ -184,7 +184,7 @@ AppendCut(StringInfo out, const Draft *draft, int columns)
 	AppendOneLine(out, text + draft->subject,
 		Max(columns - TextWidth(out->data + start, out->len - start), subject_columns), MAX_SEARCHED_BYTES);
 
-	/* The cut may have fallen within the dots of a list. */
+	/* The cut may have fallen within an ellipsis that stands for a list, which leaves too many dots. */
 	while (strcmp(out->data + Max(out->len - ELLIPSIS_LENGTH - 1, 0), "." ELLIPSIS) == 0)
 		out->data[--out->len] = '\0';
 }
@@ -208,7 +208,7 @@ AppendStatement(StringInfo out, StatementText text, int columns)
 	pfree(draft.text.data);
 }
 
-/* Removes the first "words" from a text that is too wide, but for their first "kept" bytes. */
+/* If the text is too wide, shortens the first occurrence of "words" in it to "kept" bytes. */
 static void
 DropWords(StringInfo text, const char *words, int kept, int columns)
 {
@@ -225,6 +225,7 @@ static void
 AbbreviateNode(StringInfo text, int columns)
 {
 	char *on = strstr(text->data, " on ");
+	const char *using = strstr(text->data, " using ");
 	char *table = on ? on + strlen(" on ") : NULL;
 	char *end = table;
 
@@ -234,14 +235,16 @@ AbbreviateNode(StringInfo text, int columns)
 		*end = '\0';
 	text->len = (int) strlen(text->data);
 
-	/* An index's name mostly begins with its table's. */
-	if (on && !Fits(text, columns + (int) strlen("using ")) && strstr(text->data, " using ") &&
-		strstr(strstr(text->data, " using "), table) < on)
+	if (on == NULL || using == NULL || using > on)
+		return;
+
+	/* An index's name mostly begins with its table's, which then need not be repeated. */
+	if (!Fits(text, columns + (int) strlen("using ")) && strstr(using, table) < on)
 		text->data[text->len = (int) (on - text->data)] = '\0';
 	DropWords(text, " using ", 1, columns);
 }
 
-/* Returns the length of a blocker's "Blocked by " and its state, after which comes its statement; or 0 without one. */
+/* Returns the length of the words before a blocker's statement, such as "Blocked by idle: "; or 0 if there are none. */
 static int
 MeasureBlockersPrefix(const char *label)
 {
@@ -259,6 +262,7 @@ AbbreviateLabel(const char *label, RowKind kind, int columns)
 	StringInfoData line;
 	StringInfoData out;
 	int prefix = kind == ROW_BLOCKER ? MeasureBlockersPrefix(label) : 0;
+	int length;
 
 	initStringInfo(&line);
 	AppendOneLine(&line, label, MAX_SEARCHED_BYTES, MAX_SEARCHED_BYTES);
@@ -271,13 +275,13 @@ AbbreviateLabel(const char *label, RowKind kind, int columns)
 	if (kind != ROW_STATEMENT && kind != ROW_BLOCKER)
 		return line.data;
 
-	/* The lexer needs the label's own lines, because a comment may end with one. */
+	/* The lexer gets the original label, because a line break may be what ends a comment. */
 	initStringInfo(&out);
 	appendBinaryStringInfo(&out, label, prefix);
 	label += prefix;
-	AppendStatement(&out,
-		(StatementText){label, pg_encoding_mbcliplen(TextEncoding(), label, (int) strlen(label), MAX_SEARCHED_BYTES)},
-		columns - prefix);
+	length = (int) strnlen(label, MAX_SEARCHED_BYTES);
+	AppendStatement(
+		&out, (StatementText){label, pg_encoding_mbcliplen(TextEncoding(), label, length, length)}, columns - prefix);
 	resetStringInfo(&line);
 	AppendOneLine(&line, out.data, MAX_SEARCHED_BYTES, MAX_SEARCHED_BYTES);
 	pfree(out.data);

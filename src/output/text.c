@@ -66,7 +66,8 @@ TextWidth(const char *text, int length)
 {
 	int columns = 0;
 
-	for (int i = 0; i < length; i += CharacterLength(text + i))
-		columns += pg_dsplen(text + i);
+	/* A control character has a negative width, and is shown as a space. */
+	for (int i = 0; i < length && text[i] != '\0'; i += CharacterLength(text + i))
+		columns += abs(pg_dsplen(text + i));
 	return columns;
 }

@@ -1,6 +1,6 @@
 /*
  * costly_functions.c
- *	  Gives a costly function that a plan node calls a row of its own, under that node.
+ *	  Shows the time of a costly function in a statement's profile, as a row under the plan node that calls it.
  *
  * Functions in procedural languages announce their calls, but those in C do not. So "Seq Scan on places 99%" would not
  * tell reading the table from a slow filter. Core evaluates an expression as an array of steps, and a step that calls a
@@ -34,18 +34,18 @@
 #define MIN_BUILT_IN_COST 10
 
 /*
- * A library may also have functions that take a few nanoseconds, such as the comparisons of a data type. A frame around
- * each call would double the time of a scan. So a function whose calls are hot, and have taken less than QUICK_NS on
- * average, is called without one. It is too quick to be running statements, which would need the frame as their caller.
+ * A timed call normally gets a Frame (timing/state.h). But a library may have functions that take a few nanoseconds,
+ * such as the comparisons of a data type, and a frame for each call would double the time of a scan. So a function is
+ * called without one if its time is being sampled, and its calls have taken less than QUICK_NS on average.
  */
 #define QUICK_NS 500
 #define QUICK_CALLS 64
 
 typedef struct QuickCall
 {
-	FunctionCallInfo step; /* identifies the place of the call, within that run */
-	uint64 run_number;
-	CallStats *stats; /* of the function's row; valid only during that run */
+	FunctionCallInfo step; /* identifies the place of the call, within one ExecutorRun */
+	uint64 run_number;	   /* of that run */
+	CallStats *stats;	   /* of the function's row; valid only during that run */
 } QuickCall;
 
 static QuickCall quick_calls[QUICK_CALLS];
@@ -183,7 +183,7 @@ SearchNode(const PlanState *node)
 	return calls;
 }
 
-/* The row has no role of its own, because the function is called by whoever runs the node. */
+/* The row belongs to no database role, because the function is called by whoever runs the node. */
 static inline Row *
 EnsureRowNamed(Record *record, const Row *node, Oid function, const char *name)
 {
@@ -237,25 +237,28 @@ CallInFrame(FunctionCallInfo fcinfo)
 	return result;
 }
 
-/* The shim. After each sample, the function must prove again that it is quick. */
+/* The shim. When the sampler has hit a quick call, the next call checks the function's average again. */
 static Datum
 CallCostlyFunction(PG_FUNCTION_ARGS)
 {
 	QuickCall *quick = FindQuickCall(fcinfo);
 	CallStats *stats = quick->stats;
+	Frame *frame = running.frame;
 	Datum result;
 
-	/* hot_key is 0 outside any frame, while calls must be exact, and if a sample is waiting for our caller. */
-	if (quick->step != fcinfo || LOAD(my_position->hot_key) == 0 || running.frame->query == NULL ||
-		running.frame->query->run_number != quick->run_number || !stats->is_hot || !running.owner->is_estimated)
+	/* hot_key is 0 if no frame is open, if sampling is off, or if a sample from before this call must be collected. */
+	if (quick->step != fcinfo || LOAD(my_position->hot_key) == 0 || frame->query == NULL ||
+		frame->query->run_number != quick->run_number || !stats->is_hot || !running.owner->is_estimated)
 		return CallInFrame(fcinfo);
 	stats->loops++;
+	frame->quick_call = stats;
 	result = FunctionCallInvoke(fcinfo);
 	if (unlikely(LOAD(my_position->hot_key) == 0))
 	{
 		quick->step = NULL;
-		CollectAfterCall(stats);
+		CollectForQuickCall();
 	}
+	frame->quick_call = NULL;
 	return result;
 }
 

@@ -92,11 +92,12 @@ AddSampledWaits(const SampleBatch *batch)
 	open_record->summary.has_missed |= batch->has_missed;
 	for (const Sample *sample = batch->samples; sample < batch->samples + batch->count; sample++)
 	{
-		bool is_current =
-			sample->row == (running.frame->is_belated ? running.frame->outer_row : running.frame->root->row);
+		bool is_current = sample->row == running.frame->root->row;
 		const TimedNode *timed = GetRunningNode(is_current ? sample->node : LOAD(my_position->node));
 		int32 row = timed && timed->stats ? timed->stats->row : running.frame->root->row;
 
+		if (running.frame->quick_call)
+			row = running.frame->quick_call->row;
 		if (row == NO_ROW)
 			continue;
 		AddSampledWait(open_record, open_record->rows[row], is_current ? sample->wait_event : 0, sample->ns);

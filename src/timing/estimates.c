@@ -197,6 +197,8 @@ GetInnermostWrappedStats(void)
 {
 	const TimedNode *timed = GetRunningNode(LOAD(my_position->node));
 
+	if (running.frame->quick_call)
+		return running.frame->quick_call;
 	return timed && timed->stats ? timed->stats : running.frame->root;
 }
 

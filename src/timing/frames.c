@@ -154,7 +154,7 @@ Push(Frame *frame, CallStats *root, CallStats *caller, TimedQuery *query, Timing
 	SaveNodeAsHistorySite();
 	frame->nest_level = GetCurrentTransactionNestLevel();
 	frame->activation = NULL;
-	frame->is_belated = false;
+	frame->quick_call = NULL;
 	frame->root = root;
 	frame->caller = caller;
 	frame->query = query;
@@ -454,15 +454,11 @@ LeaveFrame(Frame *frame)
 }
 
 pg_noinline void
-CollectAfterCall(CallStats *stats)
+CollectForQuickCall(void)
 {
-	Frame *frame = GetNextFrame();
-
-	frame->is_anchored = false;
-	frame->is_hot = true;
-	Push(frame, stats, stats->caller, NULL, running.frame->mode);
-	frame->is_belated = true;
-	LeaveFrame(frame);
+	RunSlowPath();
+	if (!sampling.is_on && sampling.is_wanted)
+		CloseHotCall();
 }
 
 RARELY_CALLED void

@@ -428,8 +428,10 @@ typedef struct Frame
 	TimingMode mode;		/* of the nearest anchored frame, this one included; MODE_OFF if there is none */
 	bool is_hot;			/* entering and leaving the frame read no clock */
 	bool is_anchored;		/* see AnchorFrame */
-	bool is_belated;		/* see CollectAfterCall */
 	int64 began;			/* the time of entry; not set for a hot frame */
+
+	/* The innermost call, if that is a hot call of a quick C function, which gets no frame of its own; else NULL. */
+	CallStats *quick_call;
 
 	/*
 	 * Only for a function's frame; in other frames "activation" is NULL and the rest is stale. The fields about lines
@@ -560,6 +562,8 @@ GetInnermostStats(void)
 {
 	const TimedNode *timed = GetInnermostNode();
 
+	if (unlikely(running.frame && running.frame->quick_call))
+		return running.frame->quick_call;
 	return timed && timed->stats ? timed->stats : running.frame ? running.frame->root : running.owner;
 }
 

@@ -4,7 +4,7 @@
  *
  * An exact call converts two clock readings to nanoseconds, and keeps two self times current. A mode that never samples
  * makes millions of calls, so its nodes do less. A "tallied" call reads the clock at both ends too, but only adds the
- * difference, in ticks, to its node's "tally". Like a hot call, it leaves the "owner" alone: that is the innermost
+ * difference, in ticks, to its node's "tally". It does not become the "owner": that is the innermost
  * exact call, which gets all the passing time (see state.h).
  *
  * Before anything reads the self times, we "apply" the tallies. Each node then takes its time from its caller. For an
@@ -15,9 +15,10 @@
  *	  Aggregate     99           0           99 - 60 = 39
  *	  Seq Scan      60           0                     60
  *
- * If the scan calls a function for 10 ms, that call is exact, so the owner never gets those 10 ms. AddToCallers adds
- * them to total_ns of both nodes instead. A node therefore takes only what its tally has beyond total_ns, here 89 and
- * 50. Applying a tally raises total_ns to the tally, so it can be repeated, and the order of the nodes does not matter.
+ * If the scan calls a function for 10 ms, that call is exact, so the statement never gets those 10 ms. AddToCallers
+ * adds them to total_ns of both nodes instead. A node therefore takes only what its tally has beyond total_ns, here 89
+ * and 50. Applying a tally raises total_ns to the tally, so it can be repeated, and the order of the nodes does not
+ * matter.
  *
  * All this rests on the node's caller having had the node's time. So a node is tallied only for as long as its calls
  * come straight from its parent's wrapper. Any other node makes exact calls, and both kinds can be mixed in one plan.
@@ -33,7 +34,9 @@ BeginTally(const TimedQuery *query, TimedNode *timed)
 	if (!timed->is_wrapped || timed->has_dynamic_caller || IsA(timed->node, ModifyTableState))
 		return;
 
-	/* With this key in timed->key too, the exact wrapper refuses the node. */
+	/*
+	 * Each wrapper checks timed->key. This one is not the exact wrapper's, which therefore passes the call to Dispatch.
+	 */
 	timed->key = WrapperKey(timed->node, query->tallying_wrapper_id);
 	timed->tally = &query->tallies[timed->id];
 	*timed->tally = (Tally){.key = timed->key, .caller = timed->parent ? timed->parent->id : NO_NODE};
@@ -54,16 +57,17 @@ ReturnToExactCalls(const TimedQuery *query, TimedNode *timed)
 	timed->key = WrapperKey(timed->node, query->exact_wrapper_id);
 
 	/*
-	 * If the parent has our wrapper, another module has bypassed it. The node's time must then go to total_ns of the
-	 * calls that are really in progress, or their tallies would claim that time a second time.
+	 * This call did not come from the parent's wrapper. If the parent has one, another module must have bypassed it.
+	 * The node's time must then go to total_ns of the calls that are really in progress, or their tallies would claim
+	 * that time a second time.
 	 */
 	if (timed->parent && timed->parent->is_wrapped)
 		timed->stats->caller = GetInnermostStats();
 }
 
 /*
- * Returns the part of a call in progress that its owner has been charged with. If an exact call is in progress further
- * in, that part ends where the exact call began.
+ * Returns how much of an unfinished tallied call has been charged to the exact call around it. If an exact call is in
+ * progress inside the tallied one, that time ends where the inner call began.
  */
 static int64
 MeasureOpenCall(const TimedQuery *query, const TimedNode *timed)

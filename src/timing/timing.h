@@ -223,11 +223,8 @@ extern void ObserveFrame(const Observer *new_observer, int64 first_refresh_ns);
 /* Leaves a frame, after closing any that an error left open inside it. Does nothing if the frame is closed already. */
 extern void LeaveFrame(Frame *frame);
 
-/*
- * For a hot call that was made without a frame, and during which a sample arrived. Gives it the samples, by entering
- * and leaving its frame now.
- */
-extern void CollectAfterCall(CallStats *stats);
+/* Before Frame.quick_call is cleared, if the guards were tripped during that call. Gives it the waiting samples. */
+extern void CollectForQuickCall(void);
 
 /*
  * Ends the running line of a function and begins "line", which may also be frame->function for the time outside any

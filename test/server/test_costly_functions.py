@@ -1,11 +1,13 @@
 """A costly function in a node's filter, its output or an aggregate's argument has a row of its own in the profile."""
 
+import time
+
 import psycopg2
 import pytest
 
 import sleepers
 from harness import PARALLEL, Cluster
-from plans import assert_sound
+from plans import assert_sound, wait_until
 from profiles import ALL, Profile, last_profile, note, profile_of, profile_of_failure, report, running, watch_until
 from sleepers import assert_has_sleeps, slept_ms
 
@@ -240,3 +242,17 @@ def test_a_quick_function_has_all_its_calls_and_its_rare_sleeps(session):
         assert calls == {"sleepy": 3000000, "steady": 1000000}
         assert 0.9 * ms <= row.waits["Timeout:PgSleep"] <= 1.1 * ms + 10 and row.self_ms >= 0.9 * ms, profile
         assert "Timeout:PgSleep" not in (other.waits or {}) and other.self_ms < row.self_ms - 0.5 * ms, profile
+
+
+def test_a_quick_function_that_is_cancelled_in_a_long_call_has_that_time(session, connect):
+    session.run("SET pg_tsc_instr.mode = sampled")
+    session.run("CREATE FUNCTION doze(float8) RETURNS void LANGUAGE internal COST 10 AS 'pg_sleep'")
+    sql = "SELECT count(doze(CASE WHEN g = 2000000 THEN 60 ELSE 0 END)) FROM (SELECT generate_series(1, 2000000) g) s"
+    other = connect()
+    with running(session, sql):
+        wait_until(
+            lambda: other.run("SELECT FROM pg_stat_activity WHERE wait_event = 'PgSleep' AND pid = %s", session.pid)
+        )
+        time.sleep(0.3)
+    profile = last_profile(session)
+    assert profile.active()[-1] == "doze" and profile.one("doze").waits["Timeout:PgSleep"] >= 250, profile

@@ -90,8 +90,8 @@ def test_label_is_cut_so_that_its_table_survives(db):
     db.set({"enable_seqscan": "off", "enable_bitmapscan": "off"})
     db.run(f"SELECT a AS {LONG[:60]}, pg_sleep(0.02) AS {LONG[:50]} FROM dims WHERE id = 1 AND a < {'1' * 90}")
     top, *rows = [row.node.strip() for row in report(db)]
-    assert re.fullmatch(r"SELECT a AS a_r\w*\.\.\. FROM dims ?\.\.\.", top)
-    assert any(re.fullmatch(r"Index Scan using a_r\w*\.\.\. on dims", label) for label in rows)
+    assert top.startswith("SELECT ... FROM dims WHERE id = 1") and top.endswith("...")
+    assert f"IndexScan{LONG[:63]}ondims" in ["".join(label.split()) for label in rows]
 
 
 def test_activity_has_no_row_for_its_caller(db):

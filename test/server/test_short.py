@@ -38,6 +38,7 @@ BOOKS = 'SELECT "books"."id", "books"."title" FROM "books" WHERE "books"."author
         ),
         ('UPDATE "t" SET "a" = ("t"."a" - $1), "b" = $2 WHERE "t"."id" = $3', 31, "UPDATE t SET ... WHERE id = $3"),
         ("UPDATE t SET a = $1, b = $2 WHERE id = $3", 17, "UPDATE t SET ..."),
+        ("SELECT 'a\nb\nc\nd\ne\nf\ng'", 18, "SELECT 'a b c d..."),
         ("SELECT checkout($1, $2, $3), audit($4, $5)", 30, "SELECT checkout($1, $2, $3)..."),
         ("CREATE UNIQUE INDEX CONCURRENTLY long_name ON app.t (a)", 30, "CREATE UNIQUE I... ON app.t..."),
         (
@@ -58,6 +59,13 @@ def test_any_text_gives_one_line_that_fits_but_for_its_table(reader):
     texts = ["".join(rng.choice(pieces) + rng.choice(["", " "]) for _ in range(rng.randrange(80))) for _ in range(3000)]
     for text, short in reader.run("SELECT t, pg_tsc_short(t, 60) FROM unnest(%s) t", texts):
         assert "\n" not in short and (len(short) <= 65 or '"' in short), (text, short)
+
+
+def test_a_text_that_ends_within_a_character(reader, connect):
+    reader.run("CREATE DATABASE bytes ENCODING SQL_ASCII LOCALE 'C' TEMPLATE template0")
+    db = connect(dbname="bytes", client_encoding="UTF8")
+    db.run("CREATE EXTENSION pg_tsc_instr")
+    assert db.value("SELECT pg_tsc_short(repeat('a ', 50) || chr(233), 12)") == "a a a a a..."
 
 
 @pytest.mark.parametrize("width", [9, 10001])
