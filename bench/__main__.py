@@ -9,7 +9,7 @@ from .accuracy import accuracy, stated_error
 from .blockers import blockers
 from .fixed_costs import cursor, instructions, short_statements, startup
 from .full_history import history_month, history_readers
-from .history import history, history_partitions, history_worker
+from .history import history, history_clients, history_partitions, history_worker
 from .memory import memory, profile_size, shared_memory
 from .method import Rounds
 from .overhead import agreement, analytic, freund, hardships, long_plans, overhead, parallel, shapes
@@ -25,6 +25,7 @@ PUBLISHED = [
     short_statements,
     instructions,
     history,
+    history_clients,
     history_partitions,
     history_worker,
     history_readers,

@@ -67,10 +67,22 @@ def history(rounds: Rounds) -> Table:
         "inserts into a table with five indexes": (6, [query(workloads.INDEXED_INSERT)]),
         "a PL/pgSQL loop of lookups": (16, [query(workloads.lookup_loop(10000))]),
         "PL/pgSQL arithmetic": (10, [query(f"DO $$ {workloads.ARITHMETIC.replace('RETURN b;', '')} $$")]),
-        "`pgbench -S`, two clients": (20, [lambda cluster, _: 1 / select_only_tps(cluster, DEFAULTS, 500)]),
-        "pgbench's TPC-B, two clients": (12, [tpcb]),
+    }
+    return compare_servers(rounds, works, 0.03)
+
+
+def history_clients(rounds: Rounds) -> Table:
+    """the same for short statements from clients, which are noisier because the kernel's scheduler takes part"""
+    works: dict[str, tuple[int, list[Work]]] = {
+        "`pgbench -S`, two clients": (24, [lambda cluster, _: 1 / select_only_tps(cluster, DEFAULTS, 500)]),
+        "pgbench's TPC-B, two clients": (14, [tpcb]),
         "an unprepared statement of 4 kB, with tags": (10, [long_statements]),
     }
+    return compare_servers(rounds, works, 0.05)
+
+
+def compare_servers(rounds: Rounds, works: dict[str, tuple[int, list[Work]]], tolerance: float) -> Table:
+    """Each work has its number of rounds for each restart, and its parts."""
     names = list(libraries())
     times: dict[str, dict[str, list[float]]] = {label: {name: [] for name in names} for label in works}
 
@@ -87,7 +99,7 @@ def history(rounds: Rounds) -> Table:
                 for name in names:
                     times[label][name] += map(geometric_mean, zip(*(result[name] for result in results)))
     rounds.counts = [len(times[label][CONTROL]) for label in works]
-    slowdowns = {label: rounds.controlled(Result(times[label]), 0.03) for label in works}
+    slowdowns = {label: rounds.controlled(Result(times[label]), tolerance) for label in works}
     return [["work", *names[1:]], *([label, *result.cells(*names[1:])] for label, result in slowdowns.items())]
 
 
