@@ -56,6 +56,8 @@ def block(reader, holder, waiters, seconds=0.1):
     ],
 )
 def test_the_holder_and_its_table(reader, connect, taken, wanted, relation, mode):
+    if "INTO lines" in wanted and reader.version >= 19:
+        relation = None  # core checks that foreign key without a plan
     holder = connect(user="alice", application_name="migrate")
     holder.run("BEGIN")
     began = holder.value("SELECT to_json(now())")

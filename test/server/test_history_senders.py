@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from contextlib import suppress
 
 import psycopg2
 import pytest
@@ -161,7 +162,8 @@ def memory_of_the_history(reader):
         for line in Path(f"/proc/{pid}/maps").read_text().splitlines():
             start, end = (int(number, 16) for number in line.split()[0].split("-"))
             if line.split()[1].startswith("rw"):
-                yield os.pread(memory.fileno(), end - start, start)
+                with suppress(OSError):  # the rings of io_uring cannot be read
+                    yield os.pread(memory.fileno(), end - start, start)
 
 
 def test_a_key_that_is_not_listed_is_nowhere():
