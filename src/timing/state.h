@@ -7,7 +7,8 @@
  * often we read no clock at all and estimate its time from samples. Counts of rows, loops and buffers are always
  * exact.
  *
- * Exact calls, hot calls and the owner ------------------------------------
+ * Exact calls, hot calls and the owner
+ * ------------------------------------
  *
  * Whatever can be called has a CallStats: a plan node, a trigger, a function, a PL/pgSQL line, a phase of a
  * statement. An "exact call" reads the clock when it begins and when it returns. A "hot call" reads no clock. It only
@@ -40,7 +41,8 @@
  * In the modes that never sample, most plan nodes make a third kind of call. A "tallied call" reads the clock like an
  * exact one, but leaves its time with the owner until someone needs the self times; see tallies.c.
  *
- * Guards ------
+ * Guards
+ * ------
  *
  * The sampler never interrupts the backend. It leaves each sample in the backend's mailbox, a struct that both can
  * reach, and then "trips the guards" by overwriting two fields of the position:
@@ -56,7 +58,8 @@
  * calls of its nodes (see WrapperKey). It is 0 if no call may be hot. slow_path_at holds the clock reading at which a
  * profile is next due to be "refreshed", that is, copied to shared memory for other backends to read.
  *
- * Frames and anchored frames --------------------------
+ * Frames and anchored frames
+ * --------------------------
  *
  * The position identifies a node by its plan_node_id, which means something only within one plan, and plans nest: a
  * node calls a function, which runs another query. A Frame stands for one level of that nesting: planning, executor
@@ -73,7 +76,8 @@
  *	  function f                    not anchored, so it can turn hot if t has many rows
  *	    run of a query in f         not anchored, unless auto_explain or EXPLAIN wants this query's own times
  *
- * Published Instrumentation -------------------------
+ * Published Instrumentation
+ * -------------------------
  *
  * We time a node by putting a wrapper into its ExecProcNode pointer. Hash, Bitmap Index Scan, BitmapAnd and BitmapOr
  * are run through MultiExecProcNode instead, so they stay "unwrapped": core times them, and they never store
