@@ -100,12 +100,6 @@ LayOutOldStore(Bytes file, OldStore *old)
 	return true;
 }
 
-static bool
-StartsWith(const char *label, const char *start)
-{
-	return strncmp(label, start, strlen(start)) == 0;
-}
-
 /*
  * Returns how many bytes of a statement's text are safe to keep.
  *

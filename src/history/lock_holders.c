@@ -33,7 +33,7 @@ AddHold(HoldSum *sum, const LockHold *hold)
 static const char *
 SkipPrefix(const char *text, const char *prefix)
 {
-	return strncmp(text, prefix, strlen(prefix)) == 0 ? text + strlen(prefix) : text;
+	return StartsWith(text, prefix) ? text + strlen(prefix) : text;
 }
 
 /* Returns the holder's statement, from the label of a blocker's node. */

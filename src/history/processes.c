@@ -114,12 +114,6 @@ FindWorkerType(int number, pid_t pid)
 	return known->type;
 }
 
-static bool
-StartsWith(const char *text, const char *start)
-{
-	return text && strncmp(text, start, strlen(start)) == 0;
-}
-
 const char *
 NameBackendType(int number, const BackendStatus *status)
 {

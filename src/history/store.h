@@ -85,6 +85,13 @@ typedef enum HolderState
 	HOLDER_STATES
 } HolderState;
 
+/* "text" may be NULL, which starts with nothing. */
+static inline bool
+StartsWith(const char *text, const char *start)
+{
+	return text && strncmp(text, start, strlen(start)) == 0;
+}
+
 /* For each state, what comes between BLOCKED_BY and the holder's statement in a label. */
 extern const char *const holder_prefixes[HOLDER_STATES];
 

@@ -250,8 +250,8 @@ MeasureBlockersPrefix(const char *label)
 {
 	int length = 0;
 
-	for (int state = 0; state < HOLDER_STATES && strncmp(label, BLOCKED_BY, strlen(BLOCKED_BY)) == 0; state++)
-		if (strncmp(label + strlen(BLOCKED_BY), holder_prefixes[state], strlen(holder_prefixes[state])) == 0)
+	for (int state = 0; state < HOLDER_STATES && StartsWith(label, BLOCKED_BY); state++)
+		if (StartsWith(label + strlen(BLOCKED_BY), holder_prefixes[state]))
 			length = Max(length, (int) (strlen(BLOCKED_BY) + strlen(holder_prefixes[state])));
 	return length;
 }
