@@ -50,6 +50,13 @@ def assert_took(history, row, least_ms, most_ms):
     assert least_ms - history.slack_ms <= row.total_ms <= most_ms + history.slack_ms, history
 
 
+def ms_of(run):
+    """How long an earlier call of a statement takes. The history has its time in the same rows."""
+    began = time.monotonic()
+    run()
+    return ms_since(began)
+
+
 def queue_behind(holder, reader, client, send, meanwhile=lambda: None):
     """Has the client wait for a table's lock for 400 ms. Returns for how long it waited in all."""
     holder.run("BEGIN; ALTER TABLE keyed ADD extra int")
@@ -95,28 +102,29 @@ def test_a_wait_behind_alter_table_is_the_statements_own(wire, reader, connect, 
 
 def test_a_wait_in_the_bind_of_a_prepared_update(wire, reader, connect):
     sql = f"UPDATE keyed SET filler = NULL WHERE id = 1 RETURNING {LONG_COLUMNS}"
-    wire.parse(sql, "s").bind(statement="s").execute().sync()
-    waited_ms = queue_behind(connect(), reader, wire, lambda: wire.bind(statement="s").execute().sync(receive=False))
+    waited_ms = ms_of(lambda: wire.parse(sql, "s").bind(statement="s").execute().sync())
+    waited_ms += queue_behind(connect(), reader, wire, lambda: wire.bind(statement="s").execute().sync(receive=False))
     history = History(reader)
     assert_took(history, history.one("UPDATE keyed", "Parsing and locks"), 400, waited_ms)
     assert statement(reader, "UPDATE keyed").calls == 2
 
 
 def test_a_wait_in_one_bind_is_not_the_next_binds(wire, reader, connect):
-    wire.parse("DELETE FROM keyed WHERE id = 0", "a").parse("TABLE other", "b").bind(statement="a").execute().sync()
+    def prepare():
+        wire.parse("DELETE FROM keyed WHERE id = 0", "a").parse("TABLE other", "b").bind(statement="a").execute().sync()
 
     def send():
         wire.bind(statement="a", portal="a").bind(statement="b").execute("a").execute().sync(receive=False)
 
-    waited_ms = queue_behind(connect(), reader, wire, send)
+    waited_ms = ms_of(prepare) + queue_behind(connect(), reader, wire, send)
     history = History(reader)
     assert_took(history, history.one("DELETE FROM keyed", "Parsing and locks"), 400, waited_ms)
     assert statement(reader, "DELETE FROM keyed").calls == 2
 
 
 def test_a_wait_of_an_execute_is_its_prepared_statements(wire, reader, connect):
-    wire.run("PREPARE p AS DELETE FROM keyed WHERE id = 0; EXECUTE p")
-    waited_ms = queue_behind(connect(), reader, wire, lambda: wire.send_all("simple", ["EXECUTE p"]))
+    waited_ms = ms_of(lambda: wire.run("PREPARE p AS DELETE FROM keyed WHERE id = 0; EXECUTE p"))
+    waited_ms += queue_behind(connect(), reader, wire, lambda: wire.send_all("simple", ["EXECUTE p"]))
     history = History(reader)
     (parsing,) = [row for row in history.all("Parsing and locks") if row.total_ms > 300]
     assert_took(history, parsing, 400, waited_ms)
@@ -274,10 +282,10 @@ def test_a_function_in_parsing_stands_under_its_statement(wire, reader, protocol
 
 @pytest.mark.parametrize("sql", ["SELECT $1::slow", "INSERT INTO other SELECT $1::slow"])
 def test_a_function_in_a_bind_stands_under_its_statement(wire, reader, sql):
+    began = time.monotonic()  # the history has all eight calls, of which the first also loads PL/pgSQL
     wire.parse(sql, "s")
     for _ in range(7):  # so that the last Bind finds a generic plan, and reaches no hook
         wire.bind("0", statement="s").execute().sync()
-    began = time.monotonic()
     wire.bind("0.3", statement="s").execute().sync()
     waited_ms, history = ms_since(began), History(reader)
     assert_took(history, history.one(sql, "Parsing and locks", "doze"), 300, waited_ms)
