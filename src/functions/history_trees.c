@@ -205,7 +205,7 @@ pg_tsc_history_nodes_needs_1_2_reconnect_or_restart(PG_FUNCTION_ARGS)
 static void
 WriteStacks(Output *output, View *view)
 {
-	FoldStacks(view, AddTextRow, &output->rows);
+	FoldStacks(NamePlans(view), AddTextRow, &output->rows);
 }
 
 Datum

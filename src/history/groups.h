@@ -224,4 +224,17 @@ extern const Window *ReadEarlierWindow(const Window *later, TimestampTz since, T
  */
 extern List *FindChanges(const Window *earlier, const Window *later);
 
+/*
+ * onset.c
+ */
+
+typedef struct TimeRange
+{
+	TimestampTz first;
+	TimestampTz last;
+} TimeRange;
+
+/* Returns the part of the later window in which a changed statement took its added time, or had its errors. */
+extern TimeRange FindWhenWorse(const Window *window, const Change *change, bool by_errors);
+
 #endif

@@ -60,6 +60,20 @@ EnterIndexRow(Relation index)
 	return EnterCountedCall(&place, row);
 }
 
+/* A name is padded with zeros, so this can hash it eight bytes at a time, and stop at the word in which it ends. */
+static inline uint64
+HashIndexName(const NameData *name, uint64 hash)
+{
+	for (int at = 0; at < NAMEDATALEN && name->data[at] != '\0'; at += sizeof(uint64))
+	{
+		uint64 word;
+
+		memcpy(&word, name->data + at, sizeof(word));
+		hash = MixKey(hash, word);
+	}
+	return hash;
+}
+
 /*
  * Adds the index to the history's call stack. It goes by its name, because REINDEX CONCURRENTLY gives an index a new
  * oid, and renames the index that has that oid.
@@ -67,8 +81,8 @@ EnterIndexRow(Relation index)
 static inline void
 EnterIndexCall(Relation index)
 {
-	const char *name = RelationGetRelationName(index);
-	uint64 id = MixKey(HashText(name), index->rd_islocaltemp ? InvalidOid : RelationGetNamespace(index));
+	Oid schema = index->rd_islocaltemp ? InvalidOid : RelationGetNamespace(index);
+	uint64 id = HashIndexName(&index->rd_rel->relname, MixKey(schema, 0));
 	Callee callee = {CALLEE_INDEX, GetUserId(), id, RelationGetRelid(index)};
 
 	EnterCall(&callee, SITE_OWN, NO_ACTIVATION);

@@ -97,6 +97,24 @@ IsExplained(const Window *window, const List *findings, const Change *change, co
 	return false;
 }
 
+/*
+ * Returns the time that a change's finding accounts for. A statement that fails can take less time than before, so that
+ * is all of its time. Otherwise it is the added time, without an added wait that an earlier finding has counted. More
+ * calls that queue for one row are thus listed after the lock.
+ */
+static int64
+FindTimeOfChange(const Window *window, const List *findings, const Change *change, bool fails)
+{
+	const ListCell *lc;
+
+	if (fails)
+		return window->totals[change->statement].total_us;
+	foreach (lc, findings)
+		if (((const Finding *) lfirst(lc))->affected == change->statement && change->holds[REASON_WAIT])
+			return (int64) Max(change->added_us - change->factors[REASON_WAIT], 0);
+	return (int64) change->added_us;
+}
+
 static const char *
 DescribeWhatChanged(const ReportPage *page, const Change *change)
 {
@@ -116,16 +134,20 @@ DescribeWhatChanged(const ReportPage *page, const Change *change)
 	return text.data;
 }
 
-/* Two windows' totals do not say at which moment a change came, so this names both. */
+/* A new plan or statement dates itself. Any other change is dated by the steps in which it shows. */
 static const char *
-DescribeWhenChanged(const ReportPage *page, const Change *change)
+DescribeWhenChanged(const ReportPage *page, const Change *change, bool fails)
 {
-	return psprintf("%s The time before is %s.",
-		DescribeWhenSeen(page->window, change->holds[REASON_PLAN] ? change->plan : change->statement),
-		FormatRange(StartOfWindow(page->earlier), TimeOfBucket(page->earlier->last)));
+	const char *before = FormatRange(StartOfWindow(page->earlier), TimeOfBucket(page->earlier->last));
+	TimeRange worse;
+
+	if (!fails && (change->holds[REASON_PLAN] || change->holds[REASON_NEW]))
+		return psprintf("%s The time before is %s.",
+			DescribeWhenSeen(page->window, change->holds[REASON_PLAN] ? change->plan : change->statement), before);
+	worse = FindWhenWorse(page->window, change, fails);
+	return psprintf("Worse from about %s. The time before is %s.", FormatRange(worse.first, worse.last), before);
 }
 
-/* A statement that fails can take less time than before, so its finding accounts for all of its time. */
 List *
 AddChangeFindings(List *findings, const ReportPage *page)
 {
@@ -137,8 +159,8 @@ AddChangeFindings(List *findings, const ReportPage *page)
 		const Change *change = lfirst(lc);
 		const Meaning *meaning = FindMeaning(page->window, change);
 		bool fails = meaning == &meanings[REASON_ERRORS];
-		Finding finding = {fails ? page->window->totals[change->statement].total_us : (int64) change->added_us,
-			meaning->colour, meaning->heading, NULL, NULL, change->statement, meaning->advice, change->statement};
+		Finding finding = {FindTimeOfChange(page->window, others, change, fails), meaning->colour, meaning->heading,
+			NULL, NULL, change->statement, meaning->advice, change->statement};
 
 		if (list_length(findings) == list_length(others) + MAX_CHANGE_FINDINGS)
 			break;
@@ -146,7 +168,7 @@ AddChangeFindings(List *findings, const ReportPage *page)
 			(!fails && PercentOfWindow(page, finding.us) < MIN_FINDING_PERCENT))
 			continue;
 		finding.what = DescribeWhatChanged(page, change);
-		finding.when = DescribeWhenChanged(page, change);
+		finding.when = DescribeWhenChanged(page, change, fails);
 		findings = AddAnyFinding(findings, finding);
 	}
 	return findings;

@@ -176,36 +176,42 @@ AddFrame(List **frames, FlameFrame *parent, const char *label, int64 total_us, i
 	return frame;
 }
 
+/* Adds a statement's frames. A parent comes before its children and is at least as wide, so it has a frame by then. */
+static void
+AddFramesOfView(List **frames, FlameFrame *root, const View *view)
+{
+	FlameFrame **by_line = palloc(view->count * sizeof(FlameFrame *));
+
+	for (int32 i = 0; i < view->count; i++)
+	{
+		const ViewLine *line = &view->lines[i];
+
+		if ((double) line->total_us < MIN_FLAME_SHARE * root->total_us)
+			continue;
+		by_line[i] = AddFrame(
+			frames, line->parent == NO_LINE ? root : by_line[line->parent], line->label, line->total_us, line->self_us);
+		for (const LineWait *wait = line->waits; wait < line->waits + line->wait_count; wait++)
+		{
+			AddFrame(frames, by_line[i], WaitName(wait->event), wait->us, wait->us);
+			by_line[i]->self_us -= (double) wait->us;
+		}
+	}
+}
+
 /*
  * Returns the frames of the window's flame graph. The graph is the one that pg_tsc_flamegraph() would draw from
  * pg_tsc_history_stacks(), but this way a month's stacks are not written out as text only for most to be dropped as
- * too narrow. A parent comes before its children and is at least as wide, so it always has a frame by then.
+ * too narrow.
  */
 static List *
-ListFrames(const Window *window)
+ListFrames(const WindowTree *tree)
 {
-	FlameFrame **by_node = palloc(window->store.header->used.nodes * sizeof(FlameFrame *));
 	List *frames = NIL;
-	FlameFrame *root = AddFrame(&frames, NULL, "all", window->total_us, 0);
+	FlameFrame *root = AddFrame(&frames, NULL, "all", tree->window->total_us, 0);
 
-	for (uint32 node = 0; node < window->store.header->used.nodes; node++)
-	{
-		const Total *total = &window->totals[node];
-		uint32 parent = window->store.nodes[node].parent;
-
-		if ((double) total->total_us < MIN_FLAME_SHARE * root->total_us)
-			continue;
-		by_node[node] = AddFrame(&frames, parent == NO_STACK_NODE ? root : by_node[parent],
-			ImportNodeLabel(window, node), total->total_us, total->self_us);
-		for (uint32 at = total->waits; at != NO_WAITS && !HidesWaits(window, node); at = window->waits[at].next)
-		{
-			const WaitTotal *wait = &window->waits[at];
-
-			AddFrame(&frames, by_node[node], ImportFromDatabase(window->store.waits[wait->wait].text, InvalidOid),
-				wait->us, wait->us);
-			by_node[node]->self_us -= (double) wait->us;
-		}
-	}
+	for (uint32 i = 0; i < tree->root_count; i++)
+		if ((double) tree->window->totals[tree->roots[i]].total_us >= MIN_FLAME_SHARE * root->total_us)
+			AddFramesOfView(&frames, root, NamePlans(ViewTree(tree, tree->roots[i])));
 	return frames;
 }
 
@@ -273,7 +279,7 @@ WriteReport(StringInfo out, const Window *window, TimestampTz since, TimestampTz
 	appendStringInfoString(out,
 		"<h2>Flame graph</h2>\n<p class=\"faint\">Width is time. Each box is part of the one above it, and colour "
 		"marks where the time was spent.</p>\n");
-	DrawFlames(out, ListFrames(window));
+	DrawFlames(out, ListFrames(page.tree));
 	WriteStatements(&page);
 	appendStringInfoString(out, "</html>");
 }

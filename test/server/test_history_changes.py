@@ -1,12 +1,15 @@
 """pg_tsc_changes: what is more than chance, what it is called, and what an upgrade from 1.2.0 looks like."""
 
 import random
+import re
 import time
+from contextlib import suppress
 
+import psycopg2
 import pytest
 
 from histories import Clock, causes, history_server, reader_of
-from history_file import CALL_COUNT, NODE, OTHER, PLAN, STATEMENT, HistoryFile, present_beat
+from history_file import CALL_COUNT, NODE, OTHER, PLAN, POSTGRES_EPOCH, STATEMENT, HistoryFile, present_beat
 from profiles import select
 
 QUIET = "pg_tsc_instr.history = off"
@@ -58,6 +61,25 @@ def test_a_steady_random_load_gives_no_rows_but_one_more_busy_statement_does():
             )
         reader.notices.clear()
         assert changes(0, 30) == [] and "nothing in the earlier window" in reader.notices[0]
+
+
+@pytest.mark.parametrize("calls", [1000, 100], ids=["more calls", "slower calls"])
+def test_the_report_says_when_a_statement_got_worse(calls):
+    """It runs all the time. Steps 40 to 51 are worse but for a lull in 45, and step 33 is a little slower by chance."""
+    made, first = HistoryFile(waits=["running", "Other", "Timeout:PgSleep"]), present_beat() - 100
+    node = made.name("SELECT steady", STATEMENT, id=1)
+    for step in range(60):
+        made.step(first + step)
+        is_worse = 40 <= step < 52 and step != 45
+        made.cell(node, calls if is_worse else 100, CALL_COUNT)
+        made.cell(node, 5000000 if is_worse else 600000 if step == 33 else 500000, wait=2)
+    with server_with(made) as server, server.connect() as reader:
+        reader.run("SET timezone = 'UTC'")
+        (found,) = [
+            text for text in causes(reader, f"{moment(first + 30)}, {moment(first + 60)}") if "Compared" in text
+        ]
+    times = [time.strftime("%H:%M:%S", time.gmtime(POSTGRES_EPOCH + 10 * (first + step))) for step in (40, 52, 0, 30)]
+    assert re.findall(r"\d+:\d+:\d+", found) == times and "Worse from" in found
 
 
 def test_what_1_2_0_stored_has_no_new_figures_and_an_upgrade_is_no_change():
@@ -148,3 +170,22 @@ def test_a_client_that_runs_flat_out_loses_an_index(clocked):
         clocked.clock.begin_step(reader)
         (change,) = select(reader, f"pg_tsc_changes({since}, {since} + '10s')")
         assert change.why.startswith("new plan: Seq Scan on big") and change.calls < change.calls_before
+
+
+@pytest.mark.parametrize("worse, heading", [((0.02, 1), "waits more"), ((0.002, 0), "fails more")])
+def test_when_a_client_that_runs_flat_out_was_worse_off(clocked, worse, heading):
+    """It takes the same time in each of ten steps. The last four have slower calls, or failing ones."""
+    with reader_of(clocked) as reader, clocked.connect() as db:
+        starts = []
+        for values in [(0.002, 1)] * 6 + [worse] * 4:
+            starts.append(clocked.clock.begin_step(reader))
+            end = time.monotonic() + 0.4
+            while time.monotonic() < end:
+                with suppress(psycopg2.errors.DivisionByZero):
+                    db.run("SELECT pg_sleep(%s), random()::int / %s", *values)
+        starts.append(clocked.clock.begin_step(reader))
+        (found,) = causes(reader, f"{starts[5]}, {starts[10]}")
+        expected = [
+            reader.value(f"SELECT to_json(to_char({start}, 'HH24:MI:SS'))") for start in (starts[6], starts[10])
+        ]
+    assert heading in found and re.findall(r"\d+:\d+:\d+", found)[:2] == expected, found

@@ -11,6 +11,7 @@ import pytest
 
 from harness import ROOT
 from histories import Clock, causes, report
+from plans import wait_until
 from profiles import select
 from shops import needs_orms, shop_server
 
@@ -21,6 +22,11 @@ QUERIES = dict(re.findall(r"### (.*?)\n.*?```sql\n(.*?)```", (ROOT / "docs/sympt
 QUERIES |= {
     sql: sql for sql in re.findall(r"```sql\n(SELECT[^`]*now\(\)[^`]*;\n)```", (ROOT / "README.md").read_text())
 }
+PROFILE_QUERIES = re.findall(
+    r"^SELECT .*pg_tsc_(?:profile|activity)\(.*",
+    (ROOT / "docs/profile.md").read_text() + (ROOT / "README.md").read_text(),
+    re.M,
+)
 UNFOLLOWED = "-c pg_tsc_instr.history=off -c search_path=chain,public"
 PHASE_SECONDS = 1.5
 
@@ -69,12 +75,16 @@ class Shop:
                 vars(row).update(zip(name.split("_and_"), getattr(row, name).split("\n")))
         return rows
 
-    def assert_all_queries_fit(self):
+    def assert_fits(self, script):
+        """Returns what psql prints for a script."""
         psql = ["psql", "-Xq", "-h", self.cluster.data, "-v", "ON_ERROR_STOP=1", "-P", "footer=off"]
-        script = "".join(f"\\echo @ {heading.split(',')[0]}\n{self.query(heading)}" for heading in QUERIES)
         output = subprocess.check_output(psql, input=script, text=True, env=os.environ | {"PGOPTIONS": UNFOLLOWED})
-        self.save("txt", output)
         assert [line for line in output.splitlines() if len(line.rstrip()) > 120] == []
+        return output
+
+    def assert_all_queries_fit(self):
+        script = "".join(f"\\echo @ {heading.split(',')[0]}\n{self.query(heading)}" for heading in QUERIES)
+        self.save("txt", self.assert_fits(script))
 
     def save(self, suffix, text):
         """With REPORTS set to a directory, keeps what the manual's outputs and pictures are made from."""
@@ -198,7 +208,23 @@ def test_a_pile_up_behind_a_migration(shop):
     shop.assert_heads_the_report(f"for a lock.*chain.books.*ALTER TABLE.*pid {migration.pid}.*deployer.*migrate")
 
 
+def test_the_queries_of_a_profile_fit_while_the_shop_waits_and_when_its_statements_are_repeated(shop):
+    watching = "".join(sql.replace("\\watch 1", ";") + "\n" for sql in PROFILE_QUERIES if "activity" in sql)
+    queued = "SELECT query FROM pg_stat_activity WHERE wait_event = 'relation' AND query ~ '^SELECT.*[*]/$'"
+    with shop.cluster.connect(options=UNFOLLOWED) as migration:
+        migration.run("BEGIN; LOCK books")
+        wait_until(lambda: shop.reader.run(queued))
+        statements = shop.reader.run(queued)
+        assert f"blocked by {migration.pid}" in shop.assert_fits(watching)
+        migration.run("ROLLBACK")
+    own = {sql for sql in PROFILE_QUERIES if "activity" not in sql}
+    script = "".join(f"\\o /dev/null\n{statement};\n\\o\n{sql}\n" for statement, in statements for sql in own)
+    assert len(own) >= 3 and " on books" in shop.assert_fits(f"SET pg_tsc_instr.profile = 'all';\n{script}")
+
+
 def test_a_hot_row(shop):
+    with shop.phase():
+        pass
     with shop.phase():
         shop.request("reserve", [7] * 30, clients=4)
     holder = shop.ask("Who held the lock")[0]

@@ -132,6 +132,28 @@ def test_one_sample_gives_no_time_per_call():
     assert "from too little to see to  9.00&#160;ms  a call" in findings(report_of(made))[0]
 
 
+def test_flame_graphs_tell_plans_apart_by_what_differs():
+    made = HistoryFile()
+    top = made.name("SELECT", STATEMENT, id=1)
+    made.step(present_beat() - 3)
+    for id, scan in enumerate(["Index Scan on t", "Seq Scan on t"], 1):
+        limit = made.name("Limit", NODE, made.name(f"Plan {id}", PLAN, top, id=id))
+        made.cell(limit, 3000000)
+        made.cell(made.name(scan, NODE, limit), id * 1000000, wait=2)
+    with history_server("made_up") as server:
+        pass
+    made.write(server.data)
+    with history_server("made_up", "pg_tsc_instr.history = off") as server, server.connect() as session:
+        drawn = frames(session.value("SELECT pg_tsc_flamegraph(s) FROM pg_tsc_history_stacks(until => now()) s"))
+        in_report = frames(re.search("Flame graph</h2>.*?(<svg.*</svg>)", report(session), re.S)[1])
+    plans = [title for title in drawn if title.startswith("Plan")]
+    assert sorted(plans) == [
+        "Plan with Index Scan on t\n4.00 s, 44.4%",
+        "Plan with Seq Scan on t\n5.00 s, 55.6%",
+    ]
+    assert sorted(in_report) == sorted(drawn)
+
+
 @pytest.mark.parametrize("width, dark", [(1100, False), (360, True)])
 def test_the_report_in_a_browser(reader, connect, tmp_path, width, dark):
     connect().run("SELECT settle()")

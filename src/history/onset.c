@@ -1,0 +1,90 @@
+/*
+ * onset.c
+ *	  Finds when, within a window, a statement was worse than in the earlier window. See groups.h.
+ *
+ * changes.c compares the totals of two windows. Here each step of the later one gets its "excess": the time or the
+ * errors beyond what the earlier window leads us to expect. A step's score is its excess, less half the window's mean
+ * excess. So a step like those of the earlier window scores below zero, and a step of the incident above. The answer is
+ * the run of steps with the highest sum of scores, which spans a short lull and leaves out a stray slow step:
+ *
+ *	  excess	0	1	0	8	0	9	0	0		mean 2.25
+ *							^^^^^^^^^
+ */
+#include "postgres.h"
+
+#include <math.h>
+
+#include "history/groups.h"
+
+/* Returns the time of a top-level statement's whole tree in one step. */
+static double
+SumTimeInStep(const Window *window, uint32 step, uint32 statement)
+{
+	int64 us = 0;
+
+	foreach_entry (cursor, &window->store, step, SECTION_TIMES)
+		if (window->totals[cursor.entry.node].top == statement)
+			us += cursor.entry.value;
+	return (double) us;
+}
+
+static double
+SumCountInStep(const Window *window, uint32 step, uint32 statement, CountKind kind)
+{
+	int64 count = 0;
+
+	foreach_entry (cursor, &window->store, step, SECTION_COUNTS)
+		if (cursor.entry.measure == kind && window->totals[cursor.entry.node].shown_as == statement)
+			count += cursor.entry.value;
+	return (double) count;
+}
+
+/*
+ * A client that sends as fast as it can makes fewer calls when they get slower, in the same total time. So if the calls
+ * have become fewer, the expected time goes by a step's calls, and otherwise by its length.
+ */
+static double
+FindAddedTime(const Window *window, uint32 step, const Change *change)
+{
+	double expected_us = (double) window->totals[change->statement].total_us - change->added_us;
+	double share = change->calls < change->calls_before && change->calls > 0
+		? SumCountInStep(window, step, change->statement, COUNT_STARTED) / change->calls
+		: (double) window->store.steps[step].covered_us / (double) window->covered_us;
+
+	return SumTimeInStep(window, step, change->statement) - share * expected_us;
+}
+
+TimeRange
+FindWhenWorse(const Window *window, const Change *change, bool by_errors)
+{
+	uint32 count = window->store.header->used.steps;
+	const Step *steps = window->store.steps;
+	double *excesses = palloc(count * sizeof(double));
+	double total = 0;
+	double best = -INFINITY;
+	double sum = 0;
+	uint32 first = 0;
+	TimeRange range = {StartOfWindow(window), window->now};
+
+	for (uint32 step = 0; step < count; step++)
+	{
+		excesses[step] = by_errors ? SumCountInStep(window, step, change->statement, COUNT_ERRORS)
+								   : FindAddedTime(window, step, change);
+		total += excesses[step];
+	}
+	for (uint32 step = 0; step < count; step++)
+	{
+		if (sum <= 0)
+		{
+			first = step;
+			sum = 0;
+		}
+		sum += excesses[step] - total / 2 * (double) steps[step].covered_us / (double) window->covered_us;
+		if (sum <= best)
+			continue;
+		best = sum;
+		range.first = Max(TimeOfBucket(steps[first].start), StartOfWindow(window));
+		range.last = Min(TimeOfBucket(steps[step].start + steps[step].buckets), Max(window->now, range.first));
+	}
+	return range;
+}
