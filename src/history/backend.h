@@ -490,7 +490,14 @@ HistoryEnterLine(const PLpgSQL_execstate *estate, const PLpgSQL_stmt *stmt)
 
 	if (at->activation != (uintptr_t) estate)
 		return;
-	flag = ((const uint8 *) stmt)[line_flag_offsets[stmt->cmd_type]] & 1;
+
+	/*
+	 * A type without a flag repeats its own lowest bit, as in saved histories. The branch spares it a slow chain of
+	 * loads.
+	 */
+	flag = stmt->cmd_type & 1;
+	if (unlikely(line_flag_offsets[stmt->cmd_type] != 0))
+		flag = ((const uint8 *) stmt)[line_flag_offsets[stmt->cmd_type]] & 1;
 	outer_sites[call_stack.depth][stmt->stmtid] = at->site;
 	STORE(at->site, (int32) (((uint32) stmt->lineno * 2 + flag) * LINE_TYPES + stmt->cmd_type));
 }
