@@ -18,8 +18,8 @@
 #include "statement/statement.h"
 
 /*
- * A SQL_ASCII database sends bytes to the client unconverted, so they have to be valid in the client's encoding. In an
- * encoding that only clients can have, part of a character can look like a quote, so we never produce such text.
+ * A SQL_ASCII database sends bytes to the client unconverted, so they have to be valid in the client's encoding. But in
+ * a client-only encoding such as SJIS, part of a character can look like ASCII punctuation, so we never choose one.
  */
 int
 TextEncoding(void)
@@ -41,7 +41,10 @@ CountAscii(const char *text)
 	return count;
 }
 
-/* Returns the end of a character that is not ASCII. If that is incomplete, the ASCII after it is no part of it. */
+/*
+ * Returns the end of the non-ASCII character at "text". It stops early at an ASCII byte, so that an incomplete
+ * character does not swallow what follows it.
+ */
 static const char *
 SkipCharacter(const char *text, int encoding)
 {

@@ -10,7 +10,7 @@
 #define JOINT " " ELLIPSIS " "
 #define JOINT_LENGTH (ELLIPSIS_LENGTH + 2)
 
-/* Adds a part, and leaves room for a joint before it. */
+/* Adds a part, and leaves room in the buffer for the JOINT before it. */
 static void
 AddPart(Excerpt *excerpt, int64 from, int length)
 {
@@ -60,7 +60,10 @@ AppendToExcerpt(Excerpt *excerpt, const char *bytes, int64 length)
 	excerpt->length += length;
 }
 
-/* We do not know the encoding. But in any server encoding, a character begins and ends at each ASCII byte. */
+/*
+ * We do not know the encoding, but in any server encoding an ASCII byte is a whole character. So wherever a part was
+ * cut, it is trimmed to the nearest ASCII byte that is not a space.
+ */
 void
 FinishExcerpt(const Excerpt *excerpt)
 {

@@ -3,7 +3,7 @@
  *	  Keeps chosen parts of a text that is produced bit by bit, and may be far longer than the buffer.
  *
  * The producer runs once to learn the text's length. If the text did not fit, it runs again, after PlanExcerpt has
- * chosen the parts. It may take back what it has appended, by lowering "length".
+ * chosen the parts. It may take back what it has appended, by lowering Excerpt.length.
  */
 #ifndef TSC_STATEMENT_EXCERPT_H
 #define TSC_STATEMENT_EXCERPT_H
@@ -23,8 +23,9 @@ typedef struct Excerpt
 } Excerpt;
 
 /*
- * Plans to keep a text of this length in a buffer of this size. One that is too long keeps its beginning and its end,
- * and also what follows the offset "landmark" if that lies between them.
+ * Chooses which parts of a text of "length" bytes go into a buffer of "size" bytes. A text that is too long keeps its
+ * beginning and its end, and also what follows the offset "landmark", such as a FROM clause, if that lies between them.
+ * For the first run, pass 0 as the length.
  */
 extern Excerpt PlanExcerpt(char *buffer, int size, int64 length, int64 landmark);
 

@@ -183,7 +183,7 @@ SkipString(const char *quote, const char *end, Backslashes backslashes, bool is_
 	return NULL;
 }
 
-/* Could the parser have accepted the rest of the text, had backslashes meant this? */
+/* Can the rest of the text be read to its end, without a TOKEN_STRAY, if backslashes have this meaning? */
 static bool
 CanReadWith(const Lexer *lexer, Backslashes backslashes)
 {
@@ -198,8 +198,9 @@ CanReadWith(const Lexer *lexer, Backslashes backslashes)
 }
 
 /*
- * Skips a string without a prefix. Whether \' ends it depends on a setting that may have changed since. But if the
- * whole text has parsed, and only one of the two meanings lets us read it to its end, then that is the right one.
+ * Skips a string without a prefix. Whether \' ends it depends on standard_conforming_strings, which may have changed
+ * since the text was parsed. But if the whole text has parsed, and only one of the two meanings lets us read it to its
+ * end, then that is the right one.
  */
 static const char *
 SkipPlainString(Lexer *lexer, const char *quote)
@@ -241,7 +242,10 @@ SkipTag(const char *at, const char *end)
 	return at;
 }
 
-/* Skips a string whose delimiter has this length. A comparison ends at the next dollar sign, so the time is linear. */
+/*
+ * Skips a dollar-quoted string, whose opening $tag$ has "length" bytes. Each possible closing tag is read only up to
+ * the next dollar sign, so the time is linear.
+ */
 static const char *
 SkipDollarString(const char *start, ptrdiff_t length, const char *end)
 {
@@ -264,7 +268,10 @@ SkipDigits(const char *at, const char *end)
 	return at;
 }
 
-/* A word that touches a number is part of it, as in 0xFF. PostgreSQL 14 also allows a string there, as in 1e'a'. */
+/*
+ * Skips a number, and any word that touches it, as in 0xFF. A letter before a quote is left for the next token, because
+ * PostgreSQL 14 reads 1e'a' as a number and a string.
+ */
 static const char *
 SkipNumber(const char *at, const char *end)
 {
@@ -281,7 +288,10 @@ SkipNumber(const char *at, const char *end)
 	return ClassOf(ByteAt(at, end)) == BYTE_LETTER && ByteAt(at + 1, end) != '\'' ? SkipWord(at, end) : at;
 }
 
-/* An operator ends before a comment. One of only SQL's own characters cannot end in a sign: a=-1 has two operators. */
+/*
+ * Skips an operator, which ends where a comment begins. An operator made only of the characters + - * / < > = cannot
+ * end in + or -, so a=-1 has two operators. lexer->signs_end saves us from scanning such trailing signs again.
+ */
 static const char *
 SkipOperator(Lexer *lexer, const char *start)
 {
@@ -403,7 +413,7 @@ ReadAnyToken(Lexer *lexer)
 	return (Token){start, (int) (after - start), kind};
 }
 
-/* The commonest tokens are read here, without the cost of a large function's frame. */
+/* Commas and parentheses are common, so they are read here, without the cost of calling ReadAnyToken. */
 Token
 ReadToken(Lexer *lexer)
 {
@@ -437,7 +447,10 @@ PeekToken(const Lexer *lexer)
 	return ReadToken(&ahead);
 }
 
-/* Could the writer have meant a quote here? Other systems have backticks, and word processors curly quotes in UTF-8. */
+/*
+ * Could the author of the text have meant this byte to begin a quote? Besides those of SQL, we count the backticks of
+ * other systems, and the curly quotes of word processors in UTF-8.
+ */
 static bool
 IsQuote(const char *at, const char *end)
 {
@@ -475,7 +488,10 @@ StartLexer(StatementText text, TextOrigin origin)
 	return lexer;
 }
 
-/* Has a token that is no string a quote that its writer may have meant for one, as other languages do with "..."? */
+/*
+ * Does this token contain a quote although it is no TOKEN_STRING? Its author may have meant it as a string, as "..." is
+ * in other languages.
+ */
 static bool
 HasOtherQuote(Token token)
 {

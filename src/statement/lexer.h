@@ -65,7 +65,10 @@ typedef struct Token
 	TokenKind kind;
 } Token;
 
-/* What a backslash means in a plain string. That depends on standard_conforming_strings when the text was parsed. */
+/*
+ * What a backslash means in a string without a prefix. That depends on standard_conforming_strings when the text was
+ * parsed.
+ */
 typedef enum Backslashes
 {
 	BACKSLASHES_UNKNOWN,
@@ -83,7 +86,10 @@ typedef struct Lexer
 	bool is_incomplete; /* TOKEN_END comes early, because the rest of the text could be part of a constant */
 } Lexer;
 
-/* In a text of TEXT_UNPARSED, the tokens end before the first quote of any kind, even one in a comment. */
+/*
+ * Returns a lexer at the start of the text. With TEXT_UNPARSED the quotes may not pair up, so the tokens end before the
+ * first quote of any kind, even one in a comment.
+ */
 extern Lexer StartLexer(StatementText text, TextOrigin origin);
 
 /* Returns the next token. PeekToken leaves it to be read again. */
@@ -93,7 +99,11 @@ extern Token PeekToken(const Lexer *lexer);
 /* Returns the end of the comment that begins at "at", "at" itself if none does, or NULL if it is not closed. */
 extern const char *SkipComment(const char *at, const char *end);
 
-/* Does each string and comment end, and no string touch a word? A stray apostrophe nearly always breaks that. */
+/*
+ * Can the quotes of a text that has not been parsed be trusted to pair up? They can if each string and comment ends, no
+ * string touches a word, and no token is a TOKEN_STRAY or has another kind of quote, as a quoted name does. A stray
+ * apostrophe nearly always breaks one of these rules.
+ */
 extern bool HasSoundQuotes(StatementText text);
 
 /* Is the token this word, in any case and without quotes? "word" is in lower case. */

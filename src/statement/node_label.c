@@ -6,7 +6,8 @@
  * node's current loop with InstrEndLoop, and calls into foreign data wrappers and custom scans.
  *
  * A label has up to three parts, from AddNodeType, AddIndex and AddTarget: "Index Scan", " using orders_pkey" and
- * " on orders o". The exported functions are documented in plan.h.
+ * " on orders o". The functions named "InShape" are for a Shape, the form of a plan that ignores aliases and which
+ * partitions are read. The exported functions are documented in plan.h.
  */
 #include "postgres.h"
 
@@ -267,7 +268,7 @@ NameSchemaInShape(Oid schema)
 	if (!OidIsValid(schema) || schema == PG_CATALOG_NAMESPACE || isTempNamespace(schema))
 		return NULL;
 
-	/* The schema "public" goes by its name, because it has another oid once it has been dropped and made again. */
+	/* The schema "public" is recognized by name, because it has another oid once it has been dropped and made again. */
 	name = get_namespace_name(schema);
 	return name && strcmp(name, "public") != 0 ? name : NULL;
 }

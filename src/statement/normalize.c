@@ -9,10 +9,10 @@
  *	  DELETE FROM t WHERE a IN (1, -2, NULL)         becomes      DELETE FROM t WHERE a IN ($1, ...)
  *
  * Each Take function adds tokens to the hash and, if a text is wanted, to the text. All constants and parameters, which
- * we call values, hash alike. The items of a list, the rows of VALUES and the arms of a CASE are each hashed on their
- * own. One whose hash equals that of the item before it is left out of the statement's hash, and its text is taken
- * back. Where the lexer cannot go on safely, the text ends in "...". The exported functions are documented in
- * normalize.h.
+ * we call values, hash alike. The items of a list, the rows of VALUES and the WHEN or ELSE arms of a CASE are each
+ * hashed on their own. One whose hash equals that of the item before it is left out of the statement's hash, and its
+ * text is replaced by "...". Where the lexer cannot tell whether the rest is part of a constant, the text ends in "..."
+ * too. The exported functions are documented in normalize.h.
  */
 #include "postgres.h"
 
@@ -26,19 +26,25 @@
 /* The queries that check a foreign key begin with this. We keep the 1, because people recognize those queries by it. */
 #define EXISTENCE_CHECK "SELECT 1 FROM "
 
-/* A list within more lists than this keeps its repeats. */
+/* Lists are tracked to this depth of nesting. In a deeper one, repeated items are not dropped. */
 #define MAX_NESTED_LISTS 32
 
 /* No select list has more than 1664 columns, so a longer number in ORDER BY is no column's position. */
 #define MAX_POSITION_DIGITS 4
 
-/* HashColumns may read so many bytes beyond where it stops, and returns after so many to let a cancel be seen. */
+/*
+ * HashColumns may read up to READ_AHEAD bytes beyond its "stop". It does not check for interrupts, so it is given at
+ * most MAX_UNCHECKED_BYTES at a time.
+ */
 #define READ_AHEAD 16
 #define MAX_UNCHECKED_BYTES (16 * 1024)
 
 #define NO_DEPTH (-1)
 
-/* What is hashed for things that have no text of their own. Each is two control characters, which no token is. */
+/*
+ * What is hashed in the place of a value, a name that TakeName hides, a DO block's body, and an unreadable end. Read as
+ * text, each is two control characters, so it cannot be mistaken for a token.
+ */
 enum
 {
 	HASHED_VALUE = 0x101,
@@ -60,7 +66,7 @@ typedef struct OpenList
 {
 	ListKind kind;
 	int depth;			/* how many brackets are open around its items */
-	int kept_items;		/* how many have ended and were no repeats */
+	int kept_items;		/* how many items have ended and were not dropped as repeats */
 	bool is_shortened;	/* the text has "..." after the last item that was kept */
 	TokenKind before;	/* the token before its keyword */
 	uint64 hash_before; /* the hash before its keyword */
@@ -89,12 +95,12 @@ typedef struct Normalizer
 	Writer *writer;		/* NULL if only the hash is wanted */
 	TokenKind previous; /* the last token that was taken */
 	bool is_block;		/* the text is PL/pgSQL, whose DECLARE, EXECUTE and FETCH are not those of SQL */
-	bool may_enclose;	/* an EXECUTE or a DECLARE may follow, as part of this EXPLAIN or CREATE TABLE */
+	bool may_enclose;	/* an EXECUTE or a DECLARE here would be a command, alone or within EXPLAIN or CREATE */
 	int depth;			/* how many brackets are open */
 	int set_depth;		/* the depth of the SET clause that we are in, or NO_DEPTH */
 	int by_depth;		/* the same for GROUP BY and ORDER BY */
 	int comma_depth;	/* the depth at which a comma ends an item of the innermost list, or NO_DEPTH */
-	int values;			/* how many were taken */
+	int values;			/* how many constants and parameters have been taken */
 	int list_count;
 	OpenList *lists;
 } Normalizer;
@@ -177,7 +183,10 @@ TakeBareValue(Normalizer *state, Token token)
 		WriteValue(state->writer, token);
 }
 
-/* Takes the next token, if it is a name, as that of a cursor, a savepoint or a prepared statement. */
+/*
+ * Takes the name of a cursor, a savepoint or a prepared statement, if the next token is a name. Drivers make such names
+ * up, so they all hash alike, and are written as "?" unless the Writer has keeps_names.
+ */
 static void
 TakeName(Normalizer *state)
 {
@@ -250,7 +259,9 @@ ContinuesType(const Normalizer *state, Token token, bool is_in_brackets)
 		IsWord(token, "time") || IsWord(token, "zone");
 }
 
-/* Is a value that follows "before" a whole item of a list, a column of a row, a result of a CASE, or what SET assigns?
+/*
+ * Is the value just taken in a place where drivers fill in columns? That is an item of a list, a column of a VALUES
+ * row, a result of a CASE, or what SET assigns. "before" is the token before the value.
  */
 static bool
 IsFilledIn(const Normalizer *state, TokenKind before)
@@ -270,9 +281,9 @@ IsAtPunctuation(const Lexer *lexer)
 }
 
 /*
- * Takes any casts of the value that was just taken, and that followed "before". A driver adds a cast to a date but not
- * to a NULL in the same place, or picks an integer type by the value. So a cast does not count in the hash where
- * drivers fill in columns, nor where another overrides it, as in ('{1}'::int2[])::integer[].
+ * Takes any casts of the value that was just taken. "before" is the token before that value. A driver adds a cast to a
+ * date but not to a NULL in the same place, or picks an integer type by the value. So a cast does not count in the hash
+ * where IsFilledIn is true, nor where another cast overrides it, as in ('{1}'::int2[])::integer[].
  */
 static void
 TakeCasts(Normalizer *state, TokenKind before)
@@ -307,13 +318,13 @@ TakeValue(Normalizer *state, Token token)
 	TakeCasts(state, before);
 }
 
-/* Is this number a column's position, as in ORDER BY 2? That is no constant, and another one makes another query. */
+/* Is this number a column's position, as in ORDER BY 2? It is then kept, since another position makes another query. */
 static bool
 IsPosition(const Normalizer *state, Token number)
 {
 	TokenKind next;
 
-	/* In PL/pgSQL we would miss the end of the clause, as in ORDER BY a LOOP RAISE 'pin %', 1234. */
+	/* In PL/pgSQL we would miss the clause's end, and keep the 1234 of ORDER BY a LOOP RAISE 'pin %', 1234. */
 	if (state->is_block || state->depth != state->by_depth || number.length > MAX_POSITION_DIGITS ||
 		(state->previous != WORD_GROUP_OR_ORDER && state->previous != TOKEN_COMMA))
 		return false;
@@ -350,7 +361,7 @@ SetListCount(Normalizer *state, int count)
 	state->comma_depth = list && (list->kind == LIST_IN || list->kind == LIST_ARRAY) ? list->depth : NO_DEPTH;
 }
 
-/* Begins an item. Its text, which may be taken back, includes the comma before it. */
+/* Begins an item, and notes the Writer's state so that EndItem can take back the item and the comma before it. */
 static void
 BeginItem(Normalizer *state, OpenList *list)
 {
@@ -363,7 +374,10 @@ BeginItem(Normalizer *state, OpenList *list)
 	}
 }
 
-/* Keeps the current item, or drops it as a repeat. Only a developer can have written ARRAY[a, a], so that stays. */
+/*
+ * Keeps the current item, or drops it if it repeats the item before. An item without any value, as in ARRAY[a, a], was
+ * not filled in by a driver, so it is kept unless it is a row of VALUES.
+ */
 static void
 EndItem(Normalizer *state, OpenList *list)
 {
@@ -418,7 +432,7 @@ BeginList(Normalizer *state, Token keyword, ListKind kind)
 	SetListCount(state, state->list_count + 1);
 }
 
-/* Ends the innermost list, which stays readable until the next one begins. */
+/* Ends the innermost list and returns it. The result is valid until the next BeginList. */
 static const OpenList *
 EndList(Normalizer *state)
 {
@@ -464,7 +478,7 @@ TakeClose(Normalizer *state, Token bracket)
 		list = EndList(state);
 	TakeToken(state, bracket);
 
-	/* An array of values is one value, because a driver may write the same parameter as ARRAY[1] or as '{}'. */
+	/* An array of only values hashes as one value, because a driver may write one parameter as ARRAY[1] or as '{}'. */
 	if (list && list->kind == LIST_ARRAY && list->kept_items == 1 &&
 		(list->last_item == HASH_SEED || list->last_item == Mix(HASH_SEED, HASHED_VALUE)))
 	{
@@ -551,8 +565,10 @@ IsPlpgsqlBlock(Lexer ahead)
 }
 
 /*
- * Takes the body of a block in PL/pgSQL, which has the same tokens as SQL. To the parser it was only a string, so its
- * quotes may be wrong. In single quotes, its own quotes are doubled, and a backslash could hide one.
+ * Takes the body of a DO block in PL/pgSQL, which has the same tokens as SQL. The parser saw the body only as a string,
+ * so the quotes within it may not pair up. Unless it is in dollar quotes and passes HasSoundQuotes, we therefore read
+ * it only up to its first quote. A body in single quotes that has a prefix or a backslash is taken as one value,
+ * because an escape could hide a quote.
  */
 static void
 TakeBlockBody(Normalizer *state, Token string)
@@ -650,7 +666,7 @@ TakeSemicolon(Normalizer *state, Token semicolon)
 	TakeFirstWords(state);
 }
 
-/* Takes EXECUTE or DECLARE, and the name after it if the word is a command. A trigger's EXECUTE FUNCTION is none. */
+/* Takes EXECUTE or DECLARE, and the name after it if the word is a command, unlike in a trigger's EXECUTE FUNCTION. */
 static void
 TakeCommandWord(Normalizer *state, Token word)
 {
@@ -763,7 +779,7 @@ TakeAnyToken(Normalizer *state, Token token)
 }
 
 /*
- * Hashes names, dots and commas, up to the first token that needs more thought, or to about "stop". A long query is
+ * Hashes names, dots and commas, up to the first token that needs TakeAnyToken, or to about "stop". A long query is
  * mostly a list of columns, and this is several times as fast as ReadToken and TakeAnyToken, with the same result.
  */
 static pg_noinline void
@@ -848,8 +864,8 @@ HashNormalized(StatementText text)
 }
 
 /*
- * Does the work of WriteNormalized. Two things are known only at the end of the text: its highest $n, from which the
- * constants are numbered on, and whether it fits. Each of them can make us write it once more.
+ * Does the work of WriteNormalized and NormalizeText. Two things are known only at the end of the text: its highest
+ * parameter $n, after which the constants are numbered, and whether it fits. Each can make us write it once more.
  */
 static uint64
 WriteText(char *buffer, int size, StatementText text, TextOrigin origin, bool keeps_names)
@@ -895,7 +911,7 @@ NormalizeText(const char *text, int length)
 	return buffer;
 }
 
-/* A long script may follow the statement, so we do not ask for the text's length, but read ever larger beginnings. */
+/* A long script may follow the statement, so we avoid strlen, and search ever longer prefixes of the text. */
 StatementText
 FindFirstStatement(const char *text)
 {

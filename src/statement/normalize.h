@@ -2,11 +2,12 @@
  * normalize.h
  *	  A statement's text without its constants and comments, any of which may be a secret, and the id of that text.
  *
- * What a developer wrote once has one statementid, whatever values, list lengths and cursor names a driver fills in.
- * Ids are saved in the history's file, so they are the same on every server, and must not change between releases.
+ * That id, the "statementid", is a hash of the normalized text. A statement in an application's code has one id,
+ * whatever values, list lengths and cursor names a driver fills in. Ids are the same on every server. They are saved in
+ * the history's file, so they must not change between releases.
  *
- * All functions take time linear in the text, and can be cancelled. But for NormalizeText, they allocate nothing and
- * raise no other error, so they also work while a transaction aborts or a process exits.
+ * All functions take time linear in the text, and can be cancelled. Except for NormalizeText, they allocate nothing
+ * and raise no other error, so they also work while a transaction aborts or a process exits.
  */
 #ifndef TSC_STATEMENT_NORMALIZE_H
 #define TSC_STATEMENT_NORMALIZE_H
@@ -32,7 +33,7 @@ extern uint64 WriteNormalized(char *buffer, int size, StatementText text, TextOr
 
 /*
  * Returns the normalized form of a text that has parsed, in the current memory context and of at most MAX_LABEL_BYTES.
- * It is for a profile, which is about one execution, and so keeps those names.
+ * It keeps the names of cursors, savepoints and prepared statements, because it is for the profile of one execution.
  */
 extern char *NormalizeText(const char *text, int length);
 

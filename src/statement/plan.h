@@ -2,9 +2,10 @@
  * plan.h
  *	  Walking a Plan tree, labelling its nodes, and recognizing a plan that has been seen before.
  *
- * The profile and the history both add up the times of many executions, and show them as a tree of "rows", one for
- * each node. So they must tell whether two PlannedStmts are the same plan, although constants and costs differ. They
- * also need each node's label, and cannot get it from EXPLAIN while the plan is running.
+ * The profile of one statement and the history of the server both add up the times of many executions of a plan. They
+ * show them as a tree of "rows", one for each node. So they must tell whether two PlannedStmts are the same plan,
+ * although constants and costs differ. They also need each node's label, and cannot get it from EXPLAIN while the plan
+ * is running.
  *
  * There are two degrees of sameness. The profile compares HashPlan, which covers every node and the table and
  * index that it reads. The history compares Shape.id, which also ignores aliases, the names of temporary tables, and
@@ -166,8 +167,9 @@ extern NodeLabel *LabelNodeInShape(const Plan *plan, const PlannedStmt *stmt, Oi
 extern const char *NameSchemaInShape(Oid schema);
 
 /*
- * Return the name of a table or an index, with its schema where LabelNodeInShape has that; or NULL if it has been
- * dropped. With a valid partitioned_table, NameIndexInShape names that and the index's columns, as in "orders (day)".
+ * Return the name of a table or an index, or NULL if it has been dropped. The schema is included unless
+ * NameSchemaInShape leaves it out. With a valid partitioned_table, NameIndexInShape returns the name of that table and
+ * the columns of the index instead, as in "orders (day)".
  */
 extern const char *NameRelationInShape(Oid relation);
 extern const char *NameIndexInShape(Oid index, Oid partitioned_table);
@@ -179,10 +181,13 @@ extern Oid FindRelation(const Plan *plan, const PlannedStmt *stmt);
  * filter_columns.c: the columns that a scan filters on
  */
 
-/* What stands between two facts in the note beside a row. */
+/* A row is shown with a note, which is a list of short facts such as "SubPlan 1". This stands between two of them. */
 #define NOTE_SEPARATOR "; "
 
-/* If the node scans a table and has a filter on its columns, adds a fact such as "filter on code, active" to a note. */
+/*
+ * If the node scans a table and has a filter on its columns, appends a fact such as "filter on code, active" to the
+ * note that is being built in "label".
+ */
 extern void AppendFilterColumns(NodeLabel *label, const Plan *plan, const PlannedStmt *stmt);
 
 /*
@@ -191,8 +196,7 @@ extern void AppendFilterColumns(NodeLabel *label, const Plan *plan, const Planne
 
 /*
  * Two values that may take the place of an index into Shape.rows. PLAN_ROW means the plan as a whole, which is the
- * parent of the top node. OVERFLOW_ROW means the one row that is shared by
- * all nodes for which a Shape has no room.
+ * parent of the top node. OVERFLOW_ROW means the one row that is shared by all nodes for which a Shape has no room.
  */
 #define MAX_SHAPE_ROWS 254
 #define PLAN_ROW MAX_SHAPE_ROWS

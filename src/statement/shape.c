@@ -88,7 +88,7 @@ FindLockedTable(const PlannedStmt *stmt, const LockRows *plan)
 	{
 		const PlanRowMark *mark = lfirst(lc);
 
-		/* The mark of a partition has its parent's index too. */
+		/* A partition's prti is the index of its parent, so all partitions count as one table. */
 		if (!RowMarkRequiresRowShareLock(mark->markType) || mark->prti == locked)
 			continue;
 		if (locked != 0)
@@ -120,7 +120,7 @@ AppendObjectNames(StringInfo strings, const PlannedStmt *stmt, const Plan *plan,
 	AppendString(strings, OidIsValid(index) ? NameIndexInShape(index, partitioned_table) : NULL);
 }
 
-/* Appends a node's remark, which may be empty, and after it the columns that the node filters on. */
+/* Appends a node's remark, such as "SubPlan 1" or nothing, and after it the columns that the node filters on. */
 static void
 AppendRemark(StringInfo strings, const PlannedStmt *stmt, const Plan *plan, const char *remark)
 {

@@ -5,8 +5,10 @@
  * A client waits from the moment its message arrives until the last byte of the
  * answer is sent. Core's hooks cover only parts of that time, and do not say
  * whether they are called for the client's statement or for one inside a function.
- * The profile and the history must agree on both questions. So hooks/client.c
- * answers them once, keeps the answer in "client", and tells the two of each change.
+ * Two features must agree on the phase and on which statement is the client's: the
+ * profile, which times one statement, and the history, which samples the whole server.
+ * So hooks/client.c works that out once, keeps it in "client", and tells both of each
+ * change. Both show time as a tree of "rows", such as statements, phases and plan nodes.
  *
  * For example, the message "INSERT INTO t VALUES (1); SELECT 2" takes "client" through:
  *
@@ -15,8 +17,9 @@
  *	  idle
  *
  * Over the extended protocol a statement spans several messages, with the phase
- * "idle" between them, because the client may pause there. Parse reaches parsing, Bind
- * planning or starting, and Execute sending. The Sync then goes straight to committing.
+ * "idle" between them, because the client may pause there. A Parse message ends in the
+ * phase "parsing", a Bind in "planning" or "starting", and an Execute in "sending". The
+ * Sync then goes straight to "committing".
  */
 #ifndef TSC_STATEMENT_H
 #define TSC_STATEMENT_H
@@ -57,7 +60,7 @@ typedef enum StatementPhase
 	PHASE_COMMITTING, /* deferred triggers, held cursors, the WAL flush, a wait for a standby */
 } StatementPhase;
 
-/* Only hooks/client.c changes this. It stays idle in a process without a client. */
+/* Only hooks/client.c changes "client". In a process without a client, its phase stays PHASE_IDLE. */
 typedef struct ClientStatement
 {
 	StatementPhase phase;
@@ -74,16 +77,16 @@ typedef struct ClientStatement
 	Oid role;		   /* the current user outside any function */
 	NodeTag utility;   /* the type of a utility statement, or T_Invalid */
 	bool is_fast_path; /* a function call by the protocol's FunctionCall message */
-	const QueryDesc *query;	   /* the plan that last started or ran; only to compare with */
+	const QueryDesc *query;	   /* the plan that last started or ran; compare it, but do not dereference it */
 	bool has_more_plans;	   /* rules have made further plans of the statement, which run after "query" */
 	TimestampTz message;	   /* when the present message arrived */
 	TimestampTz bind_message;  /* in an Execute message, when the portal's Bind arrived; else "message" */
 	TimestampTz parsing_since; /* "message", or when the previous statement of the message ended; 0 if unknown */
 
-	/* These are set when a run ends. They last through a pause of the client's. */
-	bool stores_rows;	/* the portal holds rows that it sends only now, as for RETURNING and FETCH */
+	/* The state of a statement after its run. The three flags keep their values from one message to the next. */
+	bool stores_rows;	/* the portal has stored its rows and sends them after the run, as for RETURNING and FETCH */
 	bool awaits_sync;	/* the transaction commits when the client sends Sync */
-	bool has_committed; /* and all that is left is to release locks and remove files */
+	bool has_committed; /* the transaction has committed, and has only locks to release and files to remove */
 	int sqlstate;		/* of the error in this message, or 0 if the server does not log errors */
 } ClientStatement;
 
@@ -92,17 +95,17 @@ extern ClientStatement client __attribute__((visibility("hidden")));
 /*
  * The innermost utility statement in progress, if it runs plans of its own: EXPLAIN,
  * CREATE TABLE AS, DECLARE, COPY, REFRESH, and while profiling also EXECUTE. Core gives
- * such a plan the whole source text and no location. Only hooks/utility.c changes this.
+ * such a plan the whole source text and no location. Only hooks/utility.c changes "enclosing".
  */
 typedef struct EnclosingStatement
 {
-	const char *source; /* of its plans; NULL if there is no enclosing statement */
+	const char *source; /* the source text of its plans; NULL if there is no enclosing statement */
 	int location;
 	int length;
 	NodeTag utility;
 	bool explains_times; /* an EXPLAIN ANALYZE with TIMING */
-	int frame_depth;	 /* at which the frames of its own plans are opened; those of inner statements are deeper */
-	struct Row *row;	 /* its row in the open profile, or NULL */
+	int frame_depth;	 /* NextFrameDepth() when its own plans start; inner statements are nested deeper */
+	struct Row *row;	 /* its row in the profile that is being recorded, or NULL */
 } EnclosingStatement;
 
 extern EnclosingStatement enclosing __attribute__((visibility("hidden")));
@@ -123,7 +126,7 @@ typedef struct Label
 	const char *text;
 	int32 length;
 	int32 references;
-	uint64 key; /* tells its row from the siblings; for a statement, HashStatement of the whole text */
+	uint64 key; /* distinguishes the row from its siblings; for a statement, HashStatement of the whole text */
 } Label;
 
 /* The labels of rows outside any plan. Their keys are the same in every process, and in saved histories. */
@@ -131,7 +134,7 @@ extern Label parsing_label, planning_label, start_up_label, jit_label, sending_l
 	no_text_label, commit_label, commit_text_label, prepare_text_label, untracked_label, triggers_label, beyond_label,
 	connecting_label, fast_path_label;
 
-/* Returns a label without references. With a NULL context, it lasts until its last reference is released. */
+/* Returns a new label with a reference count of 0. With a NULL context, it lasts until its last ReleaseLabel. */
 extern Label *MakeLabel(MemoryContext context, const char *text, int length);
 
 /* For code that reads a profile, and frees all its memory at once. */
@@ -164,7 +167,10 @@ typedef struct StatementText
 	int length;
 } StatementText;
 
-/* Core copies source texts, into portals for one. Two that agree in so many bytes are taken for copies. */
+/*
+ * Core copies source texts, for example into portals, so pointers to the same text can differ. IsSameSource takes two
+ * texts for the same if they agree in this many leading bytes.
+ */
 #define COMPARED_BYTES 128
 
 static inline bool
@@ -173,13 +179,13 @@ IsSameSource(const char *a, const char *b)
 	return a && b && (a == b || strncmp(a, b, COMPARED_BYTES) == 0);
 }
 
-/* Tells CutStatement of a location that the parser has just found, which it then need not check. */
+/* Notes a location that the parser has just found, so that CutStatement need not check that it lies within "source". */
 extern void NoteParsedLocation(const char *source, int location);
 
 /*
- * Returns a statement's text, from a location and a length as core has them. A plan
- * without a location gets the text of the enclosing or the client's statement that
- * it is part of. Failing that, it gets no text rather than that of several statements.
+ * Returns a statement's text, from a location and a length as core has them. A plan without a location gets the text of
+ * the enclosing or the client's statement that it is part of. Failing that, it gets the whole source, or an empty text
+ * if a semicolon suggests that the source holds several statements.
  */
 extern StatementText CutStatement(const char *source, int location, int length);
 
@@ -189,16 +195,16 @@ extern StatementText CutQueryText(const QueryDesc *desc);
 /* The same for a cursor, which may have outlasted its query by WITH HOLD. */
 extern StatementText CutPortalText(const PortalData *portal);
 
-/* Makes the enclosing DECLARE's location known to the two functions above. Call it when its query has started. */
+/* Saves the enclosing DECLARE's location for CutQueryText and CutPortalText. Call it when its query has started. */
 extern void RememberCursorText(const QueryDesc *desc);
 
 /*
  * Could core's query id of this utility statement be a hash of one of its constants? Such an id must not be kept, since
- * a password could be guessed from it. "utility" may be NULL.
+ * a password could be guessed from it. If "utility" is NULL, the answer is yes.
  */
 extern bool MayHashConstant(const Node *utility, StatementText text);
 
-/* Does nothing but white space and comments come before, or after, the statement that the parser found there? */
+/* Is the statement at this location the first, or the last, in "source"? Comments and semicolons do not count. */
 extern bool IsFirstStatement(const char *source, int location);
 extern bool IsLastStatement(const char *source, int location, int length);
 
@@ -211,15 +217,16 @@ extern const char *SkipBlockComment(const char *text);
 extern uint64 HashStatement(StatementText text);
 
 /*
- * Return a label for a text, as it is or normalized. The label lasts until the next
- * call unless it is retained. The last few are cached, and DISCARD ALL forgets them.
+ * Return a label for a text, either as it is or without its constants and comments (see normalize.h). The label lasts
+ * until the next call unless it is retained. The last few are cached, until DISCARD ALL calls ForgetRecentLabels.
  */
 extern Label *LabelStatement(StatementText text);
 extern Label *LabelNormalized(StatementText text);
 extern void ForgetRecentLabels(void);
 
 /*
- * A query or a prepared statement has no field for our use, but a reset callback of its memory context can carry one.
+ * Returns the argument with which "function" is registered as a reset callback of the context, or NULL. Core's queries
+ * and prepared statements have no field for our use, so we attach our data to their memory contexts in this way.
  */
 static inline void *
 FindResetCallback(MemoryContext context, MemoryContextCallbackFunction function)
@@ -241,12 +248,12 @@ extern char *ConvertText(const char *text, int encoding, int wanted);
 /* Converts to TextEncoding(). */
 extern char *ImportText(const char *text, int encoding);
 
-/* The same for text in the encoding of this database, which may have been dropped. May return "text" itself. */
+/* The same for text in the encoding of "database", which may have been dropped. May return "text" itself. */
 extern const char *ImportFromDatabase(const char *text, Oid database);
 
 /*
- * For any text that a SQL function returns. The result is valid in this database, and can be sent to the client however
- * SQL cuts it. May return "text" itself.
+ * Prepares any text that one of our SQL functions returns. The result is valid in this database, and can be sent to the
+ * client even after a function such as left() has cut it. May return "text" itself.
  */
 extern const char *ExportText(const char *text);
 

@@ -2,7 +2,8 @@
  * tags.c
  *	  Finds the comments at both ends of a statement, and copies the tags in them. See tags.h.
  *
- * Only the comments are read, so the cost does not depend on the statement's length.
+ * A tag is a key and a value, such as controller='cart', by which a framework says what sent the statement. Usually
+ * only the comments are parsed, so a long statement costs little more than a short one.
  */
 #include "postgres.h"
 
@@ -102,9 +103,10 @@ FindEndOfTokens(const char *start, const char *end)
 }
 
 /*
- * Reads the block comments with which the text from "start" to "end" ends. It goes backwards from a closing bracket to
- * the nearest opening one. That could lie in a string, if comments are nested or the closing bracket is part of a
- * comment that begins with two dashes. So on meeting either, we go forwards through all the tokens instead.
+ * Reads the block comments with which the text from "start" to "end" ends. It searches backwards from the end of a
+ * comment to the nearest slash and star. Those could lie in a string, if comments are nested or the apparent end is
+ * part of a "--" comment. So on meeting two dashes or the end of another comment, we lex the whole text forwards
+ * instead.
  */
 static void
 ReadTrailingComments(FoundTags *found, const char *start, const char *end)
@@ -137,7 +139,7 @@ ValueOfHexDigit(char digit)
 	return digit >= '0' && digit <= '9' ? digit - '0' : digit >= 'a' && digit <= 'f' ? digit - 'a' + 10 : -1;
 }
 
-/* Returns the byte that a percent sign and two digits stand for, or 0 if they stand for none that we can take. */
+/* Returns the byte that an escape such as %20 stands for, or 0 if there is no escape or the byte exceeds "highest". */
 static int
 DecodePercent(const char *at, const char *end, int highest)
 {
@@ -175,7 +177,10 @@ DecodeValue(char *out, StatementText value, bool is_quoted, int highest)
 	return valid == length || (at < end && valid > length - MAX_MULTIBYTE_CHAR_LEN) ? valid : -1;
 }
 
-/* sqlcommenter encodes UTF-8. In another database, and where that is not valid, only ASCII is decoded. */
+/*
+ * Decodes and writes the tag of one key. sqlcommenter's percent escapes stand for UTF-8. So if the database has another
+ * encoding, or the result is invalid, only escapes of ASCII are decoded. A value that is still invalid is left out.
+ */
 static char *
 WriteFoundTag(char *at, const FoundTags *found, int index)
 {
@@ -201,7 +206,7 @@ WriteTags(char *buffer, const TagKeys *keys, const char *source, int after, int 
 	for (int i = 0; i < keys->count; i++)
 		found.values[i].start = NULL;
 
-	/* "after" may be that of an earlier statement, if we missed the end of the last. */
+	/* If the caller missed the end of the previous statement, "after" is too early. Then start from "location". */
 	if (start < source + location)
 		start = SkipToStatement(source + (after = location));
 	ReadGap(&found, source + after, start);

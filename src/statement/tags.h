@@ -8,7 +8,7 @@
  *	  controller='cart',action='show%20all'		sqlcommenter, and Rails from 7.1
  *	  controller:cart,action:show				Rails before that, and Marginalia
  *
- * Comments can hold secrets, so only the values of listed keys are ever copied.
+ * Comments can hold secrets, so only the values of the keys listed in a TagKeys are ever copied.
  */
 #ifndef TSC_STATEMENT_TAGS_H
 #define TSC_STATEMENT_TAGS_H

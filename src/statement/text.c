@@ -4,6 +4,9 @@
  *
  * A script of ten thousand statements may come as one message. So finding a
  * statement must not take longer the more text comes before it.
+ *
+ * A Label is the text of one row in a profile or in the history. The exported
+ * functions are documented in statement.h.
  */
 #include "postgres.h"
 
@@ -66,7 +69,10 @@ MakeLabel(MemoryContext context, const char *text, int length)
 	return label;
 }
 
-/* A statement is labelled when it is planned and again when it starts. Inner ones may be planned in between. */
+/*
+ * How many texts keep their labels cached. A statement is labelled when it is planned and again when it starts, and
+ * inner statements may be planned in between.
+ */
 #define RECENT_LABELS 4
 
 typedef struct RecentText
@@ -77,7 +83,7 @@ typedef struct RecentText
 
 static RecentText recent[RECENT_LABELS];
 
-/* Where the parser last found a statement. The source may be gone, so it is only compared with. */
+/* Where the parser last found a statement. "source" may have been freed, so it must not be dereferenced. */
 static struct
 {
 	const char *source;
@@ -108,7 +114,10 @@ FitsSource(const char *source, int location)
 		strnlen(source, location) == location;
 }
 
-/* A plan inside EXPLAIN or the like has the location 0 and no length. A rule's action has the location -1. */
+/*
+ * Gives a plan without a location that of the enclosing or the client's statement. A plan inside EXPLAIN or the like
+ * has the location 0 and no length, and a rule's action has the location -1.
+ */
 static inline void
 InheritLocation(const char *source, int *location, int *length)
 {
@@ -141,13 +150,13 @@ CutStatement(const char *source, int location, int length)
 	while (text.length > 0 && (scanner_isspace(text.start[text.length - 1]) || text.start[text.length - 1] == ';'))
 		text.length--;
 
-	/* The other statements of the source may hold a password. */
+	/* Without a location the text is the whole source, whose other statements may hold a password. */
 	if (!is_located && memchr(text.start, ';', text.length))
 		text.length = 0;
 	return text;
 }
 
-/* Only its address matters: FindResetCallback finds a CursorText by it. */
+/* This reset callback does nothing. FindResetCallback uses its address to find a portal's CursorText. */
 static void
 TagCursorText(void *unused)
 {
@@ -166,7 +175,7 @@ RememberCursorText(const QueryDesc *desc)
 	MemoryContextRegisterResetCallback(ActivePortal->portalContext, &text->tag);
 }
 
-/* A portal's query has its memory directly under the portal's. */
+/* If the query is a portal's, then the parent of its es_query_cxt is the portal's context. */
 StatementText
 CutQueryText(const QueryDesc *desc)
 {
@@ -189,7 +198,7 @@ CutPortalText(const PortalData *portal)
 	return CutStatement(portal->sourceText, stmt ? stmt->stmt_location : -1, stmt ? stmt->stmt_len : 0);
 }
 
-/* Says yes if in doubt, as for a quote within a comment. */
+/* Could the text hold a string or a number? Says yes if in doubt, as for a quote within a comment. */
 static bool
 MayHaveConstant(StatementText text)
 {

@@ -17,7 +17,10 @@
 #define HASH_FACTOR UINT64CONST(0x9E3779B97F4A7C15)
 #define EACH_BYTE(byte) (UINT64CONST(0x0101010101010101) * (byte))
 
-/* A multiplication carries a difference only to higher bits, so the bytes are reversed between two of them. */
+/*
+ * Adds 64 bits to a hash. A multiplication spreads a change only to higher bits, so the bytes are reversed between the
+ * two multiplications.
+ */
 static inline uint64
 Mix(uint64 hash, uint64 bits)
 {
@@ -44,7 +47,10 @@ FoldCase(uint64 bits)
 	return bits | (bits >> 1 & ~bits >> 2 & EACH_BYTE(0x20));
 }
 
-/* Adds bytes to a hash, eight at a time. The last piece has fewer, which marks the end. "end" is that of the text. */
+/*
+ * Adds bytes to a hash, eight at a time. The last piece always has fewer than eight, and may be empty, which marks the
+ * end of the token. "end" is the end of the whole text, beyond which nothing is read.
+ */
 static pg_attribute_always_inline uint64
 MixBytes(uint64 hash, const char *bytes, size_t length, const char *end, bool is_word)
 {
@@ -60,7 +66,10 @@ MixBytes(uint64 hash, const char *bytes, size_t length, const char *end, bool is
 	return Mix(hash, is_word ? FoldCase(last) : last);
 }
 
-/* The case of a word does not count. A quoted name is hashed without its quotes, and then marked by an inversion. */
+/*
+ * Adds a token to a hash. The case of a word does not count. A quoted name is hashed without its quotes, and the hash
+ * is then inverted so that it differs from that of the same word unquoted.
+ */
 static inline uint64
 MixToken(uint64 hash, Token token, const char *end)
 {
@@ -71,7 +80,10 @@ MixToken(uint64 hash, Token token, const char *end)
 	return token.length == 1 ? Mix(hash, (uint8) *token.start) : MixBytes(hash, token.start, token.length, end, false);
 }
 
-/* Hashes a quoted name and returns its end, or returns NULL and leaves the name to the lexer. */
+/*
+ * Adds the quoted name at "at" to *hash, as MixToken would, and returns its end. If the name has a doubled quote, or no
+ * end is found by about "stop", it returns NULL and the caller must use the lexer.
+ */
 static pg_attribute_always_inline const char *
 HashQuotedName(uint64 *hash, const char *at, const char *stop)
 {
@@ -98,7 +110,10 @@ HashQuotedName(uint64 *hash, const char *at, const char *stop)
 	return NULL;
 }
 
-/* The same for a word in ASCII. It leaves to the lexer a keyword that matters, and what may be a string's prefix. */
+/*
+ * The same for an unquoted word in ASCII. It also returns NULL for what may be a string's prefix, as in E'a', and with
+ * may_be_keyword for a keyword that has a TokenKind of its own.
+ */
 static pg_attribute_always_inline const char *
 HashWord(uint64 *hash, const char *word, const char *stop, bool may_be_keyword)
 {
@@ -127,7 +142,10 @@ HashWord(uint64 *hash, const char *word, const char *stop, bool may_be_keyword)
 	return NULL;
 }
 
-/* Reads and hashes a name of either kind in one go. At least eight bytes of the text must follow "stop". */
+/*
+ * Calls HashQuotedName or HashWord, or returns NULL if no name begins at "at". At least eight bytes of the text must
+ * follow "stop".
+ */
 static pg_attribute_always_inline const char *
 HashName(uint64 *hash, const char *at, const char *stop, bool may_be_keyword)
 {
