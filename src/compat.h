@@ -48,7 +48,8 @@ typedef struct JumbleState HookJumbleState;
 #endif
 
 /*
- * Allocates what a setting's check hook passes to its assign hook, or returns NULL. From 16 that has its own allocator.
+ * Allocates the "extra" that a setting's check hook passes to its assign hook, or returns NULL. From 16 it must come
+ * from guc_malloc.
  */
 #if PG_VERSION_NUM >= 160000
 #define AllocateSettingExtra(size) guc_malloc(LOG, size)
@@ -69,8 +70,9 @@ typedef struct JumbleState HookJumbleState;
 #define GIN_NAMES_PHASES (PG_VERSION_NUM >= 180000)
 
 /*
- * 16 moved the permissions that a statement needs from its range table to a list of their own. The last macro is for
- * the body of an ExecutorCheckPerms_hook whose range table is not empty.
+ * 16 moved the permissions that a statement needs from its range table to a list of their own.
+ * FIRST_REQUIRED_PERMISSIONS is the requiredPerms of the first entry. Use it only in the body of an
+ * ExecutorCheckPerms_hook whose range table is not empty.
  */
 #if PG_VERSION_NUM >= 160000
 #define CHECK_PERMISSIONS_PARAMS List *range_table, List *permissions, bool raises_error
@@ -286,7 +288,7 @@ GetSettingSource(const char *name)
 #endif
 }
 
-/* Has the backend that has this BackendState not yet told its client that it is ready? */
+/* Does this BackendState mean that the backend is still starting, and has not yet told its client it is ready? */
 #if PG_VERSION_NUM >= 180000
 #define IsStartingUp(state) ((state) == STATE_STARTING || (state) == STATE_UNDEFINED)
 #else

@@ -58,7 +58,8 @@ CheckMode(int *newval, void **extra, GucSource source)
 
 /*
  * The assign hook of pg_tsc_instr.profile. A change forgets the last lock wait, which the next profile might otherwise
- * count although the wait came before the change. With "all", the hooks must follow every statement.
+ * count although the wait came before the change. With "all", it sets is_following, without which our hooks would pass
+ * statements straight on to core.
  */
 static void
 AssignProfileScope(int scope, void *extra)

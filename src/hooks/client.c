@@ -11,8 +11,11 @@
  *	  TopTransactionContext	  a COMMIT or a ROLLBACK has done all its work
  *	  MessageContext		  the message has been handled, with or without an error
  *
- * The last one always comes. So no hook needs a PG_TRY to keep "client" (statement/statement.h) correct when an error
- * is raised.
+ * MessageContext is reset after every message. So no hook needs a PG_TRY to keep the global variable "client"
+ * (statement/statement.h) correct when an error is raised.
+ *
+ * A statement is "identified" once "client" has its text and location. Any statement that the client did not send
+ * itself, such as a query in a function, is an "inner" statement.
  */
 #include "postgres.h"
 
@@ -44,10 +47,10 @@ bool is_following;
 
 static Message message;
 
-/* The current user when the last statement had ended, which is the role of the next one. */
+/* The current user at the end of the last statement. The next statement begins as this role. */
 static Oid next_role;
 
-/* When the last message that held BEGIN, SAVEPOINT or the like arrived; 0 once its transaction block has ended. */
+/* The arrival time of the last message that held BEGIN, SAVEPOINT or the like; 0 after its block has ended. */
 static TimestampTz block_message;
 
 static emit_log_hook_type next_emit_log;
@@ -75,7 +78,10 @@ HasClient(void)
 	return MessageContext && MyBgworkerEntry == NULL;
 }
 
-/* IsTransactionBlock is also true in the implicit transaction of a message with several statements. */
+/*
+ * Are we in a transaction block that the client began? IsTransactionBlock alone does not tell, because it is also true
+ * in the implicit transaction of a message with several statements.
+ */
 static inline bool
 IsInExplicitBlock(void)
 {
@@ -103,7 +109,7 @@ EndStatementInMessage(bool may_allocate)
 	client.parsing_since = GetCurrentTimestamp();
 }
 
-/* For the first sign of a statement in a message. The caller then says which statement it is. */
+/* Call this at the first sign of a statement in a message, and then call IdentifyStatement. */
 static inline void
 BeginStatement(const char *source, int location, Oid role)
 {
@@ -169,7 +175,7 @@ GuessStatement(const char *source)
 	IdentifyStatement(source, (int) (text.start - source), text.length, 0);
 	message.is_guessed = true;
 
-	/* Parsing has no portal. With one, we began to follow in the middle of the statement's run. */
+	/* No portal is active during parsing. If one is, is_following was turned on in the middle of the run. */
 	client.phase = ActivePortal ? PHASE_RUNNING : PHASE_PARSING;
 }
 
@@ -240,7 +246,10 @@ ClientEntersPlanner(const char *source, const Query *query)
 	return EnterHook(PHASE_PLANNING);
 }
 
-/* Of the plans that rules make of one statement, only the original has a location. */
+/*
+ * Returns the first plan in ActivePortal that has a location in the source text, or else "stmt". Of the plans that
+ * rules make of one statement, only the original has a location.
+ */
 static pg_noinline const PlannedStmt *
 FindLocatedPlan(const PlannedStmt *stmt)
 {
@@ -252,7 +261,10 @@ FindLocatedPlan(const PlannedStmt *stmt)
 	return stmt;
 }
 
-/* A function in the parameters of the client's EXECUTE can run another EXECUTE, whose portal is hidden too. */
+/*
+ * Does this hidden portal run the prepared statement of the client's EXECUTE? It may not, because a function in that
+ * EXECUTE's parameters can run another EXECUTE, whose portal is hidden too.
+ */
 static pg_noinline bool
 RunsClientsPreparedStatement(const PortalData *portal)
 {
@@ -260,7 +272,10 @@ RunsClientsPreparedStatement(const PortalData *portal)
 		FindLocatedPlan(linitial(portal->stmts))->stmt_location == client.location;
 }
 
-/* Is this the text of the client's portal? An EXECUTE runs its plan in a second, hidden portal. */
+/*
+ * Is a hook with this source text for the portal that runs the client's statement? An EXECUTE runs its plan in a second
+ * portal, which is hidden (portal->visible is false).
+ */
 static inline bool
 IsClientsPortal(const char *source)
 {
@@ -274,7 +289,10 @@ IsClientsPortal(const char *source)
 	return IsSameSource(source, debug_query_string) && HasClient();
 }
 
-/* For a hook of the client's portal. It may be the first in a Bind or an Execute message. */
+/*
+ * Identifies the client's statement from a plan of its portal, unless that is done already. In a Bind or an Execute
+ * message, no earlier hook may have seen the statement.
+ */
 static inline void
 EnterPortal(const PlannedStmt *stmt, const char *source)
 {
@@ -366,12 +384,15 @@ BeginCommitting(void)
 		return;
 	ProfileCommitBegan(before);
 
-	/* Without a transaction id a commit is nearly always instant, so it gets no row. */
+	/* Without a transaction id a commit is nearly always instant, so the profile does not time it yet. */
 	if (TransactionIdIsValid(GetTopTransactionIdIfAny()))
 		NoteCommitWork();
 }
 
-/* The arguments are the statement's offset and length in the message. For an EXECUTE, client.location is not that. */
+/*
+ * Moves to the phase "sending". The arguments are the statement's offset and length in the message. client.location
+ * would not do, because for an EXECUTE it is an offset in the prepared statement's text.
+ */
 static inline void
 BeginSending(int location, int length)
 {
@@ -388,7 +409,10 @@ BeginSending(int location, int length)
 	HistoryBeginSending();
 }
 
-/* Only the simple protocol hides its portals. Those of the extended protocol outlive their Execute message. */
+/*
+ * Has OnPortalEnd called when the portal is dropped, if it is one of the simple protocol's, which are not "visible". A
+ * portal of the extended protocol outlives its Execute message, so its end tells nothing of the statement's.
+ */
 static inline void
 AwaitPortalEnd(void)
 {
@@ -444,7 +468,10 @@ ClientLeavesUtility(UtilityFacts facts)
 		AwaitPortalEnd();
 }
 
-/* The portal of a statement that failed may be dropped much later, when the phase is another. */
+/*
+ * The reset callback of the portal's memory. Goes on to the message's next statement, or to the commit. The portal of a
+ * statement that failed may be dropped much later, in some other phase, and is then ignored.
+ */
 static void
 OnPortalEnd(void *unused)
 {
@@ -457,7 +484,10 @@ OnPortalEnd(void *unused)
 		BeginCommitting();
 }
 
-/* An error here would be a PANIC, because the transaction has committed but is not cleaned up. */
+/*
+ * The reset callback of TopTransactionContext. Ends a COMMIT or ROLLBACK that another statement follows in its message.
+ * It must not allocate: the transaction has committed but is not cleaned up, so an error would be a PANIC.
+ */
 static void
 OnTransactionEnd(void *unused)
 {
@@ -466,7 +496,7 @@ OnTransactionEnd(void *unused)
 		EndStatementInMessage(false);
 }
 
-/* "client" is reset before the profile is told, because logging a profile can fail. */
+/* The reset callback of MessageContext. "client" is reset first, because logging a profile can raise an error. */
 static void
 OnMessageEnd(void *unused)
 {
@@ -503,7 +533,7 @@ IsInFastPathCall(void)
 	return MyBEEntry && MyBEEntry->st_state == STATE_FASTPATH;
 }
 
-/* Only a Sync and a fast-path call do work without setting debug_query_string. */
+/* Is core handling a Sync message? Only a Sync and a fast-path call do work without setting debug_query_string. */
 static inline bool
 IsInSync(void)
 {
@@ -530,7 +560,7 @@ ClientWorksBetweenHooks(void)
 	if (message.execute && client.source == NULL)
 		IdentifyPreparedStatement();
 
-	/* A WAL sender's text may be a replication command, which runs for days and is mostly idle. */
+	/* A WAL sender is not followed here: its text may be a replication command, which can idle for days. */
 	else if (client.is_known || client.phase == PHASE_COMMITTING || !HasClient() || am_walsender)
 		return;
 	else if (debug_query_string)
@@ -561,7 +591,8 @@ NoteError(const ErrorData *error)
 		return;
 
 	/*
-	 * Core sets the statement's timestamp for every message but Sync. So if that is unchanged, the error is a Sync's.
+	 * Core sets the statement's timestamp for every message but Sync. So if the timestamp still equals client.message,
+	 * the error may come from the commit that a Sync makes.
 	 */
 	if (error->elevel == ERROR && client.message == GetCurrentStatementStartTimestamp())
 		ClientMayCommit();
@@ -593,9 +624,11 @@ IsInStatementsMessage(void)
 }
 
 /*
- * Handles the error of the client's statement. If the statement reached no hook but waited for a lock, then the parser
- * has accepted it. Only then are its quotes known to be sound, so that its text can be shown without its constants. Any
- * other statement that reached no hook took next to no time. The profile ignores it, and the history counts its error.
+ * Reports the failure of the client's statement to the history and the profile.
+ *
+ * A statement that reached no hook but waited for a lock has passed the grammar, so we can find its constants and show
+ * its text without them. Any other statement that reached no hook took next to no time and may not even be SQL. The
+ * profile ignores it, and the history counts its error.
  */
 static void
 FailStatement(void)
@@ -622,8 +655,8 @@ FailStatement(void)
 }
 
 /*
- * If log_min_messages hides errors, core does not call NoteError. This is then our first sign that a message has
- * failed.
+ * If log_min_messages hides errors, core does not call NoteError, and the abort is our first sign that a message has
+ * failed. Registers message_end in that case, which makes OnAbort go on to FailStatement.
  */
 static void
 NoteUnloggedError(void)
@@ -636,9 +669,9 @@ NoteUnloggedError(void)
 }
 
 /*
- * An abort need not be a failure of the client's statement: it may be its ROLLBACK, a
- * procedure's, or that of a block with an EXCEPTION clause. But core clears these two
- * pointers before the abort only when an error has reached its main loop, or the process exits.
+ * An abort need not be a failure of the client's statement: it may be its ROLLBACK, a procedure's, or that of a block
+ * with an EXCEPTION clause. But core clears both debug_query_string and error_context_stack before the abort only when
+ * an error has reached its main loop, or the process exits.
  */
 static void
 OnAbort(bool is_subtransaction)
@@ -720,7 +753,7 @@ InstallTransactionCallbacks(void)
 void
 InitClient(bool has_history)
 {
-	/* A library that is loaded within a transaction block has missed its BEGIN. */
+	/* If the library is loaded within a transaction block, it has missed the BEGIN. Act as if it came just now. */
 	block_message = GetCurrentStatementStartTimestamp();
 	next_emit_log = emit_log_hook;
 	emit_log_hook = tsc_emit_log;

@@ -70,7 +70,10 @@ IsTimedByUs(const QueryDesc *desc)
 	return query && query->timed.mode != MODE_OFF;
 }
 
-/* Gives a started query its ProfiledQuery. In mode "off", its only use is to pass that mode on to parallel workers. */
+/*
+ * Gives a started query its ProfiledQuery. If pg_tsc_instr.mode is "off", the struct serves only to pass that mode on
+ * to parallel workers.
+ */
 static ProfiledQuery *
 FollowQuery(QueryDesc *desc, bool is_profiled, bool is_explained)
 {
@@ -98,8 +101,9 @@ IsExplained(const QueryDesc *desc)
 }
 
 /*
- * Is this a lookup of one row by an index, which core can time more cheaply than we can? Core reads its clock only
- * four times for such a plan. Unless that clock is slow, the four reads cost less than setting up our wrapper.
+ * Is this a lookup of one row by an index, which core can time more cheaply than we can? Core reads its clock only four
+ * times for such a plan. Unless that clock is slow, the four reads cost less than replacing the node's ExecProcNode
+ * with our wrapper.
  */
 static inline bool
 IsBestLeftToCore(const QueryDesc *desc)
@@ -278,8 +282,8 @@ IsClientsQuery(const ProfiledQuery *query)
 
 /*
  * Ends query->own_record, because the query has no more work to do. If the client is waiting for the query, the record
- * is held back from the log, so that the time of sending and committing can still be added. A record that IsExpected
- * neither ends nor is held yet, because rules have made further plans of its statement.
+ * is held back from the log, so that the time of sending and committing can still be added. If IsExpected is true,
+ * rules have made further plans of the statement which will continue the record, so it is neither ended nor held yet.
  */
 static void
 EndOwnRecord(const ProfiledQuery *query)
@@ -367,7 +371,7 @@ FinishWithCatch(ProfiledQuery *query, ExecutorFinish_hook_type next)
 	CLOSING_FRAMES_ON_ERROR(FinishInFrame(query, next));
 }
 
-/* Makes a finished query the last one in query_stats. */
+/* Counts a finished query in query_stats, and notes there how it was timed, for pg_tsc_status(). */
 static inline void
 CountQuery(const TimedQuery *query)
 {

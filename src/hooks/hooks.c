@@ -2,9 +2,13 @@
  * hooks.c
  *	  The parser's, planner's, executor's and utility hooks.
  *
- * Each hook is a test or two for a statement that we neither follow nor time. The rest
- * is in functions that are not inlined, for two reasons: the quick path then saves no
- * registers, and what stays on the C stack during a hook limits how deep functions recurse.
+ * To "follow" a statement is to report its progress to the profile of that statement, and to the history, for which a
+ * background worker samples each backend's stack of statements and functions (call_stack). The "client's statement" is
+ * the one that the client sent, and any other is an "inner" statement. hooks.h shows the order of the calls.
+ *
+ * For a statement that we neither follow nor time, each hook makes only a test or two. The rest is in functions that
+ * are not inlined, for two reasons: the quick path then saves no registers, and what stays on the C stack during a hook
+ * limits how deep functions can recurse.
  */
 #include "postgres.h"
 
@@ -28,7 +32,7 @@
 /* What a hook must remember from before it calls core until afterwards. */
 typedef struct HookCall
 {
-	int depth;		/* of the history's call stack */
+	int depth;		/* call_stack.depth, to return to when an inner statement's hook ends */
 	bool is_client; /* the hook is for the client's statement */
 } HookCall;
 
@@ -40,7 +44,10 @@ static ExecutorFinish_hook_type next_ExecutorFinish;
 static ExecutorEnd_hook_type next_ExecutorEnd;
 static ProcessUtility_hook_type next_ProcessUtility;
 
-/* Must come after client.c has seen the hook, because that may give the history a call which is to stay. */
+/*
+ * Call this after the ClientEnters function. That may push the client's statement on call_stack, and EndHookCall must
+ * not pop it again.
+ */
 static inline HookCall
 BeginHookCall(bool is_client)
 {
@@ -56,21 +63,30 @@ EndHookCall(HookCall call, bool ends_run)
 		LeaveCalls(call.depth);
 }
 
-/* Is a hook of the executor news to client.c or to the history? An inner statement's is not, without a history. */
+/*
+ * Must an executor hook be reported to client.c and the history? It need not if the history is off and a hook of the
+ * client's statement is in progress, since client.c would learn nothing from an inner statement's hook.
+ */
 static inline bool
 MustEnterHook(void)
 {
 	return is_following && (history_is_following || !client.is_in_hook);
 }
 
-/* A background worker such as a job scheduler has no client, but its own statements are profiled as a client's are. */
+/*
+ * May the statement be the top of a profile? The client's statement may. A background worker such as a job scheduler
+ * has no client, so there it is the statement whose text is in debug_query_string.
+ */
 static inline bool
 IsTopOfProfile(HookCall call, const char *source)
 {
 	return call.is_client || (MyBgworkerEntry && !IsParallelWorker() && IsSameSource(source, debug_query_string));
 }
 
-/* A top-level utility statement is always followed, because it may be a BEGIN, or the SET that turns following on. */
+/*
+ * Must this utility statement be followed at top level even while is_following is false? All but EXECUTE must, because
+ * the statement may be a BEGIN, which client.c has to see, or the SET that turns following on.
+ */
 static inline bool
 IsAlwaysFollowed(const Node *utility)
 {
@@ -123,7 +139,10 @@ tsc_planner(PLANNER_PARAMS)
 	return is_following ? FollowPlanner(PLANNER_ARGS) : next_planner(PLANNER_ARGS);
 }
 
-/* A module further down the chain, such as auto_explain, may ask for instrumentation only now. */
+/*
+ * Starts a query that is not profiled. We look at es_instrument afterwards, because a module further down the chain,
+ * such as auto_explain, may ask for instrumentation in its own hook.
+ */
 static inline void
 StartUnprofiled(QueryDesc *desc, int eflags)
 {
@@ -142,7 +161,10 @@ EnterStartUp(const QueryDesc *desc, int eflags)
 	return call;
 }
 
-/* For the query of a DECLARE, whose portal is active while it starts. Its fetches are part of one execution. */
+/*
+ * Call this when the query of a DECLARE has started, while ActivePortal is the cursor's portal. If the client sent the
+ * DECLARE, the history then counts it and the cursor's fetches as one execution.
+ */
 static pg_noinline void
 StartCursor(const QueryDesc *desc, HookCall call)
 {
@@ -211,7 +233,7 @@ FollowRun(EXECUTOR_RUN_PARAMS)
 {
 	HookCall call = EnterRun(queryDesc, false);
 
-	/* A client can fetch a portal's rows in pieces. */
+	/* If the client fetches the portal's rows in pieces, the history must count them all as one execution. */
 	if (call.is_client && unlikely(count != 0 || !ActivePortal->atStart))
 		KeepExecutionInPortal(ActivePortal);
 	RunPlan(EXECUTOR_RUN_ARGS);
@@ -267,7 +289,10 @@ tsc_ExecutorEnd(QueryDesc *queryDesc)
 		next_ExecutorEnd(queryDesc);
 }
 
-/* In the history, EXECUTE goes by its prepared statement, and a subcommand is part of the command that it came of. */
+/*
+ * Reports a utility statement to client.c and the history. An EXECUTE gets no entry on call_stack, because the history
+ * shows its prepared statement instead. Nor does a subcommand, whose time counts for the command that issued it.
+ */
 static pg_noinline HookCall
 EnterUtility(const PlannedStmt *pstmt, const char *source, ProcessUtilityContext context)
 {

@@ -2,21 +2,25 @@
  * hooks.h
  *	  Where PostgreSQL calls this library.
  *
- * Three things want to know what a backend does: timing, the profile and the history.
- * If each hooked core for itself, each would pay for its hooks and draw its own
- * conclusions. So each hook is installed once, in hooks.c. It first asks client.c whether
- * the call is for the client's statement, then tells the history, and then calls core,
- * through executor.c, planner.c or utility.c if the call is timed or profiled:
+ * Three subsystems need to know what a backend does: the timing of plan nodes, the profile of one statement, and the
+ * history, for which a background worker samples all backends. If each hooked core for itself, each would pay for its
+ * hooks and draw its own conclusions. So each hook is installed once, in hooks.c. It first asks client.c whether the
+ * call is for the statement that the client sent, or for an "inner" one such as a query in a function. It then tells
+ * the history, and calls core, through executor.c, planner.c or utility.c if the call is timed or profiled:
  *
- *	  tsc_ExecutorRun					one test, and on to core if nothing is followed
+ *	  tsc_ExecutorRun					goes straight on to core if no subsystem needs the call
  *		ClientEntersExecutor			the client's statement, or an inner one?
  *		HistoryEnterRun					publishes the call for the history's worker
  *		RunQuery						opens a frame, if the query is timed or profiled
  *		  standard_ExecutorRun
- *		ClientLeavesHook				moves the client's statement on to sending
+ *		ClientLeavesHook				moves the client's statement on to the phase "sending"
  *
- * plpgsql.c and languages.c do the same for functions, and indexes.c for indexes.
- * Nothing but the SQL functions depends on this directory.
+ * To "follow" a statement is to report its progress to the history and the profile. A "frame" is one level of our stack
+ * of things being timed, such as a run of a plan. A "record" is the data of one profile, and open_record is the one
+ * that is being timed now.
+ *
+ * plpgsql.c and languages.c do the same job for functions, and indexes.c for indexes. Only the SQL functions and
+ * pg_tsc_instr.c depend on this directory.
  */
 #ifndef TSC_HOOKS_H
 #define TSC_HOOKS_H
@@ -42,13 +46,13 @@ extern void InstallHooks(void);
 /* Installs the callbacks that a session needs only once it times or profiles something. Cannot fail. */
 extern void InstallLateHooks(void);
 
-/* Logs the profiles that are due in the log. */
+/* Writes to the server log the profiles that QueueIfSlow has queued. */
 extern void LogEndedRecords(void);
 
 /*
- * Executes a C statement that opens and closes a frame, and closes the frames that an
- * error leaves open. Only the outermost frame, and one that opens a record, need this.
- * A PG_TRY for every frame would take so much stack that functions could recurse less deep.
+ * Executes a C statement that opens and closes a frame, and closes the frames that an error leaves open. Only the
+ * outermost frame, and one that opens a record, need this. A PG_TRY for every frame would take so much stack that
+ * functions could not recurse as deeply. The _WITH form then executes "cleanup", with or without an error.
  */
 #define CLOSING_FRAMES_ON_ERROR(statement) CLOSING_FRAMES_ON_ERROR_WITH(statement, (void) 0)
 #define CLOSING_FRAMES_ON_ERROR_WITH(statement, cleanup) \
@@ -80,20 +84,23 @@ extern void LogEndedRecords(void);
  */
 
 /*
- * While this is false, neither the history nor the profile needs the hooks, and they
- * call core at once. Whatever may change that sets it. It is cleared only at the end of
- * a message, so a statement whose beginning was followed is followed to its end.
+ * While is_following is false, neither the history nor the profile needs the hooks, and they call core at once. Any
+ * code that may make the hooks needed, such as a setting's assign hook, sets it. It is cleared only at the end of a
+ * protocol message, so a statement whose beginning was followed is followed to its end.
  */
 extern bool is_following __attribute__((visibility("hidden")));
 
-/* For _PG_init. With a history, it follows each new backend from the phase "connecting" on. */
+/* For _PG_init. If the server keeps a history, each new backend is followed from the phase "connecting" on. */
 extern void InitClient(bool has_history);
 extern void InstallTransactionCallbacks(void);
 
 /* For the end of any statement's parse analysis. */
 extern void ClientParsed(const char *source, const Query *query);
 
-/* Each returns whether the hook is for the client's statement. Only then must the matching call below follow. */
+/*
+ * Each returns whether the hook is for the client's statement. If so, the caller must call ClientLeavesHook after core
+ * has returned, or ClientLeavesUtility in the case of ClientEntersUtility.
+ */
 extern bool ClientEntersPlanner(const char *source, const Query *query);
 extern bool ClientEntersExecutor(StatementPhase phase, const QueryDesc *desc);
 extern bool ClientEntersUtility(const PlannedStmt *pstmt, const char *source, ProcessUtilityContext context);
@@ -101,7 +108,10 @@ extern bool ClientEntersUtility(const PlannedStmt *pstmt, const char *source, Pr
 /* "ends_run" says that the executor has no more work to do for this plan in this message. */
 extern void ClientLeavesHook(bool ends_run);
 
-/* What is needed of a utility statement after it has run. A procedure's ROLLBACK frees the PlannedStmt of its CALL. */
+/*
+ * What ClientLeavesUtility needs of a PlannedStmt. It is copied before the statement runs, because a procedure's
+ * ROLLBACK frees the PlannedStmt of its CALL.
+ */
 typedef struct UtilityFacts
 {
 	int location;
@@ -114,10 +124,13 @@ typedef struct UtilityFacts
 extern UtilityFacts CopyUtilityFacts(const PlannedStmt *pstmt);
 extern void ClientLeavesUtility(UtilityFacts facts);
 
-/* For a function or an inner statement that begins while no hook of the client's statement is in progress. */
+/*
+ * Call this when a function or an inner statement begins while no hook of the client's statement is in progress. It may
+ * be our first sign of that statement, or of its commit.
+ */
 extern void ClientWorksBetweenHooks(void);
 
-/* The same for work that is a sign only of a commit, such as looking up a function. */
+/* Call this for work that may be our first sign of a commit, such as looking up a deferred trigger's function. */
 extern void ClientMayCommit(void);
 
 /*
@@ -157,7 +170,10 @@ extern void NoteInstrumentedQuery(QueryDesc *desc, int eflags);
 /* For _PG_init. */
 extern void TakePluginSlot(void);
 
-/* Gives PL/pgSQL the callbacks that a profile needs. They are taken back when a function begins that none needs. */
+/*
+ * Gives our PL/pgSQL plugin the callbacks that a profile needs. The plugin drops them again when a function begins
+ * while MayMatterToProfile is false.
+ */
 extern void FollowLines(void);
 
 /* Says, for pg_tsc_status(), whether PL/pgSQL calls our plugin. It may run an empty block to find out. */
@@ -173,7 +189,10 @@ extern void FollowOtherLanguages(void);
 /* Hooks an open index, unless it is hooked already, belongs to a catalog, or has been changed by another module. */
 extern void HookIndex(Relation index);
 
-/* Call this before running a plan that writes. Unless the mode is "off", it hooks the indexes as core opens them. */
+/*
+ * Call this before running a plan that writes. Unless pg_tsc_instr.mode is "off", the indexes are then hooked as core
+ * opens them.
+ */
 extern void HookIndexesOfPlan(const QueryDesc *desc);
 
 /* From now on, a COPY FROM that is followed or profiled hooks the indexes of its table. */

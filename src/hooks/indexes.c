@@ -1,14 +1,17 @@
 /*
  * indexes.c
- *	  Gives the insertions into an index a row of their own, in the profile and in the history.
+ *	  Shows the time of insertions into an index separately, in a statement's profile and in the server's history.
  *
  * Core has no hook for an insertion, but makes each through index->rd_indam->aminsert. To "hook" an index, we point
  * rd_indam at a copy of its access method's routine, in which aminsert is our shim, InsertIntoIndex. The original
  * routine is never written to, because from PostgreSQL 19 it is const.
  *
+ * In a profile, the shim enters a "frame" (a level in our stack of things being timed) that charges the time to a row
+ * for the index. For the history, it pushes the index on call_stack, which a background worker samples.
+ *
  * The index stays hooked for as long as this process keeps its relcache entry, so the shim is also called for
- * statements that are neither profiled nor followed. Core never frees what rd_indam points to, and a new relcache entry
- * has the original routine again. writes.c finds the indexes to hook.
+ * statements that need neither. Core never frees what rd_indam points to, and a new relcache entry has the original
+ * routine again. writes.c finds the indexes to hook.
  */
 #include "postgres.h"
 
@@ -75,8 +78,8 @@ HashIndexName(const NameData *name, uint64 hash)
 }
 
 /*
- * Adds the index to the history's call stack. It goes by its name, because REINDEX CONCURRENTLY gives an index a new
- * oid, and renames the index that has that oid.
+ * Adds the index to the history's call stack. The index is identified by its schema and name rather than by its oid,
+ * because REINDEX CONCURRENTLY builds an index with a new oid, and then renames that to the old name.
  */
 static inline void
 EnterIndexCall(Relation index)
@@ -88,7 +91,10 @@ EnterIndexCall(Relation index)
 	EnterCall(&callee, SITE_OWN, NO_ACTIVATION);
 }
 
-/* The shim. After an error, the call and the frame are left by whatever leaves those of the statement. */
+/*
+ * Our aminsert. It needs no PG_TRY: after an error, the code that removes the statement's frame and its entry on
+ * call_stack removes those of the index too.
+ */
 static bool
 InsertIntoIndex(Relation index, Datum *values, bool *nulls, ItemPointer tid, Relation table, IndexUniqueCheck check,
 	bool is_unchanged, IndexInfo *info)
@@ -98,7 +104,7 @@ InsertIntoIndex(Relation index, Datum *values, bool *nulls, ItemPointer tid, Rel
 	Frame *frame;
 	bool result;
 
-	/* The later check of a deferred unique constraint inserts nothing, and is part of its trigger or of the commit. */
+	/* The recheck of a deferred unique constraint inserts nothing, so its time stays with its trigger or the commit. */
 	if (unlikely(check == UNIQUE_CHECK_EXISTING))
 		return insert(index, values, nulls, tid, table, check, is_unchanged, info);
 	if (history_is_following && timing_mode != MODE_OFF && depth > 0)

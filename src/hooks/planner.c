@@ -34,7 +34,10 @@ MoveToRowOfPlan(const RowPlace *place, Row *planning, int64 ns, const PlannedStm
 	return statement;
 }
 
-/* Calls the next planner hook, and times it in the "Planning" row under place->statement. */
+/*
+ * Calls the next planner hook, and times it in the "Planning" row under place->statement. The frame is a level in our
+ * stack of things being timed, and charges the passing time to that row.
+ */
 static PlannedStmt *
 PlanInFrame(const RowPlace *place, PLANNER_PARAMS, planner_hook_type next)
 {
@@ -50,7 +53,10 @@ PlanInFrame(const RowPlace *place, PLANNER_PARAMS, planner_hook_type next)
 	if (place->caller)
 		statement = MoveToRowOfPlan(place, planning, planning->stats.self_ns - before_ns, stmt);
 
-	/* Each execution with parameters adds 1 to generic_runs. Cancel that for an execution that gets a custom plan. */
+	/*
+	 * The execution will be counted in generic_runs if it has parameters. A plan that is made with the parameters'
+	 * values is a custom plan, so subtract 1 here to cancel that.
+	 */
 	statement->stats.diagnostics.generic_runs -= MayHaveCustomPlan(stmt, params);
 	return stmt;
 }

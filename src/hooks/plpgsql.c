@@ -236,8 +236,8 @@ EndLineForHistory(PLpgSQL_execstate *estate, PLpgSQL_stmt *stmt)
 
 /*
  * Gives a function's row empty LineSlots. An array of another length is replaced but not freed, because the frame of a
- * call that is still in progress may point to it through frame->lines. It goes with the profile's memory context. So
- * every array that is allocated counts toward the profile's limit on memory, MAX_TEXT_BYTES.
+ * call that is still in progress may point to it through frame->lines. The old array is freed only with the profile's
+ * memory context, so every array that is allocated counts toward the profile's limit on memory, MAX_TEXT_BYTES.
  */
 static pg_noinline void
 ResetLineSlots(Row *row, const PLpgSQL_function *function)
@@ -342,7 +342,8 @@ EndFunction(PLpgSQL_execstate *estate, PLpgSQL_function *function)
 }
 
 /*
- * The callbacks for when there is a next_plugin. Each of its callbacks runs between our beginning and our end.
+ * The callbacks for when there is a next_plugin. We begin a function or a line before calling that plugin, and end it
+ * afterwards, so the plugin's time counts for the function or the line.
  */
 
 #define PASS_ON(callback, subject) (next_plugin->callback ? next_plugin->callback(estate, subject) : (void) 0)

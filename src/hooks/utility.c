@@ -3,7 +3,8 @@
  *	  What the ProcessUtility hook does: it profiles utility statements, and keeps "enclosing" up to date.
  *
  * A statement's profile is a "record", which is a tree of "rows". A utility statement either is the top row of a new
- * record, or gets a row in the record that is open, as when a function runs it.
+ * record, or gets a row in the record that is open, as when a function runs it. While it runs, a "frame" (a level in
+ * our stack of things being timed) charges the time to that row. A row's "label" is the text that it is shown with.
  *
  * Some utility statements run plans of their own. In EXPLAIN ANALYZE SELECT f(), the plan of the SELECT is part of the
  * EXPLAIN, whereas the queries within f() are inner statements. Core calls the same planner and executor hooks for
@@ -326,7 +327,10 @@ RunWithCatch(PROCESS_UTILITY_PARAMS, bool is_top, ProcessUtility_hook_type next)
 	LogEndedRecords();
 }
 
-/* Runs a statement that is not profiled. The history still needs "enclosing", to find the text of its plans. */
+/*
+ * Runs a statement that is not profiled. The history, which samples all sessions, still needs "enclosing" to find the
+ * text of the statement's plans.
+ */
 static pg_noinline void
 RunAsEnclosing(PROCESS_UTILITY_PARAMS, ProcessUtility_hook_type next)
 {

@@ -5,8 +5,9 @@
  * A ModifyTable node opens a table's indexes when it has the first row for that table, and inserts into them at once.
  * We must not open them earlier. That would take locks which the statement may never need, and would move catalog reads
  * out of the figures of EXPLAIN and pg_stat_statements. So we look for newly opened indexes between rows, when the node
- * calls its child for the next one. So the first insertion into an index counts for the node. The index then stays
- * hooked for the session.
+ * calls its child for the next one, and "hook" them: HookIndex makes core call us for each insertion. The time of the
+ * first insertion therefore stays with the ModifyTable node. Later statements find the index hooked already, for as
+ * long as its relcache entry lasts.
  *
  * COPY FROM calls no hook between rows. But it always opens all indexes of its table, so there we do open them early.
  */
@@ -75,7 +76,10 @@ NoticeIndexes(Writers *all, Writer *writer)
 		HookOpenIndexes(list_nth(partitions, all->seen_partitions++));
 }
 
-/* Stands in for the ExecProcNodeReal of a Writer's child. Any instrumentation in ExecProcNode ends by calling that. */
+/*
+ * Replaces the ExecProcNodeReal of a Writer's child. We leave ExecProcNode alone, because any instrumentation there
+ * calls ExecProcNodeReal in the end.
+ */
 static TupleTableSlot *
 NoticeIndexesAndFetch(PlanState *child)
 {
@@ -118,8 +122,8 @@ HookIndexesOfPlan(const QueryDesc *desc)
 	MemoryContextRegisterResetCallback(context, &all->marker);
 
 	/*
-	 * The list has the writable CTEs. It has the top node too if the plan does not set the command tag, as with a
-	 * rule's.
+	 * es_auxmodifytables has the writable CTEs. It also has the top node if the plan does not set the command tag, as
+	 * in a rule's action, and that node must not be added twice.
 	 */
 	if (!list_member_ptr(others, desc->planstate))
 		AddWriter(all, desc->planstate);

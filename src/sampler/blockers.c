@@ -2,9 +2,9 @@
  * blockers.c
  *	  Finds out which process blocks one that waits for a heavyweight lock.
  *
- * The waiter is asleep, so the background worker's main thread does this for it. The history asks for every sample of a
- * lock wait, which is too often for pg_blocking_pids: that locks all partitions of the lock table, for each waiter. So
- * FindLockWait tries three ways, the cheapest first:
+ * The waiter is asleep, so the background worker's main thread does this for it. The history (the server-wide record of
+ * sampled load) needs the blocker for every sample of a lock wait. That is too often for pg_blocking_pids, which locks
+ * all partitions of the lock table for each waiter. So FindLockWait tries three ways, the cheapest first:
  *
  * 1. It keeps its last answer for each waiter, and checks without a lock that this still holds.
  * 2. A wait for a top-level transaction is blocked by the PGPROC that has this xid, which takes no lock either.
@@ -29,14 +29,17 @@
 #include "sampler/sampler.h"
 
 /*
- * A mailbox gets the blocker of a wait that has lasted LONG_WAIT_MS. The mailboxes are brought up to date when the
- * worker is awake anyway, if that was last done as long ago. It wakes only for this after MAX_UPDATE_GAP_MS, because
- * waking is most of what an idle worker costs.
+ * A mailbox gets the blocker of a wait that has lasted LONG_WAIT_MS. UpdateBlockers refreshes the mailboxes whenever
+ * the worker is awake anyway, but at most once in LONG_WAIT_MS. The worker wakes just for that only after
+ * MAX_UPDATE_GAP_MS, because waking is most of what an idle worker costs.
  */
 #define LONG_WAIT_MS 25
 #define MAX_UPDATE_GAP_MS 75
 
-/* The worker must not sleep behind a backend that has lost its CPU, so it tries a partition's lock only this often. */
+/*
+ * The worker never sleeps on a partition's LWLock, whose holder may have lost its CPU. It gives up after this many
+ * tries, and the blocker then stays unknown.
+ */
 #define MAX_PARTITION_TRIES 100
 
 /* The three ways in which a process can block another. */
@@ -130,8 +133,9 @@ IsStillBlocked(PGPROC *waiter)
 }
 
 /*
- * Finds the backend whose top-level transaction has this id. Subtransactions and prepared transactions are left to the
- * lock table. The search begins at the last one found, which many waiters may have in common.
+ * Finds the backend whose top-level transaction has this id. It finds no subtransaction and no prepared transaction,
+ * for which the caller must read the lock table. The search begins at the PGPROC that it found last, because many
+ * waiters may have the same blocker.
  */
 static Cause
 FindTransaction(TransactionId xid)
@@ -201,9 +205,9 @@ ReadQueue(LOCK *lock)
 }
 
 /*
- * Reads the queue of the lock that a process was seen to wait for. The tag was copied without a lock, so the LOCK may
- * belong to another partition by now. It is ours to read only if the waiter's list for this partition leads to it. The
- * awaited lock is normally the last in that list.
+ * Reads the queue of the lock that a process was seen to wait for. seen->tag was copied without a lock, so the LOCK may
+ * have been reused in another partition by now. The partition's lock protects it only if the waiter's myProcLocks list
+ * for this partition still leads to it. We search from the end, where the awaited lock normally is.
  */
 static void
 ReadLockTable(PGPROC *waiter, const KnownWait *seen)

@@ -4,9 +4,9 @@
  *
  * The thread works in rounds. In each round it visits its targets (one backend, or all of them), and for each that is
  * due it reads the position (the profile row and plan node that the backend is in) and the wait event. It adds the
- * sample to the backend's mailbox, and trips the guards in the position so that the backend notices. Then it sleeps on
- * its Alarm, which a backend "rings" to wake it early. The pauses are randomized, so that samples do not fall into step
- * with a workload that repeats.
+ * sample to the backend's mailbox, and "trips the guards": it overwrites two words of the position that the backend
+ * tests at each call of a node, so that the backend notices. Then it sleeps on its Alarm, which a backend "rings" to
+ * wake it early. The pauses are randomized, so that samples do not fall into step with a workload that repeats.
  *
  * PostgreSQL is not thread-safe, so the thread calls none of its functions, allocates nothing, and has all signals
  * blocked. The functions from StartThreadWithoutSignals on are called by other threads.
@@ -19,7 +19,10 @@
 
 #define STACK_BYTES (256 * 1024)
 
-/* The period starts at one interval, and grows by another with each second of a request's age, up to this many. */
+/*
+ * The period between samples starts at one interval (pg_tsc_instr.sample_interval). It grows by another interval for
+ * each second that the backend's request for samples has been open, up to this many.
+ */
 #define MAX_PERIOD_INTERVALS 10
 
 /*
@@ -115,7 +118,8 @@ ReadBackend(const Target *target)
 }
 
 /*
- * Reads the backend's CPU time into its mailbox. That saves the backend a system call at the start of every statement.
+ * Reads the backend's CPU time into its mailbox, as a starting point for the statement's CPU time. That saves the
+ * backend a system call at the start of every statement.
  */
 static void
 NoteCpuTime(const Target *target, int64 now)
@@ -293,8 +297,8 @@ RunRounds(const Sampler *sampler, SchedulingDelay *delay)
 		pause = was_rung ? RandomUpTo(pause, &random_state) : pause * 3 / 4 + RandomUpTo(pause / 2, &random_state);
 
 		/*
-		 * Count the pause from when this round was due, which keeps the mean rate, unless the round was early or very
-		 * late.
+		 * Count the pause from when this round was due, so that late wake-ups do not lower the mean rate. If the round
+		 * was early or very late, count from when it began instead.
 		 */
 		due = (due <= round.now && round.now - due < pause / 2 ? due : round.now) + pause;
 		was_rung = SleepUntil(alarm, rings, due);
@@ -313,8 +317,8 @@ RunSampler(void *argument)
 	RunRounds(sampler, &delay);
 
 	/*
-	 * Trip the guards of every backend that still wants samples. Its hot calls read no clock and rely on samples, so it
-	 * must find out that no more will come.
+	 * Trip the guards of every backend that still wants samples. It may have stopped reading the clock for busy nodes
+	 * and rely on samples for their times, so it must find out that no more will come.
 	 */
 	STORE(sampler->alarm->period_ns, NO_PERIOD);
 	FullBarrier();

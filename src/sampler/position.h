@@ -30,7 +30,8 @@
  *
  * If core times the node, it is running while its starttime is set. Otherwise no clock may be read, so we ask core to
  * count the node's WAL usage instead. InstrStartNode then overwrites the NOT_STARTED that we leave in walusage_start,
- * and InstrStopNode sets "running". That shows only the first call of a loop, but these nodes make no other.
+ * and InstrStopNode sets "running", so the node is running between those two events. That works only for the first
+ * call of a loop, but these nodes are called only once in each loop.
  */
 #define NOT_STARTED (-1)
 
@@ -136,7 +137,7 @@ typedef struct HistorySite
 	int32 site;			  /* a plan node, a PL/pgSQL statement, or a phase such as SITE_PLANNING */
 } HistorySite;
 
-/* Points into this backend's history slot. Never NULL. */
+/* Points into this backend's HistorySlot, which the history worker samples. Never NULL. */
 extern HistorySite *my_history_site __attribute__((visibility("hidden")));
 
 /*

@@ -23,7 +23,8 @@
  * path at the next call or return of a node. The backend therefore collects a sample while the calls that the sample
  * found are still in progress, and can charge the sample to its own call stack.
  *
- * The history samples backends separately, on the worker's main thread; see history/worker.h.
+ * The history, which records the whole server's load, samples backends separately, on the worker's main thread; see
+ * history/worker.h.
  */
 #ifndef TSC_SAMPLER_H
 #define TSC_SAMPLER_H
@@ -40,15 +41,17 @@
 
 /*
  * The number of distinct samples that a mailbox holds. Few are needed, because the backend collects them whenever its
- * position changes. Until then, samples differ only in their wait event, or in a node that has no wrapper (see
- * PublishedInstr).
+ * position changes. Until then, samples differ only in their wait event, or in a Hash or bitmap node, which runs
+ * without changing the position (see PublishedInstr).
  */
 #define MAILBOX_SAMPLES 32
 
 /* The sampling period when no backend wants samples. */
 #define NO_PERIOD PG_INT64_MAX
 
-/* What samples are wanted for, which decides their rate; see SamplePeriod. A later value outranks an earlier one. */
+/*
+ * What samples are wanted for, which decides their rate; see SamplePeriod. If both are wanted, the higher value wins.
+ */
 typedef enum Purpose
 {
 	PURPOSE_LOG,	 /* for a profile's waits, and for times that may be logged */
@@ -178,7 +181,7 @@ typedef struct Sampler
 	Target *targets;
 	int target_count;
 	bool is_in_backend;		/* the host is a backend, so the thread ends after a few idle seconds */
-	bool may_ask_for_slice; /* the result of MayAskForShortSlice */
+	bool may_ask_for_slice; /* the thread may ask Linux for a short time slice; from MayAskForShortSlice */
 	pthread_t thread;
 } Sampler;
 
@@ -239,7 +242,7 @@ extern void StopAskingForSamples(void);
 
 /*
  * Call these two only while a request is open. SamplesAreWaiting is also true if the sampler has stopped, so that the
- * caller goes on to CollectSamples and learns of it.
+ * caller goes on to CollectSamples and finds batch->has_ended set.
  */
 extern bool SamplesAreWaiting(void);
 extern void CollectSamples(SampleBatch *batch);
@@ -260,7 +263,7 @@ extern const Mailbox *GetMyMailbox(void);
  */
 extern const char *WhyNoSampler(void);
 
-/* Returns a description of which sampler is in use, for the status function. */
+/* Returns a description of which sampler is in use, for pg_tsc_status(). */
 extern const char *DescribeSampler(void);
 
 /*

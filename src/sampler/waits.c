@@ -5,8 +5,8 @@
  * An extension can report any 32-bit number as its wait event. Core's functions raise an error for some numbers and
  * return NULL for others, but WaitName has a name for each.
  *
- * The type is found from the name rather than from the event's number, because folded stacks and the history keep only
- * names.
+ * The type is found from the name rather than from the event's number, because a flame graph's folded stacks and the
+ * stored history of the server's load keep only names.
  */
 #include "postgres.h"
 
@@ -53,8 +53,8 @@ FindRegisteredName(uint32 event)
 
 /*
  * Returns the name of an extension's tranche of LWLocks, or NULL. Core has no way to ask whether a tranche exists, so
- * we catch its error. It holds no lock when it raises that, so no subtransaction is needed. In a process that is
- * exiting, any error is fatal.
+ * we catch its error. Core holds no lock when it raises that error, so no subtransaction is needed. We do not try in a
+ * process that is exiting, where any error becomes FATAL.
  */
 static const char *
 TryTrancheName(uint32 event)

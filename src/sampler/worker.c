@@ -4,8 +4,8 @@
  *
  * The sampler's loop (loop.c) runs on a second thread, which cannot call into PostgreSQL. The main thread does the work
  * that needs PostgreSQL: it looks up who blocks the backends that wait for locks (blockers.c), and runs the WorkerTask,
- * which keeps the history. This file also owns the shared array of mailboxes, through which backends ask for samples
- * and receive them.
+ * which keeps the history of the server's load. This file also owns the shared array of mailboxes, through which
+ * backends ask for samples and receive them.
  */
 #include "postgres.h"
 
