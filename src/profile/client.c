@@ -1,15 +1,19 @@
 /*
  * client.c
- *	  Adds what a client waits for after its statement's run to the statement's record: sending, and the commit.
+ *	  Adds the time after a statement's run to its profile: the sending of its rows, and the commit.
  *
- * When the run ends, the record is "held": kept from the log, so that it can still grow.
- * Time outside any frame is measured by the system clock, from one event to the next.
- * A commit that does real work gets a frame, so that its waits are sampled and its
- * deferred triggers get rows. No PG_TRY surrounds that frame; the transaction's end closes it.
+ * A "record" is the tree of "rows" that holds one statement's profile, and its top row stands for the statement; see
+ * record.h. A "frame" is one level of nesting that is being timed; see timing/state.h. The "last profile" is the record
+ * that the session's SQL functions show.
  *
- * A COMMIT statement has no record from a run. It gets one when its frame opens, so that
- * it can be read from other sessions and logged. Its rows are then also copied to the
- * last profile, if that is of the statement just before.
+ * When the run ends, the record is "held": it is kept from the log in held_record, so that it can still grow. Time
+ * outside any frame is measured by the system clock, from one call of this file's functions to the next. A commit that
+ * does real work gets a frame, so that its waits are sampled and its deferred triggers get rows. No PG_TRY surrounds
+ * that frame; the transaction's end closes it.
+ *
+ * A COMMIT statement has no record from a run. It gets one when its frame opens, so that it can be read from other
+ * sessions and logged. If the last profile is of the statement just before, the commit also "joins" it, which means
+ * that the commit's rows are copied to it.
  */
 #include "postgres.h"
 
@@ -18,20 +22,20 @@
 
 #include "profile/profile.h"
 
-/* Less time than this outside any frame stays with the top row, unless the phase has a row already. */
+/* CatchUp adds a row for a phase only if it took this long. A phase without a row gives its time to the top row. */
 #define ROW_WORTHY_NS ONE_MILLISECOND
 
 static struct
 {
 	int64 counted_until;	/* on the system clock; the held record has all its time up to here */
 	int min_duration_ms;	/* log_min_duration as it was in the run, since a commit undoes SET LOCAL */
-	Label *text;			/* for a record that the commit needs of its own; we hold a reference */
+	Label *text;			/* the label for a record that HoldOwnRecord makes; we hold a reference */
 	bool has_commit_frame;	/* the outermost frame is the commit's */
-	uint64 joinable_serial; /* of the last record that was held in this transaction */
+	uint64 joinable_serial; /* the serial number of the record that this transaction's commit may join, or 0 */
 	Record *joined;			/* the last profile, if it is to get the rows of the held record */
 } held;
 
-/* Adds the time since the last event to the held record, in the row of this phase. */
+/* Adds the time since held.counted_until to the held record, in the row of this phase or else in the top row. */
 static inline void
 CatchUp(StatementPhase phase, bool may_allocate)
 {
@@ -51,7 +55,10 @@ CatchUp(StatementPhase phase, bool may_allocate)
 	held.counted_until = now;
 }
 
-/* Copies a commit's own record to the last profile. It first tries for the memory, because an abort must not fail. */
+/*
+ * Copies the rows of a commit's own record to held.joined. This may run during an abort, which must not fail. So it
+ * first tests whether the memory is available, and copies nothing if it is not.
+ */
 static pg_noinline void
 JoinCommit(void)
 {
@@ -85,7 +92,7 @@ SetHeldRecord(Record *record)
 	held.min_duration_ms = log_min_duration_ms;
 }
 
-/* A cursor that has been read to its end may be fetched from again, and must not be logged again. */
+/* A record that has ended is not held again, or a FETCH from a cursor that is at its end would log it a second time. */
 void
 HoldClientsRecord(Record *record)
 {
@@ -112,7 +119,7 @@ LabelCommit(bool prepares)
 	if (client.utility == T_TransactionStmt)
 		return prepares ? &prepare_text_label : &commit_text_label;
 
-	/* In "INSERT ...; RESET x", the client waits for the commit as part of the RESET. */
+	/* In "INSERT ...; RESET x", the client waits for the commit as part of the RESET, so use the text of that. */
 	if (client.utility != T_Invalid && held_record == NULL && client.source &&
 		TransactionIdIsValid(GetTopTransactionIdIfAny()))
 		return LabelNormalized(CutStatement(client.source, client.location, client.length));
@@ -129,7 +136,10 @@ ProfileRunEnded(bool prepares)
 	held.counted_until = ReadSystemClock();
 }
 
-/* Before a Sync the client may have paused, which is no time of the statement's. */
+/*
+ * Unless the commit directly follows the sending of rows, the time before it is not counted. The client may have paused
+ * then, as it can before a Sync message.
+ */
 void
 ProfileCommitBegan(StatementPhase before)
 {
@@ -165,13 +175,19 @@ OpenCommitFrame(void)
 	place.record = held_record;
 	row = EnsureRow(held_record, held_record->rows[TOP_ROW], ROW_OTHER, &commit_label);
 
-	/* We learn of a Sync only now. A deferred check may have waited for a lock since it arrived. */
+	/*
+	 * We do not know when a Sync message arrived, so its time counts from now. But a deferred constraint check may
+	 * already have waited for a lock, and core's timestamp of that wait lets us add it.
+	 */
 	if (client.awaits_sync)
 		AddUncountedLockWait(held_record, &commit_label);
 	else
 		CatchUp(PHASE_COMMITTING, true);
 
-	/* Level 0 keeps a subtransaction's abort from closing the frame: the savepoints that are open now end first. */
+	/*
+	 * The savepoints that are open now end before the commit does. With nest_level 0, ProfileAborted does not close the
+	 * frame if one of them aborts.
+	 */
 	EnterRow(&place, row, NULL, timing_mode)->nest_level = 0;
 	return held.has_commit_frame = true;
 }
@@ -190,7 +206,10 @@ CloseCommitFrame(bool has_failed)
 	held.counted_until = ReadSystemClock();
 }
 
-/* An error here would be a PANIC, and locks are still held. So the log waits for the end of the message. */
+/*
+ * The record stays held and is logged later, because an error here would be a PANIC, and the transaction has not yet
+ * released its locks.
+ */
 void
 ProfileCommitted(void)
 {
@@ -206,7 +225,10 @@ ProfileStatementEnded(StatementPhase phase, bool may_allocate)
 		CatchUp(phase, may_allocate);
 }
 
-/* A statement that fails before it has a record makes the last profile an earlier statement's. */
+/*
+ * If the last profile is from an earlier message than the error, it is no longer of the latest statement. A statement
+ * that is refused only because the transaction has already failed does not count.
+ */
 void
 ProfileErrorReported(void)
 {
@@ -225,7 +247,7 @@ MarkFailed(Record *record, const Row *row)
 	record->summary.active = RowNumber(row);
 }
 
-/* The run is over, but the portal failed to send the rows that it had stored. */
+/* Marks the held record as failed, for an error after its run, while the portal sends the rows that it has stored. */
 static void
 FailInSending(void)
 {
@@ -237,7 +259,9 @@ FailInSending(void)
 	MarkFailed(held_record, row);
 }
 
-/* Makes a record of a statement that got no further than its wait. It may be a utility statement, so it is normalized.
+/*
+ * Makes a record for a statement that waited for a lock and then failed, all before its first frame. The text is
+ * normalized, because it may be that of a utility statement, whose constants can be secret.
  */
 static void
 FailInParsing(void)
@@ -252,7 +276,7 @@ FailInParsing(void)
 	StopExpecting(record);
 }
 
-/* A failure within a frame has been noted by CLOSING_FRAMES_ON_ERROR. These are the failures outside any. */
+/* Handles the failures that CLOSING_FRAMES_ON_ERROR does not catch: those in sending, in the commit and in parsing. */
 void
 ProfileStatementFailed(bool waited_in_parsing)
 {
@@ -267,7 +291,10 @@ ProfileStatementFailed(bool waited_in_parsing)
 	}
 }
 
-/* A FATAL error unwinds nothing, so its frames are still open. Those around a procedure's ROLLBACK rightly stay open.
+/*
+ * Closes the frames that an abort ends. A FATAL error runs no PG_CATCH block, so at process exit all frames are closed
+ * here. Otherwise a top-level abort closes only the commit's frame, because the frames around a procedure's ROLLBACK
+ * must stay open.
  */
 void
 ProfileAborted(bool is_subtransaction)

@@ -2,17 +2,19 @@
  * costly_functions.c
  *	  Shows the time of a costly function in a statement's profile, as a row under the plan node that calls it.
  *
- * Functions in procedural languages announce their calls, but those in C do not. So "Seq Scan on places 99%" would not
+ * A profile is a "record", a tree with a "row" for each thing that took time; see record.h.
+ *
+ * We learn of the calls of procedural functions, but not of those in C. So "Seq Scan on places 99%" would not
  * tell reading the table from a slow filter. Core evaluates an expression as an array of steps, and a step that calls a
  * function has that function's address. To "hook" the step, we replace the address with a shim, CallCostlyFunction. The
  * steps belong to one execution of the plan, so nothing has to be undone. The function's FmgrInfo is left as it is.
  *
- * A row costs each call about as much as a cheap built-in function takes. So only a "costly" function is hooked: one
+ * Timing a call takes about as long as a cheap built-in function itself. So only a "costly" function is hooked: one
  * that is written in C and loaded from a library, or a built-in one that is declared to be expensive.
  *
- * SearchNode says which of a node's expressions are searched. Even in those, two kinds of call pass no shim, and their
- * node's note says so. An expression that JIT has compiled has the function's address in its code. And a HashAggregate
- * that spills builds new steps for its aggregates' arguments, without a hook.
+ * SearchNode says which of a node's expressions are searched. Even in those, two kinds of call bypass the shim, and the
+ * output then has a note on their node. An expression that JIT has compiled has the function's address in its code. And
+ * a HashAggregate that spills builds new steps for its aggregates' arguments, at a point where core has no hook.
  */
 #include "postgres.h"
 
@@ -27,24 +29,25 @@
 #include "profile/profile.h"
 
 /*
- * The procost from which a function is costly. The default is 1, which says nothing about a function in a library. Of
- * the built-in functions, most have 1 and to_tsvector has 100.
+ * The lowest procost at which a function is costly. A function in a library often just has the default of 1, however
+ * slow it is, so 1 counts as costly there. Of the built-in functions, most have 1 and to_tsvector has 100.
  */
 #define MIN_LIBRARY_COST 1
 #define MIN_BUILT_IN_COST 10
 
 /*
- * A timed call normally gets a Frame (timing/state.h). But a library may have functions that take a few nanoseconds,
- * such as the comparisons of a data type, and a frame for each call would double the time of a scan. So a function is
- * called without one if its time is being sampled, and its calls have taken less than QUICK_NS on average.
+ * A timed call normally gets a Frame, an entry on the stack of things being timed (timing/state.h). But a library may
+ * have functions that take a few nanoseconds, such as the comparisons of a data type, and a frame for each call would
+ * double the time of a scan. So a function gets a "quick call", without a frame, if its time is being estimated from
+ * samples and its calls have taken less than QUICK_NS on average. The steps that qualify are cached in quick_calls.
  */
 #define QUICK_NS 500
 #define QUICK_CALLS 64
 
 typedef struct QuickCall
 {
-	FunctionCallInfo step; /* identifies the place of the call, within one ExecutorRun */
-	uint64 run_number;	   /* of that run */
+	FunctionCallInfo step; /* the fcinfo of the expression step, which identifies it within one ExecutorRun */
+	uint64 run_number;	   /* the TimedQuery.run_number of that run */
 	CallStats *stats;	   /* of the function's row; valid only during that run */
 } QuickCall;
 
@@ -183,7 +186,10 @@ SearchNode(const PlanState *node)
 	return calls;
 }
 
-/* The row belongs to no database role, because the function is called by whoever runs the node. */
+/*
+ * Finds a function's row under a node's row, or adds it unless "name" is NULL. The row has no role of its own, because
+ * the function is called by whoever runs the node.
+ */
 static inline Row *
 EnsureRowNamed(Record *record, const Row *node, Oid function, const char *name)
 {
@@ -220,7 +226,10 @@ FindQuickCall(FunctionCallInfo fcinfo)
 	return &quick_calls[MixKey((uintptr_t) fcinfo, 0) % QUICK_CALLS];
 }
 
-/* Calls the function in a frame. After an error, that is closed by whatever closes the frames of the query. */
+/*
+ * Calls the function in a frame for its row, if it has one, and enters the step in quick_calls if it qualifies. After
+ * an error, the frame is closed together with those of the query.
+ */
 static pg_noinline Datum
 CallInFrame(FunctionCallInfo fcinfo)
 {
@@ -237,7 +246,10 @@ CallInFrame(FunctionCallInfo fcinfo)
 	return result;
 }
 
-/* The shim. When the sampler has hit a quick call, the next call checks the function's average again. */
+/*
+ * The shim. Makes a quick call if the step is in quick_calls, and otherwise uses CallInFrame. If a sample arrives
+ * during a quick call, the step is removed from quick_calls, so that its next call checks the average time again.
+ */
 static Datum
 CallCostlyFunction(PG_FUNCTION_ARGS)
 {
@@ -262,7 +274,7 @@ CallCostlyFunction(PG_FUNCTION_ARGS)
 	return result;
 }
 
-/* Hooks the costly calls of a node that has a row. Returns whether it has any, be they hooked or not. */
+/* Hooks the costly calls of a node that has a row. Returns true if the node has any, even if all are compiled. */
 static pg_noinline bool
 HookNode(Record *record, const PlanState *node, Row *row)
 {

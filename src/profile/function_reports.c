@@ -2,8 +2,10 @@
  * function_reports.c
  *	  Brings the calls and times of costly functions from parallel workers back to their leader's profile.
  *
- * Core brings back only the times of plan nodes, each of which includes the functions that the node called. Without
- * more, a function's row would have only the leader's calls, and the workers' would pass for the node's own work.
+ * A profile is a "record", a tree of "rows"; see record.h. A "costly" function is one in C that gets a row of its own,
+ * under the plan node that calls it; see costly_functions.c. Core brings back from the workers only the times of plan
+ * nodes, each of which includes the functions that the node called. That alone would leave a function's row with only
+ * the leader's calls, and the workers' calls would look like the node's own work.
  *
  * So before it runs a parallel plan, the leader lists each node's costly functions in a segment of dynamic shared
  * memory, and puts the segment's handle into a hidden setting, which the workers inherit. A worker that finds the
@@ -58,7 +60,7 @@ FindNodeRow(const TimedQuery *query, int32 id)
 	return timed && !timed->stats->charged_to ? (Row *) timed->stats : NULL;
 }
 
-/* Returns a list of empty FunctionReports, for the nodes that workers may run. */
+/* Returns a list with an empty FunctionReport for each costly function of each node that workers may run. */
 static List *
 DraftReports(const ProfiledQuery *query)
 {
@@ -139,7 +141,7 @@ ReportFunctionsToLeader(const ProfiledQuery *query)
 	shared = dsm_segment_address(segment);
 	totals = SumSubtrees(record);
 
-	/* Like the nodes' times, ours are scaled to agree with the system clock. */
+	/* Scale the functions' times to agree with the system clock, as the nodes' times do. */
 	correction = (double) record->summary.elapsed_ns / (double) Max(totals[TOP_ROW], 1);
 	for (FunctionReport *report = shared->reports; report < shared->reports + shared->count; report++)
 	{
@@ -178,7 +180,7 @@ CollectFunctionReports(const ProfiledQuery *query, Record *record, dsm_segment *
 		row->stats.loops += report->calls;
 		row->stats.variance += report->variance;
 
-		/* What is left of the node's time is no more certain than what was taken from it. */
+		/* An estimate was subtracted from the node's time, so the remainder has at least that estimate's variance. */
 		node->stats.variance = Max(node->stats.variance, report->variance);
 	}
 	dsm_detach(segment);

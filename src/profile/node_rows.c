@@ -2,6 +2,9 @@
  * node_rows.c
  *	  Describes plans and their nodes, and adds the rows for plan nodes to a profile.
  *
+ * A profile is a "record", a tree of "rows"; see record.h. A node's row has a label, such as "Seq Scan on t", and may
+ * have a "remark", which is shown beside the label.
+ *
  * Making a node's label takes catalog lookups, which should not be repeated for each execution of a cached plan. So
  * what we learn is kept in a PlanInfo, in the plan's own memory context. A PlannedStmt has no field for our use, so a
  * hash table leads from its address to the PlanInfo.

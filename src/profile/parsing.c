@@ -1,10 +1,13 @@
 /*
  * parsing.c
- *	  Works out afterwards, from core's timestamps, how long the client's statement took before its first frame.
+ *	  Works out afterwards, from core's timestamps, how long the client's statement took before we began to time it.
  *
- * That is where parsing is done and most table locks are taken. The sampler has not been
- * asked for samples then. But core keeps the start of the last lock wait, as the start of its
- * deadlock timeout, and we count that wait as lasting until the end of the span that holds it.
+ * In that time the statement is parsed and takes most of its table locks. The time is added to the statement's
+ * "record", the tree of "rows" that holds its profile (see record.h), normally in the row "Parsing and locks".
+ *
+ * No wait events are being sampled yet, so no sample shows a wait for a lock. But core keeps the start of the last lock
+ * wait, as the start of its deadlock timeout. We do not know when the wait ended, and count it as lasting until the end
+ * of the Span in which it began.
  */
 #include "postgres.h"
 
@@ -16,26 +19,29 @@
 
 #include "profile/profile.h"
 
-/* A Parse message that takes less is not worth remembering. */
+/* RememberParsingMessage ignores a message that took less than this. */
 #define SLOW_PARSE_US 200
 
-/* The later statements of a message get a row for their parsing only from this time on, or if they waited for a lock.
+/*
+ * A statement that is not the first in its message gets a row for its parsing only if that took this long, or waited
+ * for a lock. Otherwise the time goes to the record's top row.
  */
 #define ROW_WORTHY_US 1000
 
+/* A stretch of time that is known only from timestamps. */
 typedef struct Span
 {
 	int64 us;
 	int64 locked_us;	   /* from the start of its last lock wait to its end; 0 if it holds none */
-	TimestampTz lock_wait; /* that start */
+	TimestampTz lock_wait; /* when that lock wait began */
 } Span;
 
-/* What has been added to a record already. */
+/* What has been counted already, so that no time is added twice. */
 static struct
 {
-	uint32 serial; /* the parsing of the statement with this client.serial */
-	TimestampTz message;
-	TimestampTz lock_wait;
+	uint32 serial;		   /* the client.serial of the last statement whose parsing was counted */
+	TimestampTz message;   /* the arrival time of the last message that was counted, or saved in "earlier" */
+	TimestampTz lock_wait; /* the start of the last lock wait that was counted */
 } counted;
 
 /* The slow Parse and Bind messages of a statement that has no record yet. */
@@ -74,7 +80,10 @@ MeasureSpan(TimestampTz from, TimestampTz to)
 	return (Span){to - from, to - lock_wait, lock_wait};
 }
 
-/* A Parse message with a Sync of its own may have been sent long before its execution, so only a lock wait counts. */
+/*
+ * Returns the span in "earlier" if it belongs to the current statement, and forgets it. A span from an earlier
+ * transaction is returned only if it has a lock wait, because the client may have prepared the statement long ago.
+ */
 static pg_attribute_always_inline Span
 TakeEarlierSpan(void)
 {
@@ -140,8 +149,9 @@ AddUncountedLockWait(Record *record, Label *label)
 }
 
 /*
- * A Bind message that neither plans nor starts a query reaches no hook, but takes the locks
- * of its cached plan. We do not know when it ended, so it counts only if it waited for one.
+ * Returns the span from a Bind message that reached no hook to the current Execute message. Such a Bind neither plans
+ * nor starts a query, but takes the locks of its cached plan. We do not know when it ended, so the result is empty
+ * unless a lock wait began in the span.
  */
 static Span
 MeasureBind(void)

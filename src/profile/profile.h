@@ -23,7 +23,7 @@
  *	  ExecutorRun     PlaceRun                 gets a row for each plan node
  *	                  EnterRow, LeaveFrame     is open during the run, and then becomes the session's last profile
  *	                  HoldClientsRecord        is "held" back from the log, so that it can get the time of the commit
- *	                  EndQueryRecord             has ended
+ *	                  EndQueryRecord           has ended
  *	  end of message  ReleaseClientsRecord     is queued for the log, if the statement was slow
  *
  * While a record is open, it is also copied to shared memory for other backends to read; see slot.h.
@@ -349,8 +349,9 @@ extern void SaveQueryPlace(ProfiledQuery *query, const StartUp *start_up);
 extern Row *PlaceRun(ProfiledQuery *query, bool at_finish, RowPlace *place);
 
 /*
- * Prepares a run that is timed but not profiled, by giving each node a CallStats that belongs to no row. Returns the
- * CallStats for the run's frame. If a record is open, all the time of the run is charged to the caller's row.
+ * Prepares a run that is timed but not profiled, by giving each node a CallStats (the times and counts of one thing;
+ * see timing/state.h) that belongs to no row. Returns the CallStats for the run's frame. If a record is open, all the
+ * time of the run is charged to the caller's row.
  */
 extern CallStats *UsePrivateQueryStats(ProfiledQuery *query);
 
@@ -399,10 +400,14 @@ MayFireTriggers(const ProfiledQuery *query)
 }
 
 /*
- * costly_functions.c: rows for the functions in C that a profiled query's nodes call.
+ * costly_functions.c: rows for the "costly" functions that a profiled query's nodes call. Those are the C functions of
+ * libraries, and the built-in ones with a high procost. To "hook" one is to route its calls through a function of ours.
  */
 
-/* Hooks the costly functions of the query's nodes, and adds their rows. Call it whenever the nodes have got theirs. */
+/*
+ * Hooks the costly functions of the query's nodes, and adds their rows. Call it each time that the nodes have been
+ * given their rows.
+ */
 extern void HookCostlyFunctions(const ProfiledQuery *query, Record *record);
 
 /* Returns the oids of the functions that HookCostlyFunctions hooks in a node, each of them once. */
@@ -415,7 +420,7 @@ extern Row *FindCostlyFunctionRow(Record *record, const Row *node, Oid function)
  * function_reports.c: the calls that parallel workers make of costly functions.
  */
 
-/* A hidden setting. It is not 0 in a parallel worker whose leader wants to know of those calls. */
+/* A hidden setting with the handle of the segment in which workers report those calls to their leader, or 0. */
 extern int function_segment __attribute__((visibility("hidden")));
 
 /* For _PG_init. */
@@ -466,7 +471,7 @@ extern void ReleaseClientsRecord(void);
 /* The phase has become "sending". "prepares" says that the statement is PREPARE TRANSACTION. */
 extern void ProfileRunEnded(bool prepares);
 
-/* The phase has become "committing". */
+/* The phase has changed from "before" to "committing". */
 extern void ProfileCommitBegan(StatementPhase before);
 
 /* Call this when a commit turns out to have work to do. Returns true if this call entered a frame for the commit. */
@@ -478,7 +483,7 @@ extern void ProfileCommitted(void);
 /* The statement, or its message, has ended in this phase. Without "may_allocate" this cannot fail. */
 extern void ProfileStatementEnded(StatementPhase phase, bool may_allocate);
 
-/* An error is being logged; see client.sqlstate. Cannot fail. */
+/* An error is being logged, and client.sqlstate has its code. May mark the last profile as out of date. Cannot fail. */
 extern void ProfileErrorReported(void);
 
 /*

@@ -70,7 +70,8 @@ GetMyProfileSlot(void)
 #define ACTIVE_RANK 255
 
 /*
- * One of this many parts of a slot is reserved for temporary items. A refresh leaves a second part free for new rows.
+ * A slot's space is reckoned in this many equal parts. One part is reserved for temporary items, and a refresh leaves a
+ * second part free for new rows.
  */
 #define SLOT_PARTS 8
 
@@ -324,7 +325,10 @@ OpenSlot(Record *record, CpuReading cpu)
 
 	BeginSlotChange();
 
-	/* If the record did not fit, keep even stale items: copying from the start would lose the last refresh's choice. */
+	/*
+	 * Start anew for another record, or if the items are stale. But keep the stale items of a record that did not fit:
+	 * AddNewItems would fill the slot with its first rows, rather than those that the last refresh chose.
+	 */
 	if (record->serial != published_serial || (is_stale && HoldsAllRows()))
 	{
 		EmptySlot();

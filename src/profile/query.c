@@ -3,6 +3,7 @@
  *	  Finds the rows of a profile for a query's executor start-up, its runs and its plan nodes.
  *
  * A profile is a "record", a tree of "rows"; see record.h. To "place" a query is to find or add its rows in a record.
+ * A "run" is one call of ExecutorRun or ExecutorFinish. Each row has a CallStats, which holds its times and counts.
  *
  * A function may run the same plan millions of times. So a plan remembers the rows that it had last, and when it runs
  * again under the same caller, it finds them with a few comparisons. All those executions add to the same CallStats, so
@@ -184,7 +185,7 @@ SaveQueryPlace(ProfiledQuery *query, const StartUp *start_up)
 		return;
 	SetRecordRef(&query->own_record, place->record);
 
-	/* If rules have made more plans of this statement, the record stays expected so that they continue it. */
+	/* If rules have made more plans of this statement, let PlaceTopStatement continue this record for them. */
 	if (!(client.query == query->timed.desc && client.has_more_plans))
 		StopExpecting(place->record);
 }

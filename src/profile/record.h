@@ -83,14 +83,14 @@ typedef struct RowFacts
 	Oid relation;	/* the table of a plan node or a trigger, an index, or InvalidOid */
 	uint8 kind : 4; /* a RowKind */
 	uint8 node_class : 4;			/* a NodeClass */
-	bool is_optional : 1;			/* a costly function, or a node that EXPLAIN would not show; shown only if it ran */
+	bool is_optional : 1;			/* shown only if it ran: a C function, or a node that EXPLAIN would omit */
 	bool may_be_cut : 1;			/* its caller may stop fetching before the last tuple, as a Limit does */
 	bool reads_all : 1;				/* it reads all of its input however few tuples it is asked for, as a Sort does */
 	bool is_partition : 1;			/* it scans a partition, and its remark begins with the partitioned table */
 	bool is_pinned : 1;				/* a shortened view keeps it, however little time it took */
 	bool lacks_waits : 1;			/* no wait events are to be shown for it */
-	bool jit_hides_functions : 1;	/* it calls costly functions from compiled code, so they have no rows */
-	bool spill_hides_functions : 1; /* once it has spilled, the calls in its aggregates' arguments get no rows */
+	bool jit_hides_functions : 1;	/* the node calls C functions from JIT code, so those calls get no rows */
+	bool spill_hides_functions : 1; /* after the node spills, calls in its aggregates' arguments get no rows */
 	uint16 depth;					/* 0 for the top row */
 } RowFacts;
 

@@ -19,7 +19,7 @@ typedef struct RowVisibility
 	int32 shown_as;		/* the result of DecideVisibility for this row */
 	int32 first_hidden; /* list of its hidden children, with only the first of each group; or NO_ROW */
 	int32 next_hidden;	/* link in the parent's first_hidden */
-	uint32 group;
+	uint32 group;		/* hidden siblings with the same group are shown as one row */
 	bool is_hidden;
 } RowVisibility;
 

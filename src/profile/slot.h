@@ -172,7 +172,9 @@ extern bool OpenSlot(Record *record, CpuReading cpu);
 extern void CloseSlot(void);
 extern bool SlotIsOpen(void);
 
-/* For PublishRow. complete_count is the record's number of rows when the slot last held them all, or -1 if it does not.
+/*
+ * These two are only for PublishRow. complete_count is the record's number of rows when items were last added, or -1 if
+ * some of those rows got no regular item.
  */
 extern int32 complete_count __attribute__((visibility("hidden")));
 extern void PublishMissingRows(Record *record, Row *row);

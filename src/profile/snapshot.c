@@ -215,8 +215,8 @@ FindRowAt(const Record *record, const ProfileSlot *slot, int32 frame_row, int32 
 
 /*
  * Core times Bitmap Index Scans, and the backend publishes their Instrumentation in its position while they may run.
- * Adds to their rows what core has measured since the slot was written, up to unclaimed_ns. Returns the rest of
- * unclaimed_ns.
+ * Adds to their rows what core has measured since the slot was written, up to unclaimed_ns, the elapsed time that no
+ * row has yet. Returns what is left of unclaimed_ns.
  */
 static int64
 AddPublishedTimes(Record *record, const SlotSnapshot *snapshot, int64 unclaimed_ns)

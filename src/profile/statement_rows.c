@@ -70,7 +70,7 @@ PlaceTopStatement(Label *text, Oid role, bool counts_parsing)
 		expected_in = GetCurrentTransactionStartTimestamp();
 		AddStatement(expected, NULL, key, text, role)->stats.loops = 1;
 		expected->summary.wants_waits = ModeSamples(timing_mode);
-		expected->has_ended = IsParallelWorker(); /* a record is logged as it ends, which a worker's must not be */
+		expected->has_ended = IsParallelWorker(); /* keeps EndRecord from logging a parallel worker's record */
 	}
 	before_us = counts_parsing ? AddTimeBeforeHook(expected, now) : 0;
 	if (is_new)

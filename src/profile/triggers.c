@@ -2,6 +2,8 @@
  * triggers.c
  *	  Gives each trigger that a profiled query fires a row in the profile.
  *
+ * A profile is a "record", a tree with a "row" for each thing that took time; see record.h.
+ *
  * Core has no hook for triggers, but calls each one through an FmgrInfo in its ResultRelInfo. We "hook" a trigger by
  * filling in that FmgrInfo first, with a shim, CallTrigger, which times the real function.
  *

@@ -376,19 +376,21 @@ ShareOutTime(View *view)
 }
 
 /*
- * Errors. The error of a self time is that of chance plus a bias that grows with the number of calls; timing/errors.c
- * explains both.
+ * Margins of error
+ *
+ * A self time that was estimated from samples has an error from chance, plus a bias that grows with the number of
+ * calls; timing/errors.c explains both.
  */
 
-/* What StateErrors knows of a line. */
+/* The inputs from which StateErrors computes a line's error. */
 typedef struct ErrorTerms
 {
-	double calls;			 /* its own estimated calls, and those that it made */
+	double calls;			 /* calls of this line, and by this line, whose time was estimated */
 	double variance;		 /* of its self time */
 	double subtree_variance; /* the sum of that over the line and its descendants */
 	double running_ns;		 /* its self time without its waits, which the bias does not affect */
 	double subtree_running_ns;
-	int32 loop; /* the line of the statement or function in which it takes turns with other nodes or lines */
+	int32 loop; /* the nearest line above that is not IsPartOfLoop; its subtree is the loop for BiasBoundNs */
 } ErrorTerms;
 
 /* Is this a plan node or a PL/pgSQL line? Those can be called every few nanoseconds. */
@@ -398,7 +400,10 @@ IsPartOfLoop(RowKind kind)
 	return kind == ROW_NODE || kind == ROW_LINE;
 }
 
-/* Returns how often a row was called. The server-wide history has no counts of nodes, lines and indexes. */
+/*
+ * Returns how often a row was called. A record from the server-wide history has no counts of nodes, lines and indexes.
+ * For those the result is infinite, so that BiasBoundNs uses its other bounds.
+ */
 static double
 CountRowsCalls(const Record *record, const Row *row)
 {
@@ -449,8 +454,9 @@ GatherErrorTerms(const View *view, const Record *record, const Draft *drafts)
 }
 
 /*
- * Sets each line's error_us and total_error_us. Where the elapsed time was measured, a total is also the elapsed time
- * less that of all other lines. So it is exact if those are, however uncertain its own parts may be.
+ * Sets each line's error_us and total_error_us. Unless the record is from the history's samples, its elapsed time is
+ * exact, and a line's total is that time minus the time of all lines outside its subtree. So if none of those is an
+ * estimate, the total has no error, however uncertain the self times within it are.
  */
 static void
 StateErrors(View *view, const Record *record, const Draft *drafts)
