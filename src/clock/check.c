@@ -42,7 +42,7 @@ static Trust trust;
 static Calibration calibration;
 static CounterHealth health;
 static Checkpoint checkpoint;	  /* the latest */
-static ClockPoint older_point;	  /* of an earlier checkpoint, on RAW_CLOCK */
+static ClockPoint older_point;	  /* an earlier checkpoint's RAW_CLOCK point; see CheckCounter */
 static uint64_t checkpoint_ticks; /* CHECKPOINT_NS in ticks */
 static TickScale scale;			  /* converts ticks to SYSTEM_CLOCK, at its recent rate */
 
@@ -182,8 +182,8 @@ CheckCounter(void)
 		return;
 
 	/*
-	 * The tolerance grows with time, so the last checkpoint shows small jumps. A small change of rate needs time to add
-	 * up, so it shows against older_point.
+	 * ExcessSince tolerates more over a longer time, so a small jump shows only against the last checkpoint. A small
+	 * change of rate needs time to add up, so we compare with older_point too.
 	 */
 	if ((excess_ns = ExcessSince(&last.raw)) != 0 || (excess_ns = ExcessSince(&older_point)) != 0)
 	{

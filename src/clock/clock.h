@@ -280,7 +280,7 @@ extern const char *BetterClocksource(const KernelFacts *kernel);
 typedef struct CounterHealth
 {
 	int faults;
-	const char *last_fault; /* completes "the cycle counter ..." */
+	const char *last_fault; /* words that follow "the cycle counter" in a message */
 	bool abandoned;			/* this process will never time anything by the counter again */
 } CounterHealth;
 
@@ -334,8 +334,8 @@ extern void BeginTickSpan(TickSpan *span);
 extern SpanLength EndTickSpan(const TickSpan *span);
 
 /*
- * scheduler.c: what the sampler needs from the kernel. That is to try a system call safely, to sleep and wake on time,
- * and to read how much CPU time a process got.
+ * scheduler.c: what the sampler, the thread that samples where backends are, needs from the kernel. That is to try a
+ * system call safely, to sleep and wake on time, and to read how much CPU time a process got.
  *
  * WhyCallIsUnsafe and MayAskForShortSlice may allocate memory and fork. The other functions do neither, so the
  * sampler's thread may call them.

@@ -26,7 +26,7 @@
  * histogram.c: the distribution of steps.
  */
 
-/* Steps of fewer ticks than this are only counted in the reading loop. FinishHistogram converts them to nanoseconds. */
+/* A step of fewer ticks than this only increments Histogram.small. FinishHistogram converts those to nanoseconds. */
 #define SMALL_STEPS 4096
 
 /* Buckets are 1 ns wide up to 256 ns. From there, each doubling of the value is divided into 128 buckets. */
@@ -221,7 +221,7 @@ typedef struct Slowdown
 {
 	double median_ns;
 	double ratio;		/* the median of each run's ratio to the baseline of its round */
-	double noise;		/* half of the ratio's 95% confidence interval, over the ratio; NaN under 3 rounds */
+	double noise;		/* half of the ratio's 95% confidence interval, as a fraction of it; NaN if rounds < 3 */
 	double added_ns;	/* the time added to the baseline; never negative */
 	bool starved;		/* at least half the rounds waited for a CPU, so the median is affected */
 	bool contradictory; /* the ratio disagrees with the median times, or is well under 1 */

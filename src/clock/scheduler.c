@@ -1,7 +1,7 @@
 /*
  * scheduler.c
- *	  What the sampler needs from the kernel: trying a system call safely, sleeping and waking on time, and reading
- *	  how much CPU time a process got.
+ *	  What the sampler (the thread that samples where backends are) needs from the kernel: trying a system call safely,
+ *	  sleeping and waking on time, and reading how much CPU time a process got.
  */
 #include <fcntl.h>
 #include <pthread.h>

@@ -133,13 +133,13 @@ ClockName(ClockKind kind)
 	return names[kind];
 }
 
-/* Opens the cycle counter. A counter that is doubted can still be tested. */
+/* Opens the cycle counter. A counter that trust.c judges COUNTER_DOUBTED can still be tested. */
 static ClockProblem
 OpenCounter(Clock *clock)
 {
 	const char *obstacle;
 
-	/* Called for its side effect: it takes a checkpoint if one is due, which may find a fault. */
+	/* Called for its side effect: if a check of the counter is due, it makes one, which may rule the counter out. */
 	GetCounterTrust();
 	obstacle = PrepareCounter(COUNTER_DOUBTED, false);
 	if (obstacle)

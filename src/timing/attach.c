@@ -3,7 +3,9 @@
  *	  Sets up our state for a query and for each node of its plan, and wraps the nodes that can be wrapped.
  *
  * InstrStartNode and InstrStopNode have no hook. So to time a node we "wrap" it: we replace its ExecProcNode pointer,
- * which leads to the function of core that calls those two. A node that we cannot wrap is left for core to time.
+ * which leads to the function of core that calls those two. A node that we cannot wrap is left for core to time. A
+ * "run" is one call of ExecutorRun or ExecutorFinish, and a CallStats holds the times that we measure for one node; see
+ * state.h.
  */
 #include "postgres.h"
 
@@ -53,7 +55,10 @@ UsePrivateStats(TimedQuery *query, CallStats **kept, CallStats *charged_to)
 	(*kept)->row = charged_to ? charged_to->row : NO_ROW;
 	(*kept)->charged_to = charged_to;
 
-	/* The CallStats is freed with the query, so the end of each run must take it off the list sampling.estimated. */
+	/*
+	 * The CallStats is freed with the query, so it must not stay in the list sampling.estimated. needs_anchor makes the
+	 * end of each run take it off that list.
+	 */
 	query->needs_anchor = true;
 	return *kept;
 }
@@ -70,8 +75,8 @@ GrowTable(TimedQuery *query, uint32 id)
 }
 
 /*
- * Gives a node an Instrumentation, which is the only place where its loops are counted. We leave es_instrument as it
- * is, because other modules take that to mean EXPLAIN ANALYZE.
+ * Gives a node an Instrumentation, because core counts its loops nowhere else. We leave es_instrument as it is, because
+ * other modules take a non-zero value to mean EXPLAIN ANALYZE.
  */
 static inline void
 Instrument(TimedQuery *query, PlanState *node)
@@ -118,10 +123,10 @@ AddNode(TimedQuery *query, PlanState *node)
 /*
  * Lists a node as "unwrapped", which means without a wrapper of ours, and has core time it.
  *
- * The time that core measures is later taken out of the parent's self time, so the parent's call must be exact. A
- * node that times itself, or a Parallel Hash Join before it is wrapped, runs only during the parent's first call in a
- * loop, which CallPublishing keeps exact. Any other unwrapped node may run in any call, so its parent must never turn
- * hot (read no clock).
+ * The time that core measures is later taken out of the parent's self time, so the parent's call must be "exact", that
+ * is, read the clock. A Hash or bitmap node (see TimesItself), or a Parallel Hash Join before it is wrapped, runs only
+ * during the parent's first call in a loop, which CallPublishing keeps exact. Any other unwrapped node may run in any
+ * call, so is_never_hot keeps all of its parent's calls exact.
  */
 static pg_noinline void
 LeaveToCore(TimedQuery *query, TimedNode *timed)

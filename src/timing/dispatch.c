@@ -18,8 +18,9 @@
  * CallExact only if their parent stops passing through our wrapper (see tallies.c). A node that has no wrapper of ours
  * at all, such as a Hash, is "unwrapped", and core times it.
  *
- * A "special" node needs extra work around its calls. Its pointer holds CallSpecial, and the states above apply to
- * TimedNode.wrapper instead. CallSpecial goes through those of the following steps that apply, outermost first:
+ * A "special" node needs extra work around its calls. Its pointer holds CallSpecial, or a shortcut for it (see
+ * ChooseSpecialWrapper), and the states above apply to TimedNode.wrapper instead. CallSpecial goes through those of the
+ * following steps that apply, outermost first:
  *
  *	CallOnDemand    a subplan: finds out who is calling it
  *	CallForHash     the child of a Hash: times the Hash, which has no wrapper of its own
@@ -27,7 +28,8 @@
  *	CallPublishing  the parent of a Hash or bitmap node: lets the sampler see that child's Instrumentation
  *
  * The "position" is where this backend stores which node is running, for the sampler to read. The "owner" is the
- * innermost call that reads the clock, and gets the passing time. state.h explains both, and "frame" and "guard".
+ * innermost call that reads the clock, and gets the passing time. A call that reads the clock is "exact", and one that
+ * relies on samples is "hot". A "run" is one call of ExecutorRun or ExecutorFinish. state.h explains all of these.
  */
 #include "postgres.h"
 
@@ -216,7 +218,10 @@ Dispatch(PlanState *node)
 		return CallAsCore(node);
 	query = running.frame->query;
 
-	/* Collect any sample. Also restore hot_key if calls may be hot, or a hot wrapper would come straight back here. */
+	/*
+	 * Collect any sample that the sampler has announced. RunSlowPath also restores hot_key, which must not stay 0 while
+	 * calls may be hot, or the hot wrapper would call Dispatch again at once.
+	 */
 	if (unlikely(GuardsAreTripped() || (LOAD(my_position->hot_key) == 0 && (sampling.is_on || !query->is_timed))))
 		RunSlowPath();
 	if (timed->key == 0)
@@ -265,8 +270,9 @@ ForceExactCall(const TimedQuery *query, const TimedNode *timed)
 }
 
 /*
- * Makes a node's first call in a loop, with its unwrapped children's Instrumentation published in the position. A query
- * that only counts rows does so too, because the history of the server's load samples its position.
+ * Makes a node's first call in a loop, with its unwrapped children's Instrumentation published in the position.
+ * "Published" means moved there, so that other processes can see which child is running. A query that only counts rows
+ * publishes too, because the worker that records the server's history samples its position.
  */
 static pg_noinline TupleTableSlot *
 CallPublishing(TimedNode *timed)
@@ -295,7 +301,7 @@ CallOrPublish(TimedNode *timed, PlanState *node)
 																					   : timed->wrapper(node);
 }
 
-/* Calls a node, and charges it with the blocks written to temporary files during the call but not before. */
+/* Calls a node, and counts as its own the blocks that are written to temporary files during the call. */
 static pg_noinline TupleTableSlot *
 CallSpiller(TimedNode *timed, PlanState *node)
 {
@@ -357,7 +363,7 @@ CallForHash(TimedNode *timed, PlanState *node)
 
 /*
  * Records a subplan's new caller. The call then goes through Dispatch, because a hot subplan may now have a different
- * owner, which DecideHotCall has to mark as estimated.
+ * owner, and DecideHotCall has to set that owner's is_estimated, or samples would not move its time.
  */
 static pg_noinline void
 ChangeCaller(TimedNode *timed, CallStats *caller)
@@ -418,8 +424,8 @@ ResetWrappers(TimedQuery *query)
 			DropTally(timed);
 
 		/*
-		 * A subplan's caller may be a private CallStats that is freed after this run. Point to its profile row
-		 * instead.
+		 * A subplan's caller may be a CallStats from UsePrivateStats, which is freed with its query. Point to the
+		 * profile's row that gets its time instead, so that the pointer cannot dangle.
 		 */
 		if (unlikely(timed->has_dynamic_caller) && timed->stats && timed->stats->caller->charged_to)
 			timed->stats->caller = timed->stats->caller->charged_to;

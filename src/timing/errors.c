@@ -2,17 +2,17 @@
  * errors.c
  *	  Works out how far a time that was estimated from samples can be from the truth.
  *
- * The error has two parts. Chance shrinks as samples accumulate, and follows from the estimate's variance. The other
- * part is a bias, which stays however long a query runs. A "hot" call reads no clock, and only stores which node or
- * line is running for the sampler to read. But a CPU works on a hundred or more instructions at once, and other CPUs
- * see its stores late and in bursts. So the sampler sees each call begin and end a little away from where it did, and
- * in a loop that shift is the same for every row. Its direction depends on the CPU and even on the process's memory
- * layout, so it cannot be corrected, only bounded.
+ * The error has two parts. The random part, "chance", shrinks as samples accumulate, and follows from the estimate's
+ * variance. The other part is a bias, which stays however long a query runs. A "hot" call reads no clock, and only
+ * stores which node or line is running for the sampler to read. But a CPU works on a hundred or more instructions at
+ * once, and other CPUs see its stores late and in bursts. So the sampler sees each call begin and end a little away
+ * from where it did, and in a loop that shift is the same for every row. Its direction depends on the CPU and even on
+ * the process's memory layout, so it cannot be corrected, only bounded.
  *
  * For a scan that returns a million rows in 60 ms of a query's 200, sampled 800 times:
  *
  *	chance  1.96 * sqrt(800 * 0.3 * 0.7) samples of 0.25 ms           6 ms
- *	bias    a million calls of 15 ns; 0.2 * sqrt(60 * 140) is more   15 ms
+ *	bias    the lesser of 1000000 * 15 ns and 0.2 * sqrt(60 * 140)   15 ms
  *	error                                                            21 ms, or 11 points of the query's time
  *
  * The suite "stated_error" of the benchmark checks these errors against perf, on whatever CPU it is run.
@@ -33,9 +33,10 @@
 #define BIAS_NS_PER_CALL 15
 
 /*
- * A loop that does almost nothing per row is no longer than those hundred instructions, and the bound per call would
- * then allow any share at all. But the sampler still sees the loop stop at one instruction or another. If each of them
- * is favoured or slighted at random, a share is as good as one from this many independent samples.
+ * A loop that does almost nothing per row is only about a hundred instructions long, and BIAS_NS_PER_CALL would then
+ * allow a node any share of the time. But each sample still finds the loop at one of its instructions. If each
+ * instruction is seen too often or too rarely at random, a node's share has the error of one that was estimated from
+ * this many independent samples.
  */
 #define SHORTEST_LOOP_INSTRUCTIONS 100
 
@@ -45,7 +46,7 @@ ChanceErrorNs(double variance)
 	return Z_95 * sqrt(Max(variance, 0));
 }
 
-/* A row that was hardly ever seen running is not taken to have had more than twice its time. */
+/* The bound is at most own_ns: we assume that a node or line which few samples found took at most twice that time. */
 double
 BiasBoundNs(double calls, double own_ns, double around_ns)
 {
@@ -55,14 +56,17 @@ BiasBoundNs(double calls, double own_ns, double around_ns)
 	return Min(calls * BIAS_NS_PER_CALL, Min(in_tight_loop, own));
 }
 
-/* What a node's children add to its calls, and take from its time. */
+/* Sums over a node's children. Their calls count toward its bias, and their time is not part of its self time. */
 typedef struct ChildSums
 {
 	double calls;
 	double ns;
 } ChildSums;
 
-/* Returns the number of a node's calls if its time is an estimate, else 0. A loop's last call returns no row. */
+/*
+ * Returns the number of a node's calls if its time is an estimate, else 0. That is one call per row, plus the last call
+ * of each loop, which returns no row.
+ */
 static double
 CountEstimatedCalls(const TimedNode *timed)
 {
@@ -83,7 +87,7 @@ FindLargestErrorNs(const TimedQuery *query)
 			continue;
 		children[parent->id].calls += CountEstimatedCalls(timed);
 
-		/* A Gather's time does not include that of the workers below it. */
+		/* A parent that no worker ran, such as a Gather, does not include the workers' time, so leave that out. */
 		children[parent->id].ns += (double) (parent->node->worker_instrument ? InstrTotalNs(timed->node->instrument)
 																			 : OwnCoreTimeNs(timed->node));
 	}

@@ -2,9 +2,10 @@
  * estimates.c
  *	  Decides when calls turn hot, and divides an owner's self time among the hot calls inside it.
  *
- * A hot call reads no clock, so its time is at first charged to the "owner", the innermost call that did read the
- * clock. Each sample moves one "piece", the time that the owner was charged since its previous sample, to the call
- * that the sample found running. The moved time is then "settled": it will not move again. state.h has a worked
+ * Each node, function or line that can be called has a CallStats. Its calls start out "exact": they read the clock at
+ * both ends. A "hot" call reads no clock, so its time is at first charged to the "owner", the innermost call that did
+ * read the clock. Each sample moves one "piece", the time that the owner was charged since its previous sample, to the
+ * call that the sample found running. The moved time is then "settled": it will not move again. state.h has a worked
  * example.
  *
  * The sampler's schedule does not depend on what the backend does, so it favours no call; errors.c bounds the bias
@@ -34,7 +35,10 @@
 
 Sampling sampling;
 
-/* IsSlowClock for each clock. The usual two count as slow until measured, so that the measurement comes early. */
+/*
+ * The result of IsSlowClock for each clock. MODE_TSC and MODE_SYSTEM start out as slow, so that TryToTurnHot, which
+ * measures the clock, is first called after only HOT_CALLS / SLOW_CLOCK_DIVISOR calls.
+ */
 static bool is_slow_clock[MODE_OFF] = {[MODE_TSC] = true, [MODE_SYSTEM] = true};
 
 /* The window over which SamplingIsWorthwhile counts busy calls: its start on the system clock, or 0 if none is open. */
@@ -267,8 +271,8 @@ VarianceSoFar(const CallStats *stats)
 }
 
 /*
- * Returns the owner of a hot CallStats: its nearest caller that is estimated but not hot. Returns NULL if "stats" is
- * not hot, or if SettleEstimates is not settling that owner now, which shows in a weight of 0.
+ * Returns the owner of a hot CallStats: its nearest caller that has is_estimated set but not is_hot. Returns NULL if
+ * "stats" is not hot, or if SettleEstimates is not settling that owner now, which shows in a weight of 0.
  */
 static CallStats *
 FindOwner(const CallStats *stats)

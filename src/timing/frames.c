@@ -4,12 +4,14 @@
  *
  * A frame is one level of nesting: planning, executor start-up, a run of a query, a utility statement, a trigger or a
  * function. Entering one saves the "owner" (the CallStats that is being charged with the passing time) and the
- * "position" (where this backend is, as the sampler reads it). Leaving the frame restores both. An exact frame reads
- * the clock at both ends and a hot frame does not. An anchored frame is an exact frame that also chooses and checks
- * the clock, and whose times are final when it ends.
+ * "position" (where this backend is, as the sampler reads it). Leaving the frame restores both. A frame's "root" is the
+ * CallStats that gets its time outside any plan node. An exact frame reads the clock at both ends and a hot frame does
+ * not. An anchored frame is an exact frame that also chooses and checks the clock, and whose times are final when it
+ * ends.
  *
  * The "guards" are the position's hot_key and slow_path_at. The sampler overwrites ("trips") them when it has left a
- * sample, which sends the next call or return to RunSlowPath. state.h explains all this with examples.
+ * sample, which sends the next call or return to RunSlowPath. state.h explains all this with examples. The "observer"
+ * is the set of callbacks of the profile that is being recorded, if there is one.
  */
 #include "postgres.h"
 
@@ -29,7 +31,7 @@ const Observer *observer;
 
 static Frame *outermost;				  /* the first of the allocated frames, whether in use or not */
 static const Frame *observed;			  /* the frame whose end removes the observer */
-static int64 next_refresh = PG_INT64_MAX; /* when a profile's periodic work is due, on running.clock */
+static int64 next_refresh = PG_INT64_MAX; /* when observer->refresh is due, in ns on running.clock */
 
 /*
  * Returns the value of hot_key that admits the query's hot wrappers, which call a node without reading a clock. Returns
@@ -97,7 +99,10 @@ RunSlowPath(void)
 	return now;
 }
 
-/* Allocates the frame for the next depth. Before a process's first frame, also sets up its position and mailbox. */
+/*
+ * Allocates the frame for the next depth. Before a process's first frame, also sets up its position, and the mailbox in
+ * which the sampler leaves its samples.
+ */
 static RARELY_CALLED Frame *
 AddFrame(void)
 {
@@ -163,7 +168,7 @@ Push(Frame *frame, CallStats *root, CallStats *caller, TimedQuery *query, Timing
 	frame->outer_row = LOAD(my_position->row);
 	frame->outer_node = LOAD(my_position->node);
 
-	/* A root must not become its own caller. A plan inside a utility statement may have that statement's root. */
+	/* A plan inside a utility statement may share that statement's root, which must not become its own caller. */
 	if (root != caller)
 		root->caller = caller;
 	if (query)
@@ -174,8 +179,8 @@ Push(Frame *frame, CallStats *root, CallStats *caller, TimedQuery *query, Timing
 }
 
 /*
- * Reads the clock where an exact call begins or ends, and checks the guard. Returns the time, having charged the
- * owner.
+ * Reads the clock where an exact call begins or ends, and takes the slow path if slow_path_at says so. Returns the
+ * time, having charged the owner up to it.
  */
 static inline int64
 PassExactBoundary(void)
@@ -221,7 +226,9 @@ SwitchLine(Frame *frame, CallStats *line)
 
 	Assert(frame == running.frame && frame->activation != NULL);
 
-	/* A line counts as a call from its function, exact or hot, but needs no frame. First end the running line. */
+	/*
+	 * A PL/pgSQL line counts as an exact or hot call from its function, but needs no frame. First end the running line.
+	 */
 	STORE(my_position->hot_key, 0);
 	if (was_exact)
 	{
@@ -249,8 +256,8 @@ SwitchLine(Frame *frame, CallStats *line)
 }
 
 /*
- * Chooses an anchored frame's clock, and begins checking the cycle counter. If a fault has been found, now or
- * earlier, the counter may have been abandoned, so the clock is chosen again.
+ * Chooses an anchored frame's clock, and begins checking the cycle counter. If a fault has been found, now or earlier,
+ * this process may have stopped using the counter, so the clock is chosen again.
  */
 static inline TimingMode
 StartClock(TickSpan *span, const TimedQuery *query, TimingMode mode)
@@ -316,9 +323,9 @@ ObserveFrame(const Observer *new_observer, int64 first_refresh_ns)
 }
 
 /*
- * Settles on the frame's root the part of the frame's "ns" that was spent in executor hooks. auto_explain logs a
- * duration that core measures inside all hooks. If hot nodes got a share of the time in hooks, they could exceed that
- * duration.
+ * Keeps with the frame's root the part of "ns", the frame's length, that was spent in executor hooks. That part is
+ * added to settled_ns, so that SettleEstimates does not share it out. auto_explain logs a duration that core measures
+ * inside all hooks, and the times of hot nodes could otherwise exceed that duration.
  */
 static void
 KeepTimeInHooks(const Frame *frame, int64 ns)
@@ -368,7 +375,7 @@ ConvertToCoreClock(const Frame *frame, RunLength length)
 }
 
 /*
- * Settles an anchored frame's estimates, passes its times to core and to the observer, and returns to the outer
+ * Makes an anchored frame's estimates final, passes its times to core and to the observer, and returns to the outer
  * frame's clock. Returns the frame's length. The time spent in this function is later charged to the outer frame's
  * owner.
  */

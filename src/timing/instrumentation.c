@@ -8,14 +8,14 @@
  * Instrumentation is "published": moved into my_position, the "position" that tells the sampler and other backends what
  * this backend is running. state.h has an example.
  *
- * Only the nodes that a run has reached are touched, so a cursor that fetches one row does not pay for its whole
- * plan.
+ * A "run" is one call of ExecutorRun or ExecutorFinish. Only the nodes that a run has reached are touched, so a cursor
+ * that fetches one row does not pay for its whole plan.
  */
 #include "postgres.h"
 
 #include "timing/timing.h"
 
-/* For each entry of my_position->published_instrs: its node, where to move it back to, and who published it. */
+/* For each entry of my_position->published_instrs: its node, its original place, and the publishing frame. */
 static struct
 {
 	TimedNode *timed;
@@ -255,7 +255,10 @@ TakeRowsProcessed(TimedQuery *query)
 	query->seen_processed = rows;
 }
 
-/* Moves self time to stats->charged_to, if that is set. Unsettled time stays, because samples may still move it. */
+/*
+ * Moves self time to stats->charged_to, a profile's row, if that is set. An estimated CallStats keeps its time beyond
+ * settled_ns, because samples may still move that to another call.
+ */
 static inline void
 PassToChargedRow(CallStats *stats)
 {
@@ -319,7 +322,7 @@ TakeWorkerStats(TimedQuery *query)
 		int64 ns = WorkersTimeNs(timed->node);
 		int32 processes = timed->was_called;
 
-		/* Core adds the workers' Instrumentation to the leader's at the end of the one run in which they took part. */
+		/* Skip a node without time from workers. Core supplies that at the end of the one run that uses them. */
 		if (ns == 0)
 			continue;
 		for (int i = 0; i < workers->num_workers; i++)
@@ -350,8 +353,8 @@ AddTimeToInstr(TimedQuery *query, const TimedNode *timed, const RunLength *lengt
 	double excess = Max(total - (double) length->ns, Max(-startup, startup - total));
 
 	/*
-	 * An impossible time reveals a counter that jumped and came back, which the checks at the frame's ends cannot
-	 * see.
+	 * An impossible time reveals a cycle counter that jumped and came back, which the checks at the start and the end
+	 * of the run cannot see.
 	 */
 	if (unlikely(excess > FAULT_SLACK_NS) && timed->is_wrapped && !query->is_unreliable && running.clock != MODE_SYSTEM)
 	{

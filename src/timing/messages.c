@@ -13,7 +13,10 @@
 
 #include "timing/timing.h"
 
-/* No other mode is recommended, because reading a clock for every row distorts the shares more than sampling does. */
+/*
+ * The message does not advise switching to a mode that times every call, because reading a clock for every row distorts
+ * the nodes' shares more than sampling does.
+ */
 #define ESTIMATES_MESSAGE \
 	"times of busy nodes are estimates from %lld samples; a node's share can be off by %.0f points"
 

@@ -42,7 +42,7 @@ ChooseClock(TimingMode mode)
 	if (mode == MODE_OFF || mode == MODE_SYSTEM)
 		return (ClockChoice){MODE_SYSTEM, NULL};
 
-	/* A counter that we doubt is used only by the modes that ask for it by name. */
+	/* A counter that clock/trust.c doubts is used only by the modes that ask for it by name: tsc and tsc_ordered. */
 	no_counter = PrepareCounter(ModeSamples(mode) ? COUNTER_TRUSTED : COUNTER_DOUBTED, ordered);
 	return (ClockChoice){no_counter ? MODE_SYSTEM : ordered ? MODE_TSC_ORDERED : MODE_TSC, no_counter};
 }

@@ -3,7 +3,8 @@
  *	  Passes a query's mode to its parallel workers, and collects from them what core does not.
  *
  * Workers copy the leader's settings when they are launched, but by then pg_tsc_instr.mode may differ from the mode
- * with which the query started. So the leader puts the query's mode into a hidden setting for the length of the run.
+ * with which the query started. So the leader puts the query's mode into a hidden setting for the length of the "run",
+ * which is one call of ExecutorRun or ExecutorFinish.
  *
  * Core brings the workers' times back to the leader. But it has no place for the variance of an estimated time, and
  * it counts writes to temporary files per node only under BUFFERS. Workers report both in a dynamic shared memory
@@ -87,7 +88,10 @@ PassModeToWorkers(const TimedQuery *query)
 	WorkerSetup setup = {NewGUCNestLevel(), is_timed ? CreateReport(query->id_limit) : NULL};
 	ClockChoice choice = ChooseClock(query->is_timed ? query->mode : MODE_SYSTEM);
 
-	/* Without a segment, workers could not report that their times are estimates, so they get an exact mode. */
+	/*
+	 * Without a segment, workers could not report that their times are estimates, so they get the mode that times every
+	 * call by the same clock.
+	 */
 	TimingMode mode = samples && setup.segment == NULL ? choice.clock : query->mode;
 
 	SetForRun(STATE_SETTING,

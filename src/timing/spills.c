@@ -3,9 +3,9 @@
  *	  Works out which plan nodes wrote to temporary files ("spilled"), and how many blocks.
  *
  * Without BUFFERS, core counts those blocks only for the whole process, in pgBufferUsage.temp_blks_written. Checking
- * that count around every call of every node would slow down the plans that never spill. So at first it is checked
- * only at rare moments: in RunSlowPath, when a frame (a run, a function, a trigger) begins or ends, before a
- * subplan's call, and when the first call of a loop returns.
+ * that count around every call of every node would slow down the plans that never spill. So at first it is checked only
+ * at rare moments: in RunSlowPath (which collects samples), when a query's run, a function or a trigger begins or ends,
+ * before a subplan's call, and when the first call of a loop returns.
  *
  * For the first blocks of a query we therefore have to guess the writer. It is a node whose executor state shows a
  * temporary file, or else the nearest running node that may have one without showing it. From then on, the count is
@@ -98,7 +98,7 @@ GuessFirstWriter(const TimedQuery *query, TimedNode *innermost)
 	return FindAbove(innermost, MayHaveHiddenFile);
 }
 
-/* From now on, has the count checked around the calls of all the query's nodes that can spill. */
+/* Makes each of the query's nodes that can spill check temp_blks_written around its calls from now on. */
 static void
 WrapSpillers(TimedQuery *query)
 {

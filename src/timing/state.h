@@ -55,8 +55,9 @@
  * sample at 3000 belongs to Seq Scan simply from where it is itself.
  *
  * When not tripped, hot_key holds the key that admits the running query's "hot wrappers", the functions that make hot
- * calls of its nodes (see WrapperKey). It is 0 if no call may be hot. slow_path_at holds the clock reading at which a
- * profile is next due to be "refreshed", that is, copied to shared memory for other backends to read.
+ * calls of its nodes (see WrapperKey). It is 0 if no call may be hot. (A PL/pgSQL function puts its own key there; see
+ * TryHotLine.) slow_path_at holds the clock reading at which a profile is next due to be "refreshed", that is, copied
+ * to shared memory for other backends to read.
  *
  * Frames and anchored frames
  * --------------------------
@@ -91,7 +92,8 @@
  *	3. After the call the Instrumentation is moved back. The time that core measured for the index scan is moved from
  *	   the heap scan's self time to the index scan's.
  *
- * A query that only counts rows publishes them too, but reads no clock; see PublishedInstr in sampler/position.h.
+ * A query that only counts rows publishes these nodes' Instrumentation too, but reads no clock; see PublishedInstr in
+ * sampler/position.h.
  */
 #ifndef TSC_TIMING_STATE_H
 #define TSC_TIMING_STATE_H
@@ -109,7 +111,7 @@
 /*
  * A short statement passes once through dozens of small functions, so the calls themselves are much of its cost.
  * INLINE_CALLEES inlines all that a function calls, except for functions that are marked pg_noinline or RARELY_CALLED.
- * The latter also moves the code that leads to such a call out of the way of the usual path.
+ * RARELY_CALLED also moves the code that leads to such a call out of the way of the usual path.
  */
 #define INLINE_CALLEES __attribute__((flatten))
 #define RARELY_CALLED pg_noinline pg_attribute_cold
@@ -192,7 +194,7 @@ typedef struct Diagnostics
 	int32 blocker; /* who held the lock in the latest long lock wait; see NO_BLOCKER in sampler.h */
 	int16 workers_planned;
 	int16 workers_missing; /* planned but not launched, in the run that got the fewest workers */
-	int32 generic_runs;	   /* executions with parameters, minus the plannings that saw the parameters' values */
+	int32 generic_runs;	   /* executions of a generic plan: those with parameters, minus the custom plans made */
 } Diagnostics;
 
 typedef struct CallStats
@@ -205,7 +207,7 @@ typedef struct CallStats
 	int64 calls;					  /* exact calls, counted toward turning hot; PG_INT64_MIN keeps calls exact */
 	int64 total_ns;					  /* time including callees, in the current run */
 	struct CallStats *caller;		  /* the latest caller; during a call, NULL only outside all frames */
-	int64 charged_at;				  /* when ChargeOwner last charged it, as when an exact callee began */
+	int64 charged_at;				  /* when ChargeOwner last added to self_ns; see MeasureOpenCall */
 	int64 startup_ns;				  /* the part of total_ns spent in the first call of each loop */
 	const NodeInstrumentation *instr; /* NULL unless it is a wrapped node; valid while a call is in progress */
 
@@ -219,8 +221,8 @@ typedef struct CallStats
 	bool is_hot;					  /* its calls have turned hot */
 
 	/*
-	 * For a profile, each of whose rows contains a CallStats. A CallStats that is not part of a row may have
-	 * charged_to set. Its self time is then passed on to that row, so that the profile still adds up.
+	 * The rest is for a profile, in which each line, or "row", contains a CallStats. A CallStats that is not part of a
+	 * row may point charged_to at one that is. Its self time is then moved there, so that the profile still adds up.
 	 */
 	int32 row; /* the number of its own row, or of charged_to's row, or NO_ROW */
 	struct CallStats *charged_to;
@@ -263,8 +265,9 @@ AddDiagnostics(Diagnostics *sum, const Diagnostics *diagnostics)
 #define MAX_CALLERS 1000000
 
 /*
- * Adds time to total_ns of "stats" and of its callers, up to but not including the owner. These are calls in progress
- * that read no clock, so they learn their totals only from samples and from their exact callees.
+ * Adds time to total_ns of "stats" and of its callers, up to but not including the owner. These calls are in progress
+ * but are not exact, so no return of theirs adds to total_ns. They get their totals from samples or tallies, and from
+ * their exact callees.
  */
 static inline void
 AddToCallers(CallStats *stats, const CallStats *owner, int64 ns)
@@ -296,8 +299,9 @@ MoveSelfTime(CallStats *from, CallStats *to, int64 ns)
  */
 
 /*
- * What a tallied node has measured in the current run, in ticks of the run's clock; see tallies.c. This is all that the
- * tallying wrapper needs. It is not in the TimedNode, because following one more pointer delays the next clock read.
+ * What a tallied node has measured in the current run, in ticks of the run's clock; see tallies.c. This struct is all
+ * that the wrapper for tallied calls needs. It is not in the TimedNode, because following one more pointer delays the
+ * next clock read.
  */
 typedef struct Tally
 {
@@ -310,11 +314,11 @@ typedef struct Tally
 
 typedef struct TimedNode
 {
-	uintptr_t key; /* the WrapperKey that admits its exact wrapper, or tally->key; 0 until the run reaches the node */
+	uintptr_t key;	  /* its exact wrapper's WrapperKey, or tally->key if tallied; 0 until the run reaches the node */
 	CallStats *stats; /* NULL in a query that only counts rows */
 	Tally *tally;	  /* NULL unless the node is tallied now */
 	PlanState *node;
-	ExecProcNodeMtd wrapper;   /* for a special node, the wrapper that CallSpecial goes on to */
+	ExecProcNodeMtd wrapper;   /* if is_special, the wrapper that CallSpecial goes on to */
 	ExecProcNodeMtd installed; /* what we last put into node->ExecProcNode */
 	int32 id;				   /* plan_node_id */
 	int32 planned_parts;	   /* the number of workers planned for a Gather, or of children for an Append */
@@ -367,7 +371,7 @@ typedef struct TimedQuery
 	int options;		 /* es_instrument: the INSTRUMENT_* flags at executor start-up */
 	bool is_timed;		 /* if not, we only count rows and buffers */
 	bool is_explained;	 /* it runs under an EXPLAIN that prints times, so messages go to the client */
-	bool reads_profiles; /* it called a function that reports on the last query, so it must not become that query */
+	bool reads_profiles; /* it called a function that reports on the last query, so CountQuery skips it */
 	bool is_unreliable;	 /* the cycle counter misbehaved during a run */
 	bool is_estimated;	 /* some of its node calls were hot */
 	bool is_parallel;	 /* we lead a parallel plan, and the workers' times have not arrived yet */
@@ -434,7 +438,7 @@ typedef struct Frame
 	bool is_anchored;		/* see AnchorFrame */
 	int64 began;			/* the time of entry; not set for a hot frame */
 
-	/* The innermost call, if that is a hot call of a quick C function, which gets no frame of its own; else NULL. */
+	/* The running C function, if its calls are hot and too short to get frames (see costly_functions.c); else NULL. */
 	CallStats *quick_call;
 
 	/*

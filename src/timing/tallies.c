@@ -20,8 +20,9 @@
  * and 50. Applying a tally raises total_ns to the tally, so it can be repeated, and the order of the nodes does not
  * matter.
  *
- * All this rests on the node's caller having had the node's time. So a node is tallied only for as long as its calls
- * come straight from its parent's wrapper. Any other node makes exact calls, and both kinds can be mixed in one plan.
+ * All this assumes that a node's time was first counted as its caller's, so that it can be taken from there. So a node
+ * is tallied only for as long as its calls come straight from its parent's wrapper. Any other node makes exact calls,
+ * and both kinds can be mixed in one plan.
  */
 #include "postgres.h"
 
@@ -34,9 +35,7 @@ BeginTally(const TimedQuery *query, TimedNode *timed)
 	if (!timed->is_wrapped || timed->has_dynamic_caller || IsA(timed->node, ModifyTableState))
 		return;
 
-	/*
-	 * Each wrapper checks timed->key. This one is not the exact wrapper's, which therefore passes the call to Dispatch.
-	 */
+	/* The exact wrapper checks timed->key. It refuses this key, and so passes any call of the node to Dispatch. */
 	timed->key = WrapperKey(timed->node, query->tallying_wrapper_id);
 	timed->tally = &query->tallies[timed->id];
 	*timed->tally = (Tally){.key = timed->key, .caller = timed->parent ? timed->parent->id : NO_NODE};
@@ -57,9 +56,9 @@ ReturnToExactCalls(const TimedQuery *query, TimedNode *timed)
 	timed->key = WrapperKey(timed->node, query->exact_wrapper_id);
 
 	/*
-	 * This call did not come from the parent's wrapper. If the parent has one, another module must have bypassed it.
-	 * The node's time must then go to total_ns of the calls that are really in progress, or their tallies would claim
-	 * that time a second time.
+	 * This call did not come from the parent's wrapper. If the parent has a wrapper, another module must have bypassed
+	 * it. The node's time must then go to total_ns of the calls that are really in progress, or their tallies would
+	 * claim that time a second time.
 	 */
 	if (timed->parent && timed->parent->is_wrapped)
 		timed->stats->caller = GetInnermostStats();

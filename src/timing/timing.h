@@ -2,9 +2,10 @@
  * timing.h
  *	  The functions that time a query and its plan nodes.
  *
- * Core's InstrStartNode and InstrStopNode have no hook. To time nodes more cheaply than they do, we replace each
- * node's ExecProcNode pointer with a wrapper of our own, collect the times in CallStats, and add them to core's
- * Instrumentation when a run ends. EXPLAIN and auto_explain then print them as usual.
+ * Core's InstrStartNode and InstrStopNode have no hook. To time nodes more cheaply than they do, we replace each node's
+ * ExecProcNode pointer with a wrapper of our own, collect the times in one CallStats struct per node, and add them to
+ * core's Instrumentation when a run ends. EXPLAIN and auto_explain then print them as usual. If the statement is being
+ * profiled, a CallStats is usually part of a "row", one line of that profile.
  *
  * state.h explains the model, with worked examples. In short:
  *
@@ -50,7 +51,10 @@
  * attach.c: setting up our state for a query and its nodes.
  */
 
-/* Fixes a query's mode and options. Call it after ExecutorStart; everything else waits for the first run. */
+/*
+ * Records the mode and the instrumentation options that a query will keep. Call it after ExecutorStart; everything else
+ * waits for the first run.
+ */
 extern void InitTimedQuery(TimedQuery *query, QueryDesc *desc, TimingMode mode, bool is_profiled);
 
 /*
@@ -62,8 +66,8 @@ extern void AttachNodes(TimedQuery *query);
 
 /*
  * Returns a zeroed CallStats for a node or a frame's root that has no row in a profile. The CallStats is allocated in
- * the query's memory on first use, and remembered in *kept. If charged_to is not NULL, the time is passed on to that
- * row.
+ * the query's memory on first use, and remembered in *kept. If charged_to is not NULL, it is the CallStats of a
+ * profile's row, to which the self time is later moved.
  */
 extern CallStats *UsePrivateStats(TimedQuery *query, CallStats **kept, CallStats *charged_to);
 
@@ -95,7 +99,7 @@ extern bool RequestSamples(Purpose purpose);
 
 /*
  * Moves the owner's unsettled time to the innermost call, which is the call that the samples found. The first batch
- * only turns sampling on. The owner must have been charged up to now.
+ * moves no time, and only sets sampling.is_on. ChargeOwner must just have been called.
  */
 extern void ApplySamples(const SampleBatch *batch);
 
@@ -139,7 +143,7 @@ DecideHotCall(CallStats *stats)
 /* Makes a node tallied for the run that is reaching it, if the node allows that. The query must have tallies. */
 extern void BeginTally(const TimedQuery *query, TimedNode *timed);
 
-/* For a call that does not come straight from the parent's wrapper: makes it and the node's later ones exact. */
+/* Makes a tallied node's calls exact for the rest of the run, when one did not come from its parent's wrapper. */
 extern void ReturnToExactCalls(const TimedQuery *query, TimedNode *timed);
 
 /* Makes the tallying wrapper refuse a node's further calls. The tally must have been applied. */
@@ -160,7 +164,7 @@ ApplyTallies(const TimedQuery *query)
 }
 
 /*
- * errors.c: how far an estimate can be off in 95 cases of 100. That is the sum of its chance error and its bias.
+ * errors.c: how far an estimated time can be off, with 95% confidence: its random ("chance") error plus its bias.
  */
 
 /* Returns the half-width of the 95% interval that a variance, in ns squared, amounts to. */
@@ -186,10 +190,13 @@ extern double FindLargestErrorNs(const TimedQuery *query);
 /* Callbacks through which a profile follows the timing. Only the callback "refresh" may raise an error. */
 typedef struct Observer
 {
-	/* Samples have been taken from the mailbox. */
+	/* The backend has collected this batch of samples from the sampler. */
 	void (*collect)(const SampleBatch *batch);
 
-	/* Does the profile's periodic work, such as publishing it. Returns the nanoseconds until that is due again. */
+	/*
+	 * Does the profile's periodic work, such as copying it to shared memory. Returns the nanoseconds until that is due
+	 * again.
+	 */
 	int64 (*refresh)(void);
 
 	/* A node is called for the first time in a run, or from a different caller than before. */
@@ -223,12 +230,15 @@ extern void ObserveFrame(const Observer *new_observer, int64 first_refresh_ns);
 /* Leaves a frame, after closing any that an error left open inside it. Does nothing if the frame is closed already. */
 extern void LeaveFrame(Frame *frame);
 
-/* Before Frame.quick_call is cleared, if the guards were tripped during that call. Gives it the waiting samples. */
+/*
+ * Gives the waiting samples to Frame.quick_call, a hot call of a C function that has no frame of its own. Call it when
+ * that function returns and hot_key is 0, before clearing quick_call.
+ */
 extern void CollectForQuickCall(void);
 
 /*
- * Ends the running line of a function and begins "line", which may also be frame->function for the time outside any
- * line. The frame must be the innermost one.
+ * Ends the running line of a PL/pgSQL function and begins "line", which may also be frame->function for the time
+ * outside any line. The frame must be the innermost one.
  */
 extern void SwitchLine(Frame *frame, CallStats *line);
 
@@ -325,10 +335,10 @@ extern TupleTableSlot *Dispatch(PlanState *node);
  */
 extern TupleTableSlot *CallSpecial(PlanState *node);
 
-/* Begins a run: marks the query as running, and prepares the unwrapped nodes that have no parent. Cannot fail. */
+/* Begins a run: marks the query as running, and calls NoteCalled for its parentless unwrapped nodes. Cannot fail. */
 extern void BeginNodes(TimedQuery *query, CallStats *root);
 
-/* Ends a run: makes the nodes that it called go through Dispatch again in the next run. Cannot fail. */
+/* Ends a run: makes the nodes that the run called go through Dispatch again in the next run. Cannot fail. */
 extern void ResetWrappers(TimedQuery *query);
 
 /*
@@ -362,9 +372,9 @@ AwaitsWrapper(const PlanState *node)
 /*
  * instrumentation.c: what is copied between a node's CallStats and core's Instrumentation.
  *
- * Nothing here allocates memory or raises an error, and only publishing reads the Plan tree, because the rest may run
- * while an error is being handled or the process is exiting. A function that is given no frame or query works on the
- * innermost frame.
+ * Nothing here allocates memory or raises an error. Only PublishInstr reads the Plan tree, because the other functions
+ * may run while an error is being handled or the process is exiting, when the Plan may be gone. A function that is
+ * given no frame or query works on the innermost frame.
  */
 
 /* Returns the time in the node's Instrumentation, without the workers' times that core has added to it. */
@@ -387,8 +397,9 @@ extern void NoteCalled(TimedQuery *query, TimedNode *timed, CallStats *root);
 extern void NoteUnwrappedCalled(TimedQuery *query, TimedNode *first, CallStats *root);
 
 /*
- * Points a node's Instrumentation at an entry in shared memory, which begins as a copy of the node's own, or empty if
- * the node has none. "run" is the plan's QueryDesc. UnpublishInstr undoes this; "home" is the node's own, or NULL.
+ * Points node->instrument at published->instr, where other processes can read it. That begins as a copy of the node's
+ * Instrumentation, or zeroed if the node has none. "run" is the address of the plan's QueryDesc. UnpublishInstr undoes
+ * this; "home" is the earlier value of node->instrument, which may be NULL.
  */
 extern void PublishInstr(PublishedInstr *published, uintptr_t run, const PlanState *parent, PlanState *node);
 extern void UnpublishInstr(const PublishedInstr *published, PlanState *node, NodeInstrumentation *home);
@@ -477,7 +488,7 @@ extern void CollectWorkerReports(TimedQuery *query, WorkerSetup setup);
 /* In a worker, before any query runs: replaces the worker's own choice of mode and clock by the leader's. */
 extern void FollowLeader(TimedQuery *query);
 
-/* In a worker, after a run of the leader's plan: reports the variances of its estimates, and its spills. */
+/* In a worker, after a run of the leader's plan: reports its estimates' variances and its temporary file writes. */
 extern void ReportToLeader(const TimedQuery *query);
 
 /*
@@ -489,7 +500,7 @@ extern void ReportEarlierFault(const TimedQuery *query);
 
 /*
  * Warns that the query's times are wrong, because the cycle counter misbehaved during a run. This warning is not
- * limited to once per session, since one fault affects only the queries that were under way at the time.
+ * limited to once per session, because each query that was under way at the time of the fault has wrong times.
  */
 extern void ReportUnreliableQuery(const TimedQuery *query);
 

@@ -23,7 +23,10 @@ typedef uint64_t Lanes2 __attribute__((vector_size(16), aligned(8), may_alias));
 #define LANES_AT(type, base, offset) (*(type *) ((char *) (base) + (offset)))
 #define UNROLLED _Pragma("GCC unroll 32")
 
-/* For a function that keeps a copy of such a struct on its stack. The size is constant, so no input can overrun it. */
+/*
+ * Omits the stack canary from a function that keeps a copy of such a struct on its stack. That is safe because the size
+ * is constant, so no input can overrun the copy.
+ */
 #if __has_attribute(no_stack_protector)
 #define NO_STACK_PROTECTOR __attribute__((no_stack_protector))
 #else
@@ -104,8 +107,8 @@ DiffersWide(const void *a, const void *b, size_t size)
 		Lanes4 twice;
 
 		/*
-		 * Put the 16-byte difference into both halves. Including immintrin.h would add a second to compiling each
-		 * file.
+		 * Put the 16-byte difference into both halves. This is assembly because including immintrin.h for the intrinsic
+		 * would add a second to compiling each file.
 		 */
 		__asm__("vinserti128 $1, %x1, %t1, %0" : "=x"(twice) : "x"(LANES_AT(Lanes2, a, at) ^ LANES_AT(Lanes2, b, at)));
 		bits |= twice;

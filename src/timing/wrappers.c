@@ -12,7 +12,8 @@
  * That happens when the node needs another wrapper, when the sampler has cleared hot_key to announce a sample, and
  * when some other module has copied the wrapper to a node of another query. state.h explains the model.
  *
- * After changing any of the three, read the disassembly.
+ * Every instruction here is paid for each row, so after changing CallExact, CallTallied or CallHot, read the
+ * disassembly.
  */
 #include "postgres.h"
 
@@ -90,7 +91,7 @@ CountCall(NodeInstrumentation *instr, const Usage *start, TupleTableSlot *slot, 
 
 /*
  * Finishes an exact call that took "ns", in two less common cases. The first call of a loop is start-up time. And if
- * the caller is hot, or has no wrapper of ours, the callers that read no clock need "ns" added to their totals.
+ * the caller's own call is not exact, it and any such callers above it need "ns" added to their totals.
  */
 static pg_noinline TupleTableSlot *
 CloseFirstOrNestedCall(const PlanState *node, CallStats *stats, int64 ns, TupleTableSlot *slot)
@@ -110,9 +111,9 @@ CloseFirstOrNestedCall(const PlanState *node, CallStats *stats, int64 ns, TupleT
  * Makes an exact call: charges the time so far to the previous owner, and makes this node the owner (the CallStats
  * that gets the passing time) until it returns.
  *
- * RunSlowPath comes before each change of the position, so that a sample goes to the node that the sampler saw. On
- * some CPUs, reading the cycle counter waits for all earlier loads. So each of the two clock reads comes before our
- * own bookkeeping, which the CPU can then overlap with the work that follows.
+ * RunSlowPath, which collects samples, comes before each change of the position, so that a sample goes to the node that
+ * the sampler saw. On some CPUs, reading the cycle counter waits for all earlier loads. So each of the two clock reads
+ * comes before our own bookkeeping, which the CPU can then overlap with the work that follows.
  */
 static pg_attribute_always_inline TupleTableSlot *
 CallExact(PlanState *node, TimingMode clock, int usage, CopyFunction copy, DiffersFunction differs)
@@ -164,7 +165,7 @@ AddToTally(Tally *tally, int64 now)
 	STORE(my_position->node, tally->caller);
 }
 
-/* Ends a tallied call that is the first of its loop, or at whose end the slow path is due. */
+/* Ends a tallied call that is the first of its loop, or at whose end RunSlowPath is due. */
 static pg_noinline TupleTableSlot *
 CloseTalliedCall(const PlanState *node, Tally *tally, int64 now, TupleTableSlot *slot)
 {
@@ -255,9 +256,9 @@ CallHot(PlanState *node, TimingMode clock, int usage, CopyFunction copy, Differs
 }
 
 /*
- * The next two wrappers are for a node that is special only because it publishes its children's Instrumentation, which
- * it does in the first call of each loop. The other calls skip CallSpecial, whose cost shows in a hash join that does
- * little per row.
+ * The next two wrappers are for a node that needs CallSpecial only to show the sampler the Instrumentation of a Hash or
+ * bitmap child (to "publish" it), which it does in the first call of each loop. The other calls skip CallSpecial, whose
+ * cost shows in a hash join that does little per row.
  */
 static pg_attribute_always_inline bool
 BeginsLoop(const PlanState *node)
@@ -307,7 +308,7 @@ DEFINE_WRAPPERS(TallyOrdered, CallTallied, MODE_TSC_ORDERED)
 DEFINE_WRAPPERS(TallySystem, CallTallied, MODE_SYSTEM)
 DEFINE_WRAPPERS(TallyTscPublishing, CallTalliedPublishing, MODE_TSC)
 
-/* Only MODE_TSC has a publishing wrapper. Beside a read of the other clocks, the cost of CallSpecial is small. */
+/* Only MODE_TSC has a CallTalliedPublishing wrapper. The other clocks cost so much that CallSpecial adds little. */
 static pg_noinline void
 ChooseTallyingWrappers(TimedQuery *query, int width, int usage)
 {
