@@ -1,6 +1,9 @@
 /*
  * calls.c
  *	  Groups a window's counted figures by top-level statement: their sums, latencies and slowest calls. See groups.h.
+ *
+ * These figures are counted by the backends, not sampled. The store keeps them by "step", an interval of ten seconds or
+ * more, and GroupCalls sums them by "period", the interval that the user asked for.
  */
 #include "postgres.h"
 
@@ -31,7 +34,7 @@ typedef struct CallsBuilder
 	Sums **sums;	/* by node; NULL until the statement has any */
 	uint32 *listed; /* the statements that have sums in this period */
 	uint32 listed_count;
-	StackNode doubts; /* has the uncounted range and the hourly_until of all the statements that the user may see */
+	StackNode doubts; /* only for the union of all visible statements' uncounted ranges and hourly_until */
 	Bytes calls;
 } CallsBuilder;
 
@@ -79,7 +82,10 @@ FindPercentile(const Sums *sums, double fraction)
 	return Min(MiddleOfBin(bin), (double) sums->counts[COUNT_MAX_US]);
 }
 
-/* As IsUncounted, for one period. Counts that were added up by the hour are right only for whole hours. */
+/*
+ * Like IsUncounted, but for one period. Before node->hourly_until, a compaction may have added up the node's counts by
+ * the hour, so they are right only for periods of whole hours.
+ */
 static bool
 IsUncountedIn(const CallsBuilder *builder, const PeriodSteps *period, const StackNode *node)
 {
@@ -140,7 +146,8 @@ AddPeriodsCalls(const PeriodSteps *period, void *context)
 	builder->listed_count = 0;
 
 	/*
-	 * A statement whose counts were moved or dropped may have none left in this period, and then has no row of its own.
+	 * A statement whose counts a compaction moved or dropped may have none left in this period, and then has no row of
+	 * its own. A row for OTHER_NODE with is_counted false tells the user that something may be missing.
 	 */
 	if (period->count > 0 && IsUncountedIn(builder, period, &builder->doubts))
 		AppendToBytes(&builder->calls, &(Calls){period->start, OTHER_NODE}, sizeof(Calls));
@@ -215,7 +222,10 @@ CompareSlowCalls(const void *a, const void *b)
 	return GREATER_FIRST(((const SlowCall *) a)->us, ((const SlowCall *) b)->us);
 }
 
-/* A call belongs to each window in which it ran. The store can have several of a statement for the last steps. */
+/*
+ * A slow call belongs to each window in which it ran. The store can have several for one statement and step, until a
+ * compaction merges them, so keep only the slowest.
+ */
 Groups *
 GroupSlowCalls(const Window *window, const bool *matches)
 {

@@ -28,7 +28,10 @@
 #define MIN_DEVIATIONS 4
 #define MIN_ERROR_DEVIATIONS 3
 
-/* The latencies of two windows are compared only if each has this many, and are taken to vary by at least this much. */
+/*
+ * Mean latencies are compared only if each window has this many executions. Their standard deviation is taken to be at
+ * least this fraction of the mean.
+ */
 #define MIN_COMPARED_CALLS 3
 #define MIN_VARIATION 0.05
 
@@ -59,7 +62,7 @@
 /* A plan or a wait is a reason only if it accounts for this share of the added time. */
 #define MIN_REASON_SHARE 0.25
 
-/* A plan is new if its share of its statement's calls has grown by this factor. */
+/* A plan is new if its share of the calls of its rivals (see EnsureRivalCalls) has grown by this factor. */
 #define NEW_PLAN_FACTOR 10
 
 /*
@@ -71,7 +74,7 @@
 typedef struct Side
 {
 	const Window *window;
-	uint64 *paths;	 /* by node */
+	uint64 *paths;	 /* by node: the hash of its path from the root */
 	double *squares; /* by node: the sum of the squares of its latencies' distances from their mean */
 	Groups *waits;	 /* for the path of a top-level statement and the hash of a wait's name: a WaitSum */
 	Groups *rivals;	 /* by a statement and a set of tables: the int64 calls of its plans that read just those */
@@ -123,7 +126,10 @@ SumWaits(Side *side, uint32 node)
 	}
 }
 
-/* A plan's rivals are the plans of the same statement over the same tables. */
+/*
+ * A plan's "rivals" are all plans of the same statement over the same tables, itself included. Returns their total of
+ * calls in the window "in". "plan" is a node of the window "of".
+ */
 static int64 *
 EnsureRivalCalls(const Side *in, const Side *of, uint32 plan)
 {
@@ -207,8 +213,8 @@ IndexEarlierWindow(Comparison *comparison)
 }
 
 /*
- * Returns by how many standard deviations the later count exceeds its due. At a steady rate, each of the events of both
- * windows falls into the later one with a chance that is its share of their length.
+ * Returns by how many standard deviations the later count exceeds what a steady rate would give. At such a rate, each
+ * of the events of both windows falls into the later one with a chance that is its share of their length.
  */
 static double
 CountDeviations(double earlier, double later, double scale)
@@ -298,8 +304,8 @@ WalPerRow(const int64 *counts)
 }
 
 /*
- * Compares the counts of two windows. A figure that was next to nothing counts as one row, one buffer or one WAL
- * record.
+ * Compares the rows, buffers, WAL and spills of two windows. The earlier figures are raised to at least one row, one
+ * buffer and 64 bytes of WAL, so that growth from next to nothing does not give a huge factor.
  */
 static void
 CompareCounts(Change *change, const int64 *before, const int64 *after)
@@ -312,7 +318,10 @@ CompareCounts(Change *change, const int64 *before, const int64 *after)
 	NoteFactor(change, REASON_SPILL, PerCall(before, COUNT_TEMP_BLOCKS), PerCall(after, COUNT_TEMP_BLOCKS));
 }
 
-/* Sets all of a statement's Change that needs only its own node. */
+/*
+ * Returns a statement's Change, with all that can be worked out from its own node. ComparePlans and CompareWaits add
+ * what needs its descendants.
+ */
 static Change
 CompareStatement(const Comparison *comparison, uint32 statement)
 {

@@ -9,9 +9,9 @@
 #include "history/compact.h"
 
 /*
- * The length that a step is given, by its age; both are in buckets. A step that is too old for the last tier is
- * dropped. A step's age is the total length of the steps after it, so a jump of the system clock cannot make the
- * history expire.
+ * The history keeps its totals by "step", an interval of time. These tiers give a step's length by its age; both are in
+ * buckets of ten seconds. A step that is too old for the last tier is dropped. A step's age is the total length of the
+ * steps after it, so a jump of the system clock cannot make the history expire.
  */
 static const struct
 {
@@ -34,8 +34,8 @@ HaveSameTimes(const Step *a, const Step *b)
 }
 
 /*
- * Is a step of this age too old for its tier? It stays while the next tier's interval would take in its younger
- * neighbor too, because steps must not overlap.
+ * Is a step of this age too old for its tier? It is not widened yet if the next tier's longer interval would also cover
+ * the following step, because steps must not overlap. That delays it by at most one such interval.
  */
 static bool
 HasOutgrownTier(const Step *step, int32 age, int tier)
@@ -87,7 +87,7 @@ typedef struct Rewrite
 	Bytes packed;
 	EntryList held;
 	EntryList scratch;
-	uint32 held_to_release; /* so many more held entries must be packed where they are, for lack of room */
+	uint32 held_to_release; /* how many more held entries must lose their mark and be packed; see CountExcessHeld */
 } Rewrite;
 
 static void
@@ -141,7 +141,10 @@ RewriteStep(Rewrite *rewrite, uint32 first, uint32 end)
 	}
 }
 
-/* Held entries may take half of the room for entries. Returns how many more there are. */
+/*
+ * A "held" entry may still move to another node, so it is not packed; see Entry.held_by. Such entries may take half of
+ * Store.entries. Returns by how many they exceed that.
+ */
 static uint32
 CountExcessHeld(const Compaction *compaction)
 {
@@ -161,7 +164,9 @@ RewriteSteps(Compaction *compaction, uint32 first, Pass *pass)
 	StoreHeader *header = memcpy(palloc(sizeof(StoreHeader)), store->header, sizeof(StoreHeader));
 	Rewrite rewrite = {store, pass, palloc(MAX_STEPS * sizeof(Step)), .held_to_release = CountExcessHeld(compaction)};
 
-	/* This is as large as the store, so it must not begin at twice the size, as EnlargeBytes would make it. */
+	/*
+	 * The packed entries are most of the store, so size their buffer here. EnlargeBytes would allocate twice as much.
+	 */
 	rewrite.packed.room = (Size) header->used.packed / 8 * 9 + ((Size) header->used.entries + 1) * sizeof(Entry) * 2;
 	rewrite.packed.data = palloc_extended(rewrite.packed.room, MCXT_ALLOC_HUGE);
 	EnlargeEntryList(&rewrite.scratch);

@@ -6,14 +6,15 @@
  * took. CompactStore shrinks it in four stages:
  *
  *	  compact.c           gives old steps a longer interval, so that neighbors merge. The oldest steps are dropped
- *	  compact_events.c    merges the events of those steps, and drops the least telling if too many remain
+ *	  compact_events.c    merges those steps' events (slow calls and lock waits), and drops some if too many remain
  *	  compact_nodes.c     if there are too many nodes, removes the unused ones and those that took the least time
  *	  compact_entries.c   if too many entries remain, folds each node in those steps in which it took little time
  *
  * To fold a node is to give its time to an ancestor, or to OTHER_NODE if no ancestor remains. The "weight" that decides
  * what is folded is time divided by the length of its step. A short, recent step therefore counts for as much as a
- * long, old one, and a statement that is costly now pushes out one that used to be. Names, and the entries of who sent
- * what, have a share of the room for themselves, so that a statement keeps its place however many of them there are.
+ * long, old one, and a statement that is costly now pushes out one that used to be. Nodes that only hold a name, such
+ * as an application's, and the entries of SECTION_SENDERS have their own share of the room. So no number of
+ * applications or tags can push a statement out.
  *
  * Packed entries cannot be changed in place. So each stage that changes entries runs a Pass, which writes all steps
  * anew in private memory. CompactStore copies the result back at the end.
@@ -55,9 +56,9 @@ AllocatePerNode(const Store *store, Size size)
 /* The store that is being compacted. */
 typedef struct Compaction
 {
-	Store store; /* once a pass has run, its header, steps and entries are private; the rest never is */
+	Store store; /* after the first rewrite, its header, steps, entries and packed entries are private copies */
 	bool is_private;
-	StoreCounts room; /* in which the result must fit */
+	StoreCounts room; /* the capacities within which the result must fit */
 	uint32 last_day;  /* the index of the first step that is no more than a day old */
 } Compaction;
 
@@ -71,7 +72,7 @@ typedef struct Pass
 	void (*change)(struct Pass *pass, uint32 step, Section section, EntryList *entries);
 } Pass;
 
-/* Steps keep their indexes. */
+/* Rewrites the entries of all steps through "pass". Steps keep their indexes. */
 extern void RunPass(Compaction *compaction, Pass *pass);
 
 /* The stages. Each returns whether it had to fold or drop anything. */

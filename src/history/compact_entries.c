@@ -2,14 +2,14 @@
  * compact_entries.c
  *	  Shrinks the store's packed entries when the history's memory is full. See compact.h.
  *
- * The history has a tree of stack nodes, such as statements and plan nodes, and keeps each one's time by "step", a
- * period of ten seconds or more. To "fold" a node in a step is to give its time there to its parent. We fold the nodes
- * that took the least time.
+ * The history has a tree of stack nodes, such as statements and plan nodes, and keeps each one's time by "step", an
+ * interval of one or more ten-second "buckets". To "fold" a node in a step is to give its time there to its parent. We
+ * fold the nodes that took the least time.
  *
- * The entries fall into four parts: the statements' times and the senders' (applications and tags), each for the last
- * day and for before. Each part is sure of a share of the room, and may use what the others leave. A part that is too
- * large gets a threshold, which is raised until it fits. So old detail goes before the last day's does, and a flood of
- * application names cannot make a statement be folded.
+ * The entries fall into four parts: those by stack node and those by sender (application and tags), each for the last
+ * day and for before. Each part is guaranteed a share of the room, and may use what the others leave. In a part that is
+ * too large, nodes with less time than a threshold are folded, and the threshold is raised until the part fits. So old
+ * detail goes before the last day's does, and a flood of application names cannot make a statement be folded.
  *
  * Counts of calls and latencies would be wrong in a parent. So a folded node's counts are instead added up by the hour.
  * If even those take too much room, the oldest are dropped, and the range of time is noted so that readers show no
@@ -31,7 +31,7 @@
 #define COUNTED_SECTIONS (SECTION_BIT(SECTION_COUNTS) | SECTION_BIT(SECTION_LATENCIES))
 #define STATEMENT_SECTIONS (SECTION_BIT(SECTION_TIMES) | COUNTED_SECTIONS)
 
-/* In the order in which they get the room that others leave. */
+/* The four parts, in the order in which they get the room that others leave. */
 static const struct
 {
 	bool is_last_day;
@@ -50,8 +50,8 @@ static const struct
 typedef struct NodeState
 {
 	int64 us;	   /* of the node and all its descendants in one step */
-	uint32 summed; /* the Folding.summed for which "us" holds */
-	uint32 home;   /* one more than the index of the step that collects its counts for the latest hour; or 0 */
+	uint32 summed; /* "us" is stale unless this equals Folding.summed */
+	uint32 home;   /* 1 + the index of the step that gets its counts for the hour, or 0; see CollectHour */
 } NodeState;
 
 /* The folding of one part. */
@@ -64,7 +64,7 @@ typedef struct Folding
 	uint32 end_step;
 
 	int64 threshold_us; /* a subtree with less time than this per bucket is folded */
-	bool keeps_time;	/* only counts are changed */
+	bool keeps_time;	/* this pass only adds up counts by the hour, and folds no time */
 	NodeState *nodes;
 	uint32 summed;	/* counts the calls of SumSubtrees */
 	int64 least_us; /* threshold_us for the whole of the step that was last summed */
@@ -113,7 +113,8 @@ AddToSubtrees(const Folding *folding, uint32 node, int64 us)
 }
 
 /*
- * Works out the subtotals of one step. In the section of senders, the nodes of applications and tags get subtotals too.
+ * Sets each node's subtotal (NodeState.us) for one step. When the senders are folded, the nodes of applications and
+ * tags get subtotals too.
  */
 static void
 SumSubtrees(Folding *folding, uint32 step)
@@ -301,7 +302,10 @@ EstimateSize(const Entry *entry)
 	return PackNumber(bytes, (uint64) entry->value << PLACE_BITS) - bytes + (entry->measure == 0 ? 3 : 0);
 }
 
-/* Notes that a count in this step is dropped. That count may be the sum over the rest of the step's hour. */
+/*
+ * Marks the node's counts as incomplete, because one in this step is dropped. An earlier pass may have made that count
+ * the sum over the rest of the step's hour, so the mark can extend to the end of the hour.
+ */
 static void
 NoteDroppedCount(StackNode *node, const Step *step)
 {

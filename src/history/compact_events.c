@@ -2,6 +2,9 @@
  * compact_events.c
  *	  Merges the store's slow calls and lock holds as their steps grow longer, and thins them out. See compact.h.
  *
+ * Both are called events. The history keeps them by "step", an interval of time. A "hold" is the sum of a step's waits
+ * behind lock holders that have the same statement, application, table and roles, which LockHold.kind hashes.
+ *
  * The newest events always stay, since they are what a DBA in an incident asks for. Of the older slow calls, each
  * statement keeps the same number of its slowest. So one that is always slow cannot crowd out the one slow call of a
  * quick statement. Of the older holds, those that caused the most waiting stay. Readers show the time of the rest as
@@ -78,7 +81,7 @@ CompareCallsBySlowness(const void *a, const void *b)
 	return ORDER(((const SlowCall *) b)->us, ((const SlowCall *) a)->us);
 }
 
-/* Keeps each statement's slowest call in each step. Returns how many those are, which are then in order of age. */
+/* Keeps each statement's slowest call in each step. Returns how many remain, and leaves the newest first. */
 static uint32
 MergeSlowCalls(SlowCall *calls, uint32 count, Intervals intervals)
 {
@@ -138,7 +141,7 @@ CompareHoldsByWait(const void *a, const void *b)
 	return ORDER(((const LockHold *) b)->us, ((const LockHold *) a)->us);
 }
 
-/* Leaves one hold of each kind in each step. Returns how many those are, which are then in order of age. */
+/* Merges the holds of each kind in each step into one. Returns how many remain, and leaves the newest first. */
 static uint32
 MergeHolds(LockHold *holds, uint32 count, Intervals intervals)
 {

@@ -4,12 +4,15 @@
  *
  * A removed node's time goes to its parent. Its counts cannot go to another node. They are dropped, and the range of
  * time is noted, so that readers show no count rather than a wrong one.
+ *
+ * A node's "weight" is the time of its subtree, with each step's part divided by that step's length. Its "class" is the
+ * bin of that weight in a histogram (see ClassOfWeight), and the nodes of the lowest classes are removed.
  */
 #include "postgres.h"
 
 #include "history/compact.h"
 
-/* Of FILL, so much is for nodes of the kind ROW_NAME, and the rest for all others. */
+/* This much of FILL is for ROW_NAME nodes, such as the names of applications. The rest is for all other nodes. */
 #define NAMES_FILL 0.08
 
 /* The class of a node that nothing refers to, and of one that has no time, such as a statement with only counts. */
@@ -67,7 +70,10 @@ WeighStep(const Store *store, uint32 step, double *weights, uint16 *classes)
 	}
 }
 
-/* An event weighs as it would in the longest step. */
+/*
+ * Adds the times of slow calls and lock waits to the weights of the nodes that they refer to. Each counts as if it were
+ * in a step of an hour, which is the longest.
+ */
 static void
 WeighEvents(const Store *store, double *weights)
 {
@@ -117,8 +123,8 @@ ClassifyNodes(const Store *store)
 }
 
 /*
- * Chooses among the names, or else among all other nodes. Keeps the highest classes that fit in their share of the
- * room. Returns whether that leaves out a node that is in use.
+ * Sets stays[] for the ROW_NAME nodes if of_names, and otherwise for all other nodes. Keeps the highest classes that
+ * fit in their share of the room. Returns whether that leaves out a node that is in use.
  */
 static bool
 ChooseNodes(const Compaction *compaction, const uint16 *classes, bool of_names, bool *stays)
@@ -273,7 +279,7 @@ RenumberEntries(Pass *pass, uint32 step, Section section, EntryList *entries)
 	entries->count = kept;
 }
 
-/* A slow call goes with its statement. */
+/* Renumbers the nodes in slow calls and holds. A slow call is dropped if its statement was removed. */
 static void
 RenumberEvents(Store *store, const Renumbering *renumbering)
 {

@@ -147,7 +147,7 @@ PackEntries(EntryList *list, Bytes *packed, EntryList *held)
 	list->count = 0;
 }
 
-/* What has been packed of the step before is packed again, together with the rest. */
+/* If some of the step's entries are packed already, they are unpacked and packed again together with the others. */
 bool
 PackLastStep(Store *store)
 {

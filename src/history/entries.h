@@ -2,9 +2,10 @@
  * entries.h
  *	  The entries of the store's steps: adding to them, packing them, and reading them in either form. See store.h.
  *
- * The last step's entries are an array of structs, to which the worker adds. That would take too much room for a month,
- * so when a step closes, each of its sections is sorted and packed. Most entries then differ from the one before in a
- * way that takes two bits, beside their value:
+ * A step is an interval of time, and an entry is one of its totals, such as the time of one stack node in one wait. The
+ * last step's entries are an array of structs, to which the history worker adds. That would take too much room for a
+ * month, so when a step closes, each of its sections (kinds of entry) is sorted and packed. For most entries, two bits
+ * beside the value then say how the node and the measure differ from those of the entry before:
  *
  *	  node  measure  value     packed
  *	  2     0        40        40 AT_OTHER_NODE, 2 nodes on, measure 0
@@ -24,12 +25,15 @@
 
 #include "history/store.h"
 
-/* The two lowest bits of a packed entry's first number. The others are its value. */
+/*
+ * How a packed entry differs from the one before. This is the two lowest bits of its first number, whose other bits are
+ * the entry's value.
+ */
 typedef enum PackedPlace
 {
-	AT_NEXT_MEASURE,  /* the node and the sender are the same as before */
-	AT_OTHER_MEASURE, /* likewise, and the measure follows */
-	AT_NEXT_NODE,	  /* the measure is 0, and the sender is the same as before */
+	AT_NEXT_MEASURE,  /* the measure is one higher; the node and the sender are the same */
+	AT_OTHER_MEASURE, /* the measure follows; the node and the sender are the same */
+	AT_NEXT_NODE,	  /* the node is one higher, the measure is 0, and the sender is the same */
 	AT_OTHER_NODE,	  /* the distance to the node and the measure follow; in SECTION_SENDERS also the sender */
 } PackedPlace;
 
@@ -145,7 +149,10 @@ CombineCounts(CountKind kind, int64 first, int64 second)
 /* Adds an entry to the last step, which must exist. The caller must have made sure that there is room; see MakeRoom. */
 extern void AddEntry(Store *store, Entry entry);
 
-/* Packs the entries of the last step, but for the held ones. Returns false, and changes nothing, if they do not fit. */
+/*
+ * Packs the entries of the last step, except the "held" ones, which may still move to another node (see Entry.held_by).
+ * Returns false, and changes nothing, if they do not fit in Store.packed.
+ */
 extern bool PackLastStep(Store *store);
 
 /*

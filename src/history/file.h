@@ -2,9 +2,9 @@
  * file.h
  *	  The history's file, which lets the store (store.h) outlast a restart or a crash.
  *
- * The minutes before a crash are those that a DBA needs most, so every step must reach the disk as soon as it closes.
- * Writing the whole store that often would cost too much. The file is therefore a sequence of records, each with a
- * checksum, and a save appends only what is new or has changed:
+ * The minutes before a crash are those that a DBA needs most, so every step (the totals of ten seconds) must reach the
+ * disk as soon as it closes. Writing the whole store that often would cost too much. The file is therefore a sequence
+ * of records, each with a checksum, and a save appends only what is new or has changed:
  *
  *	  first save     totals, waits 2-5, nodes 2-9, step 0, nodes 10-11, step 1, step 2 (still open)
  *	  second save    totals, node 4 (has another query id), nodes 12-14, step 2, step 3 (still open)
@@ -112,7 +112,7 @@ typedef struct LossRun
 /* "store" must have just been cleared. */
 extern Restore BeginRestore(const Store *store);
 
-/* Takes all fields but "used". */
+/* RestoreHeader leaves StoreHeader.used as it is. */
 extern bool RestoreHeader(Restore *restore, StoreHeader header);
 extern bool RestoreLosses(Restore *restore, LossRun run);
 
@@ -127,7 +127,7 @@ extern bool RestoreNode(Restore *restore, StackNode node, NodeTexts texts);
 extern bool RestoreStep(
 	Restore *restore, uint32 number, Step step, const uint8 *packed, const Entry *entries, uint32 count);
 
-/* These add the next event. */
+/* These append a slow call or a hold to its array. */
 extern bool RestoreSlowCall(Restore *restore, SlowCall call);
 extern bool RestoreHold(Restore *restore, LockHold hold);
 

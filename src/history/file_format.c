@@ -26,7 +26,7 @@ typedef enum RecordKind
 	RECORD_TOTALS = 1,			/* a StoreHeader */
 	RECORD_WAITS = 2,			/* names */
 	RECORD_NODES = 3,			/* StackNodes, each with its NodeTexts */
-	RECORD_STEP = 4,			/* a step's number, the Step, its packed entries, and the others after their number */
+	RECORD_STEP = 4,			/* a step's number, the Step, its packed entries, a count, and the unpacked ones */
 	RECORD_LOSSES = 5,			/* LossRuns */
 	RECORD_CHANGED_NODES = 6,	/* StackNodes, each after its number */
 	RECORD_CHANGED_ENTRIES = 7, /* Entries, each after its number */
@@ -173,7 +173,9 @@ PutString(Bytes *out, const char *string)
 	AppendToBytes(out, string, strlen(string) + 1);
 }
 
-/* Writes the sign in the lowest bit. */
+/*
+ * Writes a signed integer of variable length. The sign is in the lowest bit, so that small negative values are short.
+ */
 static inline void
 PutInteger(Bytes *out, int64 value)
 {
@@ -303,7 +305,11 @@ PutChangedLosses(Bytes *out, SavedState *saved, const Store *store)
 	CloseRecord(out, record);
 }
 
-/* Writes an entry, which loses any mark of being held. If it has that mark and "is_closed", "saved" remembers it. */
+/*
+ * Writes an entry that is not packed. A "held" entry may still move to another node (see Entry.held_by), and the file
+ * has no such mark. So if its step is closed and will not be written again, "saved" remembers the entry for
+ * PutReleasedEntries.
+ */
 static inline void
 PutEntry(Bytes *out, SavedState *saved, const Store *store, uint32 number, bool is_closed)
 {
@@ -328,7 +334,7 @@ CountNodesOfStep(const Store *store, uint32 step)
 			highest = Max(Max(highest, cursor.entry.node + 1),
 				Max(cursor.entry.sender.application + 1, cursor.entry.sender.tags + 1));
 
-	/* foreach_entry skips the entries that have been emptied. */
+	/* foreach_entry skips entries whose value is 0, but PutStep writes them. If there is one, ask for all nodes. */
 	for (uint32 i = store->steps[step].first_entry; i < EndOfStep(store, step); i++)
 		if (store->entries[i].value == 0)
 			return store->header->used.nodes;
@@ -416,7 +422,8 @@ DescribeLoadedFile(const Store *store)
 }
 
 /*
- * A file's reader begins with what ClearStore leaves. The fixed nodes can have changed since, so forget their hashes.
+ * Loading begins with the fixed nodes and waits that ClearStore makes, so the file need not have those. But the fixed
+ * nodes can have changed since. Clearing their hashes makes PutChangedNodes write them.
  */
 void
 EncodeFileHeader(Bytes *out, SavedState *saved)
@@ -434,7 +441,10 @@ EncodeFileHeader(Bytes *out, SavedState *saved)
 		saved->losses[cell] = PG_INT32_MIN;
 }
 
-/* What says that counts are incomplete goes before the steps, so that a cut never leaves a wrong count without it. */
+/*
+ * The losses and the changed nodes say which counts are incomplete. They are written before the steps, so that a file
+ * that is cut short never has an incomplete count without that warning.
+ */
 void
 EncodeChanges(Bytes *out, SavedState *saved, const Store *store)
 {

@@ -6,7 +6,8 @@
  * an OldHeader, and then the arrays of entries, steps, nodes, waits and text. The structs must never change.
  *
  * It has only times, and counts of the executions that started. What the store has beside those is derived from them,
- * as far as it can be: each time's database and role as its sender, and the waits for blockers as holds.
+ * as far as it can be. The entries of SECTION_SENDERS get the database and role of the top-level statement, and each
+ * time of a "Blocked by" node becomes a LockHold.
  */
 #include "postgres.h"
 
@@ -180,7 +181,9 @@ RestoreOldNode(const OldStore *old, uint32 number, Restore *restore)
 		return true;
 	}
 
-	/* The key of a text that is cut may be a hash of the secret, and so may the keys of its descendants. */
+	/*
+	 * The key of a node whose text was cut may be a hash of the secret, and so may its descendants' keys. Replace them.
+	 */
 	length = node.kind == ROW_STATEMENT || node.kind == ROW_BLOCKER ? MeasureSafeText(label) : strlen(label);
 	if (label[length] != '\0' ||
 		(node.parent < number && restore->store.nodes[node.parent].key != old->nodes[node.parent].key))
@@ -189,7 +192,7 @@ RestoreOldNode(const OldStore *old, uint32 number, Restore *restore)
 		restore, node, (NodeTexts){label[length] != '\0' ? psprintf("%s...", pnstrdup(label, length)) : label, remark});
 }
 
-/* Where one of the file's nodes stands. */
+/* What one of the file's nodes inherits from its ancestors. */
 typedef struct Ancestry
 {
 	uint32 root;
@@ -363,7 +366,10 @@ DateNodes(Store *store)
 	}
 }
 
-/* A class says whether a statement was an inner one, and whether it had a query id. A plan has its statement's. */
+/*
+ * Returns the number of a node's bit in OldStep.lost_counts. That depends on whether the statement was an inner one,
+ * and whether it had a query id. A plan has its statement's class.
+ */
 static int
 FindCountClass(const Store *store, const StackNode *node)
 {

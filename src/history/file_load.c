@@ -56,7 +56,7 @@ SetAside(const char *suffix, const char *problem, uint32 loaded_steps)
 			errmsg("could not rename file \"%s\" to \"%s\": %m", history_place.file, copy));
 }
 
-/* Returns what LoadHistory does. */
+/* Restores the file's bytes into the store. The result is as for LoadHistory. */
 static Size
 DecodeFile(Bytes file, Store *store)
 {

@@ -13,14 +13,15 @@
 #include "history/file.h"
 
 /*
- * All times together must not exceed this, so that no arithmetic on their totals can overflow. It is 285 years, of
- * which the senders' times take half.
+ * All times together must not exceed this, so that no arithmetic on their totals can overflow. It is 285 years in
+ * microseconds. Each time counts twice, in SECTION_TIMES and in SECTION_SENDERS.
  */
 #define MAX_TOTAL (PG_INT64_MAX / 1024)
 
 /*
- * Nor may those of one step exceed this for each of its buckets. That is more than the most backends can take, and less
- * than the highest threshold at which a compaction folds entries, so a compaction can always make room.
+ * The times of one step must not exceed this for each ten-second bucket of its length. That is more than the largest
+ * possible number of backends can spend, and less than the highest threshold in compact_entries.c, so a compaction can
+ * always make room.
  */
 #define MAX_TOTAL_PER_BUCKET (INT64CONST(1) << 43)
 
@@ -72,7 +73,9 @@ GrowCapacity(uint32 *room, uint32 used, uint32 more)
 	return needed <= *room;
 }
 
-/* Makes room for so many more elements, other than steps and waits. Returns false if there is no memory for that. */
+/*
+ * Makes room for "more" elements in each array but the steps and waits. Returns false if there is no memory for that.
+ */
 static bool
 Reserve(Restore *restore, StoreCounts more)
 {
@@ -338,7 +341,10 @@ RestoreStep(Restore *restore, uint32 number, Step step, const uint8 *packed, con
 	return true;
 }
 
-/* A held entry of a closed step can move to another node or be emptied, but never grows. */
+/*
+ * In a closed step, the worker changes only the entries whose statement it did not know yet; see held.c. Such an entry
+ * can move to another node or be emptied, but never grows.
+ */
 bool
 RestoreChangedEntry(Restore *restore, uint32 number, Entry entry)
 {

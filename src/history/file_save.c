@@ -2,9 +2,9 @@
  * file_save.c
  *	  Decides when the history worker saves the store, and writes the file. See file.h.
  *
- * A save is due whenever a step has closed. The worker encodes what the file lacks, and starts a thread that writes
- * those bytes, so that a slow disk does not delay sampling. Only one save is under way at a time. If steps close
- * meanwhile, the next save has them all.
+ * A save is due whenever a step, the store's interval of ten seconds, has closed. The worker encodes what the file
+ * lacks, and starts a thread that writes those bytes, so that a slow disk does not delay sampling. Only one save is
+ * under way at a time. If steps close meanwhile, the next save has them all.
  */
 #include "postgres.h"
 
@@ -17,10 +17,10 @@
 
 #include "history/file.h"
 
-/* Steps without entries only show that the worker was there, so they are saved together, once there are so many. */
+/* Steps without entries only show that the worker was running, so they cause no save until this many have built up. */
 #define IDLE_STEPS 30
 
-/* A file that has grown to so many times the store's memory is written anew, without its outdated records. */
+/* A file that has grown to this many times the store's memory is written anew, without its outdated records. */
 #define MAX_GROWTH 2
 
 /*
@@ -39,7 +39,7 @@ static struct
 	bool has_thread; /* false if no thread could be started, so that the worker wrote the file itself */
 
 	int error;		  /* 0 or an errno */
-	bool has_removed; /* the result of removes_old */
+	bool has_removed; /* removes_old was set, and the old file is gone */
 	bool is_done;
 } save;
 
@@ -99,7 +99,8 @@ SyncDirectory(void)
 }
 
 /*
- * A crash leaves either the old file or the new one. After a reset the old one goes first, which needs no free space.
+ * Writes a new file and renames it into place, so that a crash leaves either the old file or the new one. After a
+ * reset, the old file is removed first, so that the discarded history is gone even if the disk is too full for the new.
  */
 static int
 ReplaceFile(void)

@@ -2,11 +2,12 @@
  * groups.h
  *	  Grouping a window of the history by who sent what, by statement, by lock holder, and by what changed.
  *
- * A Window (window.h) has chosen the steps and applied the user's rights. The functions here group its entries and
- * events for the SQL functions and the report, which only format the results. Whatever belongs to a role that the user
- * may not see is left out, or else summed under HIDDEN_NODE where times have to add up.
+ * A Window (window.h) is a private copy of a range of the history, to which the user's rights have been applied. The
+ * functions here group its entries (totals), slow calls and lock waits for the SQL functions and the report, which only
+ * format the results. Whatever belongs to a role that the user may not see is left out, or else summed under
+ * HIDDEN_NODE where times have to add up.
  *
- * All of them collect their results in Groups, an array with a hash table:
+ * Most of them collect their results in Groups, an array with a hash table:
  *
  *	  Groups *groups = CreateGroups(sizeof(Sum));
  *
@@ -58,7 +59,9 @@ extern void CheckResultSize(Size rows);
  * senders.c: the sampled time by who sent it. The window must have been read WITH_SENDERS.
  */
 
-/* A top-level statement's time in one period, for one sender and one wait. */
+/*
+ * A top-level statement's time in one period, for one wait and one sender (the application and the statement's tags).
+ */
 typedef struct Load
 {
 	int64 period; /* the bucket at which it starts */
@@ -88,7 +91,8 @@ extern const char *NameDatabase(Oid database);
 extern const char *NameRole(Oid role);
 
 /*
- * Returns the name of a Sender.application in one of the first four dimensions, or NULL if it has none or is unknown.
+ * Returns the database, role, application or backend type of a Sender.application, as "dimension" asks; or NULL if it
+ * has none or that is unknown.
  */
 extern const char *NameApplication(const Window *window, uint32 application, Dimension dimension);
 
@@ -98,7 +102,7 @@ extern const char *ImportTags(const Window *window, Sender sender);
 /* Has any statement that the user may see had a tag with this key, at any time? */
 extern bool HasTagKey(const Window *window, const char *key);
 
-/* The time that has one name in some dimension. */
+/* The time of one value of a Dimension, such as one database or one table. */
 typedef struct Share
 {
 	const char *name; /* NULL for the time that has none, such as that of statements without the tag */
@@ -122,7 +126,7 @@ typedef struct Calls
 {
 	int64 period; /* as in Load */
 	uint32 statement;
-	bool is_counted; /* none of the counts may be incomplete */
+	bool is_counted; /* false if some of the counts may be missing */
 	int64 counts[COUNT_KINDS];
 	double p50_us; /* NaN if unknown */
 	double p99_us;
@@ -132,8 +136,8 @@ typedef struct Calls
 extern const Calls *GroupCalls(const Window *window, int64 buckets, uint32 *count);
 
 /*
- * Sums the latencies of the statements that "matches" selects, by node, into LATENCY_BINS elements. Returns false if
- * some of their executions may be missing. The window must have been read WITH_LATENCIES.
+ * Sums the latencies of the statements for which matches[node] is true into "bins", which has LATENCY_BINS elements.
+ * Returns false if some of their executions may be missing. The window must have been read WITH_LATENCIES.
  */
 extern bool SumLatencies(const Window *window, const bool *matches, int64 *bins);
 
@@ -144,7 +148,10 @@ MiddleOfBin(int bin)
 	return (double) (StartOfBin(bin) + StartOfBin(bin + 1) - 1) / 2;
 }
 
-/* Returns the window's SlowCalls, the slowest first, with the nodes that show them. "matches" is as above, or NULL. */
+/*
+ * Returns the window's SlowCalls, the slowest first, with each node replaced by its Total.shown_as. "matches" is as for
+ * SumLatencies, or NULL for all statements.
+ */
 extern Groups *GroupSlowCalls(const Window *window, const bool *matches);
 
 /*
@@ -154,7 +161,7 @@ extern Groups *GroupSlowCalls(const Window *window, const bool *matches);
 /* The lock holders that have the same statement, role, application and table. The texts may be NULL. */
 typedef struct LockHolder
 {
-	LockHold hold; /* with the node that shows its blocker */
+	LockHold hold; /* the sum of their waits; "blocker" has been replaced by its Total.shown_as */
 	const char *query;
 	const char *role;
 	const char *application;
@@ -168,14 +175,20 @@ extern Groups *GroupLockHolders(const Window *window);
 extern const char *NameLockMode(const LockHolder *holder);
 extern const char *NameHolderState(const LockHolder *holder);
 
-/* Returns the ROW_BLOCKER node that names this holder and has the most time, whose ancestors are the longest queue. */
+/*
+ * Of the ROW_BLOCKER nodes that have this holder's label, returns the one with the most self time. Its ancestors are
+ * the statements that queued behind the holder.
+ */
 extern uint32 FindLongestQueue(const Window *window, const LockHolder *holder);
 
 /*
  * changes.c
  */
 
-/* What has changed of a statement. From REASON_NEW on, an earlier reason can be the cause of a later one. */
+/*
+ * What has changed about a statement. From REASON_NEW on, causes come before their possible effects: a new plan can
+ * cause a spill, for example.
+ */
 typedef enum ChangeReason
 {
 	REASON_ERRORS,
@@ -187,7 +200,7 @@ typedef enum ChangeReason
 	REASON_BUFFERS,
 	REASON_WAL,
 	REASON_WAIT,
-	REASON_SLOWER, /* only if no other holds */
+	REASON_SLOWER, /* only if no other reason explains the added time */
 	REASONS
 } ChangeReason;
 
@@ -200,8 +213,8 @@ typedef struct Change
 	double calls;
 	double mean_before_us;
 	double mean_us;
-	bool holds[REASONS];
-	bool fails_more; /* its errors are more than chance, which REASON_ERRORS alone does not say */
+	bool holds[REASONS]; /* which reasons apply */
+	bool fails_more;	 /* REASON_ERRORS applies, and the errors have grown by more than chance explains */
 
 	/*
 	 * By how much each figure has grown. For errors it is their number, and for a plan or a wait the added
@@ -213,8 +226,9 @@ typedef struct Change
 } Change;
 
 /*
- * Returns the window to compare "later" with. For an end that is open, it is as long as "later", and ends where that
- * begins. It shares no step with "later" just because one ends where the other begins.
+ * Returns the window to compare "later" with. An open "until" means the start of "later", and an open "since" makes the
+ * range as long as "later". An "until" that is less than the longest step past the start of "later" is moved back to
+ * that start, so that the two windows do not share a step.
  */
 extern const Window *ReadEarlierWindow(const Window *later, TimestampTz since, TimestampTz until);
 
@@ -234,7 +248,10 @@ typedef struct TimeRange
 	TimestampTz last;
 } TimeRange;
 
-/* Returns the part of the later window in which a changed statement took its added time, or had its errors. */
+/*
+ * Returns the part of the later window in which a changed statement took its added time, or with by_errors, had its
+ * errors. "window" is the later one of FindChanges.
+ */
 extern TimeRange FindWhenWorse(const Window *window, const Change *change, bool by_errors);
 
 #endif

@@ -2,8 +2,9 @@
  * lock_holders.c
  *	  Groups a window's lock holds by the holder's statement, role, application and table. See groups.h.
  *
- * A wait belongs to the statement that waited, so a hold is left out unless the user may see that. If the user may not
- * see the holder, the hold says only how long the wait was, and when.
+ * A "hold" (LockHold in store.h) is the sum of the waits, in one interval of time, behind lock holders that are alike.
+ * A wait belongs to the statement that waited, so a hold is left out unless the user may see that statement. If the
+ * user may not see the holder, the hold says only how long the wait was, and when.
  */
 #include "postgres.h"
 
@@ -11,14 +12,17 @@
 
 #include "history/groups.h"
 
-/* The holds are copied a moment before the times, so a smaller shortfall is no sign that any were dropped. */
+/*
+ * If the holds fall short of the time spent behind blockers by more than this fraction, we take it that a compaction
+ * dropped some. A smaller shortfall is normal, because a window copies the holds a moment before the times.
+ */
 #define MIN_DROPPED_SHARE 0.03
 
 /* The sum of the holds of one LockHold.kind, or of one LockHolder. */
 typedef struct HoldSum
 {
 	LockHolder holder;
-	bool has_hidden_waiters; /* so that max_waiters would count sessions that the user may not see */
+	bool has_hidden_waiters; /* if so, max_waiters is withheld, since it could count sessions hidden from the user */
 } HoldSum;
 
 static void
@@ -102,7 +106,7 @@ EnsureHolder(Groups *holders, const LockHolder *holder)
 	return EnsureGroup(holders, who, HashTextOrNull(holder->relation));
 }
 
-/* Returns the time that the user may see the window's statements wait for any blocker. */
+/* Returns the time that the window's visible statements spent waiting for any blocker. */
 static int64
 SumBlockedTime(const Window *window)
 {
@@ -113,7 +117,7 @@ SumBlockedTime(const Window *window)
 	return us;
 }
 
-/* Adds the waits whose holds a compaction has dropped, as a holder of no kind. */
+/* Adds the waits whose holds a compaction has dropped, as one holder named OTHER_NAME. */
 static void
 AddDroppedHolds(Groups *sums, const Window *window)
 {
@@ -141,7 +145,10 @@ GroupLockHolders(const Window *window)
 	Groups *sums = CreateGroups(sizeof(HoldSum));
 	Groups *holders = CreateGroups(sizeof(LockHolder));
 
-	/* Looking up names is slow, so it is done once for each kind. A hold whose blocker was folded is of no kind. */
+	/*
+	 * Looking up names is slow, so sum the holds by LockHold.kind first. A hold whose blocker's node was removed by a
+	 * compaction has OTHER_NODE instead, and is kept apart from the rest of its kind.
+	 */
 	for (const LockHold *hold = store->holds; hold < store->holds + store->header->used.holds; hold++)
 		if (hold->bucket >= window->first && hold->bucket < window->last && hold->us > 0)
 			AddHold(EnsureGroup(kinds, hold->kind, hold->blocker == OTHER_NODE), hold);

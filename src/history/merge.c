@@ -12,8 +12,9 @@
  *	  COMMIT as bob, 3 s
  *	    Commit
  *
- * The same goes for a function before and after it was renamed, for a statement and its placeholder without a text, and
- * for a statement that release 1.2.0 stored by its query id.
+ * Also merged are a function's nodes from before and after it was renamed, a statement's nodes with and without a known
+ * text, and a statement that release 1.2.0 stored by its query id with the same one stored by its statementid (our hash
+ * of the normalized text).
  */
 #include "postgres.h"
 
@@ -45,7 +46,10 @@ IsShown(const Window *window, uint32 node)
 	return window->totals[node].shown_as == node && !IsHiddenNode(window, node);
 }
 
-/* Returns the statement that has had the query id of this node, and sets *query_id. Returns NULL for any other node. */
+/*
+ * For a statement or a ROW_QUERY_ID, sets *query_id and returns the statement that has had that id. Returns NULL for
+ * any other node, and if there is no query id.
+ */
 static const StackNode *
 FindOwnerOfQueryId(const Store *store, const StackNode *node, int64 *query_id)
 {
@@ -99,7 +103,10 @@ IdentifyOldStatements(Window *window)
 	}
 }
 
-/* Returns an array that has, for each node, the place of the last entry in its subtree among all entries; or 0. */
+/*
+ * Numbers all entries of times and counts in the order of their steps, and returns for each node the highest number in
+ * its subtree, or 0. Of two nodes, the one with the higher result was seen later.
+ */
 static uint32 *
 FindLastEntries(const Store *store)
 {

@@ -2,10 +2,11 @@
  * onset.c
  *	  Finds when, within a window, a statement was worse than in the earlier window. See groups.h.
  *
- * changes.c compares the totals of two windows. Here each step of the later one gets its "excess": the time or the
- * errors beyond what the earlier window leads us to expect. A step's score is its excess, less half the window's mean
- * excess. So a step like those of the earlier window scores below zero, and a step of the incident above. The answer is
- * the run of steps with the highest sum of scores, which spans a short lull and leaves out a stray slow step:
+ * changes.c compares the totals of two windows. Here each step (an interval of ten seconds or more) of the later one
+ * gets its "excess": the statement's time beyond what the earlier window leads us to expect, or with by_errors the
+ * number of all its errors. A step's score is its excess, less half of what the window has on average in as much time.
+ * So a step like those of the earlier window scores below zero, and a step of the incident above. The answer is the run
+ * of consecutive steps with the highest sum of scores, which spans a short lull and leaves out a stray slow step:
  *
  *	  excess	0	1	0	8	0	9	0	0		mean 2.25
  *							^^^^^^^^^
@@ -40,8 +41,9 @@ SumCountInStep(const Window *window, uint32 step, uint32 statement, CountKind ki
 }
 
 /*
- * A client that sends as fast as it can makes fewer calls when they get slower, in the same total time. So if the calls
- * have become fewer, the expected time goes by a step's calls, and otherwise by its length.
+ * Returns a step's excess of time. The time that we expect of the whole window is divided among its steps by their
+ * sampled length. But a client that sends as fast as it can makes fewer calls when they get slower, in the same total
+ * time. So if the calls have become fewer, the expected time is divided by the steps' calls instead.
  */
 static double
 FindAddedTime(const Window *window, uint32 step, const Change *change)

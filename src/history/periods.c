@@ -1,6 +1,9 @@
 /*
  * periods.c
  *	  Cuts a window of the history into periods of equal length, and finds the steps in each. See window.h.
+ *
+ * The history keeps its totals by "step", an interval that is longer the older it is. A period is the interval that the
+ * reader asks for, so it can have many steps or a part of one. Both are measured in "buckets" of ten seconds.
  */
 #include "postgres.h"
 

@@ -4,7 +4,8 @@
  *
  * That a statement has several plans does not make a change. They may serve side by side, for a rare and a common
  * value. They may read different tables, as with a schema for each tenant. And a plan may be used once and never again.
- * So we compare only plans over the same tables, and look at their calls step by step:
+ * So we compare only plans over the same tables, and look at their calls in each "step", an interval of ten seconds or
+ * more:
  *
  *	  old plan   90  88  93  40   .   1   .          90  88  93  91  87  92  90
  *	  new plan    .   .   .   6  11  12  11           .   2   .   1   3   .   2
@@ -26,8 +27,8 @@
 #define MIN_CALLS 3
 
 /*
- * Some values may still choose the old plan. It has all but stopped if it is called this many times less often than
- * before, and than the new one.
+ * Some parameter values may still choose the old plan. It has all but stopped if it is called this many times less
+ * often than before, and this many times less often than the new plan.
  */
 #define TAKEOVER_RATIO 10
 
@@ -37,10 +38,16 @@
  */
 #define BURST_CALLS 10
 
-/* The new plan's run must have this share of all its calls. Jobs that take turns make many runs, each with less. */
+/*
+ * The new plan's run must have this share of all that plan's calls. Jobs that take turns make many runs, each with a
+ * smaller share, and so are not reported.
+ */
 #define MIN_RUN_SHARE 0.25
 
-/* Plans that serve side by side make runs too, if calls are few. We accept runs that are no likelier than this. */
+/*
+ * Plans that serve side by side make runs too, if calls are few. A pair of runs counts as a change only if its
+ * probability of arising by chance is at most this; see MayBeChance.
+ */
 #define MAX_CHANCE 0.002
 
 /* Only this many of the most called plans over the same tables are tried as the old plan, which bounds the work. */
@@ -112,7 +119,10 @@ FindRivalPlans(const Window *window)
 	return is_rival;
 }
 
-/* Returns the window's counts of calls of such plans, ordered by CompareStepCalls. A step may have several for one. */
+/*
+ * Returns the calls in each step of the plans that FindRivalPlans selects, ordered by CompareStepCalls. A plan may have
+ * several StepCalls for one step.
+ */
 static const StepCalls *
 ListStepCalls(const Window *window, uint32 *count)
 {
@@ -159,7 +169,7 @@ ComparePlans(const ListCell *a, const ListCell *b)
 	return order != 0 ? order : (first->calls < second->calls) - (first->calls > second->calls);
 }
 
-/* Returns a PlanCalls for each plan that has calls in the window, ordered by ComparePlans. */
+/* Returns a PlanCalls for each plan that FindRivalPlans selects, ordered by ComparePlans. */
 static List *
 ListPlanCalls(const Window *window)
 {
@@ -209,8 +219,8 @@ ExtendRun(Run *run, const Step *step, int64 calls)
 }
 
 /*
- * Has the old plan stopped? At its earlier rate it must have been due several times during the new plan's run. A burst
- * of one plan between two calls of another is no change.
+ * Has the old plan stopped? Its earlier rate must predict at least MIN_CALLS calls during the new plan's run, and it
+ * must have had far fewer. So a burst of one plan between two calls of another is no change.
  */
 static bool
 HasStopped(const Runs *runs)

@@ -1,6 +1,9 @@
 /*
  * senders.c
  *	  Groups a window's sampled time by who sent it, and names the senders. See groups.h.
+ *
+ * A "sender" is the application that a statement came from, with its database and role, and the tags that came with the
+ * statement. The store keeps those names in ROW_NAME nodes, to which a Sender (store.h) refers.
  */
 #include "postgres.h"
 
@@ -24,7 +27,11 @@ IsHiddenName(const Window *window, uint32 name)
 	return name != NO_TAGS && window->totals[name].shown_as == HIDDEN_NODE;
 }
 
-/* A statement's waits may be those of a function in it that ran as a role which the user may not see. */
+/*
+ * Returns an array that says for each top-level statement whether some of its waits are hidden, as are those of a
+ * function that ran as a role which the user may not see. SECTION_SENDERS does not tell those from the statement's
+ * other waits, so all of them must be hidden.
+ */
 static bool *
 FindHiddenWaits(const Window *window)
 {
@@ -36,7 +43,10 @@ FindHiddenWaits(const Window *window)
 	return has_hidden_waits;
 }
 
-/* A PeriodVisitor. As in the timeline, hidden time tells only whether it was running. */
+/*
+ * A PeriodVisitor that sums a period's Loads. Hidden waits become OTHER_WAIT, so the user learns only whether hidden
+ * time was running or waiting.
+ */
 static void
 AddPeriodsLoad(const PeriodSteps *period, void *context)
 {
@@ -115,7 +125,10 @@ NameApplication(const Window *window, uint32 application, Dimension dimension)
 	return application == session ? OTHER_NAME : ImportNodeLabel(window, application);
 }
 
-/* Returns tags in which each key that is listed now has the value OTHER_NAME. */
+/*
+ * Returns what is shown for tags that the history had no room for: each key of history_tag_keys, with the value
+ * OTHER_NAME.
+ */
 static const char *
 WriteOtherTags(void)
 {
@@ -159,7 +172,10 @@ HasTagKey(const Window *window, const char *key)
 	return false;
 }
 
-/* The working state of GroupByName. A "source" is the node or the wait that has a name. */
+/*
+ * The working state of GroupByName. A "source" is the number of the node or the wait that gives a Share its name. For
+ * BY_WAIT, the source MAX_WAITS stands for hidden time.
+ */
 typedef struct ShareBuilder
 {
 	const Window *window;

@@ -64,7 +64,7 @@ SizeWithIndexes(StoreCounts room)
 	return MAXALIGN(SizeOfBlock(room)) + ((Size) 2 * room.nodes + SizeOfEntryIndex(room) + LOSS_CELLS) * sizeof(uint32);
 }
 
-/* The steps and the waits have fixed capacities. */
+/* The steps and the waits have fixed capacities. The other arrays divide the rest of the memory. */
 StoreCounts
 FindRoom(Size bytes)
 {
@@ -147,7 +147,10 @@ HashNodeIdentity(const Store *store, uint32 number)
 	return MixKey(MixKey((uint64) node->id, node->kind), node->kind == ROW_FUNCTION ? node->database : 0);
 }
 
-/* A backend that loses a count knows only the statementid, so a statement goes by that wherever it is called. */
+/*
+ * Returns one of a node's LOSS_PROBES cells in Store.losses. A backend that loses a count reports only the statementid,
+ * so a statement's cells depend on that id alone, and not on where it was called from.
+ */
 static int32 *
 FindLossCell(const Store *store, const StackNode *node, int probe)
 {

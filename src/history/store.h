@@ -78,14 +78,14 @@
 /* What a holder of a lock was doing, as in pg_stat_activity. These values are stored in the file. */
 typedef enum HolderState
 {
-	HOLDER_UNKNOWN, /* or it is no session */
+	HOLDER_UNKNOWN, /* its state was not known, or it is not a session */
 	HOLDER_ACTIVE,
 	HOLDER_IDLE_IN_TRANSACTION,
 	HOLDER_IDLE,
 	HOLDER_STATES
 } HolderState;
 
-/* "text" may be NULL, which starts with nothing. */
+/* Returns false if "text" is NULL. */
 static inline bool
 StartsWith(const char *text, const char *start)
 {
@@ -102,8 +102,8 @@ extern const char *const holder_prefixes[HOLDER_STATES];
 #define MAX_STEPS 5120
 
 /*
- * A node of the kind ROW_NAME is no call path, and has no time of its own. It only holds a name for entries and events
- * to refer to. Its node_class is one of these, which are stored in the file.
+ * A node of the kind ROW_NAME is not a call path, and has no time of its own. It only holds a name for entries, slow
+ * calls and holds to refer to. Its node_class is one of these, which are stored in the file.
  */
 typedef enum NameClass
 {
@@ -147,7 +147,10 @@ typedef struct StackNode
 	int32 uncounted_from;
 	int32 uncounted_until;
 
-	/* Before this bucket, a count of calls may have been moved to an earlier step of the same hour; 0 if none was. */
+	/*
+	 * A compaction may add up a cheap node's counts by the hour, in one step of that hour. Before this bucket, the
+	 * node's counts are therefore right only for whole hours. It is 0 if no count was moved.
+	 */
 	int32 hourly_until;
 	uint16 kind;	  /* a RowKind */
 	uint8 has_folded; /* may include the time of descendants that were folded into it */
@@ -159,18 +162,20 @@ typedef struct NodeTexts
 {
 	const char *label;
 	const char *remark; /* such as "CTE c" */
-	const char *table;	/* that a plan node reads, writes or locks */
-	const char *index;	/* that it reads */
+	const char *table;	/* the table that a plan node reads, writes or locks */
+	const char *index;	/* the index that it reads */
 } NodeTexts;
 
-/* The kinds of entry, with what Entry.measure and Entry.value are in each. These values are stored in the file. */
+/*
+ * The kinds of entry, with what Entry.measure and Entry.value are in each. These values are stored in the file.
+ * SECTION_TIMES and SECTION_SENDERS divide the same time in two ways.
+ */
 typedef enum Section
 {
 	SECTION_TIMES,	   /* a wait, and the node's self time in it, in microseconds */
 	SECTION_COUNTS,	   /* a CountKind, and that count */
 	SECTION_LATENCIES, /* a bin (see BinOfLatency), and how many executions of a top-level statement took that long */
-	SECTION_SENDERS,   /* a wait, and a top-level statement's whole time in it for one Sender. Sums to the same as times
-						*/
+	SECTION_SENDERS,   /* a wait, and the time of a top-level statement's whole tree in it, for one Sender */
 	SECTIONS
 } Section;
 
@@ -215,7 +220,7 @@ typedef struct Step
 	int32 start;		/* the number of its first bucket */
 	uint16 buckets;		/* its length: 1 at first, and up to an hour's worth as it ages */
 	uint32 first_entry; /* its entries that are not packed run from here to EndOfStep */
-	uint32 period_us;	/* the longest sampling period (mean time between rounds) during the step */
+	uint32 period_us;	/* the longest sampling period (mean time between a backend's samples) during the step */
 	int64 covered_us;	/* the time for which the worker was sampling */
 
 	/* Where each of its sections ends in Store.packed. Each begins where the one before ends, also across steps. */
@@ -244,7 +249,10 @@ typedef struct SlowCall
 	uint8 outcome;	   /* an Outcome */
 } SlowCall;
 
-/* The waits in one step behind the lock holders of one kind. Only a holder at the head of a queue counts. */
+/*
+ * A "hold": the waits in one step behind all lock holders that have the same "kind", which is defined below. If a
+ * holder is itself waiting for a lock, the wait counts for the holder at the head of that chain.
+ */
 typedef struct LockHold
 {
 	int32 bucket;
@@ -257,7 +265,10 @@ typedef struct LockHold
 	TimestampTz last_seen;
 	uint32 max_waiters; /* behind one holder at one time; 0 if unknown */
 
-	/* The rest is of the holder that was in the way for longest, which was for held_us. 0 stands for unknown. */
+	/*
+	 * The other fields describe the one holder that blocked others for longest, which was for held_us. In each, 0
+	 * stands for unknown.
+	 */
 	int32 pid;
 	int64 held_us;
 	TimestampTz xact_start;
@@ -388,7 +399,7 @@ extern uint32 EnsureWait(Store *store, const char *label);
 /* Begins a new step, which has no entries. The caller must have made sure that there is room; see MakeRoom. */
 extern void AppendStep(Store *store, Step step);
 
-/* Makes the pending events part of the store, after which they never change and the file gets them. */
+/* Counts the pending events in StoreHeader.used. The worker then adds no more to them, and the next save has them. */
 extern void PublishEvents(Store *store);
 
 /* Adds the waits of one LockHold to another of the same kind. */
@@ -411,8 +422,8 @@ TextsOfNode(const Store *store, uint32 node)
 }
 
 /*
- * Returns the name of the table that a node works on, or "". A partition's index counts for the table that the
- * statement names, which the plan node above it has.
+ * Returns the name of the table that a node works on, or "". A ROW_INDEX takes the table of the plan node above it, so
+ * that insertions into a partition's index count for the table that the statement names.
  */
 static inline const char *
 TableOfNode(const Store *store, uint32 node)
@@ -484,9 +495,9 @@ TimeOfBucket(int32 bucket)
  */
 
 /*
- * Rewrites the store, so that all its arrays take well under "room". Steps older than about a
- * month are dropped. No other time is lost, but it may move to a longer step or to an ancestor of its node. Nodes get
- * new numbers, and keep their keys.
+ * Rewrites the store, so that its arrays use well under the capacities in "room". Steps older than about a month are
+ * dropped. No other time is lost, but it may move to a longer step or to an ancestor of its node. Nodes may get new
+ * numbers, but keep their keys.
  */
 extern void CompactStore(Store *store, StoreCounts room);
 

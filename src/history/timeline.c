@@ -68,8 +68,8 @@ VisitStep(const TimelineBuilder *builder, Period *period, StepShare step, TimeVi
 }
 
 /*
- * Chooses the type first, so that waits which outweigh running together, such as Lock:tuple and Lock:transactionid, are
- * not passed over because each alone does not.
+ * Chooses the WaitType with the most time, and then the top wait within it. Otherwise running could win although lock
+ * waits took more time, just because those are split into Lock:tuple and Lock:transactionid.
  */
 static void
 ChooseTopWait(const TimelineBuilder *builder, Period *period)

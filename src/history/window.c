@@ -69,7 +69,7 @@ AddWait(Window *window, Total *total, uint32 wait, int64 us, WaitRoom *waits)
 	window->waits[at].us += us;
 }
 
-/* Returns the Total that shows a node's entry in this step. */
+/* Returns the Total to which a node's entries are added, and extends its "first" and "last" to include this step. */
 static inline Total *
 TouchTotal(const Window *window, uint32 node, const Step *step)
 {
@@ -162,7 +162,8 @@ MentionWidening(const Window *window, TimestampTz since, TimestampTz until)
 }
 
 /*
- * Returns Window.hour_cut_at. An hour is cut if the range leaves out a part of it, in which there may be other steps.
+ * Returns Window.hour_cut_at. An hour counts as cut only if the requested range leaves out a part of it, since the
+ * store may have other steps there. An hour in which the history merely begins or ends is not cut.
  */
 static int32
 FindHourCut(const Window *window, TimestampTz since, TimestampTz until)

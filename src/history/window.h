@@ -3,10 +3,10 @@
  *	  Reading the history: its totals between two times, as far as the current user may see them.
  *
  * The store (store.h) has a tree of stack nodes, one for each call path. It keeps each node's time by step, which is an
- * interval of ten seconds or more, and it changes all the time. A reader wants stable totals for a range of time, and
- * must not see the statements of roles whose privileges it lacks. So a SQL function that shows a range of time first
- * makes a Window: a private copy of the steps that overlap the range, with a Total for each stack node. The user's
- * rights are applied once, while those totals are made.
+ * interval of one or more ten-second "buckets", and it changes all the time. A reader wants stable totals for a range
+ * of time, and must not see the statements of roles whose privileges it lacks. So a SQL function that shows a range of
+ * time first makes a Window: a private copy of the steps that overlap the range, with a Total for each stack node. The
+ * user's rights are applied once, while those totals are made.
  *
  * For example, to list the top-level statements of a range, costliest first:
  *
@@ -72,14 +72,18 @@ typedef struct Window
 	int32 first;	  /* the bucket at which the earliest step starts */
 	int32 last;		  /* the bucket after the latest step; first >= last if there is no step */
 
-	/* The bucket at which the window cuts an hour in two, or the earlier of two such; PG_INT32_MAX if there is none. */
+	/*
+	 * The window's start if that leaves out a part of its first hour; else its end if that leaves out a part of its
+	 * last hour; else PG_INT32_MAX. Counts that a compaction added up by the hour are wrong for a part of an hour; see
+	 * StackNode.hourly_until.
+	 */
 	int32 hour_cut_at;
 } Window;
 
 /* Options of ReadWindow. Without the first two, the window's steps lack those sections. */
 #define WITH_LATENCIES SECTION_BIT(SECTION_LATENCIES)
 #define WITH_SENDERS SECTION_BIT(SECTION_SENDERS)
-#define BY_ROLE_AND_DATABASE SECTION_BIT(SECTIONS) /* a statement has a tree for each, rather than one for all */
+#define BY_ROLE_AND_DATABASE SECTION_BIT(SECTIONS) /* do not merge a statement's roles and databases */
 
 /*
  * Pass DT_NOBEGIN or DT_NOEND for an open end; the latter means the present. The window includes the whole of each step
@@ -153,7 +157,10 @@ FirstSeenInWindow(const Window *window, uint32 node)
 		Min(window->store.header->reset_at, TimeOfBucket(window->totals[node].last)));
 }
 
-/* Returns when the history first saw a node, which may be long before the window, if that is known and not hidden. */
+/*
+ * Returns when the history first saw a node, which may be long before the window. If that is not known, or the node is
+ * hidden, returns FirstSeenInWindow.
+ */
 static inline TimestampTz
 FirstSeen(const Window *window, uint32 node)
 {
