@@ -14,10 +14,13 @@
  *	  slot		is at site 1 of Call 9: the Seq Scan
  *
  * A Call has only ids, so it is small and quick to make however long its statement is. The text and the plan that those
- * ids stand for travel apart, as Descriptors in a queue. The backend sends each once, and the worker keeps it.
+ * ids stand for travel apart, as Descriptors in a queue. The backend sends each once per epoch (see HistoryCommon), and
+ * the worker keeps it.
  *
  * The Calls are a ring, in which a new Call replaces one that has not been used lately and whose count the worker has
  * taken. The next process to get the slot leaves them there, so the counts of one that has exited can still be read.
+ * The worker adds counts and samples to the "store" (store.h), a tree with one "stack node" for each call path. A
+ * process's "number" is the index of its PGPROC.
  */
 #ifndef TSC_HISTORY_BACKEND_H
 #define TSC_HISTORY_BACKEND_H
@@ -39,13 +42,13 @@
 
 #define NO_CALL 0
 
-/* In place of a position in the ring of tags. */
+/* Stands for "no text" where a position in HistorySlot.tag_ring is expected. */
 #define NO_TEXT 0
 
 /* A site is a plan_node_id in a statement, a line in a function (see HistoryEnterLine), or one of these. */
 typedef enum Site
 {
-	SITE_RUN = NO_NODE, /* in a run but outside the plan's nodes; Call.outside_nodes says what that means */
+	SITE_RUN = NO_NODE, /* in ExecutorRun or ExecutorFinish, but in no plan node; see Call.outside_nodes */
 	SITE_OWN = -2,		/* the statement or the function itself */
 	SITE_PARSING = -3,
 	SITE_PLANNING = -4,
@@ -89,7 +92,7 @@ typedef struct CallFacts
 	int32 call_site;
 	uint8 kind;			 /* a CalleeKind */
 	bool is_enclosed;	 /* it is the caller's own statement again, as the plan inside a DECLARE or an EXPLAIN is */
-	bool is_rule_action; /* a plan that a rule has added to a statement, which another plan counts */
+	bool is_rule_action; /* a plan that a rule has added; it does not count as an execution of the statement */
 	bool is_unmeasured;	 /* a top-level statement of a background worker, which has no message to be timed from */
 } CallFacts;
 
@@ -98,10 +101,10 @@ typedef struct Call
 	ChangeCounter changes; /* for when the entry is reused */
 	uint32 serial;		   /* grows with each new call of the slot; the entry's index is this modulo MAX_CALLS */
 	CallFacts facts;
-	uint32 count; /* executions */
-	uint32 tag;	  /* of a parallel plan, the same in its leader and its workers; UTILITY_TAG; or 0 */
-	int16 outside_nodes;
-	bool was_used; /* since the search for a free entry last passed this one */
+	uint32 count;		 /* executions */
+	uint32 tag;			 /* of a parallel plan, the same in its leader and its workers; UTILITY_TAG; or 0 */
+	int16 outside_nodes; /* the Site that gets the time of SITE_RUN, such as SITE_SENDING */
+	bool was_used;		 /* since the search for a free entry last passed this one */
 
 	/* The worker writes these. They are of this call only if seen_serial equals serial. */
 	uint32 seen_serial;
@@ -116,8 +119,9 @@ HasPlan(const CallFacts *facts)
 }
 
 /*
- * Says which statement a backend was parsing, for samples that were taken before it knew;
- * see held.c. The times are the low bits of timestamps. For a connection, both are the pid.
+ * Says which Call a backend was parsing, for samples that were taken before it knew; see held.c. "message" and
+ * "bind_message" are the low 32 bits of the timestamps of those names in ClientStatement. For a connection, both are
+ * the pid.
  */
 typedef struct Identified
 {
@@ -140,7 +144,7 @@ LossBitOf(uint64 key, int probe)
 
 typedef enum SlotState
 {
-	SLOT_IDLE,				 /* "call" is the last statement. A new message may have arrived without our knowing */
+	SLOT_IDLE,				 /* "call" is the last statement. A new message may have arrived but reached no hook yet */
 	SLOT_BETWEEN_STATEMENTS, /* "call" has ended, and the next statement of its message is not identified yet */
 	SLOT_IN_STATEMENT,		 /* "call" is the innermost call in progress */
 } SlotState;
@@ -157,9 +161,9 @@ typedef struct HistorySlot
 	uint32 identified_count;
 	uint32 identified_base; /* identified_count when the ring last began again at its first entry */
 	uint32 executions;		/* grows as they start and as they end, which tells the worker that a count has changed */
-	TimestampTz message;	/* of the client's last statement, or 0 */
+	TimestampTz message;	/* when the message of the client's last statement arrived, or 0 */
 	uint64 tags;			/* the position of that statement's tags in tag_ring, or NO_TEXT */
-	uint64 tags_end;
+	uint64 tags_end;		/* how far tag_ring has been written; keeps growing as the ring wraps */
 
 	uint32 last_serial pg_attribute_aligned(64);
 	uint32 used_calls;		  /* no entry from this index on is in use */
@@ -185,7 +189,10 @@ typedef struct HistorySlot
 /* What all backends share. */
 typedef struct HistoryCommon
 {
-	/* The worker raises this when it is about to forget descriptors. Backends then send those that they use again. */
+	/*
+	 * The worker increments this to begin an "epoch", at whose end it forgets the descriptors that were not used.
+	 * Backends therefore send each descriptor again at its first use in an epoch; see descriptor_cache.c.
+	 */
 	uint32 epoch;
 
 	WallClock clock pg_attribute_aligned(64);
@@ -213,7 +220,7 @@ GetIdentified(HistorySlot *slot, uint32 count)
  */
 extern uint64 IdentifyText(StatementText text);
 
-/* Has IdentifyText had this text lately? It has then parsed before. */
+/* Is this text in IdentifyText's cache? If so, the parser has accepted it before. */
 extern bool IsKnownText(StatementText text);
 
 typedef struct QueryIds
@@ -243,7 +250,10 @@ typedef struct DescriptorKey
 	Oid role;
 } DescriptorKey;
 
-/* Either a text or a plan's shape. It holds no constant and no pointer. The offsets count from its start. */
+/*
+ * Either a text or a plan's shape, which is its tree of labelled rows (statement/plan.h). It holds no constant and no
+ * pointer. The offsets count from its start.
+ */
 typedef struct Descriptor
 {
 	uint32 size;
@@ -298,7 +308,7 @@ extern bool SendDescriptors(const CallFacts *facts, const Callee *callee);
 extern uint64 HashText(const char *text);
 
 /*
- * tag_ring.c: telling the worker a statement's tags
+ * tag_ring.c: telling the worker a statement's tags, the key='value' pairs in its comments (statement/tags.h)
  */
 
 #define HISTORY_TAGS_SETTING "pg_tsc_instr.history_tags"
@@ -330,9 +340,9 @@ extern bool CopyFromRing(int number, uint64 position, char *buffer, int size);
 typedef struct OpenCall
 {
 	Call *call;
-	uintptr_t activation;
-	int32 site;		  /* to return to, while it has a callee */
-	int nest_level;	  /* of the subtransaction in which it was entered */
+	uintptr_t activation; /* as in HistorySite: its QueryDesc or PLpgSQL_execstate */
+	int32 site;			  /* the site to return to when its callee ends */
+	int nest_level;		  /* of the subtransaction in which it was entered */
 	int depth_before; /* for a function: the depth to return to, as its caller may have been entered along with it */
 	bool spans_transactions; /* a utility statement or a procedure, which a ROLLBACK within it does not end */
 } OpenCall;
@@ -341,7 +351,7 @@ typedef struct OpenCall
 typedef struct CallStack
 {
 	int depth;
-	bool has_client_statement;	   /* open[0] is that, and stays also between its hooks */
+	bool has_client_statement;	   /* open[0] is the client's statement, which stays open between its hooks */
 	const QueryDesc *client_query; /* the query that open[0] was entered for, or NULL; only to compare with */
 	uint32 last_run;			   /* the serial of the client's last statement that ran, to which a Sync belongs */
 	OpenCall open[MAX_OPEN_CALLS];
@@ -358,7 +368,10 @@ extern HistoryCommon *GetHistoryCommon(void);
 /* Moves to the shared slot of this process, if it has one and has not done so. Cannot fail. */
 extern void TakeHistorySlot(void);
 
-/* Returns NULL, and enters nothing, within a call that is beyond the limits. */
+/*
+ * Pushes the callee's Call, and publishes it with this site and activation (see HistorySite). Returns NULL, and enters
+ * nothing, if the stack is full.
+ */
 extern Call *EnterCall(const Callee *callee, int32 site, uintptr_t activation);
 
 /* Enters an earlier top-level call again, on an empty stack. Returns false if it has been overwritten. */
@@ -384,16 +397,19 @@ typedef struct CopiedCall
 /* Returns false if the call has been replaced. */
 extern bool CopyCall(int number, uint32 serial, CopiedCall *copy);
 
-/* Copies the entry of the ring "identified" that has this count. Returns false if it has been overwritten. */
+/*
+ * Copies the Identified that the backend added when its identified_count was "count". Returns false if that has been
+ * overwritten.
+ */
 extern bool CopyIdentified(int number, uint32 count, Identified *copy);
 
 /*
- * Copies the innermost call on a leader's stack that has this Call.tag, or with a tag of 0, that has any. That is the
- * call that a parallel worker works for. Returns false if there is none.
+ * Copies the innermost call on a leader's stack that has this Call.tag. If "tag" is 0, any nonzero Call.tag matches.
+ * That is the call that a parallel worker works for. Returns false if there is none.
  */
 extern bool FindLeadersCall(int leader, uint32 tag, CopiedCall *copy);
 
-/* Returns the site of this call of a leader's that gets the time of its workers outside the plan. */
+/* Returns the site, within a leader's call, that gets the time which its parallel workers spend outside the plan. */
 static inline Site
 SiteOfWorkers(const CopiedCall *leaders)
 {
@@ -404,7 +420,7 @@ SiteOfWorkers(const CopiedCall *leaders)
  * follow.c: what the hooks tell the history. "is_client" says that the hook is for the client's statement.
  */
 
-/* The setting pg_tsc_instr.history; and whether that is on, in a server that has a history. */
+/* history_is_on is the setting pg_tsc_instr.history. history_is_following also requires that the server has slots. */
 extern bool history_is_on;
 extern bool history_is_following __attribute__((visibility("hidden")));
 
@@ -416,7 +432,10 @@ extern void HistoryEnterStartUp(const QueryDesc *desc, bool is_client);
 extern void HistoryEnterRun(const QueryDesc *desc, bool at_finish, bool is_client, bool is_timed);
 extern void HistoryEnterUtility(const PlannedStmt *pstmt, const char *source, bool is_client);
 
-/* Likewise only if history_is_following: "client" has been identified outside those hooks. "utility" may be NULL. */
+/*
+ * Call these too only if history_is_following. HistoryBeginStatement is for when the statement in "client"
+ * (statement/statement.h) has been identified outside the hooks above. "utility" is its parse tree, or NULL.
+ */
 extern void HistoryBeginStatement(const Node *utility);
 extern void HistoryCountConnection(Oid role);
 
@@ -460,12 +479,16 @@ FindInnermostSite(const HistorySlot *slot, const Position *position, uintptr_t a
 	return DescendPublished(slot->lent_instrs, LOAD_ACQUIRE(slot->lent_count), activation, site);
 }
 
-/* A line's site is its number, one flag and its cmd_type in one word, so that no descriptor need list the lines. */
+/*
+ * A line's site packs its line number, the flag of line_flag_offsets and its cmd_type into one word, so that no
+ * descriptor need list the lines.
+ */
 #define LINE_TYPES 64
 #define LINE_SITE_SHIFT 7
 
 /*
- * Some types of statement have two names, such as EXIT and CONTINUE. This is the offset of the flag that chooses, or 0.
+ * Some types of statement have two names, such as EXIT and CONTINUE. For each cmd_type, this has the offset in the
+ * statement's struct of the bool that chooses the name, or 0 if there is none.
  */
 extern const uint8 line_flag_offsets[LINE_TYPES] __attribute__((visibility("hidden")));
 
@@ -492,8 +515,8 @@ HistoryEnterLine(const PLpgSQL_execstate *estate, const PLpgSQL_stmt *stmt)
 		return;
 
 	/*
-	 * A type without a flag repeats its own lowest bit, as in saved histories. The branch spares it a slow chain of
-	 * loads.
+	 * A type without a flag uses the lowest bit of cmd_type instead. That must not change, because saved histories have
+	 * it so. The branch spares such types a slow chain of dependent loads.
 	 */
 	flag = stmt->cmd_type & 1;
 	if (unlikely(line_flag_offsets[stmt->cmd_type] != 0))

@@ -36,8 +36,9 @@ HasHistorySlots(void)
 }
 
 /*
- * Lets a slot's rings begin again at their first entries, if the worker has read all that is in them. Core hands out
- * PGPROCs in rotation, so a client that keeps reconnecting would otherwise come to touch every page of every slot.
+ * Makes a slot's rings and its queue of descriptors begin again at their first entries, if the worker has read all that
+ * is in them. Core hands out PGPROCs in rotation, so a client that keeps reconnecting would otherwise come to touch
+ * every page of every slot.
  */
 static void
 RewindSlot(HistorySlot *slot)
@@ -111,8 +112,8 @@ static IndexEntry *index_buckets[MAX_CALLS];
 CallStack call_stack;
 
 /*
- * The same callee has a separate Call for each place that calls it. It also gets a new one in each epoch, which is what
- * makes the backend send its descriptors again.
+ * The same callee has a separate Call for each place that calls it. It also gets a new one whenever the worker
+ * increments HistoryCommon.epoch, which is what makes the backend send its descriptors again.
  */
 static inline uint64
 HashCall(const Callee *callee, Caller caller)
@@ -176,8 +177,9 @@ HasUnreadCount(const Call *call)
 /*
  * Returns the serial for a new call, which decides the entry that it replaces. This goes round the ring as a clock
  * sweep does. It spares a call that was used since the last pass, because samples or its callees may still refer to it.
- * It spares a call with an unread count too, unless two whole passes have found nothing else. Then the worker is absent
- * or far behind, and until it has caught up we do not search like that again.
+ * It spares a call with an unread count too, unless two whole passes have found nothing else. The worker is then absent
+ * or far behind, so we drop that count and report the loss. Until the worker next takes all counts, later searches give
+ * up without making those passes.
  */
 static uint32
 ChooseSerial(void)
@@ -210,8 +212,9 @@ ChooseSerial(void)
 }
 
 /*
- * Is this callee the statement of the innermost open call, called from that statement's own work or its commit? It must
- * have the same role, except that REFRESH runs its plan as the view's owner.
+ * Returns CallFacts.is_enclosed: is this callee the same statement as the innermost open call, and called from that
+ * call's SITE_OWN or SITE_COMMIT, as the plan inside an EXPLAIN is? It must have the same role, except that REFRESH
+ * runs its plan as the view's owner.
  */
 static bool
 IsEnclosed(const Callee *callee, Caller caller)

@@ -6,7 +6,7 @@
 
 #include "history/shared.h"
 
-/* A database that finds no element of its own within so many shares the first one. */
+/* A database that finds no element of by_database within this many probes is counted in by_database[0]. */
 #define MAX_PROBES 32
 
 DatabaseCounters *

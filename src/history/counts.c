@@ -23,7 +23,10 @@ AddCount(uint32 node, CountKind kind, int64 value)
 	AddEntry(GetSharedStore(), (Entry){node, SECTION_COUNTS, kind, value});
 }
 
-/* Empties a call's counts of ended executions into "counts", by CountKind. Returns false if they may be another's. */
+/*
+ * Moves a call's counts of ended executions from the slot to "counts", which is indexed by CountKind. If the backend
+ * has replaced the Call meanwhile, they may belong to either call. We then report a loss for both, and return false.
+ */
 static bool
 TakeEndedCounts(const CopiedCall *copy, int64 *counts)
 {
@@ -52,7 +55,8 @@ AddToDatabaseCounters(const CallFacts *facts, const int64 *counts)
 
 /*
  * Adds a call's executions since its counts were last taken to the store. Those of a plan count for its statement too.
- * Unless "must", they are left for later while the backend has not been able to send the call's descriptors.
+ * Unless "must" is set, they are left for later if the backend has not yet been able to send the call's descriptors,
+ * which have its text and plan.
  */
 static void
 TakeCount(int number, uint32 index, bool must)
@@ -101,7 +105,7 @@ TakeLatencies(int number)
 	EndedExecutions *ended = &GetHistorySlot(number)->ended;
 	uint32 begun = LOAD_ACQUIRE(ended->cells_begun);
 
-	/* All cells were free when we last looked, so none can have a count unless one has been begun since. */
+	/* We emptied all cells last time, so none can have a count unless the backend has taken a free cell since. */
 	if (begun == ended->seen_cells_begun)
 		return;
 	for (int i = 0; i < LATENCY_CELLS; i++)
@@ -159,7 +163,10 @@ HasUrgentCounts(int number)
 		LOAD(slot->descriptors_end) > Max(slot->descriptors_read, LOAD(slot->descriptors_start));
 }
 
-/* A new call is resolved at once, while its caller is surely still in the ring. */
+/*
+ * The count of a new Call is taken at once, because finding its stack node needs the Call of its caller, which the
+ * backend may later replace.
+ */
 void
 TakeUrgentCounts(int number)
 {
@@ -188,9 +195,9 @@ CountLossBits(const uint64 *filter, uint64 id)
 }
 
 /*
- * The losses go to Store.losses, for nodes that are added later. The nodes that exist are tested against the finer
- * filter that was reported. A backend may be halfway through setting its bits, so an id counts if some
- * of its bits are new, and the others came the time before.
+ * Empties the Bloom filter in which ReportLoss sets bits. They are added to the coarser Store.losses, for stack nodes
+ * that are added later. The nodes that exist are tested against the bits themselves. A backend may be halfway through
+ * setting an id's bits, so an id also counts as lost if some of its bits are new and our previous call took the others.
  */
 void
 TakeLosses(void)

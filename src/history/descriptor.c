@@ -88,8 +88,9 @@ DescribeText(const Callee *callee)
 }
 
 /*
- * Describes an index that is being written to, with the four texts of a plan's row; see SplitTexts. The index and its
- * table are open, so their names come from the relcache. Reading pg_class would add to the statement's buffers.
+ * Describes an index that is being written to, with the four strings of NodeTexts (store.h): label, remark, table and
+ * index. The index and its table are open, so their names come from the relcache. Reading pg_class would add to the
+ * statement's buffers.
  */
 static Descriptor *
 DescribeIndex(const Callee *callee)
@@ -137,8 +138,9 @@ HasRoom(void)
 }
 
 /*
- * Sends the descriptor that "describe" builds, unless that was done in this epoch. The scratch context keeps its first
- * block across resets, so a descriptor of the usual size needs no call of malloc.
+ * Sends the descriptor that "describe" builds, unless that was done since the worker last incremented
+ * HistoryCommon.epoch. Returns false if the queue has no room. The scratch context keeps its first block across resets,
+ * so a descriptor of the usual size needs no call of malloc.
  */
 static bool
 SendOnce(DescriptorKey key, Descriptor *(*describe)(const Callee *callee), const Callee *callee)

@@ -52,7 +52,10 @@ MarkUsed(CacheEntry *entry)
 	return entry->descriptor;
 }
 
-/* Copies the descriptor at this offset of a slot's queue. Its size is aligned, so that field never wraps round. */
+/*
+ * Copies the descriptor at this offset of a slot's queue. The descriptor may wrap round the queue's end, but its "size"
+ * field cannot, because offsets are MAXALIGNed.
+ */
 static Descriptor *
 CopyFromQueue(const HistorySlot *slot, uint64 offset)
 {

@@ -1,6 +1,7 @@
 /*
  * executions.c
- *	  Times the client's statements, counts what they use, and adds them to this backend's slot. See executions.h.
+ *	  Times the client's statements, counts what they use, and adds them to this backend's history slot. An "execution"
+ *	  of a statement has one "part" for each protocol message that works on it; see executions.h.
  */
 #include "postgres.h"
 
@@ -15,15 +16,15 @@
 #include "profile/profile.h"
 
 /*
- * The latencies are counted in a hash table of cells. After this many probes a latency is dropped. Readers then find
- * fewer latencies than executions, and show no percentiles.
+ * The latencies are counted in a hash table of cells. After this many probes a latency is dropped. Readers of the
+ * history then find fewer latencies than executions, and show no percentiles.
  */
 #define MAX_PROBES 32
 
 /*
  * A Bind that neither plans nor starts a query reaches no hook. We later learn from core when it began, but not when it
- * ended. All the time up to its Execute counts if that is too short to hold a pause of the client's, or if the Bind had
- * a reason to be slow: it waited for a lock, or its parameters are large.
+ * ended. All the time up to its Execute counts if that is too short for the client to have paused in it, or if the Bind
+ * had a reason to be slow: it waited for a lock, or its parameters are large.
  */
 #define MAX_UNSEEN_BIND_US 200
 #define LARGE_BIND_BYTES ((Size) 16 * 1024)
@@ -58,12 +59,12 @@ static struct
 {
 	Execution sum;
 	TimestampTz since;	   /* when the part that is in progress began; 0 between messages */
-	int64 clock_offset_us; /* how far the system clock had been set by then; see wall_clock.h */
+	int64 clock_offset_us; /* WallClock.offset_us at that time, to notice if the clock is set later */
 	TimestampTz message;   /* core's timestamp of the message that had the last part */
 	TimestampTz paused_at; /* when that ended */
 	bool is_only_parsed;   /* the last part was a Parse */
-	bool is_using; /* between BeginUsage and EndUsage, while the counters at the start are subtracted in "sum" */
-	bool has_run;
+	bool is_using;		   /* BeginUsage has subtracted core's counters from "sum", and EndUsage is still to add them */
+	bool has_run;		   /* the statement has been executed, not only parsed or bound */
 	PortalExecution *portal; /* that this execution is part of, or NULL */
 } current;
 
@@ -90,7 +91,9 @@ AddToLatencyCell(EndedExecutions *ended, uint32 serial, int64 us)
 	}
 }
 
-/* If the queue is full, because the worker is away, the execution is left out of it. */
+/*
+ * Queues a slow execution for the history worker. If the worker has fallen behind and the queue is full, does nothing.
+ */
 static pg_noinline void
 AddSlowExecution(EndedExecutions *ended, const Execution *execution)
 {
@@ -190,8 +193,9 @@ EndExecution(void)
 }
 
 /*
- * Ends the portal's execution. But the commit of a Sync drops portals while we are still timing it. The portal's sums
- * then move to the present execution, which ends later.
+ * The reset callback of a portal's memory, which ends the portal's execution. But a Sync's commit drops portals while
+ * we are still timing that commit. If "current" is part of this portal's execution, it takes over the portal's sums,
+ * and ends later.
  */
 static void
 OnPortalDrop(void *portal)
@@ -208,7 +212,9 @@ OnPortalDrop(void *portal)
 		PublishExecution(sum);
 }
 
-/* Core never drops the cursors that are declared WITH HOLD and still open when the process exits. */
+/*
+ * Ends the executions of WITH HOLD cursors that are still open when the process exits, because core never drops those.
+ */
 static void
 EndOpenPortals(int code, Datum argument)
 {
@@ -264,8 +270,8 @@ FindStartOfPart(void)
 		return GetCurrentTimestamp();
 
 	/*
-	 * If core's last Bind is later than the last part that we timed, it reached no hook, and its time is still to
-	 * count.
+	 * If the portal's Bind is later than the last message that we timed, it reached no hook, and its time has not been
+	 * counted yet; see MAX_UNSEEN_BIND_US. Otherwise the part begins with the statement's parsing.
 	 */
 	if (client.bind_message == client.message || client.bind_message <= current.message || ActivePortal == NULL)
 		return client.parsing_since;

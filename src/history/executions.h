@@ -10,8 +10,9 @@
  * A cursor, or a portal that is fetched in pieces, is one execution until its portal is dropped.
  *
  * When an execution has ended, the backend adds it to the EndedExecutions in its history slot (backend.h): to the
- * counts of its Call, and to a cell for its Call and latency. The history worker takes both by exchanging them with
- * zero, which is why the backend's additions are atomic. A slow execution also gets a record of its own.
+ * counts of its Call, which stands for the statement there, and to a "cell", which counts the executions of one Call in
+ * one bin of latency. The history worker takes both by exchanging them with zero, which is why the backend's additions
+ * are atomic. An execution of SLOW_CALL_US or more is also queued as a SlowExecution.
  */
 #ifndef TSC_HISTORY_EXECUTIONS_H
 #define TSC_HISTORY_EXECUTIONS_H
@@ -32,7 +33,7 @@ typedef enum CountKind
 	COUNT_US,	   /* how long those took */
 	COUNT_MAX_US,
 
-	/* As in pg_stat_statements, these are of the executor's run, and leave out the executions that failed. */
+	/* As in pg_stat_statements, these five cover only the statement's run, and leave out the executions that failed. */
 	COUNT_ROWS,
 	COUNT_BLOCKS_HIT,
 	COUNT_BLOCKS_READ,
@@ -71,7 +72,10 @@ StartOfBin(int bin)
 		: (int64) (BINS_PER_DOUBLING + bin % BINS_PER_DOUBLING) << (bin / BINS_PER_DOUBLING - 1);
 }
 
-/* A cell is one word, so that it can be taken at once. From the highest bit: a Call's serial, a bin, and a count. */
+/*
+ * A cell is one word, so that the worker can take it by one atomic exchange. From the highest bit: a Call's serial, a
+ * bin, and a count.
+ */
 #define LATENCY_CELLS 4096
 #define CELL_COUNT_BITS 24
 #define CELL_BIN_BITS 8
@@ -117,29 +121,30 @@ HasEndedCounts(const EndedExecutions *ended, uint32 index)
 }
 
 /*
- * executions.c. But for KeepExecutionInPortal, these cannot fail, and may be called while a transaction aborts.
+ * executions.c. Except for KeepExecutionInPortal, these functions cannot fail, and may be called while a transaction
+ * aborts.
  */
 
-/* For the first sign of the client's statement in a message. Goes on with its execution, or begins another. */
+/* Call this when a message's statement is first seen. Continues that statement's execution, or begins a new one. */
 extern void BeginExecutionPart(uint64 statement_id);
 
 /* Says which Call the execution counts for. */
 extern void SetExecutionsCall(uint32 serial);
 
-/* Around each hook in which the client's statement runs. */
+/* Call these around each hook in which the client's statement runs, to count its rows, buffers and WAL. */
 extern void BeginUsage(void);
 extern void EndUsage(uint64 rows);
 
 /* Makes the present execution part of the one that lasts as long as this portal. */
 extern void KeepExecutionInPortal(Portal portal);
 
-/* For a commit. If that is a Sync's, it is a further part of the execution that awaits it. */
+/* Call this when a commit begins. A Sync's commit is timed as a further part of the execution that awaits the Sync. */
 extern void BeginExecutionsCommit(void);
 
 /* For the end of the client's statement in a message, which has come as far as "phase". */
 extern void EndExecutionPart(StatementPhase phase, bool awaits_sync);
 
-/* Ends the execution whose part is in progress, with the error in "client". */
+/* Ends the execution whose part is in progress as failed, with the error code in client.sqlstate. */
 extern void FailExecution(void);
 
 /* Adds an execution that began at "started" and ends now, and of which no hook has told us. */

@@ -1,10 +1,12 @@
 /*
  * follow.c
- *	  Turns the hooks and the client's phases into calls and sites in this backend's slot.
+ *	  Turns the hooks and the phases of the client's statement into calls and sites in this backend's history slot. A
+ *	  call is a statement or function in progress, and a site is a plan node, line or phase within it; see backend.h.
  *
- * An inner statement is a call for the length of one hook. The client's statement is the
- * bottom of the stack from when it is identified until it ends, and only its site changes.
- * So a function that runs between hooks, in parsing or in the commit, stands under it.
+ * An inner statement, such as one that a function runs, is on the call stack for the length of one hook. The client's
+ * statement is the bottom of the stack from when it is identified until it ends, and only its site changes. So a
+ * function that runs between hooks, in parsing or in the commit, is shown under the client's statement. The Describe
+ * functions fill in a Callee, from which EnterCall finds or makes the Call.
  */
 #include "postgres.h"
 
@@ -22,10 +24,10 @@
 
 #define RECENT_QUERIES 32
 
-/* No more of a failed statement's text is read, because that is done in an abort, which cannot be cancelled. */
+/* DescribeFailure reads at most this much of a statement, because it runs in an abort, which cannot be cancelled. */
 #define MAX_FAILED_BYTES 65536
 
-/* Saves a query's runs from identifying it again. */
+/* The ids that a query got at ExecutorStart, cached so that ExecutorRun and ExecutorFinish need not work them out. */
 typedef struct RecentQuery
 {
 	const QueryDesc *desc;
@@ -43,7 +45,10 @@ static RecentQuery recent_queries[RECENT_QUERIES];
 /* The position of the tags of the client's EXECUTE, while that is in progress; or NO_TEXT. */
 static uint64 execute_tags;
 
-/* A query may start while we do not follow, at the address of one that we remember. */
+/*
+ * While the history is off, a new QueryDesc may get the address of one that we remember, and would later be mistaken
+ * for it. So the remembered queries are forgotten.
+ */
 void
 SetHistoryFollowing(bool is_on)
 {
@@ -65,7 +70,10 @@ CountCall(Call *call)
 	STORE_RELEASE(my_history_slot->executions, my_history_slot->executions + 1);
 }
 
-/* Tells the worker whose the samples are that it has taken since the client's last statement. */
+/*
+ * Tells the history worker that the samples it has taken since the client's last statement belong to this call; see
+ * held.c.
+ */
 static inline void
 PublishIdentified(const Call *call, uint32 message, uint32 bind_message, uint64 tags)
 {
@@ -88,7 +96,10 @@ FindClientsTags(const Callee *callee)
 	return callee->lacks_comments ? NO_TEXT : PublishTags(client.source, client.after, client.location, client.length);
 }
 
-/* Makes the client's statement the only call on the stack. It is entered again once its plan is known. */
+/*
+ * Makes the client's statement the only call on the stack. This is called again once the plan is known, because a
+ * statement with a plan is another Call.
+ */
 static inline Call *
 EnterClientsCall(const Callee *callee, Site site, uintptr_t activation)
 {
@@ -154,8 +165,8 @@ DescribeRequest(Oid role, const Label *label)
 
 /*
  * Describes a utility statement. "utility" is its parse tree, or NULL if the caller does not have that. A FETCH or a
- * MOVE is part of its cursor's statement. A PREPARE is not the statement that it prepares, although that has the same
- * text.
+ * MOVE is part of its cursor's statement. A PREPARE gets an id of its own, because the statement that it prepares has
+ * the same text and must be counted apart.
  */
 static pg_noinline Callee
 DescribeUtility(Oid role, int64 query_id, StatementText text, NodeTag type, const Node *utility)
@@ -225,9 +236,10 @@ DescribeUnparsed(Oid role, StatementText text, char *buffer)
 }
 
 /*
- * Describes the statement at the start of a text that has failed. A prepared statement can fail in its Bind, and then
- * its text has parsed before. A text with a syntax error may be anything, even a password, so nothing is kept of that.
- * Of any other, no more than up to a semicolon, after which another role's statement may follow.
+ * Describes a statement that failed before it was identified, and that begins at "source". If IsKnownText says that its
+ * text has parsed before, as when a prepared statement fails in its Bind, it gets its usual id. A text with a syntax
+ * error may be anything, even a password, so nothing is kept of that. Any other text is cut at its first semicolon,
+ * after which another role's statement may follow.
  */
 static Callee
 DescribeFailure(const char *source, Oid role, char *buffer)
@@ -268,7 +280,7 @@ HistoryFailUnidentified(const char *source, Oid role, TimestampTz started)
 	LeaveCalls(0);
 }
 
-/* A statement is counted as it starts, and so not yet if it fails before that. */
+/* A statement is normally counted when it starts to execute. One that fails before that is counted here. */
 void
 HistoryFailStatement(void)
 {
@@ -319,7 +331,9 @@ HistoryEndStatement(SlotState state, Site site, Oid role)
 }
 
 /*
- * A procedure's ROLLBACK is an abort too, as is a failed commit that it catches. Those come while its portal is active.
+ * Leaves the calls that an abort ends, except for the client's statement. A procedure's ROLLBACK is an abort too, as is
+ * a failed commit that it catches, but the procedure goes on. We recognize those aborts by ActivePortal being set, and
+ * keep the calls that have spans_transactions.
  */
 void
 HistoryAbort(bool is_subtransaction)
@@ -456,7 +470,10 @@ IsLeadersPlan(const QueryDesc *desc)
 	return unlikely(IsParallelWorker()) && desc->dest->mydest == DestTupleQueue;
 }
 
-/* The client's statement has its id from when it was parsed, unless we only guessed at it then. */
+/*
+ * Works out a query's ids, and caches them in "recent". The client's statement keeps the statementid that it got when
+ * it was parsed, provided that its query id was known then and is the same as the plan's.
+ */
 static inline void
 RememberQuery(RecentQuery *recent, const QueryDesc *desc, bool is_client)
 {
@@ -470,8 +487,9 @@ RememberQuery(RecentQuery *recent, const QueryDesc *desc, bool is_client)
 }
 
 /*
- * Is this plan one that rules have added, beside the one that counts as the statement's execution? That one sets the
- * command tag. If none does, as when DO INSTEAD has another command, the first plan of the client's portal counts.
+ * For a plan without canSetTag: has a rule added it, so that it must not count as an execution of the statement? The
+ * plan that sets the command tag is the one that counts. If none does, as when DO INSTEAD has another command, the
+ * first plan of the client's portal counts.
  */
 static pg_noinline bool
 IsRuleAction(const PlannedStmt *stmt, bool is_client)
@@ -545,7 +563,10 @@ HistoryEnterRun(const QueryDesc *desc, bool at_finish, bool is_client, bool is_t
 		call = EnterQuery(recent, SITE_RUN, (uintptr_t) desc, is_client);
 	}
 
-	/* Without wrappers we cannot tell the nodes' time from the rest, and all of it stays with the plan. */
+	/*
+	 * Only if the nodes have our wrappers, which publish the node that runs, does SITE_RUN mean that none runs.
+	 * Otherwise outside_nodes is left alone, and all the time stays with the plan.
+	 */
 	if (call && timing_mode != MODE_OFF && (is_timed || FollowNodes(desc)))
 		STORE(call->outside_nodes, at_finish ? SITE_TRIGGERS : FindSiteOutsideNodes(desc));
 }
@@ -580,7 +601,10 @@ HistoryEnterUtility(const PlannedStmt *pstmt, const char *source, bool is_client
 		CountCall(call);
 }
 
-/* C code can catch an error without an abort. A call that this left open must not pass for a new one at its address. */
+/*
+ * C code can catch an error without an abort. A function's call that such an error left on the stack must not be
+ * mistaken for a new call whose estate has the same address, so leave it.
+ */
 static inline void
 LeaveEarlierCallAt(const PLpgSQL_execstate *estate)
 {

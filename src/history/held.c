@@ -2,17 +2,16 @@
  * held.c
  *	  Holds the samples of a statement that its backend has not identified yet, and moves them once it has.
  *
- * A statement is parsed, and waits for its tables' locks, before any hook of ours runs. All
- * that the worker can see then is the first kilobyte of the message, in pg_stat_activity.
- * When the backend learns which statement it is, it adds an entry to the ring "identified"
- * in its slot. A held sample knows which entry will be the next, so it can be settled later.
+ * A statement is parsed, and waits for its tables' locks, before any hook of ours runs. All that the worker can see
+ * then is the first kilobyte of the message, in pg_stat_activity. When the backend learns which statement it is, it
+ * adds an entry to the ring "identified" in its slot. The worker notes with the held samples which entry will be the
+ * next, and "settles" them when that entry appears.
  *
- * Most parsing is over before the next round. So samples first stay pending in the worker's
- * memory, and then go straight to the right node. If the wait lasts, they are shown: added to
- * the store under the message's text, in entries that are marked as held by this backend.
- * The store keeps entries by step, an interval of ten seconds. Moving the samples changes only
- * the entries' nodes, so each sample stays in the step in which it was taken.
- * If no statement is ever identified, as after a syntax error, they stay under that text.
+ * Most parsing is over before the next round. So samples first stay pending in the worker's memory, and then go
+ * straight to the right node. If the wait lasts, they are "shown": added to the history's store under a provisional
+ * stack node with the message's text, in entries that are marked as held by this backend. The store keeps entries by
+ * step, an interval of ten seconds. Moving the samples changes only the entries' nodes, so each sample stays in the
+ * step in which it was taken. If the backend never identifies a statement of that message, they stay under that text.
  *
  * The samples of a backend that is still connecting are held in the same way.
  */
@@ -23,7 +22,7 @@
 
 #include "history/worker.h"
 
-/* Pending samples are shown once there are so many, or once they stand for so long. */
+/* Pending samples are shown once there are more than this many, or once they stand for this much time. */
 #define MAX_PENDING 8
 #define MAX_PENDING_US (50 * 1000)
 
@@ -48,12 +47,12 @@ typedef struct HeldSamples
 
 	bool is_shown;
 	uint64 provisional_key; /* of the node under which they are shown */
-	uint32 first_entry;		/* no entry before this one is ours, unless the entries have moved since */
+	uint32 first_entry;		/* no earlier entry is ours, as long as HistoryState.changes is at store_changes */
 	uint32 store_changes;
 	int64 uncounted_us; /* shown time that no statement's counter has, because the provisional node had no query id */
 } HeldSamples;
 
-/* By backend. */
+/* Indexed by the backend's PGPROC number. */
 static HeldSamples *all_held;
 
 static void
@@ -151,7 +150,10 @@ Regraft(uint32 provisional, uint32 target)
 		Regraft(node.parent, target), ROW_BLOCKER, LabelOfNode(store, provisional), node.database, node.role);
 }
 
-/* Takes the mark off a backend's entries. Moves them to "target" unless that is NO_STACK_NODE, or empties them. */
+/*
+ * Clears Entry.held_by in the entries that have a backend's shown samples. Also moves them to "target", unless that is
+ * NO_STACK_NODE. With "drops", sets their time to zero.
+ */
 static void
 ReleaseEntries(int number, const HeldSamples *held, uint32 target, bool drops)
 {
@@ -180,7 +182,10 @@ ReleaseEntries(int number, const HeldSamples *held, uint32 target, bool drops)
 	}
 }
 
-/* With NO_STACK_NODE for "target", the samples stay under the message's text for good. */
+/*
+ * Stops holding a backend's samples, and gives their time to "target". If that is NO_STACK_NODE, the samples stay under
+ * the message's text for good.
+ */
 static void
 ReleaseSamples(int number, HeldSamples *held, uint32 target)
 {
@@ -196,8 +201,9 @@ ReleaseSamples(int number, HeldSamples *held, uint32 target)
 }
 
 /*
- * Returns the node for the held samples, from the entry that the backend has added since, and takes from that what else
- * it says of their sender. Returns NO_STACK_NODE if the entry has been overwritten, or is of another message.
+ * Returns the node for the held samples, from the Identified entry that the backend has added since. Also copies the
+ * statement's tags, or a connection's application_name, from that entry to "held". Returns NO_STACK_NODE if the entry
+ * has been overwritten, or is of another message.
  */
 static uint32
 FindIdentified(int number, HeldSamples *held)
@@ -224,7 +230,7 @@ SettleHeldSamples(int number)
 	if (held->status.pid == 0)
 		return;
 
-	/* A session that has pg_tsc_instr.history off can say so only once it has connected. */
+	/* A session can say that it has pg_tsc_instr.history off only once it has connected. Drop its samples then. */
 	if (held->text == NULL && LOAD_ACQUIRE(slot->pid) == held->status.pid && !LOAD(slot->is_followed))
 	{
 		ReleaseEntries(number, held, NO_STACK_NODE, true);
@@ -303,9 +309,8 @@ UpdateHeldSamples(int number, BackendSample *sample, int64 us)
 		HoldSample(number, sample, us);
 
 	/*
-	 * The backend is no longer parsing, and has identified nothing. Either its statement failed, or it was in a Bind
-	 * that reached no hook and now waits for the Execute, which will identify it. So show the samples, but keep them
-	 * held.
+	 * The backend is no longer parsing, and has identified nothing. For example, it was in a Bind that reached no hook,
+	 * and now waits for the Execute, which will identify it. So show the samples, but keep them held.
 	 */
 	else if (held->pending_count > 0)
 		ShowPendingSamples(number, held);

@@ -11,7 +11,8 @@
  *	      Blocked by ALTER TABLE orders ADD note text
  *	        Blocked by idle in transaction: SELECT count(*) FROM orders
  *
- * The last of them is the cause of the whole queue. Who that is, and what it holds, goes to a LockHold (store.h).
+ * The last of them, the "holder", is the cause of the whole queue. A LockHold (store.h) says who that is and what it
+ * holds. It sums the waits behind holders of one kind within one "step", the store's interval of ten seconds.
  */
 #include "postgres.h"
 
@@ -34,7 +35,8 @@
 #define MAX_QUEUES 8
 
 /*
- * For how long one process has been in the way within one transaction, and whom it blocks in this pass of the sampler.
+ * For how long one process has been in the way within one transaction, and how many processes wait behind it in the
+ * present round of sampling.
  */
 typedef struct Obstruction
 {
@@ -127,7 +129,8 @@ EnsureLockedRelation(const Holder *holder)
 }
 
 /*
- * Counts a sample of a wait behind a holder, and sets max_waiters and held_us. All prepared transactions count as one.
+ * Counts a sample of a wait in the holder's Obstruction, and sets hold->max_waiters and hold->held_us from that. All
+ * prepared transactions share one Obstruction.
  */
 static void
 NoteObstruction(const Holder *holder, LockHold *hold)
@@ -170,7 +173,10 @@ HashKindOfHold(const Store *store, const LockHold *hold)
 	return kind;
 }
 
-/* A slot of the table is free if it does not point to a pending hold. */
+/*
+ * Merges a hold into the pending one of its kind, or else appends it. The pending holds are those of the present step,
+ * which follow the used part of Store.holds. An element of known_holds that does not point to one of them is free.
+ */
 static void
 AddPendingHold(Store *store, const LockHold *hold)
 {

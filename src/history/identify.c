@@ -84,13 +84,16 @@ IdentifyText(StatementText text)
 	return id;
 }
 
-/* Only its address matters: IdentifyQuery finds a KnownPlan by it. */
+/* A reset callback that does nothing. IdentifyQuery finds a KnownPlan among a context's callbacks by this address. */
 static void
 TagKnownPlan(void *unused)
 {
 }
 
-/* Other contexts hold plans that run once. They may hold thousands, each with a reset callback of the profile's. */
+/*
+ * Is this the memory context of a plan in core's plan cache? Only those get a KnownPlan. Other contexts hold plans that
+ * run once, and may have thousands of the profile's reset callbacks, which IdentifyQuery would have to search.
+ */
 static inline bool
 IsOfCachedPlan(MemoryContext context)
 {

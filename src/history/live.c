@@ -45,7 +45,7 @@ AddSampledTime(Record *record, Row *row, uint32 event, int64 us, int64 period_us
 	row->stats.variance += (double) us * (double) period_us * ONE_MICROSECOND * ONE_MICROSECOND;
 }
 
-/* Returns the key of the root above a stack node, which is its top-level statement. */
+/* Returns the key of the top-level statement above a stack node, which is one call path in the store (store.h). */
 static uint64
 FindTopKey(uint32 node)
 {
@@ -139,8 +139,9 @@ MayHaveLiveSamples(int number)
  * Returns the row for a stack node, adding it and its ancestors as needed. A plan's stack node gets no row, because a
  * profile has none for it.
  *
- * This reads the shared store, which a compaction may be rewriting. The caller then discards the record, but until then
- * nothing that is read can be trusted. So the parent, the label's offset and the kind are all kept within bounds.
+ * This reads the shared store, which the worker may be compacting, and so renumbering, meanwhile. The caller then
+ * discards the record, but until then nothing that is read can be trusted. So the parent, the label's offset and the
+ * kind are all kept within bounds.
  */
 static Row *
 EnsureLiveRow(Record *record, uint32 number)

@@ -2,11 +2,12 @@
  * names.c
  *	  Finds or adds the stack nodes that name an application, a statement's tags or a locked table. Runs in the worker.
  *
- * Applications put pids, hosts and request ids into their names and tags, so there may be no end to the values. Those
- * must neither fill the store, which would make it compact itself all the time, nor keep out the names that matter. So
- * each class of names has an allowance, which refills slowly. Any name gets its node while half of that is left. The
- * rest is only for steady names, which samples keep finding, and the less is left, the longer they must have been
- * found. Any other value is shown as "other", and each is judged alone:
+ * Applications put pids, hosts and request ids into their names and tags, so there may be no end to the values. Each
+ * takes a node of the history's store (store.h). They must neither fill the store, which would make it compact itself
+ * all the time, nor keep out the names that matter. So each NameClass has an allowance of new nodes, which refills
+ * slowly. Any name gets its node while half of that is left. The rest is only for steady names, which samples keep
+ * finding, and the less is left, the longer they must have been found. Any other value is shown as "other", and each
+ * tag of a statement is judged separately:
  *
  *	  sent                                     shown, during a flood
  *	  controller='cart', job='8f3a1c'          controller='cart', job='other'
@@ -15,20 +16,20 @@
 
 #include "history/worker.h"
 
-/* An allowance is this part of the room for nodes, and refills in this time. */
+/* An allowance is the store's room for nodes divided by ALLOWANCE_PARTS. An empty one refills in REFILL_NS. */
 #define ALLOWANCE_PARTS 14
 #define REFILL_NS (3600 * ONE_SECOND)
 
 /*
- * A value is steady once samples have found it for the first of these times. With the second, it may use up the
- * allowance.
+ * A value that samples have kept finding for STEADY_NS is "steady", and gets a node until 80% of the allowance is
+ * spent. After LASTING_NS it is "lasting", and may use up the rest.
  */
 #define STEADY_NS ONE_SECOND
 #define LASTING_NS (20 * ONE_SECOND)
 
 #define SIGHTINGS 8192
 
-/* When samples have found one value that has no node. */
+/* When samples first and last found one value: a name that has no node, or one tag. */
 typedef struct Sighting
 {
 	uint64 hash;
@@ -74,7 +75,10 @@ NoteSighting(uint64 hash)
 	return round_ns - sighting->first_ns;
 }
 
-/* Takes one name that has been found for so long out of an allowance, if enough of that is left. */
+/*
+ * Charges one new node to an allowance. Returns false if too little is left for a name that samples have been finding
+ * for found_ns.
+ */
 static bool
 SpendAllowance(NameClass class, int64 found_ns)
 {
@@ -95,7 +99,10 @@ DraftName(uint32 parent, NameClass class, uint64 hash, Oid database, Oid role)
 		.node_class = class};
 }
 
-/* Returns the node of a name that is judged as a whole. Without room for it, returns its parent or OTHER_NODE. */
+/*
+ * Finds or adds the node of any name but tags. If its allowance or the store has no room, returns its parent or
+ * OTHER_NODE.
+ */
 static uint32
 EnsureName(StackNode wanted, const char *label)
 {
@@ -168,7 +175,10 @@ EnsureTags(Oid database, Oid role, const char *tags)
 	return OTHER_NODE;
 }
 
-/* A sender has the role of the statement, so that whoever may see the one may see the other. */
+/*
+ * The nodes for the application and the tags get the role of the top-level statement, so that whoever may see the
+ * statement may see them too.
+ */
 Sender
 EnsureSender(uint32 node, int number, const BackendStatus *status, int leader, uint64 tags)
 {

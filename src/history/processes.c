@@ -80,7 +80,8 @@ IsWorkEvent(uint32 event)
 
 /*
  * Is another extension's background worker at work? Its main loop may sleep in any wait event, or in none. So we ask
- * for a sign of work: a transaction, a wait that no main loop has, or its own word that it is running.
+ * for a sign of work: a transaction, a wait that no main loop has, or no wait at all while its status says that it is
+ * active.
  */
 static bool
 IsExtensionAtWork(const BackendStatus *status, uint32 event)
@@ -146,7 +147,7 @@ EnsureProcessNode(int number, const BackendStatus *status)
 		status->database, BOOTSTRAP_SUPERUSERID);
 }
 
-/* Returns the node for an autovacuum worker, whose status says which table it is at, once it has found one. */
+/* Returns the node for an autovacuum worker, whose status text names the table that it works on, once it has one. */
 static uint32
 ResolveAutovacuum(int number, const BackendStatus *status)
 {

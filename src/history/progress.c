@@ -35,7 +35,8 @@ static const char *const index_phases[] = {"initializing", "waiting for writers 
 	"waiting for readers before dropping"};
 
 /*
- * The parts of "building index". An access method names its own, and those of others would take a catalog to look up.
+ * The subphases of "building index". Each access method names its own. We know only those of btree and GIN, because the
+ * history worker has no catalog in which to look up others.
  */
 static const char *const btree_parts[] = {
 	NULL, "initializing", "scanning table", "sorting live tuples", "sorting dead tuples", "loading tuples in tree"};
@@ -65,7 +66,7 @@ DescribeIndexBuild(const volatile int64 *parameters)
 	return progress;
 }
 
-/* A VACUUM (ANALYZE) shows the phases of its vacuum first. */
+/* The ranks of ANALYZE's phases begin at MAX_PARTS, so that a VACUUM (ANALYZE) shows the phases of its vacuum first. */
 Progress
 DescribeProgress(const volatile PgBackendStatus *entry)
 {
@@ -87,7 +88,7 @@ DescribeProgress(const volatile PgBackendStatus *entry)
 	}
 }
 
-/* Only the statement's own time has a phase. A function that an index calls has a row of its own. */
+/* Only a sample in the statement's own node goes to a phase. One in a function that an index calls stays there. */
 uint32
 EnsureProgressNode(uint32 node, Progress progress)
 {

@@ -14,7 +14,8 @@
  * Call.node_key, which usually ends the recursion at once. A descriptor is missing if the backend's queue was full. The
  * time and the counts then go to a placeholder, which for a statement has the right statementid all the same.
  *
- * The Ensure functions return a node, adding it if it is new. The Draft functions only fill in a StackNode for them.
+ * The Ensure functions return a node's number, adding the node if it is new. The Draft functions only fill in a
+ * StackNode for them.
  */
 #include "postgres.h"
 
@@ -165,8 +166,9 @@ RememberQueryId(uint32 statement, int64 query_id)
 }
 
 /*
- * Most statements only ever have one query id, and so get no ROW_QUERY_ID. An enclosed plan has an id other than that
- * of its utility statement, which stays the one that is shown.
+ * StackNode.query_id has the latest query id, and each other one is kept as a child of the kind ROW_QUERY_ID. Most
+ * statements only ever have one. The plan inside a DECLARE or an EXPLAIN (is_enclosed) has another id than the utility
+ * statement, and does not displace that.
  */
 void
 NoteQueryId(uint32 statement, const CallFacts *facts)
@@ -183,8 +185,8 @@ NoteQueryId(uint32 statement, const CallFacts *facts)
 
 /*
  * Returns the node of a call's statement, function or request, or NO_STACK_NODE if the store has no room for it. Clears
- * *is_final if that is a placeholder. A function gets a new node when it is renamed, and readers join the two by its
- * oid.
+ * *is_final if the descriptor is missing, so that the node is a placeholder which must not be cached. A function gets a
+ * new node when it is renamed, and readers join the two by its oid.
  */
 static uint32
 EnsureCalleeNode(uint32 parent, const CopiedCall *call, bool *is_final)

@@ -8,7 +8,8 @@
  *
  * A sample that finds a lock wait goes to a further node, below the waiter's, which names the lock's holder.
  *
- * Throughout, "number" is the index of the backend's PGPROC.
+ * Throughout, "number" is the index of the backend's PGPROC. A stack node is one call path in the history's store
+ * (store.h), and a backend is "followed" if it has pg_tsc_instr.history on.
  */
 #include "postgres.h"
 
@@ -264,7 +265,7 @@ SampleOutsideStatement(int number, const SlotReading *reading, BackendSample *sa
 		sample->kind = SAMPLE_PARSING;
 }
 
-/* Takes a sample, but for its sender and its blockers. */
+/* Takes a sample. SampleBackend then adds its sender (the application and tags) and the blockers of a lock wait. */
 static BackendSample
 LocateBackend(int number)
 {
@@ -297,7 +298,7 @@ LocateBackend(int number)
 
 /*
  * If the backend has identified a statement between our readings of its slot and of its status, the status may be of a
- * later message. The sample is then of that statement's parsing, and need not be held.
+ * later message. The sample is then of that statement's parsing, and held.c need not keep it.
  */
 static void
 ResolveIfIdentified(int number, BackendSample *sample)
@@ -307,7 +308,7 @@ ResolveIfIdentified(int number, BackendSample *sample)
 	if (LOAD_ACQUIRE(GetHistorySlot(number)->identified_count) == sample->identified_count)
 		return;
 
-	/* The entry may also be that of the backend's connecting, which has only just ended. */
+	/* The entry may instead be for the backend's connecting, which has only just ended. The sample is then dropped. */
 	if (!CopyIdentified(number, sample->identified_count, &identified) ||
 		identified.message == (uint32) sample->status.pid)
 		identified.call = NO_CALL;

@@ -2,9 +2,10 @@
  * shared.c
  *	  The history's shared memory: requesting it, keeping room in its store, and copying from it. See shared.h.
  *
- * Only the history worker writes the store, and readers copy it without a lock. A copy that overlaps a
- * compaction is discarded and made again. The copying code may therefore read inconsistent data, and must stay within
- * the arrays all the same.
+ * Only the history worker writes the store, and readers copy it without a lock. A copy that overlaps a compaction is
+ * discarded and made again. The copying code may therefore read inconsistent data, and must stay within the arrays all
+ * the same. Of the words from store.h, a "step" is an interval of time, its "entries" are its totals, and "events" are
+ * slow calls and lock holds.
  */
 #include "postgres.h"
 
@@ -26,8 +27,8 @@
 #define REWRITE_NS (60 * ONE_SECOND)
 
 /*
- * MakeRoom compacts the store once no more than this is free in any of these arrays. The margin is for what is added
- * before its next call.
+ * MakeRoom packs or compacts the store once no more than this is free in any of these arrays. The margin is for what is
+ * added before its next call.
  */
 #define SPARE_NODES 256
 #define SPARE_TEXT 32768
@@ -100,8 +101,8 @@ HasSpareRoom(const Store *store)
 }
 
 /*
- * Packs the last step. Compacts the store if that does not leave enough room, which includes the case that entries
- * which were once held have piled up in the earlier steps.
+ * Packs the last step's entries (entries.h), and compacts the store if that does not leave enough room. Packing skips
+ * the entries that held.c may still move, so those can pile up in earlier steps and also force a compaction.
  */
 static pg_noinline void
 PackOrCompact(Store *store)
@@ -265,7 +266,7 @@ ChooseSteps(TimestampTz since, TimestampTz until, SectionSet sections, ChosenSte
 	return counts;
 }
 
-/* A copy of the pending events of one kind. */
+/* A copy of the pending slow calls or lock holds: those of the last step, which the worker may still change. */
 typedef struct PendingEvents
 {
 	uint32 first; /* the index of the first in its array */
@@ -340,7 +341,10 @@ TryToCopy(TimestampTz since, TimestampTz until, SectionSet sections, ChosenStep 
 	return copy;
 }
 
-/* While a copy is made, the worker may move a held entry to nodes that are too new to be in the copy. */
+/*
+ * While a copy is made, the worker may move an entry (see held.c) to nodes that are too new to be in the copy.
+ * CopyStore must then try again.
+ */
 static bool
 HasAllNodes(const Store *copy)
 {

@@ -3,8 +3,9 @@
  *	  The history's shared memory: the store (store.h), the state of its worker, and the counters for dashboards.
  *
  * The memory has a HistoryState, the store, and a SampledBackend for each PGPROC. Only the worker writes it, except for
- * HistoryState.requests and reset_wanted. Nobody locks it. HistoryState.changes is odd while the worker packs a step,
- * or compacts, resets or loads the store. So a copy is good if that count was even and the same before and after.
+ * HistoryState.requests and reset_wanted. Nobody locks it. HistoryState.changes is odd while the worker packs a step
+ * (encodes the totals of one interval of time), or compacts, resets or loads the store. So a copy is good if that count
+ * was even and the same before and after.
  */
 #ifndef TSC_HISTORY_SHARED_H
 #define TSC_HISTORY_SHARED_H
@@ -16,9 +17,9 @@
 /*
  * counters.c
  *
- * Dashboards need totals that only rise. Totals from the store can fall, because its steps expire and its nodes are
- * folded. So the worker also adds each sample to a counter for its database and type of wait, and to one for its
- * top-level statement. The counters are not saved in the file.
+ * Dashboards need totals that only rise. Totals from the store can fall, because its steps expire and its cheap nodes
+ * are folded into their ancestors. So the worker also adds each sample to a counter for its database and type of wait,
+ * and to one for its top-level statement. The counters are not saved in the file.
  *
  * A query id selects one set of statement counters. A statement that has no counter takes over the one with the lowest
  * priority in its set, and counts from 0. It inherits that priority, as in the Space-Saving algorithm, so that a
@@ -41,7 +42,7 @@ typedef struct CounterSet
 	StatementCounter counters[COUNTERS_PER_SET];
 } CounterSet;
 
-/* The first element of Counters.by_database is for work in no database, and in those that found no element free. */
+/* Counters.by_database[0] is for work outside any database, and for databases that found no free element. */
 #define COUNTED_DATABASES 1024
 
 typedef struct DatabaseCounters
@@ -88,7 +89,7 @@ typedef enum ResetState
 typedef struct HistoryState
 {
 	ChangeCounter changes; /* guards rewrites of the store; its count is 0 until the worker first loads the store */
-	uint32 rewrites;	   /* counts those that gave the nodes new numbers, which packing a step does not */
+	uint32 rewrites;	   /* counts the changes that renumbered the nodes, which packing a step does not */
 	Latch *latch;		   /* the worker's, or NULL while no worker runs */
 	int64 period_us;	   /* the present mean time between rounds of sampling */
 	int64 late_us;		   /* the total delay of the rounds that were late by a period or more */
@@ -124,7 +125,7 @@ typedef struct SampledBackend
 	TimestampTz message;   /* the backend's query_start, which identifies the client's message */
 	TimestampTz began;	   /* when the statement began, as far as the worker knows */
 	TimestampTz sampled;   /* when the round of the last sample began */
-	bool was_parsing;	   /* at the last sample, so that "top" is provisional */
+	bool was_parsing;	   /* the last sample found the statement unidentified, so "top" is provisional */
 	uint64 top;			   /* key of the top-level statement's node */
 	uint64 innermost;	   /* key of the node that the last sample found */
 	int64 rest_us;		   /* the time of the samples that were evicted from the full array */
@@ -152,7 +153,10 @@ extern void EndRewrite(void);
  */
 extern void MakeRoom(void);
 
-/* Packs the last step, if there is one, and publishes its events. The caller must then append a step. */
+/*
+ * Packs the last step, if there is one, and makes its slow calls and lock holds final. The caller must then append a
+ * step.
+ */
 extern void CloseLastStep(void);
 
 /*
@@ -168,8 +172,9 @@ extern uint32 BeginStoreRead(void);
 extern void AskWorker(void);
 
 /*
- * Returns a private copy of the steps that overlap these times, with all nodes, waits, text and events. The steps have
- * the packed entries of only these sections. The copy is one palloc'd block, which begins at its "header".
+ * Returns a private copy of the steps that overlap these times, with all nodes, waits, text, slow calls and lock holds.
+ * The steps have the packed entries of only these sections. The copy is one palloc'd block, which begins at its
+ * "header".
  */
 extern Store CopyStore(TimestampTz since, TimestampTz until, SectionSet sections);
 

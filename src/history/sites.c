@@ -90,20 +90,26 @@ TakeBackInstrs(int32 keep)
 		STORE(my_history_slot->lent_count, index);
 		UnpublishInstr(&my_history_slot->lent_instrs[index], node, borrowers[index].home);
 
-		/* Core's wrapper of a Parallel Hash Join would go on using the Instrumentation that the join no longer has. */
+		/*
+		 * Core's wrapper of a Parallel Hash Join would go on using the Instrumentation just taken back, so replace it.
+		 */
 		if (IsA(node, HashJoinState) && HasCoreWrapper(node))
 			node->ExecProcNode = FirstSiteWrapper;
 
 		/*
 		 * A starting Gather gives a Hash with an Instrumentation room in its segment of shared memory. Core only drops
 		 * that pointer along with the segment if the whole plan is instrumented, and a later EXPLAIN would follow it.
+		 * So clear it here.
 		 */
 		if (IsA(node, HashState) && borrowers[index].home == NULL)
 			((HashState *) node)->shared_info = NULL;
 	}
 }
 
-/* Makes a call in which a node's child passes no wrapper. An error must not leave the slot with lent entries. */
+/*
+ * Calls "node", and for the length of that call lends an Instrumentation to "child", whose own call will pass no
+ * wrapper. It is taken back after an error too, so that the slot keeps no stale entries.
+ */
 static pg_noinline TupleTableSlot *
 CallLending(PlanState *node, PlanState *child)
 {

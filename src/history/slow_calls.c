@@ -1,11 +1,12 @@
 /*
  * slow_calls.c
- *	  Moves the slow executions from the backends' slots to the store, with what their own samples say. Runs in the
- *	  worker.
+ *	  Moves the slow executions from the backends' slots to the store, noting where each spent most of its time. Runs in
+ *	  the history worker.
  *
  * A backend queues each execution that took SLOW_CALL_US or more; see executions.h. The store keeps the slowest of each
- * statement in each step. The store's times add all executions together, so where this one's time went is taken from
- * the backend's live samples (live.c). Those begin anew with each message, so we remember a digest of the last few.
+ * statement in each step, an interval of ten seconds. The store's times add all executions together, so where this
+ * one's time went is taken from the backend's live samples (live.c). Those are discarded at each new protocol message,
+ * so we keep a Digest of each of the last few messages.
  */
 #include "postgres.h"
 
@@ -16,7 +17,9 @@
 /* Enough for a Parse, a Bind and an Execute, and for a sample of the next statement. */
 #define DIGESTS 4
 
-/* The size of the cache that finds a statement's pending call. A miss only keeps a second call of the same step. */
+/*
+ * The size of the cache that finds a statement's SlowCall of the present step. After a miss, the step merely has two.
+ */
 #define KNOWN_CALLS 8192
 
 /* Where most of the samples of one statement in one message were. */
@@ -26,8 +29,8 @@ typedef struct Digest
 	uint64 top;
 	bool was_parsing;
 	uint64 node;	/* the key of the node with the most samples */
-	uint32 event;	/* that most of those found */
-	int64 event_us; /* the time of these samples */
+	uint32 event;	/* the wait event that most of that node's samples found */
+	int64 event_us; /* the time of the samples with that node and event */
 	int64 all_us;
 } Digest;
 
@@ -90,7 +93,7 @@ RememberLiveSamples(int number)
 		recent->digests[recent->count++ % DIGESTS] = DigestSamples(GetSampledBackend(number));
 }
 
-/* Sets the members of a call that say where its time went. */
+/* Sets call->top_row, top_wait and top_percent, from the digests of the samples taken during the execution. */
 static void
 FindTopRow(int number, const SlowExecution *execution, SlowCall *call)
 {

@@ -127,7 +127,7 @@ FindTextOrigin(const PGPROC *process, const BackendStatus *status)
 		: TEXT_UNPARSED;
 }
 
-/* Core cuts a status's text only at the end of its buffer. */
+/* Core truncates a status's text only if it fills the buffer. So a shorter text is whole, even if it is TEXT_CUT. */
 uint64
 NormalizeStatusText(char *buffer, const char *raw, TextOrigin origin)
 {

@@ -2,9 +2,10 @@
  * tag_ring.c
  *	  Passes the tags of a backend's statements (statement/tags.h) to the history worker, and has their setting.
  *
- * Tags can be different for every statement, and only those of the few that are sampled are wanted. So the backend only
- * writes them to a ring in its slot, and publishes their position. The worker may come for them some statements later,
- * if its sample found the backend still parsing. It then checks that they have not been overwritten.
+ * Tags are key='value' pairs in a statement's comments. They can be different for every statement, and only those of
+ * the few that are sampled are wanted. So the backend only writes them to a ring in its history slot (backend.h), and
+ * publishes their position. The worker may come for them some statements later, if its sample found the backend still
+ * parsing. It then checks that they have not been overwritten.
  */
 #include "postgres.h"
 
@@ -17,7 +18,7 @@
 char *history_tags;
 TagKeys history_tag_keys;
 
-/* Returns false, with the reason for the check hook, if the setting's value is not a valid list of keys. */
+/* Fills "keys" from the setting. Returns false if its value is not a valid list of keys. */
 static bool
 ParseTagKeys(const char *value, TagKeys *keys)
 {
@@ -73,7 +74,10 @@ AssignHistoryTags(const char *value, void *extra)
 	history_tag_keys = *(const TagKeys *) extra;
 }
 
-/* A text is never split at the end of the ring. Positions keep growing as it wraps, and begin at 1. */
+/*
+ * A text is never split at the end of the ring. Positions keep growing as the ring wraps, and begin at 1 because 0 is
+ * NO_TEXT. A text that equals the previous one is not written again.
+ */
 uint64
 PublishInRing(const char *text, int length)
 {
@@ -87,7 +91,7 @@ PublishInRing(const char *text, int length)
 	if (at % TAG_RING_BYTES + length + 1 > TAG_RING_BYTES)
 		at = TYPEALIGN64(TAG_RING_BYTES, at);
 
-	/* The worker must learn that the bytes are overwritten before they are. */
+	/* Advance tags_end before overwriting old bytes, so that CopyFromRing can tell if it has read any of the new. */
 	STORE(slot->tags_end, at + length + 1);
 	WriteBarrier();
 	memcpy(slot->tag_ring + at % TAG_RING_BYTES, text, length + 1);
@@ -105,8 +109,8 @@ FindAndPublishTags(const char *source, int after, int location, int length)
 }
 
 /*
- * Most messages have one statement and no slash. Searching a message of many for each of them would take quadratic
- * time.
+ * Most messages have no slash, and so no comment with tags. We test that only if "after" is 0, because searching a
+ * message of many statements once for each of them would take quadratic time.
  */
 uint64
 PublishTags(const char *source, int after, int location, int length)

@@ -13,7 +13,7 @@
 /* A reading that took longer than this is not published, because the worker may have lost its CPU in the middle. */
 #define MAX_READING_NS (10 * ONE_MICROSECOND)
 
-/* A smaller change of the offset is not taken for the clock having been set. */
+/* MeasureBySystemClocks assumes that the clock was set forward only if it has jumped by more than this. */
 #define MIN_JUMP_US (100 * 1000)
 
 void
@@ -39,8 +39,9 @@ PublishWallClock(WallClock *clock)
 }
 
 /*
- * If the clock has been set since "offset_us" was published, that was either before "since" or after. The wrong guess
- * is off by the whole jump, so we take the lesser result that is not negative.
+ * Measures the time since "since" in two ways: by the time of day, and by the monotonic clock plus "offset_us". They
+ * differ if the time of day has been set since "offset_us" was published. The first is right if that happened before
+ * "since", and the second if after. We cannot tell which, so we take the lesser result that is not negative.
  */
 int64
 MeasureBySystemClocks(TimestampTz since, int64 offset_us)

@@ -4,8 +4,8 @@
  *
  * Every statement is timed from core's timestamp of its message. Reading the cycle counter is cheaper than asking for
  * the time of day, on some machines by far, but calibrating it would cost a new connection more than it saves. So the
- * history worker, which calibrates and checks the counter anyway, publishes in each round what the counter and the time
- * of day read at one moment. For a short while, a backend can work out the time of day from that.
+ * history worker, which calibrates and checks the counter anyway, publishes in each round of sampling what the counter
+ * and the time of day read at one moment. For a short while, a backend can work out the time of day from that.
  */
 #ifndef TSC_HISTORY_WALL_CLOCK_H
 #define TSC_HISTORY_WALL_CLOCK_H
@@ -26,7 +26,7 @@ typedef struct WallClock
 	int64 offset_us;	/* the time of day less SYSTEM_CLOCK, which changes only when the clock is set */
 } WallClock;
 
-/* A longer time is measured by the system's clocks, whose cost is then nothing beside it. */
+/* MeasureSince measures a longer time than this by the system's clocks, whose cost is then negligible. */
 #define LONGEST_COUNTED_US (10 * 1000)
 
 /* For the worker, in each round. */

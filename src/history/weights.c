@@ -11,7 +11,8 @@
  * running takes its weight out of that. A late sample often finds a backend idle just after a statement, so a balance
  * stays open while its backend is idle, for the samples of its next statements. If the statement was still in progress
  * when the round was due, the backend counts as running. CPU time that is left over when a balance overflows or is
- * closed is "owed": it goes to the stack node in which the backend was last found running.
+ * closed is "owed": it goes to the stack node (the call path in the history's store) in which the backend was last
+ * found running.
  *
  * From Linux 6.12, the worker can ask the scheduler for a short time slice, with which it preempts a running backend as
  * soon as it wakes. Such a worker uses no balances. Its samples are as fair as schedstat would make them, and
@@ -38,7 +39,10 @@ typedef struct BackendBalance
 	CpuBalance balance;
 	int idle_rounds; /* consecutive rounds that found the backend idle */
 
-	/* The keys of the stack node in which it was last found running, or 0; and of that sample's sender. */
+	/*
+	 * The StackNode.key of the node in which it was last found running, or 0; and the keys of that sample's application
+	 * and tags.
+	 */
 	uint64 last_running;
 	uint64 last_application;
 	uint64 last_tags;

@@ -3,8 +3,8 @@
  *	  The history worker's main loop: samples all backends in rounds, answers readers' requests, and saves the store.
  *
  * RunHistoryWorker is called again and again by the main thread of the sampler's background worker. A round takes one
- * sample of every backend and adds it to the store's last step; see worker.h and store.h. The time between rounds is
- * random, so that they cannot fall into step with a periodic workload.
+ * sample of every backend and adds it to the store's last step, which has the totals of the present ten seconds; see
+ * worker.h and store.h. The time between rounds is random, so that they cannot fall into step with a periodic workload.
  *
  * The time of day decides only which step a sample goes to. All durations come from the monotonic clock.
  */
@@ -46,8 +46,8 @@ static int64 alarm_ns;	   /* when the worker expects to wake: due_ns, rounded to
 static int64 mean_work_ns; /* a moving average of how long a round takes */
 
 /*
- * How long this round has spent on urgent counts. That grows with the backends' new statements, and fewer rounds would
- * not lessen it but would let the backends' queues overflow. So it is left out of mean_work_ns.
+ * How long this round has spent in TakeUrgentCounts. That grows with the backends' new statements, and fewer rounds
+ * would not lessen it but would let the backends' queues overflow. So it is left out of mean_work_ns.
  */
 static int64 counting_ns;
 
@@ -88,8 +88,8 @@ CatchUpWithBackends(void)
 }
 
 /*
- * Begins a new step, unless the last one is for the current bucket. With takes_counts, the backends' counts of calls
- * are first added to the step that ends.
+ * Begins a new step, unless the last one is for the current bucket of ten seconds. With takes_counts, the backends'
+ * counts of calls are first added to the step that ends.
  */
 static void
 BeginStepIfDue(bool takes_counts)
@@ -275,7 +275,8 @@ AnswerRequests(void)
 
 /*
  * Saves the store when the worker exits. After an error in the middle of a rewrite the store is inconsistent, so the
- * existing file is kept instead. So it is after an error in StartHistoryWorker, which leaves nothing to save with.
+ * existing file is kept instead. The file is also kept after an error in StartHistoryWorker, because saving may not
+ * have been set up.
  */
 static void
 StopHistoryWorker(int code, Datum argument)

@@ -16,7 +16,9 @@
  * data for what no slot tells. live.c also keeps the samples of each running statement,
  * which slow_calls.c needs when that ends. holders.c notes who is in the way of a lock wait.
  *
- * Stack nodes are passed by number. A number is valid until the next MakeRoom, which may compact the store.
+ * One visit to all backends is a "round". Slots, Calls, sites and descriptors are explained in backend.h; stack nodes,
+ * steps and holds in store.h. An "int number" is the index of a PGPROC. Stack nodes are passed by their own numbers,
+ * which are valid until the next MakeRoom, because that may compact the store.
  */
 #ifndef TSC_HISTORY_WORKER_H
 #define TSC_HISTORY_WORKER_H
@@ -74,8 +76,8 @@ extern const char *ReadRawStatusText(const PGPROC *process, const BackendStatus 
 
 /*
  * Says what is known of the text in a status. It has parsed if the backend has identified a statement of that message,
- * or is waiting for the lock of a user's table, which it cannot ask for before. Call this after reading "status", and
- * before reading the text, which checks that the message is still the same.
+ * or is waiting for the lock of a user's table, which it asks for only after the parser has accepted the text. Call
+ * this after reading "status", and before reading the text, which checks that the message is still the same.
  */
 extern TextOrigin FindTextOrigin(const PGPROC *process, const BackendStatus *status);
 
@@ -90,7 +92,10 @@ extern const char *ReadStatusText(const PGPROC *process, const BackendStatus *st
 /* Returns the statementid of the text that ReadStatusText last returned for this process. */
 extern uint64 IdOfStatusText(const PGPROC *process);
 
-/* With track_activities off, the state does not tell. The caller then goes by the wait event. */
+/*
+ * Is the process running a command? With track_activities off, the state does not tell. This then returns true for a
+ * client backend or an autovacuum worker, and the caller must go by the wait event.
+ */
 static inline bool
 IsAtWork(const BackendStatus *status)
 {
@@ -104,19 +109,19 @@ IsAtWork(const BackendStatus *status)
 
 typedef enum SampleKind
 {
-	SAMPLE_IDLE,	   /* or not followed */
-	SAMPLE_RESOLVED,   /* "node" has it */
+	SAMPLE_IDLE,	   /* or it has pg_tsc_instr.history off */
+	SAMPLE_RESOLVED,   /* BackendSample.node says where the backend is */
 	SAMPLE_PARSING,	   /* a statement that the backend has not identified yet */
-	SAMPLE_CONNECTING, /* likewise, a connection */
+	SAMPLE_CONNECTING, /* a backend that is connecting, and has no Call for that yet */
 } SampleKind;
 
-/* The process at the head of the queue in which a sample found a backend. */
+/* For a sample of a lock wait: the last process in the chain of blockers; see FollowBlockerChain. */
 typedef struct Holder
 {
 	const PGPROC *process; /* NULL if the backend was in no queue, or the holder could not be found */
 	BackendStatus status;  /* zeroed unless it is a session that is followed */
 	HolderState state;
-	LockWait wait; /* of the process directly behind it */
+	LockWait wait; /* the lock wait of the process that it blocks directly */
 	int waiter;	   /* that process's number */
 } Holder;
 
@@ -125,9 +130,12 @@ typedef struct BackendSample
 	SampleKind kind;
 	uint32 node; /* NO_STACK_NODE unless it is resolved, or held.c has given it a provisional one */
 	uint32 event;
-	int leader; /* its own number, unless it is a parallel worker */
+	int leader; /* the number of a parallel worker's leader; otherwise the backend's own */
 
-	/* The slot's. For the last two kinds, the entry of that number will say whose the sample is. */
+	/*
+	 * HistorySlot.identified_count at the sample. For SAMPLE_PARSING and SAMPLE_CONNECTING, the Identified entry with
+	 * this count will say which Call the sample belongs to.
+	 */
 	uint32 identified_count;
 	BackendStatus status; /* only the pid is set for a connection */
 	uint64 tags;		  /* their position in the leader's ring, or NO_TEXT */
@@ -165,8 +173,9 @@ extern bool SampleAuxiliaryProcesses(int64 us);
  */
 
 /*
- * Moves a sample of a lock wait to the node below its own for whoever now blocks the process with this number, or for
- * the last of a chain of blockers, and sets sample->holder. Does nothing if none is found.
+ * For a sample of a lock wait. Below the sample's node, adds a node for the process that now blocks this one, below
+ * that a node for its own blocker, and so on. Moves the sample to the last of them, and sets sample->holder. Does
+ * nothing if no blocker is found.
  */
 extern void FollowBlockerChain(int number, BackendSample *sample);
 
@@ -174,7 +183,8 @@ extern void FollowBlockerChain(int number, BackendSample *sample);
 extern void AddLockHold(const BackendSample *sample, int64 us, TimestampTz now);
 
 /*
- * names.c: the nodes of the kind ROW_NAME. Each function returns a stand-in, as store.h says, for a name without room.
+ * names.c: the nodes of the kind ROW_NAME. For a name that has no room, each function returns OTHER_NODE or the name's
+ * parent.
  */
 
 /* Call this once in each round. */
@@ -214,19 +224,19 @@ extern CallNodes ResolveCall(const CopiedCall *call);
 /* Returns the node for a parallel worker outside any hook: under its leader's parallel plan or utility statement. */
 extern uint32 ResolveLeadersWork(int leader);
 
-/* Would ResolveCall need no placeholder for this call? */
+/* Does the worker have this call's node or its descriptors, so that ResolveCall needs no placeholder? */
 extern bool IsDescribed(const CopiedCall *call);
 
 /* Makes a call's query id the latest of its statement's node, which also remembers the earlier ones. */
 extern void NoteQueryId(uint32 statement, const CallFacts *facts);
 
-/* Makes the worker's fields of a Call those of the call with this serial, if they are still an earlier call's. */
+/* Resets a Call's seen_count and node_key and sets its seen_serial, if they still belong to an earlier serial. */
 extern void AdoptCall(Call *call, uint32 serial);
 
-/* For a node that no backend has a Call for. It goes by its text, which must have no constants. */
+/* For a node that no backend has a Call for. It is identified by its text, which must have no constants. */
 extern uint32 EnsureTextNode(uint32 parent, RowKind kind, const char *text, Oid database, Oid role);
 
-/* For a part of a statement that has no plan. It comes after the statement's parsing and planning, by "rank". */
+/* For a phase of a command without a plan, such as VACUUM. It is shown after parsing and planning, in order of rank. */
 extern uint32 EnsureStageNode(uint32 statement, const char *label, uint32 rank);
 
 /* These two return the same nodes as for a backend's Call. */
@@ -238,10 +248,10 @@ extern uint32 EnsurePhaseNode(uint32 statement, Site phase);
  * held.c
  */
 
-/* For each backend in each round, whatever its sample. Takes the time of a sample that is not resolved. */
+/* Call this for each backend in each round. It holds the time of a SAMPLE_PARSING or a SAMPLE_CONNECTING. */
 extern void UpdateHeldSamples(int number, BackendSample *sample, int64 us);
 
-/* Moves a backend's held samples, if it has said by now whose they are. */
+/* Moves a backend's held samples to their statement's node, if the backend has identified that statement by now. */
 extern void SettleHeldSamples(int number);
 
 /* For the worker's start, and for a reset. Held samples that are in the store stay where they are. */
@@ -280,7 +290,10 @@ extern void BeginEpochIfDue(int64 now_ns);
 /* Moves the descriptors in a backend's queue to the cache. */
 extern void ReceiveDescriptors(int number);
 
-/* Returns NULL if the backend with this number has not sent it. The result lasts until the next call of these three. */
+/*
+ * Returns NULL if the backend with this number has not sent it. The result lasts until any of these three is called
+ * again.
+ */
 extern const Descriptor *FindDescriptor(int number, DescriptorKey key);
 
 /*
@@ -317,7 +330,7 @@ extern int history_interval_ms;
 #define NOT_HELD (-1)
 extern void AddSampleToStore(uint32 node, uint32 event, int64 us, Sender sender, int held_by);
 
-/* Returns the number in the store's waits for a wait_event_info, adding the wait if it is new. */
+/* Returns the index in Store.waits for a wait_event_info, adding the wait if it is new. */
 extern uint32 FindWait(uint32 event);
 
 /* "is_on" is the server's pg_tsc_instr.history. Returns the milliseconds until it wants to be called again. */
