@@ -272,8 +272,8 @@ pg_test_timing(PG_FUNCTION_ARGS)
 	int64 shown = 0;
 
 	/*
-	 * Bit -1 counts the backward steps, and has a row only if there were any. The other rows run from the first bucket
-	 * that has steps to the last, with any empty buckets between them.
+	 * The pass with bit = -1 counts the backward steps, and adds a row only if there were any. The other rows run from
+	 * the first power of two that has steps to the last, and include any empty ones between them.
 	 */
 	for (int bit = -1; bit < 63 && shown < histogram->count; bit++)
 	{

@@ -15,8 +15,8 @@ SQL_FUNCTION(pg_tsc_cycles_to_seconds);
 SQL_FUNCTION(pg_tsc_check_cpus);
 
 /*
- * Raises an error unless the counter is usable and calibrated. A counter that is merely COUNTER_DOUBTED passes,
- * because the user has asked for it explicitly.
+ * Raises an error unless the counter is usable and calibrated. A COUNTER_DOUBTED one, which only the modes tsc and
+ * tsc_ordered would read, passes, because the caller has asked for the counter explicitly.
  */
 static void
 RequireCounter(void)
@@ -63,8 +63,8 @@ ReportAffinityFailure(void)
 }
 
 /*
- * Says whether a CPU's counter agrees with the first CPU's. "middle" is the estimate of the offset between them.
- * Bounds that contradict each other mean that the offset is not constant.
+ * Says whether a CPU's counter agrees with the first CPU's. "middle" is the estimate of the offset between them. If the
+ * offset's lower bound, at_least, exceeds its upper bound, the offset is not constant.
  */
 static const char *
 Verdict(const CpuOffset *offset, int64 middle)

@@ -156,7 +156,7 @@ extern void RequireHistory(void);
  */
 extern void AskWorkerOrWarn(void);
 
-/* Calls both of those. */
+/* Calls RequireHistory and AskWorkerOrWarn. */
 extern void BeginReadingHistory(void);
 
 /*
@@ -165,25 +165,34 @@ extern void BeginReadingHistory(void);
  */
 extern void GetWindowArguments(FunctionCallInfo fcinfo, int first, TimestampTz *since, TimestampTz *until);
 
-/* Calls both functions above, and returns the history between the two times. "options" are those of ReadWindow. */
+/*
+ * Calls GetWindowArguments and BeginReadingHistory, and returns a Window (history/window.h): a private copy of the
+ * history between the two times. "options" are those of ReadWindow.
+ */
 extern const Window *ReadWindowOfArguments(FunctionCallInfo fcinfo, int first, uint32 options);
 
-/* The arguments since, until and step, which must be a function's first three, and their window. */
+/*
+ * The arguments since, until and step, which must be a function's first three, and their window. Such a function cuts
+ * the window into "periods" of the length "step". Time is counted in buckets of 10 seconds.
+ */
 typedef struct Periods
 {
 	const Window *window;
 	TimestampTz since;
 	TimestampTz until;
-	int64 buckets; /* 0 if "step" is NULL */
+	int64 buckets; /* the length of a period; 0 if "step" is NULL */
 } Periods;
 
 /* Raises an error if the step is not valid, or would give too many periods. */
 extern Periods ReadPeriodsOfArguments(FunctionCallInfo fcinfo, uint32 options);
 
-/* Raises a NOTICE if the window has steps that do not fit into the periods. "effect" says what that does. */
+/*
+ * The history keeps older times in longer intervals, which are also called steps. Raises a NOTICE if a period is not a
+ * multiple of the window's longest such interval. "effect" ends the message, and says what that does to the result.
+ */
 extern void MentionLongSteps(const Periods *periods, const char *effect);
 
-/* Adds the column "time", for the period that starts at this bucket. */
+/* Adds the column "time": the start of the period at this bucket, or of the whole window if "step" was NULL. */
 extern void AddPeriodsStart(Rows *rows, const Periods *periods, int64 bucket);
 
 /* Adds the columns statementid and queryid of a top-level statement. */
@@ -212,7 +221,10 @@ extern void NoteHowLoaded(void);
 /* Returns the name of the setting that loaded the library, or words that say that the session itself did. */
 extern const char *HowLoaded(void);
 
-/* Returns SQL, with comments, that makes new connections load the library or gives its worker a slot; or NULL. */
+/*
+ * Returns advice as SQL with comments, or NULL if none is needed. It says how to make new connections load the library,
+ * or how to raise max_worker_processes if the background worker could not be registered.
+ */
 extern char *PreloadAdvice(void);
 
 /*

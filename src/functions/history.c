@@ -145,7 +145,10 @@ WriteSecondsByType(const DatabaseCounters *counters)
 	return DirectFunctionCall1(jsonb_in, CStringGetDatum(json.data));
 }
 
-/* Returns totals that only rise, for each database that has had any work, and for the work in none. */
+/*
+ * Returns totals that only rise, for each database that has had any work. Element 0 always gets a row: it has the work
+ * outside any database, and that of the databases for which no element was free.
+ */
 Datum
 pg_tsc_database_counters_needs_1_3_reconnect_or_restart(PG_FUNCTION_ARGS)
 {

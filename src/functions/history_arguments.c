@@ -3,7 +3,8 @@
  *	  What the SQL functions that read the history share: their checks, their arguments and their common columns.
  *
  * Each reads a Window, a private copy of the history between two times, to which the user's rights have been applied.
- * functions.h documents the functions.
+ * Time is counted in buckets of 10 seconds, and some functions cut the window into periods, whose length is their
+ * argument "step". functions.h documents the functions.
  */
 #include "postgres.h"
 
@@ -91,7 +92,7 @@ CheckRowCount(TimestampTz since, TimestampTz until, int64 buckets)
 			errhint("Give a longer step or a shorter window, or leave the step out."));
 }
 
-/* A window that is too long is refused before it is read, if its start is given. */
+/* If "since" is given, the number of periods is checked before the window is read too, to save making the copy. */
 Periods
 ReadPeriodsOfArguments(FunctionCallInfo fcinfo, uint32 options)
 {

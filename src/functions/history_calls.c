@@ -2,7 +2,9 @@
  * history_calls.c
  *	  pg_tsc_calls, pg_tsc_latency and pg_tsc_slowest: the history's exact figures of top-level statements.
  *
- * history/calls.c does the grouping. functions.h explains the suffix of the C names.
+ * Backends count these figures for each execution, whereas the history's other times are sampled. Each function reads a
+ * Window, the history between two times, and history/calls.c does the grouping. functions.h explains the suffix of the
+ * C names.
  */
 #include "postgres.h"
 
@@ -19,7 +21,7 @@ SQL_FUNCTION(pg_tsc_slowest_needs_1_3_reconnect_or_restart);
 /* The columns of pg_tsc_calls from "errors" to "wal_bytes". */
 #define MEASURED_COLUMNS 10
 
-/* A row of pg_tsc_latency is one doubling. */
+/* The most rows of pg_tsc_latency. Each sums BINS_PER_DOUBLING bins, and so doubles the upper bound. */
 #define DOUBLINGS (LATENCY_BINS / BINS_PER_DOUBLING)
 
 static void

@@ -2,7 +2,9 @@
  * history_load.c
  *	  pg_tsc_load and pg_tsc_top_by: the history's sampled time, by who sent it.
  *
- * history/senders.c does the grouping. functions.h explains the suffix of the C names.
+ * The "sender" of a statement is its application and the tags, pairs of a key and a value, that it came with. Both
+ * functions read a Window, the history between two times, and history/senders.c does the grouping. functions.h explains
+ * the suffix of the C names.
  */
 #include "postgres.h"
 
@@ -96,7 +98,7 @@ pg_tsc_load_needs_1_3_reconnect_or_restart(PG_FUNCTION_ARGS)
 	return (Datum) 0;
 }
 
-/* Any other value is taken for a tag's key. */
+/* Returns the dimension that "what" names. A value that is not in dimension_names is taken for a tag's key. */
 static Dimension
 FindDimension(const char *what)
 {
@@ -117,7 +119,7 @@ RefuseWhat(const char *what)
 			history_tags));
 }
 
-/* A key that is no longer listed can still be asked for, as long as the history has such tags. */
+/* A tag's key that is no longer in HISTORY_TAGS_SETTING is still accepted while the history has tags with it. */
 Datum
 pg_tsc_top_by_needs_1_3_reconnect_or_restart(PG_FUNCTION_ARGS)
 {

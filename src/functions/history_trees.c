@@ -156,8 +156,8 @@ FindRole(const StackNode *nodes, uint32 node)
 }
 
 /*
- * The TreeWriter of pg_tsc_history_nodes. The line for what exceeds a view's limits has no stack node, and uses that
- * of the first line.
+ * The TreeWriter of pg_tsc_history_nodes. A tree that is too large or too deep has an overflow line for the time that
+ * got no line of its own. That line has no stack node, so its query id, role and dates are the top line's.
  */
 static void
 WriteNodes(Output *output, View *view)

@@ -81,9 +81,10 @@ IsIdle(int pid)
 }
 
 /*
- * Tells what is known of a text that was just copied from a backend's status. "wait_start" was read before the copy. If
- * the backend has been in that same wait ever since, and the lock is on a user's table, then the parser has accepted
- * the whole message. A lock on a catalog proves nothing, because starting a transaction can take one.
+ * Says whether the query text that was just copied from a backend's status is known to be valid SQL, which decides how
+ * far the lexer trusts its quotes. "wait_start" was read before the copy. If the backend has been in that same wait
+ * ever since, and the lock is on a user's table, then the parser has accepted the whole message. A lock on a catalog
+ * proves nothing, because starting a transaction can take one.
  */
 static TextOrigin
 JudgeQueuedText(PGPROC *process, TimestampTz wait_start, const BackendStatus *status, const char *text)
@@ -100,9 +101,10 @@ JudgeQueuedText(PGPROC *process, TimestampTz wait_start, const BackendStatus *st
 }
 
 /*
- * Builds a record from pg_stat_activity for a backend that seems to wait for a lock in parse analysis, and finds no
- * statement for any other backend. The backend could just as well be far into a statement that is not profiled. So
- * only the current wait is charged to the row for parsing, and the time before it stays with the statement's own row.
+ * Builds a record from pg_stat_activity for a backend that seems to wait for a lock in parse analysis. For any other
+ * backend, the result is FOUND_NO_STATEMENT. The wait could just as well come far into a statement that is not
+ * profiled. So only the current wait is charged to the row for parsing, and the time before it stays with the
+ * statement's own row.
  */
 static BackendProfile
 ReadStatementFromStatus(int pid, PGPROC *process)
@@ -199,7 +201,8 @@ ReadBackendProfile(int pid)
 		return (BackendProfile){FOUND_UNSTABLE_SLOT};
 
 	/*
-	 * Only the history's samples have the phases of a VACUUM or the like, so they go before such a command's profile.
+	 * The phases of VACUUM, ANALYZE, CREATE INDEX and CLUSTER appear only in the history worker's samples. So while
+	 * such a command reports a phase, prefer the samples even if the command is profiled.
 	 */
 	is_profiled = snapshot.slot->is_open && snapshot.slot->pid == pid && snapshot.slot->item_count > 0;
 	if (!is_profiled || (MayHaveLiveSamples(NumberOfProcess(process)) && ReadStatus(process).progress.phase))

@@ -228,7 +228,8 @@ WasWorkerRefused(void)
 
 /*
  * Preloading is over before a session's first statement. So if debug_query_string is set, a statement is loading us.
- * The background worker must have been registered by now. Backends inherit what the postmaster finds out about it.
+ * The caller must already have registered the background worker, for WasWorkerRefused. That check runs in the
+ * postmaster, and backends inherit lacks_worker_slot.
  */
 void
 NoteHowLoaded(void)
@@ -321,8 +322,8 @@ MissingStatements(void)
 }
 
 /*
- * A standby stops replaying when its primary has a higher max_worker_processes. Users run our advice as it is, so this
- * consists of comments only.
+ * Returns advice to raise max_worker_processes. A standby stops replaying when its primary has a higher value. Users
+ * run our advice unchanged, so this one has only SQL comments, and no statement that would change the setting.
  */
 static char *
 WorkerSlotAdvice(void)
@@ -354,7 +355,10 @@ PreloadAdvice(void)
 	if (statements == NULL)
 		return NULL;
 
-	/* With question marks in a library's name, the statements would make logins fail. */
+	/*
+	 * ExportText replaces characters that the client's encoding lacks with "?". If that changed a library's name,
+	 * running the statements would make logins fail, so they are not shown.
+	 */
 	if (strcmp(ExportText(statements), statements) != 0)
 		return pstrdup("-- To load " LIBRARY " in new connections, add it to " SESSION_SETTING ".\n"
 					   "-- The statements for that have names that this connection's encoding cannot show.");

@@ -18,7 +18,7 @@
 
 #include "functions/functions.h"
 
-#define SCREEN_ROWS 40 /* without a step, one is chosen that gives at most about this many rows */
+#define SCREEN_ROWS 40 /* if "step" is NULL, we choose one that gives at most about this many rows */
 
 /* The widths of the two text columns, chosen so that the output fits 120 columns. */
 #define CHIEFLY_COLUMNS 42

@@ -70,7 +70,7 @@ CallAndRollBack(Trial *trial, void (*function)(Trial *trial, void *arg), void *a
 	MemoryContextSwitchTo(context);
 	CurrentResourceOwner = owner;
 
-	/* If the caller's transaction is not read-only, the write was refused on our account, so say how to allow it. */
+	/* If the caller's transaction is not read-only, our XactReadOnly refused the write, so say how to allow it. */
 	if (error && error->sqlerrcode == ERRCODE_READ_ONLY_SQL_TRANSACTION && !XactReadOnly && !error->hint)
 		error->hint = pstrdup(trial->writes_hint);
 	if (error)

@@ -1,6 +1,6 @@
 /*
  * abbreviate.c
- *	  Shortens the label of a statement, a plan node, a trigger or a blocker, by leaving out what says least.
+ *	  Shortens the label of a statement, a plan node, a trigger or a lock's holder, by dropping its least useful parts.
  *
  * An ORM's statement begins with hundreds of characters of quoted columns, so cutting its end would leave nothing that
  * tells it from the others. Each of these stages is tried in turn, until the text fits:
@@ -34,7 +34,10 @@ typedef enum Stage
 	WITHOUT_QUALIFIERS,
 } Stage;
 
-/* A statement at some stage. The offsets are those of words such as "FROM books", or both 0 if it names no table. */
+/*
+ * A statement's text as abbreviated at some Stage. Its "subject" is the first table that it names, with the keyword
+ * before it, as in "FROM books". subject and subject_end are byte offsets into the text, or both 0 if there is none.
+ */
 typedef struct Draft
 {
 	StringInfoData text;
@@ -75,7 +78,8 @@ AppendToken(StringInfo out, Token token)
 }
 
 /*
- * Moves past a list of columns or values, to the clause or the parenthesis that ends it. A short list is not skipped.
+ * Moves the lexer past a list of columns or values, to the clause or the parenthesis that ends it. For a single short
+ * item, returns false and leaves the lexer where it was.
  */
 static bool
 SkipList(Lexer *lexer)
@@ -99,7 +103,10 @@ SkipList(Lexer *lexer)
 	return true;
 }
 
-/* Does a list that may be left out follow this token? In "SELECT f(), g()" the list is all that identifies it. */
+/*
+ * Does a list that may be left out follow this token? If the statement names no table, as in "SELECT f(), g()", its
+ * list must stay, because nothing else identifies it.
+ */
 static bool
 PrecedesList(Token token, const Draft *draft, bool is_insert, bool has_table)
 {
@@ -159,7 +166,7 @@ WriteDraft(Draft *draft, StatementText text, Stage stage)
 			appendStringInfoString(out, token.kind == TOKEN_OPEN ? ELLIPSIS : " " ELLIPSIS);
 	}
 
-	/* The lexer stops at a string or a comment that was cut. */
+	/* The lexer stops before an unterminated string or comment, so copy the rest of the text as it is. */
 	if (lexer.is_incomplete)
 		appendBinaryStringInfo(out, copied, (int) (text.start + text.length - copied));
 }
@@ -208,7 +215,7 @@ AppendStatement(StringInfo out, StatementText text, int columns)
 	pfree(draft.text.data);
 }
 
-/* If the text is too wide, shortens the first occurrence of "words" in it to "kept" bytes. */
+/* If the text is too wide, cuts the first occurrence of "words" in it down to its first "kept" bytes. */
 static void
 DropWords(StringInfo text, const char *words, int kept, int columns)
 {

@@ -2,8 +2,10 @@
  * change_findings.c
  *	  The HTML report's findings about what differs from the earlier window, and what each kind of change usually means.
  *
- * history/changes.c has decided which changes are more than chance. A change gets its heading from the first of its
- * reasons.
+ * A finding is one of the boxes at the top of the report. The report's "window" is the history between two times, and
+ * it is compared with an equally long window just before it. history/changes.c has made a Change for each top-level
+ * statement that got worse by more than chance explains. A Change can have several reasons, and gets its heading and
+ * advice from the first, in the order of ChangeReason.
  */
 #include "postgres.h"
 
@@ -50,7 +52,10 @@ static const Meaning checkpointing = {"The checkpointer is busier",
 	"small.",
 	TYPE_IO};
 
-/* Errors can be the result of the other reasons, so they decide only if they are more than chance. */
+/*
+ * Returns the reason that gives a change its heading. Errors can be the result of the other reasons, so they come first
+ * only if they rose by more than chance explains (fails_more).
+ */
 static ChangeReason
 FindMainReason(const Change *change)
 {
@@ -74,7 +79,11 @@ FindMeaning(const Window *window, const Change *change)
 	return &meanings[FindMainReason(change)];
 }
 
-/* Is a change only the effect of a wait or a slow call, or the same new plan, that an earlier finding has? */
+/*
+ * Does one of "findings" already cover this change? A change that is only more waiting or a general slowdown is covered
+ * by a finding about the same statement, or by one about no single statement (OTHER_NODE) that accounts for half of the
+ * added time. A new plan is covered by any finding about the same statement.
+ */
 static bool
 IsExplained(const Window *window, const List *findings, const Change *change, const Meaning *meaning)
 {
@@ -82,7 +91,7 @@ IsExplained(const Window *window, const List *findings, const Change *change, co
 		(meaning == &meanings[REASON_NEW] && change->holds[REASON_WAIT]);
 	const ListCell *lc;
 
-	/* Those who queue for a row read its newer versions too, which is no sign of a bloated table. */
+	/* Sessions that wait for a row lock read the row's newer versions too, so their extra buffers are not bloat. */
 	if (meaning == &meanings[REASON_BUFFERS] && change->holds[REASON_WAIT])
 		is_effect = FindWaitType(window->store.waits[change->wait].text) == TYPE_LOCK;
 	foreach (lc, findings)
@@ -98,9 +107,10 @@ IsExplained(const Window *window, const List *findings, const Change *change, co
 }
 
 /*
- * Returns the time that a change's finding accounts for. A statement that fails can take less time than before, so that
- * is all of its time. Otherwise it is the added time, without an added wait that an earlier finding has counted. More
- * calls that queue for one row are thus listed after the lock.
+ * Returns the time that a change's finding accounts for, by which findings are sorted. A statement that fails can take
+ * less time than before, so with "fails" all of its time counts. Otherwise the added time counts, less the added wait
+ * if one of "findings" already names the statement as affected. So when more calls queue for one row, the finding about
+ * the lock comes before the one about the calls.
  */
 static int64
 FindTimeOfChange(const Window *window, const List *findings, const Change *change, bool fails)
@@ -134,7 +144,10 @@ DescribeWhatChanged(const ReportPage *page, const Change *change)
 	return text.data;
 }
 
-/* A new plan or statement dates itself. Any other change is dated by the steps in which it shows. */
+/*
+ * Returns the sentences for Finding.when. For a new plan or statement, they give the time in which it was seen. For
+ * errors and all other changes, FindWhenWorse finds the part of the window in which the statement was worse.
+ */
 static const char *
 DescribeWhenChanged(const ReportPage *page, const Change *change, bool fails)
 {

@@ -18,7 +18,10 @@
 /* No time is shown more finely than to a microsecond. */
 #define MAX_DECIMALS 3
 
-/* Returns the power of ten of the first digit of a number of milliseconds, but none below that of a microsecond. */
+/*
+ * Returns the power of ten of the first digit of a number of milliseconds, but at least -MAX_DECIMALS. For an error,
+ * the callers pass half of it, so that an error whose first digit is 1 gets a second digit.
+ */
 static int
 FindFirstPlace(double ms)
 {
@@ -34,7 +37,7 @@ RoundEstimate(double ms, double error_ms)
 	return (Figure){rint(ms / pow(10, place)) * pow(10, place), Max(-place, 0)};
 }
 
-/* The factor keeps a whole number of units from being rounded up for an error in the last bit of the division. */
+/* The factor 1 - 1e-12 keeps ceil() from adding a unit when the quotient is whole but for floating-point error. */
 Figure
 RoundError(double error_ms)
 {

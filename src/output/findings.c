@@ -5,7 +5,8 @@
  * The usual causes of an incident are checked: a lock that others waited for, a plan that got slower, a slow PL/pgSQL
  * line, a rare slow call, the waits of wait_findings.c, and the changes of change_findings.c. Each Find function
  * returns the worst case of its kind, or a zeroed Finding if there is none. The numbers called node, statement, plan
- * and line are those of stack nodes in the report's window of the history.
+ * and line are those of stack nodes. The report's window, which is the history between two times, has one such node for
+ * each call path that was seen.
  *
  * The page is read by people who were not there, so WriteFinding gives every finding the same four parts.
  */
@@ -19,7 +20,10 @@
 /* The number of samples that a plan may have missed by chance. See IsSlower. */
 #define MISSED_SAMPLES 3
 
-/* One call is a finding if it took this long, and this many times the mean of at least so many others. */
+/*
+ * A single call is a finding if it took at least MIN_RARE_CALL_US, and MIN_RARE_CALL_FACTOR times the mean of the
+ * statement's other calls, of which there must be MIN_OTHER_CALLS.
+ */
 #define MIN_RARE_CALL_US (300 * 1000)
 #define MIN_RARE_CALL_FACTOR 50
 #define MIN_OTHER_CALLS 100
@@ -38,8 +42,9 @@ DescribeCostliestStep(const char *top_row)
 }
 
 /*
- * Finds the lock holder for which other statements waited longest. A transaction goes by its last statement, so the
- * holders of a hot row are several, and those of the same table count together.
+ * Finds the lock holder for which other statements waited longest. Holders are grouped by their last statement, so the
+ * transactions that take turns on one hot row can appear as several holders. The finding's time therefore includes all
+ * holders of locks on the same table.
  */
 static Finding
 FindWorstBlocker(const ReportPage *page)
@@ -90,7 +95,8 @@ IsRareCall(const Window *window, const SlowCall *call, double *others_us)
 }
 
 /*
- * Finds the slowest call of a statement that is otherwise quick. With has_waits, one that waited is explained already.
+ * Finds the slowest call of a statement that is otherwise quick. has_waits says that a lock or another wait has a
+ * finding already. A call that mostly waited is then skipped, since that finding is taken to explain it.
  */
 static Finding
 FindRareSlowCall(const ReportPage *page, bool has_waits)

@@ -2,8 +2,8 @@
  * flame.c
  *	  Draws a flame graph as SVG, for pg_tsc_flamegraph() and the HTML report.
  *
- * Each frame is a nested <svg> element, because such an element clips a label that is too long for it. Widths are
- * percentages, so the graph fits any screen without a script.
+ * A frame is one box of the graph. Each is a nested <svg> element, because such an element clips a label that is too
+ * long for it. Widths are percentages, so the graph fits any screen without a script.
  */
 #include "postgres.h"
 

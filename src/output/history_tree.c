@@ -40,8 +40,8 @@ FormatTimePerCall(const Total *total, int64 calls)
 }
 
 /*
- * Says when a plan was last used. If the window ends in the past while the plan is in use, its last use is not known,
- * and the window's end must not read as the plan's.
+ * Says when a plan was last used. If the window ends in the past while the plan is in use, the last use is not known.
+ * The text then says "still in use at", so that the reader does not think that the plan went out of use at that time.
  */
 static const char *
 DescribeLastUse(const Window *window, uint32 plan)
@@ -116,7 +116,7 @@ AddTotal(Record *record, Row *row, const Window *window, uint32 node)
 
 /*
  * Adds rows for a stack node and its descendants. Past MAX_DEPTH, or any other limit of a record, the whole subtree's
- * time goes to the overflow row, which bounds the recursion.
+ * time goes to record->overflow, the one row for all that does not fit. That bounds the recursion.
  */
 static void
 AddSubtree(Record *record, const Row *parent, const WindowTree *tree, uint32 node)
@@ -156,13 +156,16 @@ ViewTree(const WindowTree *tree, uint32 node)
 	return BuildView(record, false);
 }
 
-/* What NamePlans knows of a line. */
+/*
+ * What NamePlans knows of a line of the view. A plan is named after its "telling" node: the one whose label occurs in
+ * the fewest of the statement's plans, or among several such the one with the most self time.
+ */
 typedef struct PlanFacts
 {
 	int32 plan;	   /* for a plan node: the line of its plan; otherwise NO_LINE */
 	int plans;	   /* for a statement: how many plans it has */
-	int32 telling; /* for a plan: the costliest of its nodes that the fewest plans have; 0 if it has none */
-	int sharers;   /* and how many plans have that node */
+	int32 telling; /* for a plan: the line of its telling node; 0 if it has no nodes */
+	int sharers;   /* for a plan: how many of the statement's plans have a node with that label */
 } PlanFacts;
 
 /* The plans of one statement that have a node with one label. */
@@ -278,7 +281,10 @@ AppendNodeLabel(StringInfo out, const Window *window, uint32 node, int columns)
 		out, AbbreviateLabel(ImportNodeLabel(window, node), window->store.nodes[node].kind, columns));
 }
 
-/* "wait" may be RUNNING. */
+/*
+ * Returns the text of "chiefly", such as "Seq Scan on t: IO:DataFileRead 60%". The label is left out if top_row is the
+ * root itself. Otherwise the wait is left out if it is RUNNING.
+ */
 static const char *
 FormatTopRow(const Window *window, uint32 root, uint32 top_row, uint32 wait, double percent, int columns)
 {
@@ -333,7 +339,7 @@ DescribeShare(const Window *window, const Share *share, int columns)
 	return text.data;
 }
 
-/* Appends what a change's reason says, without its factor. Returns whether that is to follow. */
+/* Appends the words for one reason of a change. Returns whether the caller should add its factor, as in " x32". */
 static bool
 AppendReason(StringInfo out, const Window *window, const Change *change, ChangeReason reason, const uint32 *top_rows,
 	int columns)
@@ -359,7 +365,7 @@ AppendReason(StringInfo out, const Window *window, const Change *change, ChangeR
 	return reason > REASON_PLAN && reason != REASON_WAIT && isfinite(change->factors[reason]);
 }
 
-/* Errors come last, since they are mostly the result of the rest. */
+/* The loop wraps around so that errors come last, since they are mostly the result of the other reasons. */
 const char *
 DescribeChange(const Window *window, const Change *change, const uint32 *top_rows, int columns)
 {

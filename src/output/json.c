@@ -2,7 +2,8 @@
  * json.c
  *	  Writes a profile in the shape of EXPLAIN (ANALYZE, FORMAT JSON), for plan viewers.
  *
- * Every line of the View becomes a plan node, even if it is a statement, a trigger or a function.
+ * A View is a profile as an array of lines in tree order. Every line becomes a plan node, even if it is a statement, a
+ * trigger or a function.
  *
  * Viewers compute a node's own time as its total less its children's totals. They also try to correct for the times
  * that EXPLAIN counts twice or averages, such as those of subplans and parallel workers. Our times need no correction.

@@ -125,8 +125,9 @@ NoteWaits(StringInfo note, const View *view, const ViewLine *line)
 }
 
 /*
- * Fewer rows than planned prove nothing unless the node was read to its end. The planner never estimates less than one
- * row per loop, so a node that returned less is compared as if it had returned one row per loop.
+ * Fewer rows than planned prove nothing unless the node was read to its end, which it may not be if the statement did
+ * not finish or was_cut is set, as under a Limit. The planner never estimates less than one row per loop, so a node
+ * that returned less is compared as if it had returned one row per loop.
  */
 bool
 IsFarFromPlan(const View *view, const ViewLine *line)

@@ -43,7 +43,7 @@ extern int CharacterLength(const char *character);
 extern int TextWidth(const char *text, int length);
 
 /*
- * abbreviate.c: shortening a label by what says least, as in "SELECT ... FROM orders WHERE id = $1".
+ * abbreviate.c: shortening a label by dropping its least useful parts, as in "SELECT ... FROM orders WHERE id = $1".
  */
 
 /* Returns the label as one line. It is wider than "columns" only where that keeps a name or a fixed phrase whole. */
@@ -136,7 +136,10 @@ typedef struct TableRow
 	char *note; /* wrapped, so it may contain newlines */
 } TableRow;
 
-/* Returns an array with one element for each line of the view. Views that share a table all get the same widths. */
+/*
+ * Returns an array with one element for each line of the view. With is_alone, the widths are fitted to this view. Pass
+ * false if several views are rows of one result: each then gets the same fixed widths.
+ */
 extern TableRow *LayOutTable(const View *view, const NoteContext *note_context, bool is_alone);
 
 /*
@@ -189,8 +192,9 @@ extern void LogProfile(const Record *record);
 extern View *ViewTree(const WindowTree *tree, uint32 node);
 
 /*
- * For people: relabels the plans in a view of the history by what sets each apart from its statement's other plans, as
- * in "Plan with Seq Scan on coupons". A plan keeps the label with its id if none of its rows does that.
+ * Relabels the plans in a view of the history by what sets each apart from its statement's other plans, as in "Plan
+ * with Seq Scan on coupons". A statement's only plan becomes "Plan". A plan that has samples but no distinguishing node
+ * keeps the label with its id. Changes the view in place, and returns it.
  */
 extern View *NamePlans(View *view);
 
@@ -208,13 +212,16 @@ extern uint32 *FindTopRows(const Window *window);
  */
 extern const char *DescribeTopRow(const Window *window, uint32 root, uint32 top_row, int columns);
 
-/* The same for one execution, from its own samples. Returns NULL if it had none. */
+/* Like DescribeTopRow, for one slow execution and from its own samples. Returns NULL if it had none. */
 extern const char *DescribeSlowCall(const Window *window, const SlowCall *call, int columns);
 
 /* Returns how an execution ended, as DescribeOutcome does. */
 extern const char *DescribeCallsOutcome(const SlowCall *call);
 
-/* The same for the time of one name: its costliest statement, and that one's share. Returns NULL for hidden time. */
+/*
+ * Returns "chiefly" for a Share, which is the time of one role, application, table or the like: the statement that had
+ * most of that time, and its percentage. Returns NULL if that statement is hidden from the reader.
+ */
 extern const char *DescribeShare(const Window *window, const Share *share, int columns);
 
 /* Returns the column "why", such as "calls x32; 14 errors". "top_rows" is from FindTopRows. */

@@ -176,7 +176,10 @@ AddFrame(List **frames, FlameFrame *parent, const char *label, int64 total_us, i
 	return frame;
 }
 
-/* Adds a statement's frames. A parent comes before its children and is at least as wide, so it has a frame by then. */
+/*
+ * Adds the flame graph's frames for one statement's view, leaving out lines that are too narrow. A line's parent comes
+ * before it and is at least as wide, so by_line already has the parent's frame.
+ */
 static void
 AddFramesOfView(List **frames, FlameFrame *root, const View *view)
 {
@@ -215,7 +218,10 @@ ListFrames(const WindowTree *tree)
 	return frames;
 }
 
-/* Names the server. Core tells the name of its machine to nobody, so we do only to those who may see everything. */
+/*
+ * Writes the line that identifies the server. PostgreSQL itself does not reveal the host name, so it is shown only to
+ * readers with the privileges of pg_read_all_stats.
+ */
 static void
 WriteServer(StringInfo out)
 {
@@ -231,7 +237,10 @@ WriteServer(StringInfo out)
 		Escape(GetConfigOption("server_version", false, false), NAME_COLUMNS));
 }
 
-/* Writes the time range and the total active time. The last step may reach beyond the present. */
+/*
+ * Writes the time range and the total active time. The window's last interval may still be in progress, so the range is
+ * cut off at the present.
+ */
 static void
 WriteSummary(StringInfo out, const Window *window)
 {

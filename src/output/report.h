@@ -110,19 +110,19 @@ typedef struct Finding
 	const char *when;
 	uint32 affected; /* the top-level statement that suffered most */
 	const char *advice;
-	uint32 statement; /* whose plan or waits it is about, if it is only about one; else OTHER_NODE */
+	uint32 statement; /* the one top-level statement that it is about; otherwise OTHER_NODE */
 } Finding;
 
 /* Returns a sentence for Finding.when: the part of the window in which a stack node was seen. */
 extern char *DescribeWhenSeen(const Window *window, uint32 node);
 
-/* The window must contain some time. */
+/* Looks for findings and writes them to the page. The window must contain some time. */
 extern void WriteFindings(const ReportPage *page);
 
 /* Appends a copy of the finding to a list, unless it accounts for too little time. */
 extern List *AddFinding(List *findings, const ReportPage *page, Finding finding);
 
-/* The same, however little time that is. */
+/* Like AddFinding, however little time the finding accounts for. Both ignore a zeroed Finding. */
 extern List *AddAnyFinding(List *findings, Finding finding);
 
 /*
@@ -136,7 +136,10 @@ extern List *AddChangeFindings(List *findings, const ReportPage *page);
  * wait_findings.c: findings about waits, other than those for one lock holder.
  */
 
-/* Appends a Finding for each cause of waits that stands out. With has_named_blocker, locks in general are left out. */
+/*
+ * Appends a Finding for each cause of waits that stands out. Pass has_named_blocker if the list has a finding about a
+ * lock holder: the general finding "Waiting for locks" is then left out.
+ */
 extern List *AddWaitFindings(List *findings, const ReportPage *page, bool has_named_blocker);
 
 /*
@@ -150,14 +153,15 @@ extern void DrawChart(StringInfo out, const Window *window, TimestampTz since, T
 extern char *FormatTime(TimestampTz time, const char *pattern);
 
 /*
- * report_tables.c: the sections on plans and statements. The first writes nothing if it would have no row.
+ * report_tables.c: the sections on plans and statements. WriteChangedPlans writes nothing if no plan changed.
  */
 
 extern void WriteChangedPlans(const ReportPage *page);
 extern void WriteStatements(const ReportPage *page);
 
 /*
- * report_who.c: the sections on who did what. Each writes nothing if it would have no row.
+ * report_who.c: the sections on who did what. WriteWho always writes its heading, and WriteWhatChanged says so if a
+ * comparison found no change. Otherwise a section without rows is left out.
  */
 
 extern void WriteWhatChanged(const ReportPage *page);

@@ -20,7 +20,7 @@
 /* No more statements are added once their section has this size. Escaping can make a text several times longer. */
 #define MAX_STATEMENTS_BYTES 600000
 
-/* Writes the row of one plan of a change. "what" is markup that says which of the two it is. */
+/* Writes the row for the old or the new plan of a change. "what" is markup that says which of the two it is. */
 static void
 WritePlan(const ReportPage *page, uint32 plan, const char *what)
 {

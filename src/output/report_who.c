@@ -3,7 +3,9 @@
  *	  The HTML report's tables of what changed, who sent the load, who held locks, and the slowest executions.
  *
  * They show the results of history/groups.h, as pg_tsc_changes, pg_tsc_top_by, pg_tsc_blockers and pg_tsc_slowest do.
- * The numbers called node and statement are those of stack nodes in the report's window of the history.
+ * The numbers called node and statement are those of stack nodes (call paths) in the report's window, which is the
+ * history between two times. A Dimension is something to group time by: the application, the role, the database, or a
+ * tag that statements were sent with. A Share is the time of one name in a dimension, such as one application.
  */
 #include "postgres.h"
 
@@ -14,7 +16,7 @@
 #define MAX_TABLE_ROWS 10
 #define MAX_NAMES 5 /* of one dimension */
 
-/* A name stands for a statement's senders if it has this share of the statement's time. */
+/* An application, tag or role is named as a statement's sender only if it had this fraction of its time. */
 #define MIN_MAIN_SHARE 0.5
 
 static char *
@@ -65,7 +67,7 @@ HasName(const Share *share)
 	return share->name && share->name[0] != '\0';
 }
 
-/* Writes the largest shares of one dimension, unless none has a name. "title" is also the key of a tag. */
+/* Writes a table of a dimension's largest shares, unless none has a name. For BY_TAG, "title" is the tag's key. */
 static void
 WriteShares(const ReportPage *page, Dimension dimension, const char *title)
 {
@@ -150,8 +152,9 @@ DescribeHoldersSession(const LockHolder *holder)
 }
 
 /*
- * Writes who queued up behind a lock's holder. Any blockers directly above the holder in the tree were waiting
- * themselves, and are listed nearest first. The last in the queue is the top statement.
+ * Writes who queued up behind a lock's holder, whose stack node is "node". In the tree, a holder is a child of the node
+ * that waited for it. So any holders directly above "node" were waiting themselves, and are listed nearest first. The
+ * last in the queue is the top-level statement at the root.
  */
 static void
 WriteQueue(const ReportPage *page, uint32 node)

@@ -3,7 +3,8 @@
  *	  Fits the table of pg_tsc_profile() and pg_tsc_history() into a psql window of 120 columns.
  *
  * The five numeric columns take the width that their largest values need. The two text columns share what is left:
- * labels are indented and abbreviated, and notes are wrapped. So is a label whose names alone are too wide.
+ * labels are indented and abbreviated, and notes are wrapped. A label is wrapped too if it is still too wide when
+ * abbreviated. A note is a list of short facts, such as "planned 10; spilled 24 MB".
  */
 #include "postgres.h"
 
@@ -20,7 +21,10 @@
 /* Long labels may squeeze the notes down to this width, which holds a typical fact of a note on one line. */
 #define MIN_NOTE_WIDTH 26
 
-/* For labels and notes, where several of the history's trees are rows of one table. It leaves 40 for their figures. */
+/*
+ * The width of labels and notes together when several of the history's trees are rows of one result (is_alone is
+ * false). It leaves 40 columns for the numbers.
+ */
 #define SHARED_TEXT_WIDTH 63
 
 /* Indentation stops where it would leave a label less than this. */

@@ -2,10 +2,11 @@
  * wait_findings.c
  *	  The HTML report's findings about waits: which of them a DBA would call out, and what each means.
  *
- * Wait events with the same cause are summed, as are all those of writing WAL. Some causes are rare on a healthy
- * server, and are reported as soon as they take MIN_FINDING_PERCENT of the time. Others are routine, such as reading
- * data, and are reported only when they are a bottleneck. A sleep that was asked for is no finding, and neither are the
- * waits of a parallel query's processes for each other.
+ * A finding is one of the boxes at the top of the report, which covers a "window": the history between two times. Wait
+ * events with the same cause, such as all those of writing WAL, are summed. Some causes are rare on a healthy server,
+ * and are reported as soon as they take MIN_FINDING_PERCENT of the time. Others are routine, such as reading data, and
+ * are reported only when they are a bottleneck. A sleep that was asked for is no finding, and neither are the waits of
+ * a parallel query's processes for each other.
  */
 #include "postgres.h"
 
@@ -33,7 +34,7 @@ typedef struct WaitCause
 /* The prefix of the cause for heavyweight locks in general. */
 static const char any_lock[] = "Lock";
 
-/* A wait belongs to the first cause that it matches. */
+/* A wait belongs to the first cause that it matches. If that cause has no heading, the wait is never reported. */
 static const WaitCause causes[] = {
 	{{"IPC:SyncRep"}, "Waiting for a synchronous standby", "Commits waited for a standby to confirm them.",
 		"See in <code>pg_stat_replication</code> whether it is slow, far away or down."},
@@ -118,7 +119,11 @@ FindThreshold(const Window *window, const WaitCause *cause)
 	return Max(Max(us, MIN_ROUTINE_SESSIONS * covered_us), MIN_WAIT_US);
 }
 
-/* Returns a sentence that spans the steps with waits of a cause. The window must have some that the reader may see. */
+/*
+ * Returns a sentence that gives the time from the first to the last step with waits of this cause. A step is an
+ * interval of ten seconds or more by which the history keeps time. The window must have such waits that the reader may
+ * see.
+ */
 static const char *
 DescribeWhenWaited(const Window *window, const int *wait_causes, int cause)
 {
@@ -142,8 +147,8 @@ DescribeWhenWaited(const Window *window, const int *wait_causes, int cause)
 }
 
 /*
- * Returns the finding for one cause, or a zeroed one if it took too little time. wait_causes has the cause of each of
- * the store's waits. Waits that are hidden from the reader do not count.
+ * Returns the finding for one cause, or a zeroed one if it took too little time. wait_causes gives the index in
+ * "causes", or NO_CAUSE, for each element of window->store.waits. Waits that are hidden from the reader do not count.
  */
 static Finding
 FindWaitsOfCause(const ReportPage *page, const int *wait_causes, int cause)
