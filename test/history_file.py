@@ -85,6 +85,28 @@ def record(kind: int, *parts: int | bytes) -> bytes:
     return bytes([kind]) + b"".join(encoded)
 
 
+def node(
+    kind: int,
+    parent: int,
+    key: int,
+    query_id: int = 0,
+    uncounted: tuple[int, int] = (NEVER, NEVER),
+    has_folded: int = 0,
+    node_class: int = 0,
+    hourly_until: int = 0,
+) -> list[int]:
+    """Returns the integers of a stack node in format 2."""
+    return [kind, parent, key, 0, query_id, 0, 10, 0, node_class, NEVER, *uncounted, hourly_until, has_folded]
+
+
+def texts(label: bytes = b"") -> list[bytes]:
+    return [label, b"", b"", b""]
+
+
+def entry(node: int, measure: int, value: int, section: int = TIMES, sender: tuple[int, int] = (0, 0)) -> list[int]:
+    return [node, section, measure, value, *sender]
+
+
 def pack(entries: dict[tuple[int, ...], int]) -> bytes:
     """Packs a section. Each key is a node, among senders an application and tags, and a measure."""
     out = bytearray()

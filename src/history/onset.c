@@ -13,8 +13,6 @@
  */
 #include "postgres.h"
 
-#include <math.h>
-
 #include "history/groups.h"
 
 /* Returns the time of a top-level statement's whole tree in one step. */
@@ -40,6 +38,13 @@ SumCountInStep(const Window *window, uint32 step, uint32 statement, CountKind ki
 	return (double) count;
 }
 
+/* A full history adds up a cheap statement's counts by the hour, and they then do not say in which step they arose. */
+static bool
+HasCountsByStep(const Window *window, const Change *change)
+{
+	return window->store.nodes[change->statement].hourly_until <= window->first;
+}
+
 /*
  * Returns a step's excess of time. The time that we expect of the whole window is divided among its steps by their
  * sampled length. But a client that sends as fast as it can makes fewer calls when they get slower, in the same total
@@ -49,25 +54,42 @@ static double
 FindAddedTime(const Window *window, uint32 step, const Change *change)
 {
 	double expected_us = (double) window->totals[change->statement].total_us - change->added_us;
-	double share = change->calls < change->calls_before && change->calls > 0
+	double share = change->calls < change->calls_before && change->calls > 0 && HasCountsByStep(window, change)
 		? SumCountInStep(window, step, change->statement, COUNT_STARTED) / change->calls
 		: (double) window->store.steps[step].covered_us / (double) window->covered_us;
 
 	return SumTimeInStep(window, step, change->statement) - share * expected_us;
 }
 
+/* Returns the time that some steps span. They are out of order if the system's clock was set back among them. */
+static TimeRange
+SpanSteps(const Window *window, uint32 first, uint32 end)
+{
+	TimeRange range = {DT_NOEND, DT_NOBEGIN};
+
+	for (const Step *step = window->store.steps + first; step < window->store.steps + end; step++)
+	{
+		range.first = Min(range.first, Max(TimeOfBucket(step->start), StartOfWindow(window)));
+		range.last = Max(range.last, TimeOfBucket(step->start + step->buckets));
+	}
+	range.last = Min(range.last, Max(window->now, range.first));
+	return range;
+}
+
 TimeRange
 FindWhenWorse(const Window *window, const Change *change, bool by_errors)
 {
 	uint32 count = window->store.header->used.steps;
-	const Step *steps = window->store.steps;
 	double *excesses = palloc(count * sizeof(double));
 	double total = 0;
-	double best = -INFINITY;
 	double sum = 0;
 	uint32 first = 0;
-	TimeRange range = {StartOfWindow(window), window->now};
+	double best_sum = 0;
+	uint32 best_first = 0;
+	uint32 best_end = count;
 
+	if (by_errors && !HasCountsByStep(window, change))
+		return SpanSteps(window, 0, count);
 	for (uint32 step = 0; step < count; step++)
 	{
 		excesses[step] = by_errors ? SumCountInStep(window, step, change->statement, COUNT_ERRORS)
@@ -81,12 +103,12 @@ FindWhenWorse(const Window *window, const Change *change, bool by_errors)
 			first = step;
 			sum = 0;
 		}
-		sum += excesses[step] - total / 2 * (double) steps[step].covered_us / (double) window->covered_us;
-		if (sum <= best)
+		sum += excesses[step] - total / 2 * (double) window->store.steps[step].covered_us / (double) window->covered_us;
+		if (sum <= best_sum)
 			continue;
-		best = sum;
-		range.first = Max(TimeOfBucket(steps[first].start), StartOfWindow(window));
-		range.last = Min(TimeOfBucket(steps[step].start + steps[step].buckets), Max(window->now, range.first));
+		best_sum = sum;
+		best_first = first;
+		best_end = step + 1;
 	}
-	return range;
+	return SpanSteps(window, best_first, best_end);
 }

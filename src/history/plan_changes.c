@@ -193,13 +193,29 @@ ListPlanCalls(const Window *window)
 	return plans;
 }
 
-/* Returns a plan's calls in the step that begins at "start", and moves *next past that step. */
+/*
+ * Returns the time in which to compare two plans' calls, beginning with "step". That is normally the step itself. But a
+ * full history adds up a cheap plan's calls by the hour, in one step of that hour, which would look like a burst. There
+ * we take the rest of the hour as one step.
+ */
+static Step
+WidenStep(const Step *step, const PlanCalls *older, const PlanCalls *newer)
+{
+	int32 hour_end = (int32) FloorToMultiple(step->start, BUCKETS_PER_HOUR) + BUCKETS_PER_HOUR;
+	int32 end = Min(hour_end, Max(older->node->hourly_until, newer->node->hourly_until));
+
+	if (end <= step->start + step->buckets)
+		return *step;
+	return (Step){step->start, (uint16) (end - step->start), .covered_us = (end - step->start) * BUCKET_US};
+}
+
+/* Returns a plan's calls in the steps that begin within "span", and moves *next past those steps. */
 static int64
-TakeCalls(const PlanCalls *plan, const StepCalls **next, int32 start)
+TakeCalls(const PlanCalls *plan, const StepCalls **next, const Step *span)
 {
 	int64 calls = 0;
 
-	for (; *next < plan->end && (*next)->step->start == start; (*next)++)
+	for (; *next < plan->end && (*next)->step->start < span->start + span->buckets; (*next)++)
 		calls += (*next)->calls;
 	return calls;
 }
@@ -253,9 +269,9 @@ IsTakeover(const PlanCalls *older, const PlanCalls *newer, const Runs *runs)
 		!MayBeChance(older, newer, runs);
 }
 
-/* Updates the runs by a step in which either plan was called. */
+/* Updates the runs by a step in which either plan was called. The new plan's calls in it began at "new_began". */
 static void
-AddStepToRuns(Runs *runs, const Step *step, int64 old_calls, int64 new_calls)
+AddStepToRuns(Runs *runs, const Step *step, int64 old_calls, int64 new_calls, int32 new_began)
 {
 	if (new_calls == 0)
 	{
@@ -264,7 +280,7 @@ AddStepToRuns(Runs *runs, const Step *step, int64 old_calls, int64 new_calls)
 		ExtendRun(&runs->older, step, old_calls);
 		return;
 	}
-	runs->new_began = Min(runs->new_began, step->start);
+	runs->new_began = Min(runs->new_began, new_began);
 	if (old_calls > new_calls / TAKEOVER_RATIO)
 	{
 		*runs = (Runs){.older = runs->older, .new_began = runs->new_began};
@@ -284,15 +300,16 @@ FindTakeover(const PlanCalls *older, const PlanCalls *newer, Runs *runs)
 	*runs = (Runs){.new_began = NOT_BEGUN};
 	while (next_new < newer->end)
 	{
-		bool is_old_next = next_old < older->end && next_old->step->start < next_new->step->start;
-		const Step *step = is_old_next ? next_old->step : next_new->step;
-		int64 old_calls = TakeCalls(older, &next_old, step->start);
-		int64 new_calls = TakeCalls(newer, &next_new, step->start);
+		int32 new_began = next_new->step->start;
+		bool is_old_next = next_old < older->end && next_old->step->start < new_began;
+		Step step = WidenStep(is_old_next ? next_old->step : next_new->step, older, newer);
+		int64 old_calls = TakeCalls(older, &next_old, &step);
+		int64 new_calls = TakeCalls(newer, &next_new, &step);
 
 		/* A plan whose counts were lost would seem to have stopped. */
-		if (MayLackCalls(older, step->start) || MayLackCalls(newer, step->start))
+		if (MayLackCalls(older, step.start) || MayLackCalls(newer, step.start))
 			continue;
-		AddStepToRuns(runs, step, old_calls, new_calls);
+		AddStepToRuns(runs, &step, old_calls, new_calls, new_began);
 		if (IsTakeover(older, newer, runs))
 			return true;
 	}

@@ -112,7 +112,10 @@ FindRareSlowCall(const ReportPage *page, bool has_waits)
 		if ((has_waits && call->top_wait != RUNNING) || call->outcome != OUTCOME_FINISHED ||
 			!IsRareCall(page->window, call, &others_us))
 			continue;
-		return (Finding){call->us, TYPE_LWLOCK, "One call was slow",
+
+		/* The call may have begun before the window, which then has only a part of its time. */
+		return (Finding){Min(call->us, page->window->totals[call->statement].total_us), TYPE_LWLOCK,
+			"One call was slow",
 			psprintf("It took <b>%s</b>, and the statement's other calls %s on average.%s",
 				FormatDuration((double) call->us), FormatDuration(others_us),
 				DescribeCostliestStep(QuoteText(top_row))),

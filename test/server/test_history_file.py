@@ -19,7 +19,20 @@ from histories import SETTINGS, Clock, History, await_worker, history_server, ki
 from histories import statement, top
 from history_file import CALL_COUNT, CHANGED_ENTRIES, CHANGED_NODES, HEADER, LINE, LOSSES, NAME, NEVER, NODE, NODES
 from history_file import OTHER, PLAN, STATEMENT, STEP, TOTALS, WAITS, HistoryFile, join_records, present_beat, record
-from history_file import COUNTS, HOLDS, LATENCIES, NAMED, SENDERS, SLOW_CALLS, TIMES, seal, split_records
+from history_file import (
+    COUNTS,
+    HOLDS,
+    LATENCIES,
+    NAMED,
+    SENDERS,
+    SLOW_CALLS,
+    TIMES,
+    entry,
+    node,
+    seal,
+    split_records,
+    texts,
+)
 from plans import wait_until, worker_pid
 from profiles import select, waiting
 
@@ -123,19 +136,6 @@ def made_up(statements=3, steps=3):
             history.cell(node, 1000 * (i + 1), wait=2 * (i % 2))
             history.cell(plan - 1, 5, CALL_COUNT)
     return history
-
-
-def node(kind, parent, key, query_id=0, uncounted=(NEVER, NEVER), has_folded=0, node_class=0):
-    """Returns the integers of a stack node in format 2."""
-    return [kind, parent, key, 0, query_id, 0, 10, 0, node_class, NEVER, *uncounted, 0, has_folded]
-
-
-def texts(label=b""):
-    return [label, b"", b"", b""]
-
-
-def entry(node, measure, value, section=TIMES, sender=(0, 0)):
-    return [node, section, measure, value, *sender]
 
 
 def step(number, *entries, buckets=1, packed=b"", ends=None):
