@@ -19,20 +19,8 @@ from histories import SETTINGS, Clock, History, await_worker, history_server, ki
 from histories import statement, top
 from history_file import CALL_COUNT, CHANGED_ENTRIES, CHANGED_NODES, HEADER, LINE, LOSSES, NAME, NEVER, NODE, NODES
 from history_file import OTHER, PLAN, STATEMENT, STEP, TOTALS, WAITS, HistoryFile, join_records, present_beat, record
-from history_file import (
-    COUNTS,
-    HOLDS,
-    LATENCIES,
-    NAMED,
-    SENDERS,
-    SLOW_CALLS,
-    TIMES,
-    entry,
-    node,
-    seal,
-    split_records,
-    texts,
-)
+from history_file import COUNTS, HOLDS, LATENCIES, NAMED, SENDERS, SLOW_CALLS, TIMES
+from history_file import entry, node, seal, split_records, texts
 from plans import wait_until, worker_pid
 from profiles import select, waiting
 
