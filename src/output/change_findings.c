@@ -79,6 +79,12 @@ FindMeaning(const Window *window, const Change *change)
 	return &meanings[FindMainReason(change)];
 }
 
+static bool
+WaitsForLocks(const Window *window, const Change *change)
+{
+	return change->holds[REASON_WAIT] && FindWaitType(window->store.waits[change->wait].text) == TYPE_LOCK;
+}
+
 /*
  * Does one of "findings" already cover this change? A change that is only more waiting or a general slowdown is covered
  * by a finding about the same statement, or by one about no single statement (OTHER_NODE) that accounts for half of the
@@ -92,8 +98,8 @@ IsExplained(const Window *window, const List *findings, const Change *change, co
 	const ListCell *lc;
 
 	/* Sessions that wait for a row lock read the row's newer versions too, so their extra buffers are not bloat. */
-	if (meaning == &meanings[REASON_BUFFERS] && change->holds[REASON_WAIT])
-		is_effect = FindWaitType(window->store.waits[change->wait].text) == TYPE_LOCK;
+	if (meaning == &meanings[REASON_BUFFERS])
+		is_effect = WaitsForLocks(window, change);
 	foreach (lc, findings)
 	{
 		const Finding *finding = lfirst(lc);
@@ -108,9 +114,9 @@ IsExplained(const Window *window, const List *findings, const Change *change, co
 
 /*
  * Returns the time that a change's finding accounts for, by which findings are sorted. A statement that fails can take
- * less time than before, so with "fails" all of its time counts. Otherwise the added time counts, less the added wait
- * if one of "findings" already names the statement as affected. So when more calls queue for one row, the finding about
- * the lock comes before the one about the calls.
+ * less time than before, so with "fails" all of its time counts. Otherwise the added time counts, less an added wait
+ * for locks if one of "findings" already names the statement as affected. So when more calls queue for one row, the
+ * finding about the lock comes before the one about the calls.
  */
 static int64
 FindTimeOfChange(const Window *window, const List *findings, const Change *change, bool fails)
@@ -120,7 +126,7 @@ FindTimeOfChange(const Window *window, const List *findings, const Change *chang
 	if (fails)
 		return window->totals[change->statement].total_us;
 	foreach (lc, findings)
-		if (((const Finding *) lfirst(lc))->affected == change->statement && change->holds[REASON_WAIT])
+		if (((const Finding *) lfirst(lc))->affected == change->statement && WaitsForLocks(window, change))
 			return (int64) Max(change->added_us - change->factors[REASON_WAIT], 0);
 	return (int64) change->added_us;
 }

@@ -20,9 +20,6 @@
 
 #include "timing/timing.h"
 
-/* If our clock and core's differ by more than this fraction, the cause is not NTP but a fault or a change of clock. */
-#define MAX_SLEW 0.11
-
 /* The owner outside all frames, so that running.owner is never NULL. */
 static CallStats dummy_owner = {.row = NO_ROW};
 
@@ -293,7 +290,7 @@ AnchorFrame(CallStats *root, CallStats *caller, TimedQuery *query, TimingMode mo
 	frame->samples_before = sampling.samples;
 	frame->duration_before = query && QueryInstr(query->desc) ? InstrBaseTotalNs(QueryInstr(query->desc)) : 0;
 
-	frame->core_began = query && CoreUsesCounter() ? ReadCoreClock() : 0;
+	frame->core_began = query && CoreUsesCounter() ? ReadBothClocks() : (ClockPair){0};
 
 	running.clock = clock;
 	running.scale = GetCounterScale();
@@ -358,19 +355,12 @@ StopClock(const Frame *frame, RunLength *length)
 	return span.is_reliable;
 }
 
-/*
- * Rescales a run's length to core's clock, if core reads the cycle counter itself (from PostgreSQL 19). NTP slews the
- * system clock but not core's reading of the counter, and in one plan our times must agree with core's.
- */
+/* Rescales a run's length to core's clock, so that in one plan our times agree with core's; see core_clock.c. */
 static inline RunLength
 ConvertToCoreClock(const Frame *frame, RunLength length)
 {
-	double factor = 1;
+	double factor = CoreUsesCounter() ? FindCoreClockRate(frame->core_began, length.ns) : 1;
 
-	if (CoreUsesCounter() && frame->core_began != 0 && length.ns >= ONE_MILLISECOND)
-		factor = (double) (ReadCoreClock() - frame->core_began) / (double) length.ns;
-	if (factor < 1 - MAX_SLEW || factor > 1 + MAX_SLEW)
-		return length;
 	return (RunLength){(int64) ((double) length.ns * factor), length.correction * factor};
 }
 

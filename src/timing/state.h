@@ -416,6 +416,13 @@ typedef struct TimedQuery
 	NodeInstrumentation inline_instruments[INLINE_NODES];
 } TimedQuery;
 
+/* Core's clock and the system clock at one moment; see core_clock.c. */
+typedef struct ClockPair
+{
+	int64 core_ns;
+	int64 system_ns;
+} ClockPair;
+
 /*
  * One level of nesting in progress; see the top of this file. Frames are on the heap and are reused, because on the C
  * stack they would reduce how deep functions can recurse.
@@ -460,7 +467,7 @@ typedef struct Frame
 	const CallStats *estimated_before; /* sampling.estimated at entry */
 	int64 samples_before;			   /* sampling.samples at entry */
 	int64 duration_before;			   /* the query's total time at entry, as core measures it */
-	int64 core_began;				   /* core's clock at entry; 0 unless core reads the cycle counter itself */
+	ClockPair core_began;			   /* the clocks at entry; zero unless core reads the cycle counter itself */
 	TickSpan span;					   /* for checking the cycle counter over the length of the frame */
 } Frame;
 

@@ -164,6 +164,17 @@ ApplyTallies(const TimedQuery *query)
 }
 
 /*
+ * core_clock.c: agreeing with core's clock, from PostgreSQL 19
+ */
+
+extern ClockPair ReadBothClocks(void);
+
+/*
+ * Returns core's nanoseconds for each of the system clock's since "began", about span_ns ago; or 1 if that is unknown.
+ */
+extern double FindCoreClockRate(ClockPair began, int64 span_ns);
+
+/*
  * errors.c: how far an estimated time can be off, with 95% confidence: its random ("chance") error plus its bias.
  */
 

@@ -2,14 +2,14 @@
  * fake_system.c
  *	  An LD_PRELOAD library that gives one server a worse machine.
  *
- * FAKE_SLOW_CLOCK		every precise clock read is a real system call
- * FAKE_SLEW			CLOCK_MONOTONIC runs at this rate, as under NTP
- * FAKE_TIME_OF_DAY		a file whose eight bytes are the seconds to add to the time of day, at any moment
- * FAKE_CLOCKSOURCE		a directory that stands in for the kernel's clocksource0
- * FAKE_HPET_ERRNO		opening /dev/hpet fails with this
- * FAKE_SLOW_OPEN		opening a path with this in it takes 10 ms, and a signal makes it fail, as on some FUSE mounts
- * FAKE_FILTER			the numbers of the system calls that a filter kills for, with commas between
- * FAKE_FILTER_ERRNO	the filter makes them fail with this instead
+ * FAKE_SLOW_CLOCK         every precise clock read is a real system call FAKE_STALL                       every seventh
+ * precise clock read comes a millisecond late, as if the process had been preempted FAKE_SLEW
+ * CLOCK_MONOTONIC runs at this rate, as under NTP FAKE_TIME_OF_DAY                a file whose eight bytes are the
+ * seconds to add to the time of day, at any moment FAKE_CLOCKSOURCE              a directory that stands in for the
+ * kernel's clocksource0 FAKE_HPET_ERRNO                opening /dev/hpet fails with this FAKE_SLOW_OPEN
+ * opening a path with this in it takes 10 ms, and a signal makes it fail, as on some FUSE mounts FAKE_FILTER
+ * the numbers of the system calls that a filter kills for, with commas between FAKE_FILTER_ERRNO  the filter makes them
+ * fail with this instead
  */
 #undef _FORTIFY_SOURCE
 #include <dlfcn.h>
@@ -42,6 +42,8 @@ static double slew;
 EXPORTED int
 clock_gettime(clockid_t id, struct timespec *time)
 {
+	static _Thread_local unsigned int reads;
+	static bool stalls;
 	int result;
 
 	if (real_clock_gettime == NULL)
@@ -50,9 +52,12 @@ clock_gettime(clockid_t id, struct timespec *time)
 
 		real_clock_gettime = dlsym(RTLD_NEXT, "clock_gettime");
 		slow = getenv("FAKE_SLOW_CLOCK") != NULL;
+		stalls = getenv("FAKE_STALL") != NULL;
 		slew = rate ? strtod(rate, NULL) : 0;
 	}
 
+	if (stalls && id != COARSE_CLOCK && ++reads % 7 == 0)
+		usleep(1000);
 	result = slow && id != COARSE_CLOCK ? (int) syscall(SYS_clock_gettime, id, time) : real_clock_gettime(id, time);
 	if (slew > 0 && id == CLOCK_MONOTONIC)
 	{

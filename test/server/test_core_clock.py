@@ -77,3 +77,16 @@ def test_plan_adds_up_when_only_the_system_clock_is_slewed(mode, slew):
     for plan in plans:
         assert_sound(plan)
     assert any(total_ms(plan["Plan"]) >= 0.97 * plan["Execution Time"] for plan in plans)
+
+
+@pytest.mark.parametrize("mode", ["tsc", "system"])
+def test_a_preemption_is_not_taken_for_a_difference_between_the_clocks(mode):
+    """Core times the Hash, and we the nodes above and below it."""
+    join = "SELECT FROM generate_series(1, 2) a JOIN (SELECT length(pg_sleep(0.02)::text) OFFSET 0) b (a) USING (a)"
+    with Cluster("stalled", ["shared_preload_libraries = pg_tsc_instr"], {"STALL": 1}) as cluster:
+        with cluster.connect(options=f"-c pg_tsc_instr.mode={mode} -c enable_nestloop=off") as session:
+            choose(session, "tsc")
+            plans = [session.explain(join) for _ in range(30)]
+    for plan in plans:
+        assert_sound(plan)
+        assert_slept(find(plan, "Hash"), 20)

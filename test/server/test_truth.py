@@ -114,9 +114,12 @@ def test_notice_and_profile_state_the_same_error(hosted, is_parallel):
     hosted.set({"pg_tsc_instr.mode": "sampled"} | (PARALLEL if is_parallel else {}))
     hosted.run("EXPLAIN ANALYZE SELECT count(*) FROM big")
     (notice,) = estimate_notices(hosted)
-    nodes = [row for row in Profile(hosted).rows if row.kind == "node"]
-    points = 100 * max(row.error_ms for row in nodes) / sum(row.self_ms for row in nodes)
-    assert abs(int(re.search(r"off by (\d+) points", notice)[1]) - ceil(points)) <= 1 < points
+    stated, rows = int(re.search(r"off by (\d+) points", notice)[1]), Profile(hosted).rows
+    nodes = [row for row in rows if row.kind == "node"]
+
+    # The query's time is that of its nodes and some of the rest, such as waiting for workers to exit.
+    least, most = (100 * max(row.error_ms for row in nodes) / sum(r.self_ms for r in part) for part in (rows, nodes))
+    assert ceil(least) - 1 <= stated <= ceil(most) + 1 and most > 1
 
 
 def test_hot_inner_statements_share_their_time_truly(hosted):
