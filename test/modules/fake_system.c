@@ -2,14 +2,15 @@
  * fake_system.c
  *	  An LD_PRELOAD library that gives one server a worse machine.
  *
- * FAKE_SLOW_CLOCK         every precise clock read is a real system call FAKE_STALL                       every seventh
- * precise clock read comes a millisecond late, as if the process had been preempted FAKE_SLEW
- * CLOCK_MONOTONIC runs at this rate, as under NTP FAKE_TIME_OF_DAY                a file whose eight bytes are the
- * seconds to add to the time of day, at any moment FAKE_CLOCKSOURCE              a directory that stands in for the
- * kernel's clocksource0 FAKE_HPET_ERRNO                opening /dev/hpet fails with this FAKE_SLOW_OPEN
- * opening a path with this in it takes 10 ms, and a signal makes it fail, as on some FUSE mounts FAKE_FILTER
- * the numbers of the system calls that a filter kills for, with commas between FAKE_FILTER_ERRNO  the filter makes them
- * fail with this instead
+ * FAKE_SLOW_CLOCK		every precise clock read is a real system call
+ * FAKE_STALL			in child processes, every seventh precise clock read is 1 ms late, as after a preemption
+ * FAKE_SLEW			CLOCK_MONOTONIC runs at this rate, as under NTP
+ * FAKE_TIME_OF_DAY		a file whose eight bytes are the seconds to add to the time of day, at any moment
+ * FAKE_CLOCKSOURCE		a directory that stands in for the kernel's clocksource0
+ * FAKE_HPET_ERRNO		opening /dev/hpet fails with this
+ * FAKE_SLOW_OPEN		opening a path with this in it takes 10 ms, and a signal makes it fail, as on some FUSE mounts
+ * FAKE_FILTER			the numbers of the system calls that a filter kills for, with commas between
+ * FAKE_FILTER_ERRNO	the filter makes them fail with this instead
  */
 #undef _FORTIFY_SOURCE
 #include <dlfcn.h>
@@ -38,12 +39,12 @@
 static __typeof__(clock_gettime) *real_clock_gettime;
 static bool slow;
 static double slew;
+static pid_t stalling_parent; /* with FAKE_STALL: the process that first read a clock, which is the postmaster */
 
 EXPORTED int
 clock_gettime(clockid_t id, struct timespec *time)
 {
 	static _Thread_local unsigned int reads;
-	static bool stalls;
 	int result;
 
 	if (real_clock_gettime == NULL)
@@ -52,11 +53,11 @@ clock_gettime(clockid_t id, struct timespec *time)
 
 		real_clock_gettime = dlsym(RTLD_NEXT, "clock_gettime");
 		slow = getenv("FAKE_SLOW_CLOCK") != NULL;
-		stalls = getenv("FAKE_STALL") != NULL;
+		stalling_parent = getenv("FAKE_STALL") ? getpid() : 0;
 		slew = rate ? strtod(rate, NULL) : 0;
 	}
 
-	if (stalls && id != COARSE_CLOCK && ++reads % 7 == 0)
+	if (stalling_parent != 0 && id != COARSE_CLOCK && ++reads % 7 == 0 && getpid() != stalling_parent)
 		usleep(1000);
 	result = slow && id != COARSE_CLOCK ? (int) syscall(SYS_clock_gettime, id, time) : real_clock_gettime(id, time);
 	if (slew > 0 && id == CLOCK_MONOTONIC)
