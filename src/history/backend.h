@@ -432,6 +432,9 @@ extern void HistoryEnterStartUp(const QueryDesc *desc, bool is_client);
 extern void HistoryEnterRun(const QueryDesc *desc, bool at_finish, bool is_client, bool is_timed);
 extern void HistoryEnterUtility(const PlannedStmt *pstmt, const char *source, bool is_client);
 
+/* Takes back the is_timed of HistoryEnterRun: in this run, the query's nodes will not publish which of them runs. */
+extern void HistoryKeepTimeWithPlan(const QueryDesc *desc);
+
 /*
  * Call these too only if history_is_following. HistoryBeginStatement is for when the statement in "client"
  * (statement/statement.h) has been identified outside the hooks above. "utility" is its parse tree, or NULL.

@@ -571,6 +571,15 @@ HistoryEnterRun(const QueryDesc *desc, bool at_finish, bool is_client, bool is_t
 		STORE(call->outside_nodes, at_finish ? SITE_TRIGGERS : FindSiteOutsideNodes(desc));
 }
 
+void
+HistoryKeepTimeWithPlan(const QueryDesc *desc)
+{
+	Call *call = call_stack.depth > 0 ? call_stack.open[call_stack.depth - 1].call : NULL;
+
+	if (call && my_history_site->activation == (uintptr_t) desc)
+		STORE(call->outside_nodes, SITE_RUN);
+}
+
 /* If pg_stat_statements was loaded after us, it has cleared the id in "pstmt". pg_stat_activity may still have it. */
 static pg_noinline Call *
 EnterUtilityCall(const PlannedStmt *pstmt, const char *source, bool is_client)

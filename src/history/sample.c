@@ -120,6 +120,7 @@ ResolveReading(int number, const SlotReading *reading, BackendSample *sample)
 
 	SetSampleNode(sample, node != NO_STACK_NODE ? node : OTHER_NODE);
 	sample->tags = reading->tags;
+	sample->call = reading->call;
 }
 
 uint32
@@ -316,6 +317,22 @@ ResolveIfIdentified(int number, BackendSample *sample)
 	sample->tags = identified.tags;
 }
 
+/*
+ * Returns the phase of the maintenance command that a sample was taken in. No such command has a plan, so a statement
+ * with one was run by the command, as an index's function may do, and has no phases of its own.
+ */
+static Progress
+FindProgress(int number, const BackendSample *sample)
+{
+	Progress progress =
+		sample->leader == number ? sample->status.progress : ReadStatus(&ProcGlobal->allProcs[sample->leader]).progress;
+	CopiedCall call;
+
+	if (progress.phase && sample->call != NO_CALL && (!CopyCall(number, sample->call, &call) || HasPlan(&call.facts)))
+		return (Progress){NULL};
+	return progress;
+}
+
 BackendSample
 SampleBackend(int number, bool is_followed_by_default)
 {
@@ -329,8 +346,7 @@ SampleBackend(int number, bool is_followed_by_default)
 		return sample;
 	if (sample.status.pid == 0)
 		sample.status = ReadStatus(&ProcGlobal->allProcs[number]);
-	sample.node = EnsureProgressNode(sample.node,
-		sample.leader == number ? sample.status.progress : ReadStatus(&ProcGlobal->allProcs[sample.leader]).progress);
+	sample.node = EnsureProgressNode(sample.node, FindProgress(number, &sample));
 	if (sample.kind != SAMPLE_RESOLVED)
 		return sample;
 	sample.sender = EnsureSender(sample.node, number, &sample.status, sample.leader, sample.tags);

@@ -141,6 +141,7 @@ typedef struct BackendSample
 	uint64 tags;		  /* their position in the leader's ring, or NO_TEXT */
 	Sender sender;		  /* only if the sample is resolved */
 	Holder holder;
+	uint32 call; /* the serial of the Call that the backend's slot showed, if the node is from that; else NO_CALL */
 } BackendSample;
 
 /* "is_followed_by_default" is the server's pg_tsc_instr.history, for processes that have not taken their slots. */

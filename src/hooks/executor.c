@@ -20,6 +20,7 @@
 #include "access/parallel.h"
 #include "utils/memutils.h"
 
+#include "history/backend.h"
 #include "hooks/hooks.h"
 #include "profile/slot.h"
 
@@ -193,7 +194,10 @@ BeginRun(ProfiledQuery *query, bool at_finish)
 		return frame;
 	}
 	if (timed->options == 0)
+	{
+		HistoryKeepTimeWithPlan(timed->desc);
 		return NULL;
+	}
 	root = timed->is_timed ? UsePrivateQueryStats(query) : GetInnermostStats();
 	return EnterFrame(root, GetInnermostStats(), timed, timed->mode);
 }

@@ -164,7 +164,7 @@ tsc_check_permissions(CHECK_PERMISSIONS_PARAMS)
 	if (next_check_permissions && !next_check_permissions(CHECK_PERMISSIONS_ARGS))
 		return false;
 	if (unlikely(enclosing.utility == T_CopyStmt) && (history_is_following || open_record) && timing_mode != MODE_OFF &&
-		list_length(range_table) == 1 && FIRST_REQUIRED_PERMISSIONS == ACL_INSERT)
+		list_length(range_table) == 1 && (FIRST_REQUIRED_PERMISSIONS & ACL_INSERT) != 0)
 		HookIndexesOfTable(linitial_node(RangeTblEntry, range_table)->relid);
 	return true;
 }

@@ -26,6 +26,20 @@ IsGather(const PlanState *node)
 	return IsA(node, GatherState) || IsA(node, GatherMergeState);
 }
 
+/* Is this a Nested Loop that has just rescanned a Gather on its inner side, and so has ended that Gather's workers? */
+static bool
+HasJustEndedWorkers(const PlanState *node)
+{
+	for (node = IsA(node, NestLoopState) ? innerPlanState(node) : NULL; node; node = outerPlanState(node))
+	{
+		if (IsA(node, GatherState))
+			return ((const GatherState *) node)->pei && !((const GatherState *) node)->initialized;
+		if (IsA(node, GatherMergeState))
+			return ((const GatherMergeState *) node)->pei && !((const GatherMergeState *) node)->initialized;
+	}
+	return false;
+}
+
 /* Returns the tuplestore in which a node buffers rows, or NULL. */
 static Tuplestorestate *
 FindTuplestore(const PlanState *node)
@@ -47,8 +61,10 @@ FindTuplestore(const PlanState *node)
 static bool
 HasVisibleFile(const PlanState *node)
 {
+	/* The batches may come from the planner's estimate, before the Hash has had a row to write. */
 	if (IsA(node, HashState))
-		return ((const HashState *) node)->hashtable && ((const HashState *) node)->hashtable->nbatch > 1;
+		return ((const HashState *) node)->hashtable && ((const HashState *) node)->hashtable->nbatch > 1 &&
+			InstrLoopHasBegun(outerPlanState(node)->instrument);
 	if (IsA(node, AggState))
 		return ((const AggState *) node)->hash_ever_spilled;
 	return FindTuplestore(node) && !tuplestore_in_memory(FindTuplestore(node));
@@ -119,10 +135,11 @@ ChargeSpills(TimedNode *innermost)
 	charged_spills += blocks;
 
 	/*
-	 * A Gather adds its workers' blocks to this process's count, at the latest when the run ends. Skip those blocks,
-	 * because the workers report them per node; see ReportToLeader.
+	 * A Gather adds its workers' blocks to this process's count, at the latest when it is rescanned or the run ends.
+	 * Skip those blocks, because the workers report them per node; see ReportToLeader.
 	 */
-	if (frame == NULL || (query && !query->is_timed) || (writer ? IsGather(writer->node) : query && query->is_parallel))
+	if (frame == NULL || (query && !query->is_timed) ||
+		(writer ? IsGather(writer->node) || HasJustEndedWorkers(innermost->node) : query && query->is_parallel))
 		return;
 	if (query && !query->has_spilled)
 	{

@@ -135,6 +135,13 @@ def test_a_cursor_that_began_outside_the_history_stops_at_its_plan(reader, conne
     History(reader).assert_slept(270, "DECLARE", "Plan")
 
 
+def test_a_cursor_that_is_no_longer_profiled_stops_at_its_plan(reader, connect):
+    db = connect(options="-c pg_tsc_instr.profile=all")
+    db.run("BEGIN; DECLARE c CURSOR FOR SELECT pg_sleep(0.03) FROM few; SET pg_tsc_instr.profile = off")
+    db.run("FETCH ALL c")
+    History(reader).assert_slept(300, "DECLARE", "Plan")
+
+
 def test_functions_of_one_name_keep_their_own_lines(reader, connect):
     db = connect()
     db.run("CREATE FUNCTION definer(text) RETURNS int LANGUAGE plpgsql AS 'BEGIN PERFORM pg_sleep(0.3); RETURN 1; END'")

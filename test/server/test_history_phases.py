@@ -39,6 +39,19 @@ def test_a_sleep_lands_in_the_phase_that_core_shows(reader, connect, sql, view, 
     History(reader).assert_slept(300, sql[:12], phase)
 
 
+def test_a_query_in_an_index_s_function_has_no_phase(reader, connect):
+    db = connect()
+    db.run(
+        """CREATE FUNCTION asks(n int) RETURNS int IMMUTABLE LANGUAGE plpgsql
+        AS 'BEGIN FOR i IN 1..150 LOOP PERFORM n; END LOOP; RETURN n; END'"""
+    )
+    for _ in range(4):
+        db.run("CREATE INDEX asking ON many (asks(id)); DROP INDEX asking")
+    history = History(reader)
+    assert history.one("line 1: PERFORM", "SELECT n").total_ms > 0
+    assert all(row.above.parent is None for row in history.all("building index")), history
+
+
 def test_a_wait_for_old_snapshots_has_its_blocker(reader, connect):
     holder, db = connect(), connect()
     holder.run("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")

@@ -130,12 +130,14 @@ def test_a_sessions_first_insertion_stays_with_the_node(session):
     assert index_loops(profile_of(session, "DELETE FROM t")) == {}
 
 
-def test_copy(session, reader):
+@pytest.mark.parametrize("condition", ["", " WHERE v = id"])
+def test_copy(session, reader, condition):
+    sql = "COPY t FROM STDIN" + condition
     create_table(session)
     begin_sleeping(session, reader)
     with session.connection.cursor() as cursor:
-        cursor.copy_expert("COPY t FROM STDIN", io.StringIO("".join(f"{i}\t{i}\n" for i in range(30))))
-    assert_in_both(session, reader, last_profile(session), "COPY t FROM STDIN", 30)
+        cursor.copy_expert(sql, io.StringIO("".join(f"{i}\t{i}\n" for i in range(30))))
+    assert_in_both(session, reader, last_profile(session), sql, 30)
 
 
 def test_the_history_needs_no_profile(session, reader):

@@ -99,6 +99,9 @@ SPILLING = {
     "materialize": "SELECT FROM generate_series(1, 2) g WHERE g::text <> ALL (SELECT a FROM wide)",
     "window": "SELECT max(n), max(a) FROM (SELECT count(*) OVER () n, a FROM wide) s",
     "function": "SELECT count(*) FROM generate_series(1, 200000) g",
+    "function below a hash": "SELECT count(*) FROM wide JOIN generate_series(1, 60000) g ON id + 0 = g",
+    "function beside a hash": "SELECT count(*) FROM generate_series(1, 400000) g JOIN wide ON id + 0 = g",
+    "sort below a hash": "SELECT count(*) FROM wide JOIN (SELECT a FROM wide ORDER BY a LIMIT 50000) s USING (a)",
     "cte": "WITH c AS MATERIALIZED (TABLE wide) SELECT count(*) FROM c UNION ALL SELECT count(*) FROM c",
 }
 
@@ -123,6 +126,14 @@ def test_spills_are_those_that_buffers_shows(db, name, is_parallel, mode):
             kind = re.sub("Parallel |Partial |Finalize |Aggregate", "", label).split()[0]
             found[kind] = found.get(kind, 0) + int(size[1]) * {"bytes": 1 / 1024, "kB": 1, "MB": 1024}[size[2]]
     assert expected and found == pytest.approx(expected, rel=0.06, abs=64)
+
+
+def test_the_spills_of_a_rescanned_gather_count_once(db):
+    db.set(PARALLEL | {"work_mem": "256kB", "enable_material": "off", "enable_hashagg": "off"})
+    inner = "SELECT a, count(*) FROM wide GROUP BY a"
+    plan = db.explain(f"SELECT max(s.a) FROM ({inner}) s RIGHT JOIN (VALUES (1), (2), (3)) v ON true", "BUFFERS")
+    assert [node["Actual Loops"] for node in nodes(plan) if node["Node Type"] == "Gather Merge"] == [3]
+    assert spills(db) == {"Sort": pytest.approx(8 * plan["Plan"]["Temp Written Blocks"], rel=0.06)}
 
 
 def test_spill_of_a_running_statement_and_of_an_index_build(db, connect, cluster):
