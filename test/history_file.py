@@ -12,7 +12,7 @@ from pathlib import Path
 NAME = "pg_stat/pgsql_tmp.pg_tsc_instr.history"
 NO_NAME = CALL_COUNT = 2**32 - 1
 NEVER = -(2**31)
-STATEMENT, NODE, LINE, OTHER, PLAN, NAMED = 0, 2, 6, 7, 8, 11
+STATEMENT, NODE, LINE, OTHER, PLAN, BLOCKER, NAMED = 0, 2, 6, 7, 8, 9, 11
 POSTGRES_EPOCH = 946684800
 
 HEADER = b"TSCHIST\0\2\0\0\0"

@@ -62,7 +62,7 @@
 /* A plan or a wait is a reason only if it accounts for this share of the added time. */
 #define MIN_REASON_SHARE 0.25
 
-/* A plan is new if its share of the calls of its rivals (see EnsureRivalCalls) has grown by this factor. */
+/* A plan is new if its share of the calls of its rivals (see Rivals) has grown by this factor. */
 #define NEW_PLAN_FACTOR 10
 
 /*
@@ -77,8 +77,16 @@ typedef struct Side
 	uint64 *paths;	 /* by node: the hash of its path from the root */
 	double *squares; /* by node: the sum of the squares of its latencies' distances from their mean */
 	Groups *waits;	 /* for the path of a top-level statement and the hash of a wait's name: a WaitSum */
-	Groups *rivals;	 /* by a statement and a set of tables: the int64 calls of its plans that read just those */
+	Groups *rivals;	 /* by a statement and a set of tables: the Rivals that are its plans over just those */
+	int64 *times;	 /* by node: from SumWithoutLocks */
 } Side;
+
+/* A plan's "rivals" are all plans of the same statement over the same tables, itself included. These are their sums. */
+typedef struct Rivals
+{
+	int64 calls;
+	int64 us; /* without lock waits */
+} Rivals;
 
 typedef struct WaitSum
 {
@@ -126,12 +134,9 @@ SumWaits(Side *side, uint32 node)
 	}
 }
 
-/*
- * A plan's "rivals" are all plans of the same statement over the same tables, itself included. Returns their total of
- * calls in the window "in". "plan" is a node of the window "of".
- */
-static int64 *
-EnsureRivalCalls(const Side *in, const Side *of, uint32 plan)
+/* Returns a plan's Rivals in the window "in". "plan" is a node of the window "of". */
+static Rivals *
+EnsureRivals(const Side *in, const Side *of, uint32 plan)
 {
 	const StackNode *node = &of->window->store.nodes[plan];
 
@@ -166,7 +171,7 @@ BuildSide(const Window *window)
 {
 	uint32 count = window->store.header->used.nodes;
 	Side side = {window, palloc(count * sizeof(uint64)), SumSquares(window), CreateGroups(sizeof(WaitSum)),
-		CreateGroups(sizeof(int64))};
+		CreateGroups(sizeof(Rivals)), SumWithoutLocks(window)};
 
 	for (uint32 node = 0; node < count; node++)
 	{
@@ -178,7 +183,12 @@ BuildSide(const Window *window)
 			MixKey(HashNodeIdentity(&window->store, node), parent == NO_STACK_NODE ? 0 : side.paths[parent] + 1);
 		SumWaits(&side, node);
 		if (window->store.nodes[node].kind == ROW_PLAN)
-			*EnsureRivalCalls(&side, &side, node) += window->totals[node].calls;
+		{
+			Rivals *rivals = EnsureRivals(&side, &side, node);
+
+			rivals->calls += window->totals[node].calls;
+			rivals->us += side.times[node];
+		}
 	}
 	return side;
 }
@@ -343,10 +353,11 @@ CompareStatement(const Comparison *comparison, uint32 statement)
 
 	/*
 	 * If a client sends as fast as it can, slower calls mean fewer calls and the same total. So go by the time per
-	 * call.
+	 * call. A long call may have run mostly outside the window, so that is capped at the statement's time within it.
 	 */
 	if (counts && old_counts && change.calls < change.calls_before)
-		change.added_us = Max(change.added_us, change.calls * (change.mean_us - change.mean_before_us));
+		change.added_us = Min(Max(change.added_us, change.calls * (change.mean_us - change.mean_before_us)),
+			(double) later->totals[statement].total_us);
 	change.holds[REASON_NEW] = old == NO_STACK_NODE;
 	change.factors[REASON_CALLS] = change.calls / change.calls_before;
 	change.holds[REASON_CALLS] = change.calls_before > 0 && change.factors[REASON_CALLS] >= MIN_CALLS_FACTOR &&
@@ -363,7 +374,11 @@ CompareStatement(const Comparison *comparison, uint32 statement)
 	return change;
 }
 
-/* Gives each Change the plan in its tree that has taken over from others, and that added the most time. */
+/*
+ * Gives each Change the plan in its tree that has taken over from others, and that added the most time. That is its
+ * time beyond what its calls would have taken with the earlier plans, so a new plan is not blamed for more calls or a
+ * lock.
+ */
 static void
 ComparePlans(const Comparison *comparison)
 {
@@ -374,18 +389,21 @@ ComparePlans(const Comparison *comparison)
 		const Total *total = &later->totals[plan];
 		const Total *before;
 		Change *change;
-		double old_calls;
+		Rivals old;
 		double added_us;
 
 		if (later->store.nodes[plan].kind != ROW_PLAN || total->calls == 0)
 			continue;
 		before = FindEarlierTotal(comparison, plan);
 		change = &comparison->changes[comparison->places[total->top]];
-		old_calls = (double) *EnsureRivalCalls(&comparison->earlier, &comparison->later, plan);
-		added_us = (double) total->total_us - comparison->scale * (double) before->total_us;
-		if (old_calls == 0 || added_us <= Max(change->factors[REASON_PLAN], MIN_REASON_SHARE * change->added_us) ||
-			(double) total->calls / (double) *EnsureRivalCalls(&comparison->later, &comparison->later, plan) <
-				NEW_PLAN_FACTOR * (double) before->calls / old_calls)
+		old = *EnsureRivals(&comparison->earlier, &comparison->later, plan);
+		if (old.calls == 0)
+			continue;
+		added_us =
+			(double) comparison->later.times[plan] - (double) total->calls * (double) old.us / (double) old.calls;
+		if (added_us <= Max(change->factors[REASON_PLAN], MIN_REASON_SHARE * change->added_us) ||
+			(double) total->calls / (double) EnsureRivals(&comparison->later, &comparison->later, plan)->calls <
+				NEW_PLAN_FACTOR * (double) before->calls / (double) old.calls)
 			continue;
 		change->holds[REASON_PLAN] = true;
 		change->factors[REASON_PLAN] = added_us;

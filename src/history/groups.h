@@ -176,8 +176,8 @@ extern const char *NameLockMode(const LockHolder *holder);
 extern const char *NameHolderState(const LockHolder *holder);
 
 /*
- * Of the ROW_BLOCKER nodes that have this holder's label, returns the one with the most self time. Its ancestors are
- * the statements that queued behind the holder.
+ * Of the ROW_BLOCKER nodes that are known to stand for this holder, returns the one with the most self time. Its
+ * ancestors are the statements that queued behind the holder.
  */
 extern uint32 FindLongestQueue(const Window *window, const LockHolder *holder);
 

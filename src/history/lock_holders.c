@@ -195,15 +195,33 @@ NameHolderState(const LockHolder *holder)
 	return names[holder->hold.state];
 }
 
+/*
+ * A blocker's node has only the holder's statement, so holders on other tables or of other applications can have the
+ * same label. If there are such holders, we choose only among the nodes that this one's holds name.
+ */
 uint32
 FindLongestQueue(const Window *window, const LockHolder *holder)
 {
-	const char *label = LabelOfNode(&window->store, holder->hold.blocker);
+	const Store *store = &window->store;
+	const char *label = LabelOfNode(store, holder->hold.blocker);
 	uint32 longest = holder->hold.blocker;
+	bool has_namesake = false;
 
-	for (uint32 node = 0; node < window->store.header->used.nodes; node++)
+	for (const LockHold *hold = store->holds; hold < store->holds + store->header->used.holds; hold++)
+	{
+		uint32 node = window->totals[hold->blocker].shown_as;
+
+		if (hold->bucket < window->first || hold->bucket >= window->last || !IsBlocker(window, node) ||
+			strcmp(LabelOfNode(store, hold->blocker), label) != 0)
+			continue;
+		if (hold->relation != holder->hold.relation || hold->application != holder->hold.application)
+			has_namesake = true;
+		else if (window->totals[node].self_us > window->totals[longest].self_us)
+			longest = node;
+	}
+	for (uint32 node = 0; node < store->header->used.nodes && !has_namesake; node++)
 		if (IsBlocker(window, node) && window->totals[node].self_us > window->totals[longest].self_us &&
-			strcmp(LabelOfNode(&window->store, node), label) == 0)
+			strcmp(LabelOfNode(store, node), label) == 0)
 			longest = node;
 	return longest;
 }

@@ -66,6 +66,7 @@ typedef struct PlanCalls
 {
 	uint32 plan;
 	const StackNode *node;
+	const StackNode *statement;
 	int64 calls;
 	const StepCalls *steps; /* in order of time */
 	const StepCalls *end;
@@ -182,8 +183,10 @@ ListPlanCalls(const Window *window)
 	{
 		if (plan == NULL || plan->plan != step->plan)
 		{
+			const StackNode *node = &window->store.nodes[step->plan];
+
 			plan = palloc(sizeof(PlanCalls));
-			*plan = (PlanCalls){step->plan, &window->store.nodes[step->plan], 0, step};
+			*plan = (PlanCalls){step->plan, node, &window->store.nodes[node->parent], 0, step};
 			plans = lappend(plans, plan);
 		}
 		plan->calls += step->calls;
@@ -221,9 +224,9 @@ TakeCalls(const PlanCalls *plan, const StepCalls **next, const Step *span)
 }
 
 static bool
-MayLackCalls(const PlanCalls *plan, int32 bucket)
+MayLackCalls(const StackNode *node, const Step *step)
 {
-	return plan->node->uncounted_from <= bucket && bucket < plan->node->uncounted_until;
+	return Max(node->uncounted_from, step->start) < Min(node->uncounted_until, step->start + step->buckets);
 }
 
 static void
@@ -306,8 +309,9 @@ FindTakeover(const PlanCalls *older, const PlanCalls *newer, Runs *runs)
 		int64 old_calls = TakeCalls(older, &next_old, &step);
 		int64 new_calls = TakeCalls(newer, &next_new, &step);
 
-		/* A plan whose counts were lost would seem to have stopped. */
-		if (MayLackCalls(older, step.start) || MayLackCalls(newer, step.start))
+		/* A plan whose counts were lost would seem to have stopped. Some losses are known only by statement. */
+		if (MayLackCalls(older->node, &step) || MayLackCalls(newer->node, &step) ||
+			MayLackCalls(older->statement, &step))
 			continue;
 		AddStepToRuns(runs, &step, old_calls, new_calls, new_began);
 		if (IsTakeover(older, newer, runs))

@@ -44,6 +44,10 @@ static const Meaning meanings[REASONS] = {
 		TYPE_RUNNING},
 };
 
+/* In place of REASON_SLOWER if the calls are not known, as for the server's own processes. */
+static const Meaning busier = {"Some work takes more time",
+	"No count says why. See whether it has more to do, and look at the machine's load.", TYPE_RUNNING};
+
 static const Meaning connecting = {
 	"More is spent on connecting", "Each connection starts a process. Look at the application's pool.", TYPE_IO};
 
@@ -76,6 +80,8 @@ FindMeaning(const Window *window, const Change *change)
 		strcmp(LabelOfNode(&window->store, change->statement),
 			psprintf(SERVER_PREFIX "%s", GetBackendTypeDesc(B_CHECKPOINTER))) == 0)
 		return &checkpointing;
+	if (FindMainReason(change) == REASON_SLOWER && isnan(change->calls))
+		return &busier;
 	return &meanings[FindMainReason(change)];
 }
 
@@ -93,7 +99,7 @@ WaitsForLocks(const Window *window, const Change *change)
 static bool
 IsExplained(const Window *window, const List *findings, const Change *change, const Meaning *meaning)
 {
-	bool is_effect = meaning == &meanings[REASON_WAIT] || meaning == &meanings[REASON_SLOWER] ||
+	bool is_effect = meaning == &meanings[REASON_WAIT] || meaning == &meanings[REASON_SLOWER] || meaning == &busier ||
 		(meaning == &meanings[REASON_NEW] && change->holds[REASON_WAIT]);
 	const ListCell *lc;
 

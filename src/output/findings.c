@@ -95,6 +95,30 @@ IsRareCall(const Window *window, const SlowCall *call, double *others_us)
 }
 
 /*
+ * Returns how many of a statement's calls in the window were slow enough to be a finding, and sets *us to their time.
+ * "slowest" is one of them, and others_us is from IsRareCall. The rest are known only by their bins of latency.
+ */
+static int64
+CountRareCalls(const Window *window, const SlowCall *slowest, double others_us, double *us)
+{
+	bool *matches = palloc0(window->store.header->used.nodes * sizeof(bool));
+	int64 bins[LATENCY_BINS];
+	int own = BinOfLatency(slowest->us);
+	int64 count = 1;
+
+	matches[slowest->statement] = true;
+	(void) SumLatencies(window, matches, bins);
+	bins[own] = Max(bins[own] - 1, 0);
+	*us = (double) slowest->us;
+	for (int bin = BinOfLatency((int64) Max(MIN_RARE_CALL_FACTOR * others_us, MIN_RARE_CALL_US)); bin <= own; bin++)
+	{
+		count += bins[bin];
+		*us += (double) bins[bin] * Min(MiddleOfBin(bin), (double) slowest->us);
+	}
+	return count;
+}
+
+/*
  * Finds the slowest call of a statement that is otherwise quick. has_waits says that a lock or another wait has a
  * finding already. A call that mostly waited is then skipped, since that finding is taken to explain it.
  */
@@ -106,20 +130,26 @@ FindRareSlowCall(const ReportPage *page, bool has_waits)
 		const SlowCall *call = GetGroup(page->slow_calls, i);
 		const char *top_row = DescribeSlowCall(page->window, call, NAME_COLUMNS / 2);
 		double others_us;
+		double us;
+		int64 count;
+		const char *subject;
 
 		if (call->us < MIN_RARE_CALL_US)
 			break;
 		if ((has_waits && call->top_wait != RUNNING) || call->outcome != OUTCOME_FINISHED ||
 			!IsRareCall(page->window, call, &others_us))
 			continue;
+		count = CountRareCalls(page->window, call, others_us, &us);
+		subject = count > 1 ? "The slowest" : "It";
 
-		/* The call may have begun before the window, which then has only a part of its time. */
-		return (Finding){Min(call->us, page->window->totals[call->statement].total_us), TYPE_LWLOCK,
-			"One call was slow",
-			psprintf("It took <b>%s</b>, and the statement's other calls %s on average.%s",
+		/* A call may have begun before the window, which then has only a part of its time. */
+		return (Finding){Min((int64) us, page->window->totals[call->statement].total_us), TYPE_LWLOCK,
+			count > 1 ? psprintf("%s calls were slow", FormatCount(count)) : "A call was slow",
+			psprintf("%s took <b>%s</b>, and the statement's other calls %s on average.%s", subject,
 				FormatDuration((double) call->us), FormatDuration(others_us),
 				DescribeCostliestStep(QuoteText(top_row))),
-			psprintf("It began at %s.", FormatTime(call->started, DAY_PATTERN " " TIME_PATTERN)), call->statement,
+			psprintf("%s began at %s.", subject, FormatTime(call->started, DAY_PATTERN " " TIME_PATTERN)),
+			call->statement,
 			"Look for unusual parameters in the application's log. <code>log_min_duration_statement</code> records "
 			"those of the next such call.",
 			call->statement};
@@ -141,6 +171,16 @@ IsSlower(const Window *window, const int64 *times, const PlanChange *change)
 
 	return old_calls != NO_COUNT && new_calls != NO_COUNT &&
 		(double) times[change->new_plan] / (double) new_calls > MIN_SLOWDOWN * old_us / (double) old_calls;
+}
+
+/* Returns a plan's time per call as IsSlower compares it, which must have been true. */
+static const char *
+FormatPlansTime(const ReportPage *page, const int64 *times, uint32 plan)
+{
+	if (times[plan] == page->window->totals[plan].total_us)
+		return FormatTimePerCall(page, plan);
+	return psprintf(
+		"%s (without lock waits)", FormatDuration((double) times[plan] / (double) CountCalls(page->window, plan)));
 }
 
 /* The changes to a slower plan of one statement. There are many if each tenant's table has lost the same index. */
@@ -178,7 +218,7 @@ FindSlowerPlan(const ReportPage *page)
 		return (Finding){0};
 	return (Finding){worst.us, TYPE_LWLOCK, "A plan got slower",
 		psprintf("%s went from %s to <b>%s</b> a call.%s%s", QuoteNode(page, change->statement),
-			FormatTimePerCall(page, change->old_plan), FormatTimePerCall(page, change->new_plan),
+			FormatPlansTime(page, times, change->old_plan), FormatPlansTime(page, times, change->new_plan),
 			worst.count > 1 ? psprintf(" That is the costliest of %d such changes.", worst.count) : "",
 			DescribeCostliestStep(QuoteTopRow(page, change->new_plan))),
 		psprintf("From about %s.",
@@ -255,7 +295,7 @@ WriteFindings(const ReportPage *page)
 	Finding costliest = FindCostliestStatement(page);
 	const ListCell *lc;
 
-	findings = AddWaitFindings(findings, page, findings != NIL);
+	findings = AddWaitFindings(findings, page, findings ? ((const Finding *) linitial(findings))->us : 0);
 	findings = AddAnyFinding(findings, FindRareSlowCall(page, findings != NIL));
 	findings = AddFinding(findings, page, FindSlowerPlan(page));
 	findings = AddFinding(findings, page, FindSlowLine(page));

@@ -137,10 +137,10 @@ extern List *AddChangeFindings(List *findings, const ReportPage *page);
  */
 
 /*
- * Appends a Finding for each cause of waits that stands out. Pass has_named_blocker if the list has a finding about a
- * lock holder: the general finding "Waiting for locks" is then left out.
+ * Appends a Finding for each cause of waits that stands out. blocker_us is the time of the list's finding about a lock
+ * holder, or 0. The general finding "Waiting for locks" is left out if that is half of its time.
  */
-extern List *AddWaitFindings(List *findings, const ReportPage *page, bool has_named_blocker);
+extern List *AddWaitFindings(List *findings, const ReportPage *page, int64 blocker_us);
 
 /*
  * chart.c: the chart of active sessions over time, stacked by the type of wait.

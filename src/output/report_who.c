@@ -39,7 +39,7 @@ WriteWhatChanged(const ReportPage *page)
 	if (earlier == NULL || earlier->covered_us == 0)
 		return;
 	appendStringInfo(page->out, "<h2>What changed</h2>\n<p class=\"faint\">%s %s, scaled to the same length.</p>\n",
-		page->changes ? "Against" : "No statement takes more time or fails more often than from",
+		page->changes ? "Against" : "No statement has clearly got worse against",
 		FormatRange(StartOfWindow(earlier), TimeOfBucket(earlier->last)));
 	if (page->changes == NIL)
 		return;
@@ -171,8 +171,8 @@ WriteBlockers(const ReportPage *page)
 		return;
 	appendStringInfoString(page->out,
 		"<h2>Blockers</h2>\n<div class=\"scroll\"><table id=\"blockers\"><tr><th>the lock's holder, by its last "
-		"statement<th>lock<th class=\"n\">of all time<th class=\"n\">waited<th class=\"n\">most waiting<th>who waited "
-		"longest<th>when\n");
+		"statement<th>lock<th class=\"n\">of all time<th class=\"n\">waited<th class=\"n\">most waiting<th>who "
+		"waited<th>when\n");
 	for (uint32 i = 0; i < Min(page->holders->count, MAX_TABLE_ROWS); i++)
 	{
 		const LockHolder *holder = GetGroup(page->holders, i);

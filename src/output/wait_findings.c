@@ -38,6 +38,9 @@ static const char any_lock[] = "Lock";
 static const WaitCause causes[] = {
 	{{"IPC:SyncRep"}, "Waiting for a synchronous standby", "Commits waited for a standby to confirm them.",
 		"See in <code>pg_stat_replication</code> whether it is slow, far away or down."},
+	{{"IO:WALRead", "IO:WALCopyRead", "IO:WALSummaryRead"}, "Waiting to read WAL",
+		"Replication or recovery read WAL from disk, as it does while it catches up.",
+		"Look at the standby's or the slot's lag, and at the disk.", true},
 	{{"IO:WAL", "LWLock:WALWrite", "LWLock:WALInsert", "LWLock:WALBufMapping"}, "Waiting for WAL",
 		"WAL was written more slowly than sessions needed.", "Look at its disk, and at how often they commit.", true},
 	{{"IO:BufFile"}, "Waiting for temporary files", "Sorts or hashes did not fit in <code>work_mem</code>.",
@@ -190,7 +193,7 @@ FindWaitsOfCause(const ReportPage *page, const int *wait_causes, int cause)
 }
 
 List *
-AddWaitFindings(List *findings, const ReportPage *page, bool has_named_blocker)
+AddWaitFindings(List *findings, const ReportPage *page, int64 blocker_us)
 {
 	const Store *store = &page->window->store;
 	int *wait_causes = palloc(store->header->used.waits * sizeof(int));
@@ -198,7 +201,11 @@ AddWaitFindings(List *findings, const ReportPage *page, bool has_named_blocker)
 	for (uint32 wait = 0; wait < store->header->used.waits; wait++)
 		wait_causes[wait] = FindCause(store->waits[wait].text);
 	for (int cause = 0; cause < (int) lengthof(causes); cause++)
-		if (causes[cause].prefixes[0] != any_lock || !has_named_blocker)
-			findings = AddFinding(findings, page, FindWaitsOfCause(page, wait_causes, cause));
+	{
+		Finding finding = FindWaitsOfCause(page, wait_causes, cause);
+
+		if (causes[cause].prefixes[0] != any_lock || blocker_us < finding.us / 2)
+			findings = AddFinding(findings, page, finding);
+	}
 	return findings;
 }

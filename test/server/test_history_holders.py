@@ -1,11 +1,12 @@
 """pg_tsc_blockers: who held the lock, on which table, and for how many waiters."""
 
+import re
 import time
 from contextlib import ExitStack
 
 import pytest
 
-from histories import History, history_cluster, restart_worker
+from histories import History, history_cluster, report, restart_worker
 from plans import wait_until
 from profiles import select, waiting
 
@@ -129,3 +130,15 @@ def test_a_holder_that_is_no_session(reader, connect):
         None,
         None,
     )
+
+
+def test_the_report_names_a_waiter_of_each_table_of_one_holder(reader, connect):
+    holder = connect()
+    holder.run("BEGIN; LOCK lines, days")
+    with waiting(connect(), "TABLE lines", reader, "Lock") as first:
+        wait_until(lambda: sum(row.seconds for row in holders(reader)) > 0.3)
+        block(reader, holder, [(connect(), "TABLE days")])
+        first.result()
+    rows = re.search(r'id="blockers".*?</table>', report(reader), re.S)[0].split("<tr>")
+    found = [re.search(r"<td><code>(lines|days)<.*<code>TABLE (\w+)<", row) for row in rows if "LOCK lines" in row]
+    assert sorted(match.groups() for match in found) == [("days", "days"), ("lines", "lines")]

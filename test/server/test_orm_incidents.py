@@ -241,7 +241,7 @@ def test_one_call_among_thousands_is_slow(shop):
     assert call.ms >= 800 and call.application == "shop" and re.search(r"Timeout:PgSleep (9\d|100)%", call.chiefly)
     calls = shop.ask("How often that happens")[0]
     assert calls.calls >= 2001 and calls.p99_ms < 200 and calls.max_ms >= 800
-    shop.assert_heads_the_report("One call was slow.*PgSleep.*Who.*pg_sleep.*application +shop")
+    shop.assert_heads_the_report("A call was slow.*PgSleep.*Who.*pg_sleep.*application +shop")
 
 
 def test_statements_time_out(shop):
