@@ -299,7 +299,8 @@ typedef struct Callee
 	const QueryDesc *query; /* has the text and the plan of a statement that has one; else NULL */
 	StatementText text;		/* without a query: a statement's text, a function's signature, or another label */
 	bool is_rule_action;
-	bool lacks_comments; /* as in QueryIds */
+	bool lacks_comments;	   /* as in QueryIds */
+	const char *cursor_source; /* for a FETCH or MOVE: the source of its cursor, of which "text" is a part */
 } Callee;
 
 /* Sends the descriptors that the worker lacks for a call. Returns false if the queue has no room for them now. */

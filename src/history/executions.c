@@ -36,6 +36,7 @@ typedef struct Execution
 	int32 sqlstate;
 	uint64 statement_id;
 	TimestampTz started;
+	TimestampTz parsed_by; /* the end of its last part, or for a portal that of the first run */
 	int64 us;
 	int64 rows;
 	int64 blocks_hit;
@@ -67,6 +68,12 @@ static struct
 	bool has_run;		   /* the statement has been executed, not only parsed or bound */
 	PortalExecution *portal; /* that this execution is part of, or NULL */
 } current;
+
+/*
+ * In a pipeline, the last statement that runs before the Sync gets the commit. This is an execution that awaits the
+ * Sync while a later statement has only been parsed or bound. Its "call" is NO_CALL if there is none.
+ */
+static Execution awaiting_sync;
 
 static inline void
 AddToLatencyCell(EndedExecutions *ended, uint32 serial, int64 us)
@@ -101,8 +108,8 @@ AddSlowExecution(EndedExecutions *ended, const Execution *execution)
 
 	if (ended->slow_end - LOAD_ACQUIRE(ended->slow_read) >= MAX_SLOW_EXECUTIONS)
 		return;
-	*slow = (SlowExecution){execution->call, MyProcPid, execution->started, GetCurrentTimestamp(), execution->us,
-		execution->sqlstate, execution->outcome};
+	*slow = (SlowExecution){execution->call, MyProcPid, execution->started, GetCurrentTimestamp(), execution->parsed_by,
+		execution->us, execution->sqlstate, execution->outcome};
 	strlcpy(slow->application, application_name ? application_name : "", sizeof(slow->application));
 	STORE_RELEASE(ended->slow_end, ended->slow_end + 1);
 }
@@ -164,6 +171,7 @@ JoinParts(const Execution *earlier, const Execution *later)
 		sum.sqlstate = earlier->sqlstate;
 	}
 	sum.started = earlier->started;
+	sum.parsed_by = earlier->parsed_by;
 	sum.us += earlier->us;
 	sum.rows += earlier->rows;
 	sum.blocks_hit += earlier->blocks_hit;
@@ -190,6 +198,15 @@ EndExecution(void)
 	else
 		PublishExecution(&current.sum);
 	ForgetExecution();
+}
+
+static inline void
+EndAwaitingSync(void)
+{
+	if (awaiting_sync.call == NO_CALL)
+		return;
+	PublishExecution(&awaiting_sync);
+	awaiting_sync.call = NO_CALL;
 }
 
 /*
@@ -245,18 +262,18 @@ AddPortalExecution(Portal portal)
 	return kept;
 }
 
-void
+bool
 KeepExecutionInPortal(Portal portal)
 {
-	if (current.since == 0 || portal == NULL ||
-		(current.portal = FindResetCallback(portal->portalContext, OnPortalDrop)) != NULL)
-		return;
+	if (current.since == 0 || (current.portal = FindResetCallback(portal->portalContext, OnPortalDrop)) != NULL)
+		return false;
 
 	/* A portal that was read to its end by one message has been counted already, so a further fetch must not count. */
 	if (portal->atEnd && !portal->atStart)
 		ForgetExecution();
 	else
 		current.portal = AddPortalExecution(portal);
+	return current.portal != NULL;
 }
 
 /*
@@ -293,12 +310,10 @@ BeginExecutionPart(uint64 statement_id)
 		current.sum.started = since - current.sum.us;
 	else if (!has_seen_bind)
 	{
-		/*
-		 * In a pipeline, the last statement before the Sync gets the commit. The previous one is not the last, so it
-		 * ends here.
-		 */
-		if (current.has_run)
+		if (current.has_run && current.portal)
 			EndExecution();
+		else if (current.has_run)
+			awaiting_sync = current.sum;
 		ForgetExecution();
 		current.sum = (Execution){.outcome = OUTCOME_FINISHED, .statement_id = statement_id, .started = since};
 	}
@@ -326,6 +341,7 @@ AddUsage(int sign)
 void
 BeginUsage(void)
 {
+	EndAwaitingSync();
 	if ((current.is_using = current.since != 0))
 		AddUsage(-1);
 }
@@ -349,6 +365,13 @@ EndUsage(uint64 rows)
 void
 BeginExecutionsCommit(void)
 {
+	if (unlikely(awaiting_sync.call != NO_CALL) && current.since == 0)
+	{
+		current.sum = awaiting_sync;
+		current.has_run = true;
+		awaiting_sync.call = NO_CALL;
+	}
+	EndAwaitingSync();
 	if (!current.has_run || current.since != 0)
 		return;
 	current.since = LastLockWait() > current.paused_at ? LastLockWait() : ReadWallClock(&GetHistoryCommon()->clock);
@@ -361,7 +384,7 @@ StopClock(void)
 	int64 us = MeasureSince(&GetHistoryCommon()->clock, current.since, current.clock_offset_us);
 
 	current.sum.us += us;
-	current.paused_at = current.since + us;
+	current.paused_at = current.sum.parsed_by = current.since + us;
 	current.since = 0;
 }
 
@@ -389,6 +412,7 @@ SetFailed(Execution *execution)
 void
 FailExecution(void)
 {
+	EndAwaitingSync();
 	if (current.since != 0 && current.sum.call != NO_CALL && !client.is_fast_path)
 	{
 		StopClock();
@@ -405,6 +429,7 @@ AddWholeExecution(uint32 serial, TimestampTz started, bool has_failed)
 {
 	Execution execution = {serial, OUTCOME_FINISHED, .started = started, .us = MeasureBySystemClocks(started, 0)};
 
+	execution.parsed_by = started + execution.us;
 	if (has_failed)
 		SetFailed(&execution);
 	PublishExecution(&execution);

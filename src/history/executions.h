@@ -89,6 +89,7 @@ typedef struct SlowExecution
 	pid_t pid;
 	TimestampTz started;
 	TimestampTz ended;
+	TimestampTz parsed_by; /* any parsing that was sampled after this was another statement's */
 	int64 us;
 	int32 sqlstate;
 	uint8 outcome; /* an Outcome */
@@ -135,8 +136,8 @@ extern void SetExecutionsCall(uint32 serial);
 extern void BeginUsage(void);
 extern void EndUsage(uint64 rows);
 
-/* Makes the present execution part of the one that lasts as long as this portal. */
-extern void KeepExecutionInPortal(Portal portal);
+/* Makes the present execution part of the one that lasts as long as this portal. Returns true for the first part. */
+extern bool KeepExecutionInPortal(Portal portal);
 
 /* Call this when a commit begins. A Sync's commit is timed as a further part of the execution that awaits the Sync. */
 extern void BeginExecutionsCommit(void);

@@ -91,9 +91,16 @@ PublishIdentified(const Call *call, uint32 message, uint32 bind_message, uint64 
 static inline uint64
 FindClientsTags(const Callee *callee)
 {
-	if (unlikely(execute_tags != NO_TEXT))
-		return execute_tags;
-	return callee->lacks_comments ? NO_TEXT : PublishTags(client.source, client.after, client.location, client.length);
+	uint64 tags = execute_tags;
+
+	if (likely(tags == NO_TEXT) && !callee->lacks_comments)
+		tags = PublishTags(client.source, client.after, client.location, client.length);
+
+	/* Drivers put a comment on the DECLARE, and none on the FETCHes that do the work. */
+	if (unlikely(callee->cursor_source) && tags == NO_TEXT && callee->text.length > 0)
+		tags = PublishTags(
+			callee->cursor_source, 0, (int) (callee->text.start - callee->cursor_source), callee->text.length);
+	return tags;
 }
 
 /*
@@ -176,6 +183,7 @@ DescribeUtility(Oid role, int64 query_id, StatementText text, NodeTag type, cons
 	Callee callee = cursor && cursor->sourceText ? DescribeStatement(role, 0, CutPortalText(cursor))
 												 : DescribeStatement(role, 0, text);
 
+	callee.cursor_source = cursor ? cursor->sourceText : NULL;
 	if (type == T_PrepareStmt)
 		callee.id = MixKey(callee.id, 2);
 	if (type != T_FetchStmt && query_id != 0 && !MayHashConstant(utility, text))
@@ -591,6 +599,19 @@ EnterUtilityCall(const PlannedStmt *pstmt, const char *source, bool is_client)
 	return EnterStatement(&callee, SITE_OWN, NO_ACTIVATION, is_client);
 }
 
+/*
+ * Makes the client's FETCH part of its cursor's execution. Returns whether it is the first that we see of one, and must
+ * be counted: the cursor does not exist, or a function opened it. A portal has result formats only if a Bind opened it,
+ * which has been counted.
+ */
+static bool
+JoinCursorsExecution(const FetchStmt *fetch)
+{
+	Portal cursor = GetPortalByName(fetch->portalname);
+
+	return cursor == NULL || (KeepExecutionInPortal(cursor) && cursor->formats == NULL);
+}
+
 void
 HistoryEnterUtility(const PlannedStmt *pstmt, const char *source, bool is_client)
 {
@@ -602,11 +623,10 @@ HistoryEnterUtility(const PlannedStmt *pstmt, const char *source, bool is_client
 		return;
 	call_stack.open[call_stack.depth - 1].spans_transactions = true;
 	STORE(call->tag, UTILITY_TAG);
-	if (is_client && IsA(pstmt->utilityStmt, FetchStmt))
-		KeepExecutionInPortal(GetPortalByName(((const FetchStmt *) pstmt->utilityStmt)->portalname));
 
 	/* A FETCH is no further execution of its cursor's statement, nor is a NOTIFY that a rule added to the client's. */
-	if (!IsA(pstmt->utilityStmt, FetchStmt) && (pstmt->canSetTag || !is_client || !IsRuleAction(pstmt, true)))
+	if (IsA(pstmt->utilityStmt, FetchStmt) ? is_client && JoinCursorsExecution((const FetchStmt *) pstmt->utilityStmt)
+										   : pstmt->canSetTag || !is_client || !IsRuleAction(pstmt, true))
 		CountCall(call);
 }
 

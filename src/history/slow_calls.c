@@ -107,7 +107,8 @@ FindTopRow(int number, const SlowExecution *execution, SlowCall *call)
 		Digest digest = i < DIGESTS ? GetRecentDigests(number)->digests[i] : DigestSamples(backend);
 
 		if (digest.sampled < execution->started || digest.sampled > execution->ended ||
-			(digest.top != store->nodes[call->statement].key && !digest.was_parsing))
+			(digest.top != store->nodes[call->statement].key &&
+				!(digest.was_parsing && digest.sampled <= execution->parsed_by)))
 			continue;
 		all_us += digest.all_us;
 		best = digest.event_us > best.event_us ? digest : best;

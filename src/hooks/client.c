@@ -577,6 +577,18 @@ ClientWorksBetweenHooks(void)
 }
 
 /*
+ * Has a message failed before core marked the session as active, as a Bind of an unknown statement does? No abort tells
+ * us of that, and outside a transaction there is none.
+ */
+static bool
+HasFailedWhileIdle(const ErrorData *error)
+{
+	return error->elevel == ERROR && error->sqlerrcode != ERRCODE_OUT_OF_MEMORY && client.phase == PHASE_IDLE &&
+		debug_query_string == NULL && !am_walsender && client.message != GetCurrentStatementStartTimestamp() &&
+		MyBEEntry && (MyBEEntry->st_state == STATE_IDLE || MyBEEntry->st_state == STATE_IDLEINTRANSACTION);
+}
+
+/*
  * Core calls this for an error that has reached its main loop, or that ends the process,
  * unless log_min_messages hides it. The abort callback that follows is told nothing of the
  * error, and finds debug_query_string cleared. So what it needs is noted here.
@@ -587,6 +599,8 @@ NoteError(const ErrorData *error)
 	client.sqlstate = error->sqlerrcode;
 	AwaitReset(MessageContext, &message_end);
 	ProfileErrorReported();
+	if (history_is_following && HasFailedWhileIdle(error))
+		HistoryFailUnidentified(NULL, FindSendersRole(), GetCurrentStatementStartTimestamp());
 	if (error->sqlerrcode == ERRCODE_OUT_OF_MEMORY || !IsTransactionState())
 		return;
 

@@ -169,7 +169,7 @@ static pg_noinline void
 StartCursor(const QueryDesc *desc, HookCall call)
 {
 	RememberCursorText(desc);
-	if (client.utility == T_DeclareCursorStmt && call.depth == 1)
+	if (client.utility == T_DeclareCursorStmt && call.depth == 1 && ActivePortal)
 		KeepExecutionInPortal(ActivePortal);
 }
 

@@ -146,6 +146,37 @@ def test_a_latency_has_the_lock_and_the_commit(reader, wire, connect, protocol):
     assert sleep.max_ms >= 100 and insert.max_ms >= 500 and sleep.max_ms + insert.max_ms <= ms_since(began)
     slow = select(reader, f"pg_tsc_slowest(id => {insert.statementid})")
     assert [(call.ms, call.pid, call.outcome) for call in slow] == [(insert.max_ms, wire.pid, "finished")]
+    assert "PgSleep" in select(reader, f"pg_tsc_slowest(id => {sleep.statementid})")[0].chiefly
+
+
+def test_a_parse_before_the_sync_leaves_the_commit_to_the_statement_that_ran(reader, wire):
+    wire.parse("INSERT INTO late VALUES (0.2)").bind().execute().parse("SELECT 1 AS unused").sync()
+    with pytest.raises(psycopg2.DatabaseError):
+        wire.parse("INSERT INTO late (id) VALUES (7), (7)").bind().execute().parse("SELECT 1 AS unused").sync()
+    slow, failed = calls_of(settled(reader, wire), "INSERT INTO late VALUES"), calls_of(reader, "INSERT INTO late (id)")
+    assert (slow.calls, slow.errors, failed.calls, failed.errors, failed.rows) == (1, 0, 1, 1, 0)
+    assert slow.max_ms >= 200 and "unused" not in str(select(reader, "pg_tsc_calls()"))
+
+
+@pytest.mark.parametrize("begin", ["SELECT 1", "BEGIN"])
+def test_a_message_for_something_unknown_is_an_error(reader, wire, begin):
+    for send in (lambda: wire.bind(statement="missing").execute(), lambda: wire.execute("missing")):
+        wire.run(begin)
+        with pytest.raises(psycopg2.DatabaseError):
+            send().sync()
+        wire.run("ROLLBACK")
+    row = calls_of(settled(reader, wire), "(a statement that failed")
+    assert row.calls == row.errors == statement(reader, "(a statement that failed").calls == 2
+
+
+def test_a_fetch_counts_if_no_statement_of_the_client_opened_its_cursor(reader, wire):
+    wire.run("BEGIN; DO $$ DECLARE c refcursor := 'c'; BEGIN OPEN c FOR SELECT id AS opened FROM items; END $$")
+    wire.run("FETCH 2 c; FETCH 3 c; COMMIT")
+    with pytest.raises(psycopg2.DatabaseError):
+        wire.run("FETCH missing")
+    for start, errors in (("SELECT id AS opened", 0), ("FETCH", 1)):
+        row = calls_of(settled(reader, wire), start)
+        assert (row.calls, row.errors, statement(reader, start).calls) == (1, errors, 1)
 
 
 def test_a_lock_wait_in_a_bind_that_reaches_no_hook(reader, wire, connect):

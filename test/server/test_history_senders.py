@@ -140,6 +140,16 @@ def test_each_statement_has_only_its_own_tags(cluster, reader, protocol):
     }
 
 
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+@pytest.mark.parametrize("own, job", [("", "export"), (" /*job:own*/", "own")])
+@pytest.mark.parametrize("declare", ["{} /*job:export*/", "/*job:export*/ {}"])
+def test_a_fetch_has_the_tags_of_its_cursor(cluster, reader, protocol, own, job, declare):
+    with Wire(cluster) as wire:
+        for sql in ("BEGIN", declare.format(f"DECLARE c CURSOR FOR {SLEEP}"), f"FETCH c{own}", "COMMIT"):
+            wire.run_all(protocol, [sql])
+    assert tags_of_sleep(reader) == {"job": job}
+
+
 def test_a_lock_wait_in_parsing_gets_its_tags_afterwards(reader, connect):
     holder, db = connect(), connect(application_name="web")
     holder.run("BEGIN; LOCK bobs_table")
