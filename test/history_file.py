@@ -94,9 +94,11 @@ def node(
     has_folded: int = 0,
     node_class: int = 0,
     hourly_until: int = 0,
+    folded_until: int = 0,
 ) -> list[int]:
     """Returns the integers of a stack node in format 2."""
-    return [kind, parent, key, 0, query_id, 0, 10, 0, node_class, NEVER, *uncounted, hourly_until, has_folded]
+    marks = [*uncounted, hourly_until, folded_until, has_folded]
+    return [kind, parent, key, 0, query_id, 0, 10, 0, node_class, NEVER, *marks]
 
 
 def texts(label: bytes = b"") -> list[bytes]:

@@ -209,7 +209,8 @@ pg_tsc_history_reset_needs_1_2_reconnect_or_restart(PG_FUNCTION_ARGS)
 	state = LOAD_ACQUIRE(GetHistoryState()->reset_wanted) == now ? RESET_SAVING : AwaitSavedReset();
 	errno = LOAD(GetHistoryState()->reset_error);
 	if (state == RESET_SAVING)
-		ereport(WARNING, errmsg("the history will be reset when the background worker is back"));
+		ereport(WARNING, errmsg("the history will be reset when the background worker is back"),
+			errhint("If the server restarts before then, reset the history again."));
 	else if (state == RESET_FILE_REMOVED)
 		ereport(WARNING, errcode_for_file_access(),
 			errmsg("the history was reset, but could not be saved in \"%s\": %m", history_place.file),

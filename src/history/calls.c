@@ -34,7 +34,8 @@ typedef struct CallsBuilder
 	Sums **sums;	/* by node; NULL until the statement has any */
 	uint32 *listed; /* the statements that have sums in this period */
 	uint32 listed_count;
-	StackNode doubts; /* only for the union of all visible statements' uncounted ranges and hourly_until */
+	StackNode doubts;	 /* only for the union of all visible statements' uncounted ranges and hourly_until */
+	int64 counted_until; /* the end of the present period, or of the last step that begins in it if that is later */
 	Bytes calls;
 } CallsBuilder;
 
@@ -91,7 +92,7 @@ IsUncountedIn(const CallsBuilder *builder, const PeriodSteps *period, const Stac
 {
 	if (builder->buckets == 0)
 		return IsUncounted(builder->window, node);
-	return Max(node->uncounted_from, period->start) < Min(node->uncounted_until, period->end) ||
+	return Max(node->uncounted_from, period->start) < Min(node->uncounted_until, builder->counted_until) ||
 		(period->start < node->hourly_until &&
 			(builder->buckets % BUCKETS_PER_HOUR != 0 || builder->window->hour_cut_at < node->hourly_until));
 }
@@ -120,10 +121,13 @@ AddPeriodsCalls(const PeriodSteps *period, void *context)
 	CallsBuilder *builder = context;
 	const Store *store = &builder->window->store;
 
+	builder->counted_until = period->end;
 	for (const StepShare *step = period->steps; step < period->steps + period->count; step++)
 	{
 		if (!step->is_first)
 			continue;
+		builder->counted_until =
+			Max(builder->counted_until, store->steps[step->step].start + store->steps[step->step].buckets);
 		foreach_entry (cursor, store, step->step, SECTION_COUNTS)
 		{
 			CountKind kind = cursor.entry.measure;

@@ -85,7 +85,8 @@ typedef struct Side
 typedef struct Rivals
 {
 	int64 calls;
-	int64 us; /* without lock waits */
+	int64 us;		 /* without lock waits */
+	bool is_inexact; /* the calls or the time may be incomplete */
 } Rivals;
 
 typedef struct WaitSum
@@ -188,6 +189,7 @@ BuildSide(const Window *window)
 
 			rivals->calls += window->totals[node].calls;
 			rivals->us += side.times[node];
+			rivals->is_inexact |= window->totals[node].calls > 0 && CountTimedCalls(window, node) == NO_COUNT;
 		}
 	}
 	return side;
@@ -375,10 +377,22 @@ CompareStatement(const Comparison *comparison, uint32 statement)
 }
 
 /*
- * Gives each Change the plan in its tree that has taken over from others, and that added the most time. That is its
- * time beyond what its calls would have taken with the earlier plans, so a new plan is not blamed for more calls or a
- * lock.
+ * Returns the time that a plan of the later window took beyond what its calls would have taken with the earlier plans.
+ * So a new plan is not blamed for more calls or for a lock. Without exact figures for the plans, all its time counts if
+ * the calls of its top-level statement have become slower, and otherwise none.
  */
+static double
+FindTimeAddedByPlan(const Comparison *comparison, const Change *change, uint32 plan, Rivals old)
+{
+	int64 calls = CountTimedCalls(comparison->later.window, plan);
+	double us = (double) comparison->later.times[plan];
+
+	if (old.is_inexact || calls == NO_COUNT)
+		return change->mean_us >= MIN_FACTOR * change->mean_before_us ? us : 0;
+	return us - (double) calls * (double) old.us / (double) old.calls;
+}
+
+/* Gives each Change the plan in its tree that has taken over from others, and that added the most time. */
 static void
 ComparePlans(const Comparison *comparison)
 {
@@ -399,8 +413,7 @@ ComparePlans(const Comparison *comparison)
 		old = *EnsureRivals(&comparison->earlier, &comparison->later, plan);
 		if (old.calls == 0)
 			continue;
-		added_us =
-			(double) comparison->later.times[plan] - (double) total->calls * (double) old.us / (double) old.calls;
+		added_us = FindTimeAddedByPlan(comparison, change, plan, old);
 		if (added_us <= Max(change->factors[REASON_PLAN], MIN_REASON_SHARE * change->added_us) ||
 			(double) total->calls / (double) EnsureRivals(&comparison->later, &comparison->later, plan)->calls <
 				NEW_PLAN_FACTOR * (double) before->calls / (double) old.calls)

@@ -195,10 +195,17 @@ FindThreshold(Folding *folding, Size most)
 	return (int64) exp2((double) lowest / CLASSES_PER_DOUBLING);
 }
 
+static inline int32
+EndBucket(const Step *step)
+{
+	return step->start + step->buckets;
+}
+
 /* Points an entry of time at the nearest unfolded ancestors of its node, and of its application and tags. */
 static void
-FoldTime(const Folding *folding, Entry *entry)
+FoldTime(const Folding *folding, uint32 step, Entry *entry)
 {
+	StackNode *nodes = folding->store->nodes;
 	uint32 node = FindUnfolded(folding, entry->node);
 
 	/*
@@ -210,7 +217,11 @@ FoldTime(const Folding *folding, Entry *entry)
 	if (entry->node == OTHER_NODE && entry->measure != RUNNING && entry->value < folding->least_us)
 		entry->measure = OTHER_WAIT;
 	if (node != entry->node && entry->section == SECTION_TIMES)
-		folding->store->nodes[node].has_folded = true;
+	{
+		nodes[node].has_folded = true;
+		for (uint32 loser = entry->node; loser != node && loser != NO_STACK_NODE; loser = nodes[loser].parent)
+			nodes[loser].folded_until = Max(nodes[loser].folded_until, EndBucket(&folding->store->steps[step]));
+	}
 	entry->node = node;
 	if (entry->section != SECTION_SENDERS)
 		return;
@@ -231,12 +242,6 @@ CompareHomes(const void *a, const void *b, void *nodes)
 {
 	return (int) ((const NodeState *) nodes)[((const Entry *) a)->node].home -
 		(int) ((const NodeState *) nodes)[((const Entry *) b)->node].home;
-}
-
-static inline int32
-EndBucket(const Step *step)
-{
-	return step->start + step->buckets;
 }
 
 /* Appends the counts of a step's folded nodes to folding->moved. "first" is the first step of its hour. */
@@ -368,7 +373,7 @@ FoldSection(Pass *pass, uint32 step, Section section, EntryList *entries)
 		FoldCounts((Folding *) pass, step, section, entries);
 	else
 		for (uint32 i = 0; i < entries->count; i++)
-			FoldTime((const Folding *) pass, &entries->items[i]);
+			FoldTime((const Folding *) pass, step, &entries->items[i]);
 }
 
 /*

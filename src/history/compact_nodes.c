@@ -70,24 +70,31 @@ WeighStep(const Store *store, uint32 step, double *weights, uint16 *classes)
 	}
 }
 
-/*
- * Adds the times of slow calls and lock waits to the weights of the nodes that they refer to. Each counts as if it were
- * in a step of an hour, which is the longest.
- */
+/* An event of the last hour weighs as a sample in the shortest step does, and an older one as in the longest step. */
+static double
+WeighEvent(const Store *store, int32 bucket, int64 us)
+{
+	return bucket >= GetLastStep(store)->start - BUCKETS_PER_HOUR ? (double) us : (double) us / BUCKETS_PER_HOUR;
+}
+
+/* Adds the times of slow calls and lock waits to the weights of the nodes that they refer to. */
 static void
 WeighEvents(const Store *store, double *weights)
 {
 	for (const SlowCall *call = store->slow_calls; call < store->slow_calls + store->header->used.slow_calls; call++)
 	{
-		weights[call->top_row != NO_STACK_NODE ? call->top_row : call->statement] +=
-			(double) call->us / BUCKETS_PER_HOUR;
-		weights[call->application] += (double) call->us / BUCKETS_PER_HOUR;
+		double weight = WeighEvent(store, call->bucket, call->us);
+
+		weights[call->top_row != NO_STACK_NODE ? call->top_row : call->statement] += weight;
+		weights[call->application] += weight;
 	}
 	for (const LockHold *hold = store->holds; hold < store->holds + store->header->used.holds; hold++)
 	{
-		weights[hold->blocker] += (double) hold->us / BUCKETS_PER_HOUR;
-		weights[hold->application] += (double) hold->us / BUCKETS_PER_HOUR;
-		weights[hold->relation] += (double) hold->us / BUCKETS_PER_HOUR;
+		double weight = WeighEvent(store, hold->bucket, hold->us);
+
+		weights[hold->blocker] += weight;
+		weights[hold->application] += weight;
+		weights[hold->relation] += weight;
 	}
 }
 
@@ -198,6 +205,28 @@ PassOnLostCounts(Store *store, const bool *stays)
 	pfree(order);
 }
 
+/*
+ * Readers add a statement that release 1.2.0 stored, which has no id, to whichever later one has its query id or text.
+ * That one may not even exist yet. So if such a statement is removed with its counts, all later ones lack that range.
+ */
+static void
+PassOnLostOldCounts(Store *store, const bool *stays)
+{
+	StackNode *end = store->nodes + store->header->used.nodes;
+	StackNode lost = {0};
+
+	for (const StackNode *node = store->nodes; node < end; node++)
+		if (node->kind == ROW_STATEMENT && node->id == 0 && !stays[node - store->nodes])
+			MarkUncounted(&lost, node->uncounted_from, node->uncounted_until);
+	if (lost.uncounted_from >= lost.uncounted_until)
+		return;
+	for (StackNode *node = store->nodes; node < end; node++)
+		if (node->kind == ROW_STATEMENT && node->id != 0)
+			MarkUncounted(node, lost.uncounted_from, lost.uncounted_until);
+	for (int cell = 0; cell < LOSS_CELLS; cell++)
+		store->losses[cell] = Max(store->losses[cell], lost.uncounted_until);
+}
+
 /* Records the loss of the counts of all nodes that are about to be removed. */
 static void
 NoteRemovedCounts(Store *store, const bool *stays)
@@ -220,6 +249,7 @@ NoteRemovedCounts(Store *store, const bool *stays)
 			MarkUncounted(&store->nodes[OTHER_NODE], node->uncounted_from, node->uncounted_until);
 	}
 	PassOnLostCounts(store, stays);
+	PassOnLostOldCounts(store, stays);
 }
 
 /* Closes the gaps in the arrays of nodes and text, and fills renumbering->new_nodes. */

@@ -70,6 +70,7 @@ static const Field node_fields[] = {
 	FIELD(StackNode, uncounted_from),
 	FIELD(StackNode, uncounted_until),
 	FIELD(StackNode, hourly_until),
+	FIELD(StackNode, folded_until),
 	FIELD(StackNode, has_folded),
 	{0},
 };

@@ -142,6 +142,7 @@ MergeInto(Window *window, uint32 to, uint32 from, uint32 *last_entries)
 	target->added_at = Min(target->added_at, source->added_at);
 	target->has_folded |= source->has_folded;
 	target->hourly_until = Max(target->hourly_until, source->hourly_until);
+	target->folded_until = Max(target->folded_until, source->folded_until);
 	if (IsUncounted(window, source))
 		MarkUncounted(target, window->first, window->last);
 	if (source->query_id != 0 && (is_later || target->query_id == 0))

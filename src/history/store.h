@@ -155,6 +155,12 @@ typedef struct StackNode
 	uint16 kind;	  /* a RowKind */
 	uint8 has_folded; /* may include the time of descendants that were folded into it */
 	uint8 node_class; /* a NodeClass, or for a ROW_NAME a NameClass */
+
+	/*
+	 * Before this bucket, some of the node's time may have been folded into an ancestor or OTHER_NODE. It is 0 if none
+	 * was. The type is wide so that the struct has no padding, since its bytes are hashed.
+	 */
+	int64 folded_until;
 } StackNode;
 
 /* A node's strings. When they are passed to the store, NULL stands for an empty one. */

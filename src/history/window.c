@@ -224,6 +224,12 @@ CountCalls(const Window *window, uint32 number)
 	return window->totals[number].calls;
 }
 
+int64
+CountTimedCalls(const Window *window, uint32 node)
+{
+	return window->first < window->store.nodes[node].folded_until ? NO_COUNT : CountCalls(window, node);
+}
+
 const int64 *
 FindMeasuredCounts(const Window *window, uint32 node)
 {
@@ -239,7 +245,7 @@ double
 FindMeanUs(const Window *window, uint32 node)
 {
 	const int64 *counts = FindMeasuredCounts(window, node);
-	int64 calls = CountCalls(window, node);
+	int64 calls = CountTimedCalls(window, node);
 
 	if (counts)
 		return (double) counts[COUNT_US] / (double) counts[COUNT_ENDED];

@@ -94,6 +94,12 @@ extern Window *ReadWindow(TimestampTz since, TimestampTz until, uint32 options);
 /* Returns a node's number of executions, or NO_COUNT if it has none, is hidden, or its count may be incomplete. */
 extern int64 CountCalls(const Window *window, uint32 node);
 
+/*
+ * Like CountCalls, for dividing the node's sampled time by. Also returns NO_COUNT if some of that time may have been
+ * folded away, since the calls are kept.
+ */
+extern int64 CountTimedCalls(const Window *window, uint32 node);
+
 /* Returns a top-level statement's counts, or NULL if it is hidden, or if they do not cover all its executions. */
 extern const int64 *FindMeasuredCounts(const Window *window, uint32 node);
 

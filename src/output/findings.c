@@ -130,8 +130,8 @@ FindRareSlowCall(const ReportPage *page, bool has_waits)
 		const SlowCall *call = GetGroup(page->slow_calls, i);
 		const char *top_row = DescribeSlowCall(page->window, call, NAME_COLUMNS / 2);
 		double others_us;
-		double us;
-		int64 count;
+		double us = (double) call->us;
+		int64 count = 1;
 		const char *subject;
 
 		if (call->us < MIN_RARE_CALL_US)
@@ -139,7 +139,10 @@ FindRareSlowCall(const ReportPage *page, bool has_waits)
 		if ((has_waits && call->top_wait != RUNNING) || call->outcome != OUTCOME_FINISHED ||
 			!IsRareCall(page->window, call, &others_us))
 			continue;
-		count = CountRareCalls(page->window, call, others_us, &us);
+
+		/* The bins do not say which calls waited or failed, and those have other causes. */
+		if (!has_waits && FindMeasuredCounts(page->window, call->statement)[COUNT_ERRORS] == 0)
+			count = CountRareCalls(page->window, call, others_us, &us);
 		subject = count > 1 ? "The slowest" : "It";
 
 		/* A call may have begun before the window, which then has only a part of its time. */
@@ -165,8 +168,8 @@ FindRareSlowCall(const ReportPage *page, bool has_waits)
 static bool
 IsSlower(const Window *window, const int64 *times, const PlanChange *change)
 {
-	int64 old_calls = CountCalls(window, change->old_plan);
-	int64 new_calls = CountCalls(window, change->new_plan);
+	int64 old_calls = CountTimedCalls(window, change->old_plan);
+	int64 new_calls = CountTimedCalls(window, change->new_plan);
 	double old_us = (double) times[change->old_plan] + MISSED_SAMPLES * (double) window->store.steps[0].period_us;
 
 	return old_calls != NO_COUNT && new_calls != NO_COUNT &&

@@ -79,7 +79,7 @@ ExtendRemark(const char *remark, const char *fact)
 static const char *
 WriteRemark(const Window *window, uint32 node)
 {
-	int64 calls = CountCalls(window, node);
+	int64 calls = CountTimedCalls(window, node);
 	const char *remark = ImportNodeRemark(window, node);
 
 	if (window->store.nodes[node].kind == ROW_PLAN)

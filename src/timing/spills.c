@@ -64,7 +64,7 @@ HasVisibleFile(const PlanState *node)
 	/* The batches may come from the planner's estimate, before the Hash has had a row to write. */
 	if (IsA(node, HashState))
 		return ((const HashState *) node)->hashtable && ((const HashState *) node)->hashtable->nbatch > 1 &&
-			InstrLoopHasBegun(outerPlanState(node)->instrument);
+			(outerPlanState(node)->instrument == NULL || InstrLoopHasBegun(outerPlanState(node)->instrument));
 	if (IsA(node, AggState))
 		return ((const AggState *) node)->hash_ever_spilled;
 	return FindTuplestore(node) && !tuplestore_in_memory(FindTuplestore(node));

@@ -17,9 +17,9 @@ import pytest
 from harness import ROOT, Cluster, as_server_user, sandbox
 from histories import SETTINGS, Clock, History, await_worker, history_server, kill_server, reader_of, restart_worker
 from histories import statement, top
-from history_file import CALL_COUNT, CHANGED_ENTRIES, CHANGED_NODES, HEADER, LINE, LOSSES, NAME, NEVER, NODE, NODES
+from history_file import CALL_COUNT, CHANGED_ENTRIES, CHANGED_NODES, HEADER, LINE, LOSSES, NAME, NODE, NODES
 from history_file import OTHER, PLAN, STATEMENT, STEP, TOTALS, WAITS, HistoryFile, join_records, present_beat, record
-from history_file import COUNTS, HOLDS, LATENCIES, NAMED, SENDERS, SLOW_CALLS, TIMES
+from history_file import COUNTS, HOLDS, LATENCIES, NAMED, SENDERS, SLOW_CALLS
 from history_file import entry, node, seal, split_records, texts
 from plans import wait_until, worker_pid
 from profiles import select, waiting
@@ -120,8 +120,8 @@ def made_up(statements=3, steps=3):
         rows.append((plan, history.name("Seq Scan on t", NODE, plan, role=0)))
     for step in range(steps):
         history.step(present_beat() - steps + step)
-        for i, (plan, node) in enumerate(rows):
-            history.cell(node, 1000 * (i + 1), wait=2 * (i % 2))
+        for i, (plan, scan) in enumerate(rows):
+            history.cell(scan, 1000 * (i + 1), wait=2 * (i % 2))
             history.cell(plan - 1, 5, CALL_COUNT)
     return history
 

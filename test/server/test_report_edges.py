@@ -23,11 +23,11 @@ def moment(bucket):
 
 
 @contextmanager
-def reader_of_steps(steps, hourly_until=0, events=(), uncounted=(NEVER, NEVER)):
+def reader_of_steps(steps, hourly_until=0, events=(), uncounted=(NEVER, NEVER), folded_until=0):
     """Makes up a history of a statement with two plans. Each step is a minute, given by its entries."""
     nodes = node(STATEMENT, -1, 100, 1, uncounted, hourly_until=hourly_until) + texts(b"SELECT")
     for id in (1, 2):
-        plan = node(PLAN, TOP, 100 + id, hourly_until=hourly_until)
+        plan = node(PLAN, TOP, 100 + id, hourly_until=hourly_until, folded_until=folded_until if id == 1 else 0)
         nodes += [*plan[:3], id, *plan[4:], *texts(b"Plan %d" % id)]
     nodes += node(BLOCKER, TOP, 103) + texts(b"Blocked by UPDATE")
     records = [record(TOTALS, 0, 9, 0), record(WAITS, b"Lock:transactionid", b"IO:WALRead"), record(NODES, *nodes)]
@@ -122,6 +122,34 @@ def test_a_plan_whose_statement_lost_counts_has_not_stopped():
     steps = [calls_of(PLAN_A, (500, 1000)), calls_of(PLAN_B, (500, 1000))]
     with reader_of_steps(steps, uncounted=(FIRST + 8, FIRST + 12)) as reader:
         assert 'id="plans"' not in report(reader)
+
+
+def test_a_step_that_lost_counts_has_none_in_its_first_period():
+    steps = [calls_of(PLAN_A, (500, 1000)), calls_of(PLAN_A, (400, 1000))]
+    with reader_of_steps(steps, uncounted=(FIRST + 8, FIRST + 12)) as reader:
+        rows = reader.run(f"SELECT calls FROM pg_tsc_calls({moment(0)}, {moment(12)}, '10 s') WHERE query = 'SELECT'")
+    assert rows == [(500,), (None,)]
+
+
+@pytest.mark.parametrize("us, why", [(2000, "calls x30"), (8000, "new plan")])
+def test_a_plan_that_lost_time_to_folding_has_no_time_per_call(us, why):
+    old = [*calls_of(PLAN_A, (200, 2000))[:-1], entry(PLAN_A, 0, 40000), entry(TOP, 0, 360000)]
+    with reader_of_steps([old, calls_of(PLAN_B, (6000, us))], folded_until=FIRST + 6) as reader:
+        notes = reader.run("SELECT note FROM pg_tsc_history(1) WHERE note ^@ 'first seen'")
+        assert sorted("per call" in note for (note,) in notes) == [False, True]
+        assert not any("A plan got slower" in text for text in causes(reader))
+        assert reader.value(f"SELECT why FROM pg_tsc_changes({SECOND_MINUTE})").startswith(why)
+
+
+def test_calls_that_waited_for_a_lock_are_not_blamed_on_their_parameters():
+    step = calls_of(PLAN_A, (200000, 1000), (200, 470000), (1, SECOND))[:-1]
+    step += [entry(PLAN_A, 0, 201 * SECOND), entry(PLAN_A, ROW_LOCK, 94 * SECOND)]
+    call = record(SLOW_CALLS, FIRST, TOP, 0, 1, FIRST * 10**7, SECOND, FINISHED, 0, -1, 0, 0)
+    with reader_of_steps([step, []], events=[call]) as reader:
+        assert [text.split("%")[0].strip() for text in causes(reader)] == [
+            "Waiting for locks: 32",
+            "A call was slow: 0",
+        ]
 
 
 def test_many_slow_calls_are_not_called_one():
