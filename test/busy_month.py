@@ -33,22 +33,8 @@ def microseconds(rank: int) -> int:
 def _node(number: int, kind: int, parent: int, label: str, name_class: int = 0, table: str = "") -> list[int | bytes]:
     identity = number if kind in (STATEMENT, PLAN) else 0
     role = 10 if kind in (STATEMENT, BLOCKER) or (kind == NAMED and number != RELATION) else 0
-    fields = [
-        kind,
-        parent,
-        number,
-        identity,
-        identity,
-        0,
-        role,
-        number % NODES_EACH,
-        name_class,
-        NEVER,
-        NEVER,
-        NEVER,
-        0,
-        0,
-    ]
+    fields = [kind, parent, number, identity, identity, 0, role, number % NODES_EACH, name_class]
+    fields += [NEVER, NEVER, NEVER, 0, 0, 0]
     return [*fields, label.encode(), b"", table.encode(), b""]
 
 

@@ -325,6 +325,9 @@ extern bool IsTagKey(const TagKeys *keys, const char *name);
 /* Writes a statement's tags to the ring, and returns their position or NO_TEXT. The arguments are as for WriteTags. */
 extern uint64 PublishTags(const char *source, int after, int location, int length);
 
+/* The same, without first searching the whole source for a comment. */
+extern uint64 FindAndPublishTags(const char *source, int after, int location, int length);
+
 /* Does the same for any text that is shorter than MAX_TAGS_BYTES. */
 extern uint64 PublishInRing(const char *text, int length);
 

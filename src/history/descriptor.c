@@ -17,6 +17,7 @@
 #include "postgres.h"
 
 #include "compat.h"
+#include "executor/instrument.h"
 
 #include "utils/backend_status.h"
 #include "utils/builtins.h"
@@ -149,6 +150,7 @@ SendOnce(DescriptorKey key, Descriptor *(*describe)(const Callee *callee), const
 	static MemoryContext scratch;
 	uint64 mark = MixKey(key.hash, (uint64) LOAD(GetHistoryCommon()->epoch) << 32 | key.role);
 	MemoryContext caller;
+	BufferUsage usage;
 	Descriptor *descriptor;
 
 	if (sent[mark % REMEMBERED_KEYS] == mark)
@@ -158,7 +160,11 @@ SendOnce(DescriptorKey key, Descriptor *(*describe)(const Callee *callee), const
 	if (scratch == NULL)
 		scratch = AllocSetContextCreate(TopMemoryContext, "pg_tsc_instr descriptor", 0, 32 * 1024, 1024 * 1024);
 	caller = MemoryContextSwitchTo(scratch);
+	usage = pgBufferUsage;
 	descriptor = describe(callee);
+
+	/* Our lookups of names must not count as buffers of the statement that encloses this one. */
+	pgBufferUsage = usage;
 	descriptor->key = key;
 	Enqueue(descriptor);
 	MemoryContextSwitchTo(caller);

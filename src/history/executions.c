@@ -36,7 +36,7 @@ typedef struct Execution
 	int32 sqlstate;
 	uint64 statement_id;
 	TimestampTz started;
-	TimestampTz parsed_by; /* the end of its last part, or for a portal that of the first run */
+	TimestampTz parsed_by; /* the end of the first part in which it ran; 0 until then */
 	int64 us;
 	int64 rows;
 	int64 blocks_hit;
@@ -384,7 +384,9 @@ StopClock(void)
 	int64 us = MeasureSince(&GetHistoryCommon()->clock, current.since, current.clock_offset_us);
 
 	current.sum.us += us;
-	current.paused_at = current.sum.parsed_by = current.since + us;
+	current.paused_at = current.since + us;
+	if (current.has_run && current.sum.parsed_by == 0)
+		current.sum.parsed_by = current.paused_at;
 	current.since = 0;
 }
 
@@ -415,9 +417,9 @@ FailExecution(void)
 	EndAwaitingSync();
 	if (current.since != 0 && current.sum.call != NO_CALL && !client.is_fast_path)
 	{
+		current.has_run = true;
 		StopClock();
 		SetFailed(&current.sum);
-		current.has_run = true;
 	}
 	if (current.has_run)
 		EndExecution();

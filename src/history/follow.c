@@ -98,7 +98,7 @@ FindClientsTags(const Callee *callee)
 
 	/* Drivers put a comment on the DECLARE, and none on the FETCHes that do the work. */
 	if (unlikely(callee->cursor_source) && tags == NO_TEXT && callee->text.length > 0)
-		tags = PublishTags(
+		tags = FindAndPublishTags(
 			callee->cursor_source, 0, (int) (callee->text.start - callee->cursor_source), callee->text.length);
 	return tags;
 }
@@ -573,10 +573,12 @@ HistoryEnterRun(const QueryDesc *desc, bool at_finish, bool is_client, bool is_t
 
 	/*
 	 * Only if the nodes have our wrappers, which publish the node that runs, does SITE_RUN mean that none runs.
-	 * Otherwise outside_nodes is left alone, and all the time stays with the plan.
+	 * Otherwise all the time stays with the plan.
 	 */
 	if (call && timing_mode != MODE_OFF && (is_timed || FollowNodes(desc)))
 		STORE(call->outside_nodes, at_finish ? SITE_TRIGGERS : FindSiteOutsideNodes(desc));
+	else if (call)
+		STORE(call->outside_nodes, SITE_RUN);
 }
 
 void

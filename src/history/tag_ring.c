@@ -99,7 +99,7 @@ PublishInRing(const char *text, int length)
 	return last = at + 1;
 }
 
-static pg_noinline uint64
+pg_noinline uint64
 FindAndPublishTags(const char *source, int after, int location, int length)
 {
 	char tags[MAX_TAGS_BYTES];

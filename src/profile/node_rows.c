@@ -180,8 +180,12 @@ AddNodeRow(Record *record, const Row *parent, NodeInfo *info, PlanInfo *plan, co
 
 	if (info->label == NULL)
 	{
+		/* Our lookups of names must not count as the buffers of a node or a statement. */
+		BufferUsage usage = pgBufferUsage;
+
 		DescribeNode(info, plan->survey.stmt);
 		DescribeRemark(info, plan, timed);
+		pgBufferUsage = usage;
 	}
 	row = AddRow(record, parent, info->key, ROW_NODE, info->label);
 	if (row == record->overflow)

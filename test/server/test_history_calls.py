@@ -158,6 +158,18 @@ def test_a_parse_before_the_sync_leaves_the_commit_to_the_statement_that_ran(rea
     assert slow.max_ms >= 200 and "unused" not in str(select(reader, "pg_tsc_calls()"))
 
 
+def test_a_lock_wait_before_the_sync_is_not_that_of_the_statement_that_ran(reader, wire, connect):
+    holder = connect()
+    holder.run("BEGIN; LOCK notes")
+    wire.parse("SELECT pg_sleep(0.1)").bind().execute().parse("TABLE notes").sync(receive=False)
+    wait_for_event(reader, wire, "relation")
+    time.sleep(0.3)
+    holder.run("ROLLBACK")
+    wire.receive()
+    sleep = calls_of(settled(reader, wire), "SELECT pg_sleep")
+    assert "PgSleep" in select(reader, f"pg_tsc_slowest(id => {sleep.statementid})")[0].chiefly
+
+
 @pytest.mark.parametrize("begin", ["SELECT 1", "BEGIN"])
 def test_a_message_for_something_unknown_is_an_error(reader, wire, begin):
     for send in (lambda: wire.bind(statement="missing").execute(), lambda: wire.execute("missing")):

@@ -129,8 +129,9 @@ def test_a_held_cursor_runs_in_its_commit(reader, connect):
 
 
 def test_a_cursor_that_began_outside_the_history_stops_at_its_plan(reader, connect):
-    db = connect(options="-c pg_tsc_instr.history=off")
-    db.run("BEGIN; DECLARE c CURSOR FOR SELECT nap(0.03, id) FROM few; FETCH c; SET pg_tsc_instr.history = on")
+    db = connect()
+    db.run("BEGIN; DECLARE c CURSOR FOR SELECT pg_sleep(0) FROM few; FETCH c; CLOSE c; SET pg_tsc_instr.history = off")
+    db.run("DECLARE c CURSOR FOR SELECT pg_sleep(0.03) FROM few; FETCH c; SET pg_tsc_instr.history = on")
     db.run("FETCH ALL c")
     History(reader).assert_slept(270, "DECLARE", "Plan")
 

@@ -80,9 +80,11 @@ def test_checkout_was_slow_at_two(reader, connect, clock):
 
 
 def test_this_query_got_slower_yesterday(reader, connect, clock):
-    db = connect()
-    for i in range(300):
-        db.run(f"SELECT id FROM orders WHERE id = {i}")
+    db, old_calls = connect(), 0
+    while not any(plan.total_ms > 0 for plan in History(reader).all("SELECT id FROM orders", "Plan")):
+        for i in range(300):
+            db.run(f"SELECT id FROM orders WHERE id = {i}")
+        old_calls += 300
     clock.jump(reader, 86400)
     db.run("DROP INDEX orders_id")
     began, calls = time.monotonic(), 0
@@ -92,9 +94,9 @@ def test_this_query_got_slower_yesterday(reader, connect, clock):
     each_ms = 1000 * (time.monotonic() - began) / calls
 
     row = statement(reader, "SELECT id FROM orders")
-    assert (row.plans, row.calls) == (2, 300 + calls)
+    assert (row.plans, row.calls) == (2, old_calls + calls)
     old, new = [row for row in select(reader, f"pg_tsc_history({row.queryid})") if row.node.startswith("  Plan ")]
-    assert (old.calls, new.calls) == (300, calls)
+    assert (old.calls, new.calls) == (old_calls, calls)
     old_ms, new_ms = (float(re.search(r"([\d.]+)\sms\sper\scall", plan.note)[1]) for plan in (old, new))
     assert old_ms < new_ms and 0.4 * each_ms < new_ms < 1.2 * each_ms
     assert re.search(r"last\sseen\s\d{4}-", old.note) and re.search(r"first\sseen\s\d\d:", new.note)

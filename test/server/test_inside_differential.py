@@ -29,6 +29,10 @@ CREATE INDEX t_hash ON t USING hash (h sleepy_hash);
 CREATE TABLE parts (id int PRIMARY KEY) PARTITION BY RANGE (id);
 CREATE TABLE part0 PARTITION OF parts FOR VALUES FROM (0) TO (10);
 CREATE TABLE part1 PARTITION OF parts FOR VALUES FROM (10) TO (1000);
+CREATE SCHEMA other;
+CREATE TABLE other.owners (id int PRIMARY KEY, note text); INSERT INTO other.owners VALUES (1, 'x');
+CREATE FUNCTION look() RETURNS void LANGUAGE plpgsql
+AS $$ BEGIN PERFORM FROM other.owners WHERE id = 1 AND note = 'x'; END $$;
 """
 
 
@@ -55,6 +59,7 @@ SCRIPT = [
     "SELECT sum(sleepy(n, 0)), max(to_tsvector('simple', n::text)::text) FROM t WHERE sleepy(id, 0) > 2",
     EXPLAIN + "SELECT sleepy(n, 0) FROM t WHERE sleepy(id, 0) > 2",
     "SET enable_seqscan = off",
+    EXPLAIN + "SELECT look()",
     "SELECT id FROM t WHERE h = 14 OR words @> '{3}' OR at <@ box '(9,9),(10,10)' OR n = 1 ORDER BY id",
 ]
 

@@ -142,7 +142,7 @@ def test_the_steady_load_gives_no_change_and_no_finding(shop):
 def test_a_deploy_adds_a_loop(shop):
     for is_deployed in (False, True):
         with shop.phase():
-            shop.request("bestsellers", [is_deployed] * 30)
+            shop.request("bestsellers", [is_deployed] * 80)
     change = shop.ask("Which endpoint sends it")[0]
     assert re.match(r"calls x\d\d", change.why) and "FROM authors WHERE" in change.query
     assert (change.application, change.action) == ("shop", "bestsellers")
