@@ -3,7 +3,10 @@
 -- A backend keeps the library that it loaded first. The status has the version of that library.
 DO $$
 BEGIN
-    IF (SELECT string_to_array(value, '.')::int[] FROM pg_tsc_status() WHERE name = 'version') < '{1,3,0}' THEN
+    -- A user's operator for int[] in the extension's schema would be a better match than pg_catalog's for any array.
+    IF (SELECT pg_catalog.string_to_array(value, '.')::int[] FROM pg_tsc_status() WHERE name = 'version')
+        OPERATOR(pg_catalog.<) '{1,3,0}'::int[]
+    THEN
         RAISE object_not_in_prerequisite_state USING
             MESSAGE = 'pg_tsc_instr 1.3.0 needs its new library, and this connection still holds the old one',
             HINT = 'Reconnect, or restart the server if pg_tsc_instr is in shared_preload_libraries. Then try again.';

@@ -58,7 +58,7 @@ PlaceTopStatement(Label *text, Oid role, bool counts_parsing)
 	uint64 key = MixKey(text->key, role);
 	TimestampTz now = GetCurrentTimestamp();
 	bool is_new = expected == NULL || expected->count == 0 || expected->rows[TOP_ROW]->facts.key != key ||
-		expected_in != GetCurrentTransactionStartTimestamp();
+		expected->rows[TOP_ROW]->facts.role != role || expected_in != GetCurrentTransactionStartTimestamp();
 	int64 before_us;
 
 	if (is_new)

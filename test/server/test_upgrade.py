@@ -212,3 +212,19 @@ def test_pg_upgrade_with_the_extension_installed_and_preloaded():
         assert session.run("TABLE scans") == [("Seq Scan on t", 500000)] and session.status()["mode"] == "sampled"
         assert_sampled(session)
         assert not session.run("SELECT FROM pg_tsc_top() WHERE query ~ '^CREATE TABLE t'")
+
+
+def test_the_scripts_run_nothing_that_a_user_has_put_in_their_schema(connect, install):
+    session = connect(dbname=install())
+    session.run("DROP EXTENSION pg_tsc_instr")
+    body = "LANGUAGE plpgsql AS $$ BEGIN RAISE 'a user''s function ran'; END $$"
+    for kind in ("int[]", "text[]", "text", "name"):
+        session.run(f"CREATE FUNCTION planted({kind}, {kind}) RETURNS bool {body}")
+        session.run(f"CREATE FUNCTION string_to_array(text, {kind}) RETURNS text[] {body}")
+        for operator in ("<", "="):
+            session.run(f"CREATE OPERATOR {operator} (LEFTARG = {kind}, RIGHTARG = {kind}, FUNCTION = planted)")
+    session.run("CREATE EXTENSION pg_tsc_instr")
+    assert (
+        session.value("SELECT extversion FROM pg_extension WHERE extname = 'pg_tsc_instr'")
+        == session.status()["version"]
+    )
