@@ -150,4 +150,4 @@ def test_readme_repeats_the_benchmark():
     table = (ROOT / "docs/benchmark.md").read_text().split("<!-- bench: overhead -->")[1]
     for variant in ("stock", "auto", "tsc"):
         slowdown = re.search(rf"^\| {variant} +\| (\S+)", table, re.M)[1]
-        assert f"{slowdown} times" in (ROOT / "README.md").read_text()
+        assert f"{float(slowdown):.2f} times" in (ROOT / "README.md").read_text()
