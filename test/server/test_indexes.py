@@ -278,10 +278,12 @@ def test_mode_off_hooks_no_index_and_no_mode_hooks_a_catalogs(session):
 def test_an_unknown_access_method_is_left_alone(session):
     create_table(session)
     session.run(
-        """CREATE FUNCTION own_handler(internal) RETURNS index_am_handler LANGUAGE internal AS 'hashhandler';
+        """CREATE FUNCTION own_handler(internal) RETURNS index_am_handler LANGUAGE internal AS 'gisthandler';
         CREATE ACCESS METHOD own TYPE INDEX HANDLER own_handler;
-        CREATE OPERATOR CLASS own_ops DEFAULT FOR TYPE int USING own AS OPERATOR 1 =, FUNCTION 1 hashint4(int);
-        CREATE INDEX t_own ON t USING own (id)"""
+        CREATE OPERATOR CLASS own_ops DEFAULT FOR TYPE box USING own AS OPERATOR 3 &&,
+            FUNCTION 1 gist_box_consistent, FUNCTION 2 gist_box_union, FUNCTION 5 gist_box_penalty,
+            FUNCTION 6 gist_box_picksplit, FUNCTION 7 gist_box_same;
+        CREATE INDEX t_own ON t USING own (box(point(id, id)))"""
     )
     assert index_loops(profile_of(session, insert(1, 5))) == {"t_pkey": 4, "t_slow": 4}
     assert session.value("SELECT routine_owner('t_own')") == "core"
