@@ -110,7 +110,7 @@ SPILLING = {
 @pytest.mark.parametrize("is_parallel", [False, True])
 @pytest.mark.parametrize("name", SPILLING)
 def test_spills_are_those_that_buffers_shows(db, name, is_parallel, mode):
-    db.set({"work_mem": "256kB", "enable_mergejoin": "off", "pg_tsc_instr.mode": mode})
+    db.set({"work_mem": "256kB", "enable_mergejoin": "off", "enable_nestloop": "off", "pg_tsc_instr.mode": mode})
     db.set((PARALLEL if is_parallel else {}) | {"enable_sort": name != "hash aggregate"})
     expected = {}
     for node in nodes(db.explain(SPILLING[name], "BUFFERS")):
