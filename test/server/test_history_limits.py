@@ -113,7 +113,8 @@ def test_thirty_days_of_steps_fit():
         # The timeline begins with a step, and a worker that gets no CPU for a moment skips some of these.
         assert len(select(reader, "pg_tsc_timeline(now() - interval '1 hour', step => '10s')")) >= 180
         assert not reader.notices
-        top(reader, f"'{start}'::timestamptz + '25 hours', '{start}'::timestamptz + '25 hours 7 min'")
+        for hours in range(25, 600, 50):  # it may have skipped a whole hour
+            top(reader, f"'{start}'::timestamptz + '{hours} hours', '{start}'::timestamptz + '{hours} hours 7 min'")
         assert "coarser steps" in reader.notices[0]
         assert len(select(reader, "pg_tsc_timeline()")) <= 41
 
