@@ -99,8 +99,11 @@ def test_thirty_days_of_steps_fit():
         churn = "DO $$ BEGIN FOR i IN 1..1e8 LOOP EXECUTE 'SELECT pg_sleep(0.001) AS n' || i % 9; END LOOP; END $$"
         with running(sessions[0], "SELECT pg_sleep(1e8) AS steady"), running(sessions[1], churn):
             for seconds in [360] * 7200 + [10] * 360:
+                # Steps are widened only when there are thousands, so a slow worker must not skip many.
                 clock.move(seconds)
-                time.sleep(0.0015)
+                samples = info(reader).samples
+                while info(reader).samples == samples:
+                    time.sleep(0.0005)
         ms = 1000 * (time.monotonic() - began)
         assert_all_there(reader, 2 * ms)
         assert reader.value("SELECT oldest <= %s FROM pg_tsc_history_info()", start)
@@ -113,8 +116,7 @@ def test_thirty_days_of_steps_fit():
         # The timeline begins with a step, and a worker that gets no CPU for a moment skips some of these.
         assert len(select(reader, "pg_tsc_timeline(now() - interval '1 hour', step => '10s')")) >= 180
         assert not reader.notices
-        for hours in range(25, 600, 50):  # it may have skipped a whole hour
-            top(reader, f"'{start}'::timestamptz + '{hours} hours', '{start}'::timestamptz + '{hours} hours 7 min'")
+        top(reader, f"'{start}'::timestamptz + '25 hours', '{start}'::timestamptz + '25 hours 7 min'")
         assert "coarser steps" in reader.notices[0]
         assert len(select(reader, "pg_tsc_timeline()")) <= 41
 
