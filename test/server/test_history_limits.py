@@ -112,9 +112,7 @@ def test_thirty_days_of_steps_fit():
         days = client_sessions(reader, "1 day")
         assert len(days) >= 30 and all(1.5 < sessions <= 2.02 for sessions in days[1:-1])
         reader.notices.clear()
-
-        # The timeline begins with a step, and a worker that gets no CPU for a moment skips some of these.
-        assert len(select(reader, "pg_tsc_timeline(now() - interval '1 hour', step => '10s')")) >= 180
+        assert len(select(reader, "pg_tsc_timeline(now() - interval '1 hour', step => '10s')")) >= 360
         assert not reader.notices
         top(reader, f"'{start}'::timestamptz + '25 hours', '{start}'::timestamptz + '25 hours 7 min'")
         assert "coarser steps" in reader.notices[0]
