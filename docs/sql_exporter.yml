@@ -37,23 +37,26 @@ jobs:
 
       - name: pg_tsc_statement_seconds_total
         help: Database time of the 20 statements that took the most in the last five minutes
-        labels: [queryid]
+        labels: [statementid]
         values: [seconds]
         allow_zero_rows: true
         query: |
-          SELECT queryid::text, c.seconds
-          FROM pg_tsc_top(now() - interval '5 min') t JOIN pg_tsc_history_counters() c USING (queryid)
-          GROUP BY queryid, c.seconds ORDER BY sum(t.seconds) DESC LIMIT 20
+          SELECT statementid::text, c.seconds
+          FROM pg_tsc_load(now() - interval '5 min') l JOIN pg_tsc_statement_counters() c USING (statementid)
+          GROUP BY statementid, c.seconds ORDER BY sum(l.seconds) DESC LIMIT 20
 
       - name: pg_tsc_statement_info
-        help: The text of those statements, and the database in which each took most, to join by queryid
-        labels: [queryid, datname, query]
+        help: The text and queryid of those statements, and the database in which each took most, to join by statementid
+        labels: [statementid, queryid, datname, query]
         values: [one]
         allow_zero_rows: true
         query: |
           WITH by_database AS (
-            SELECT queryid, database, min(query) AS query, sum(seconds) AS seconds
-            FROM pg_tsc_load(now() - interval '5 min') WHERE queryid IS NOT NULL GROUP BY queryid, database)
-          SELECT queryid::text, (array_agg(coalesce(database, '') ORDER BY seconds DESC))[1] AS datname,
+            SELECT statementid, database, min(queryid) AS queryid, min(query) AS query, sum(seconds) AS seconds
+            FROM pg_tsc_load(now() - interval '5 min') JOIN (SELECT statementid FROM pg_tsc_statement_counters()) c
+              USING (statementid)
+            GROUP BY statementid, database)
+          SELECT statementid::text, (array_agg(coalesce(queryid::text, '') ORDER BY seconds DESC))[1] AS queryid,
+            (array_agg(coalesce(database, '') ORDER BY seconds DESC))[1] AS datname,
             left(min(query), 200) AS query, 1::float8 AS one
-          FROM by_database GROUP BY queryid ORDER BY sum(seconds) DESC LIMIT 20
+          FROM by_database GROUP BY statementid ORDER BY sum(seconds) DESC LIMIT 20

@@ -101,6 +101,15 @@ COMMENT ON FUNCTION pg_tsc_database_counters() IS
 REVOKE ALL ON FUNCTION pg_tsc_database_counters() FROM public;
 GRANT EXECUTE ON FUNCTION pg_tsc_database_counters() TO pg_read_all_stats;
 
+CREATE FUNCTION pg_tsc_statement_counters()
+RETURNS TABLE (statementid bigint, seconds float8)
+AS 'MODULE_PATHNAME', 'pg_tsc_statement_counters_needs_1_3_reconnect_or_restart'
+LANGUAGE C VOLATILE PARALLEL RESTRICTED;
+COMMENT ON FUNCTION pg_tsc_statement_counters() IS
+'the time of the costliest statements by statementid, as running totals';
+REVOKE ALL ON FUNCTION pg_tsc_statement_counters() FROM public;
+GRANT EXECUTE ON FUNCTION pg_tsc_statement_counters() TO pg_read_all_stats;
+
 CREATE FUNCTION pg_tsc_short(query text, width int DEFAULT 50) RETURNS text
 AS 'MODULE_PATHNAME', 'pg_tsc_short_needs_1_3_reconnect_or_restart'
 LANGUAGE C STABLE STRICT PARALLEL SAFE;

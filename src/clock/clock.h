@@ -370,6 +370,13 @@ extern void WakeSleeperOnWord(uint32_t *word);
 extern bool MayAskForShortSlice(void);
 extern bool AskForShortSlice(void);
 
+/*
+ * Takes away this thread's timer slack. Linux otherwise lets a timeout end up to 50 microseconds late, together with
+ * another process's. A sampler would then often wake just when a sleeping client does, which is always before that
+ * client's statement. Try it with WhyCallIsUnsafe first.
+ */
+extern bool AskForExactTimeouts(void);
+
 /* Opens the schedstat file of a process, or of the calling thread if pid is 0. Returns a file descriptor, or -1. */
 extern int OpenSchedStat(pid_t pid);
 

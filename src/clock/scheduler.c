@@ -97,7 +97,7 @@ WhyCallIsUnsafe(bool (*attempt)(void))
 
 /*
  * Sleeping, time slices and schedstat. Only Linux has futexes, short slices and schedstat files. On other platforms,
- * SleepOnWord polls, and AskForShortSlice and OpenSchedStat fail.
+ * SleepOnWord polls, and AskForShortSlice, AskForExactTimeouts and OpenSchedStat fail.
  */
 
 #ifdef __linux__
@@ -152,6 +152,12 @@ AskForShortSlice(void)
 		syscall(SYS_sched_getattr, 0, &attributes, sizeof(attributes), 0) == 0 && attributes.runtime == SHORT_SLICE_NS;
 }
 
+bool
+AskForExactTimeouts(void)
+{
+	return prctl(PR_SET_TIMERSLACK, 1UL) == 0;
+}
+
 int
 OpenSchedStat(pid_t pid)
 {
@@ -180,6 +186,12 @@ WakeSleeperOnWord(uint32_t *word)
 
 bool
 AskForShortSlice(void)
+{
+	return false;
+}
+
+bool
+AskForExactTimeouts(void)
 {
 	return false;
 }

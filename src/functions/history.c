@@ -27,6 +27,7 @@
 
 SQL_FUNCTION(pg_tsc_history_info_needs_1_2_reconnect_or_restart);
 SQL_FUNCTION(pg_tsc_history_counters_needs_1_2_reconnect_or_restart);
+SQL_FUNCTION(pg_tsc_statement_counters_needs_1_3_reconnect_or_restart);
 SQL_FUNCTION(pg_tsc_database_counters_needs_1_3_reconnect_or_restart);
 SQL_FUNCTION(pg_tsc_history_reset_needs_1_2_reconnect_or_restart);
 
@@ -94,20 +95,38 @@ static void
 AddCounter(Rows *rows, const char *type, StatementCounter counter)
 {
 	AddText(rows, type);
-	AddValueIf(rows, type == NULL, Int64GetDatum(counter.query_id));
+	AddValueIf(rows, type == NULL, Int64GetDatum(counter.id));
 	AddValue(rows, Float8GetDatum((double) counter.us / USECS_PER_SEC));
 	AddValue(rows, Float8GetDatum(0)); /* inherited_seconds: every counter starts from 0 */
 	EndRow(rows);
 }
 
-/*
- * Returns totals that only rise, for dashboards: one for each type of wait, and one for each statement that has a
- * counter. A set of counters that keeps changing while we copy it is left out.
- */
+/* Returns copies of the counters that are in use. A set that keeps changing while we copy it is left out. */
+static const StatementCounter *
+CopyCounters(const CounterSet *sets, int *count)
+{
+	StatementCounter *counters = palloc(sizeof(StatementCounter) * COUNTER_SETS * COUNTERS_PER_SET);
+
+	*count = 0;
+	for (const CounterSet *shared = sets; shared < sets + COUNTER_SETS; shared++)
+	{
+		CounterSet copy;
+		bool is_stable = CopyStable(&shared->changes, &copy, shared, sizeof(copy));
+
+		for (int i = 0; i < COUNTERS_PER_SET && is_stable; i++)
+			if (copy.counters[i].id != 0)
+				counters[(*count)++] = copy.counters[i];
+	}
+	return counters;
+}
+
+/* Returns totals that only rise, for dashboards: one for each type of wait, and for each query id with a counter. */
 Datum
 pg_tsc_history_counters_needs_1_2_reconnect_or_restart(PG_FUNCTION_ARGS)
 {
 	Rows rows = BeginRows(fcinfo);
+	const StatementCounter *counters;
+	int count;
 
 	BeginReadingHistory();
 	for (WaitType type = 0; type < WAIT_TYPES; type++)
@@ -118,15 +137,27 @@ pg_tsc_history_counters_needs_1_2_reconnect_or_restart(PG_FUNCTION_ARGS)
 			sum.us += LOAD(GetHistoryState()->counters.by_database[i].us[type]);
 		AddCounter(&rows, wait_type_names[type], sum);
 	}
-	for (int set = 0; set < COUNTER_SETS; set++)
-	{
-		const CounterSet *shared = &GetHistoryState()->counters.by_statement[set];
-		CounterSet copy;
-		bool is_stable = CopyStable(&shared->changes, &copy, shared, sizeof(copy));
+	counters = CopyCounters(GetHistoryState()->counters.by_query_id, &count);
+	for (int i = 0; i < count; i++)
+		AddCounter(&rows, NULL, counters[i]);
+	return (Datum) 0;
+}
 
-		for (int i = 0; i < COUNTERS_PER_SET && is_stable; i++)
-			if (copy.counters[i].query_id != 0)
-				AddCounter(&rows, NULL, copy.counters[i]);
+/* Returns a total that only rises for each statementid with a counter. */
+Datum
+pg_tsc_statement_counters_needs_1_3_reconnect_or_restart(PG_FUNCTION_ARGS)
+{
+	Rows rows = BeginRows(fcinfo);
+	const StatementCounter *counters;
+	int count;
+
+	BeginReadingHistory();
+	counters = CopyCounters(GetHistoryState()->counters.by_statement_id, &count);
+	for (int i = 0; i < count; i++)
+	{
+		AddBigint(&rows, counters[i].id);
+		AddSeconds(&rows, (double) counters[i].us);
+		EndRow(&rows);
 	}
 	return (Datum) 0;
 }

@@ -164,6 +164,7 @@ typedef struct HistorySlot
 	TimestampTz message;	/* when the message of the client's last statement arrived, or 0 */
 	uint64 tags;			/* the position of that statement's tags in tag_ring, or NO_TEXT */
 	uint64 tags_end;		/* how far tag_ring has been written; keeps growing as the ring wraps */
+	uintptr_t portal;		/* identifies the cursor or portal of the last statement, if it is read in pieces; or 0 */
 
 	uint32 last_serial pg_attribute_aligned(64);
 	uint32 used_calls;		  /* no entry from this index on is in use */
@@ -299,8 +300,8 @@ typedef struct Callee
 	const QueryDesc *query; /* has the text and the plan of a statement that has one; else NULL */
 	StatementText text;		/* without a query: a statement's text, a function's signature, or another label */
 	bool is_rule_action;
-	bool lacks_comments;	   /* as in QueryIds */
-	const char *cursor_source; /* for a FETCH or MOVE: the source of its cursor, of which "text" is a part */
+	bool lacks_comments;	  /* as in QueryIds */
+	const PortalData *cursor; /* of a FETCH or MOVE; "text" is a part of its source */
 } Callee;
 
 /* Sends the descriptors that the worker lacks for a call. Returns false if the queue has no room for them now. */
@@ -473,6 +474,9 @@ extern void HistoryLeaveFunction(const PLpgSQL_execstate *estate);
 
 /* Wraps the nodes of a plan that we do not time, at its first run. Returns whether the top node has our wrapper. */
 extern bool FollowNodes(const QueryDesc *desc);
+
+/* Has FollowNodes wrapped this plan? It then stores its nodes as the site whenever it runs, in any mode. */
+extern bool HasSiteWrappers(const QueryDesc *desc);
 
 /*
  * A Hash or a bitmap node never stores itself as the site. Returns such a node if it is running below "site" in the

@@ -70,6 +70,7 @@ TakeHistorySlot(void)
 	STORE(shared->at.activation, NO_ACTIVATION);
 	STORE(shared->message, 0);
 	STORE(shared->tags, NO_TEXT);
+	STORE(shared->portal, 0);
 	STORE(shared->lent_count, 0);
 	STORE_RELEASE(shared->pid, MyProcPid);
 	my_history_site = &shared->at;

@@ -92,7 +92,7 @@ IsUncountedIn(const CallsBuilder *builder, const PeriodSteps *period, const Stac
 {
 	if (builder->buckets == 0)
 		return IsUncounted(builder->window, node);
-	return Max(node->uncounted_from, period->start) < Min(node->uncounted_until, builder->counted_until) ||
+	return MayLackCalls(node, period->start, builder->counted_until) ||
 		(period->start < node->hourly_until &&
 			(builder->buckets % BUCKETS_PER_HOUR != 0 || builder->window->hour_cut_at < node->hourly_until));
 }
@@ -126,8 +126,7 @@ AddPeriodsCalls(const PeriodSteps *period, void *context)
 	{
 		if (!step->is_first)
 			continue;
-		builder->counted_until =
-			Max(builder->counted_until, store->steps[step->step].start + store->steps[step->step].buckets);
+		builder->counted_until = Max(builder->counted_until, EndBucket(&store->steps[step->step]));
 		foreach_entry (cursor, store, step->step, SECTION_COUNTS)
 		{
 			CountKind kind = cursor.entry.measure;

@@ -195,12 +195,6 @@ FindThreshold(Folding *folding, Size most)
 	return (int64) exp2((double) lowest / CLASSES_PER_DOUBLING);
 }
 
-static inline int32
-EndBucket(const Step *step)
-{
-	return step->start + step->buckets;
-}
-
 /* Points an entry of time at the nearest unfolded ancestors of its node, and of its application and tags. */
 static void
 FoldTime(const Folding *folding, uint32 step, Entry *entry)
@@ -316,7 +310,7 @@ NoteDroppedCount(StackNode *node, const Step *step)
 {
 	int32 hour_end = (int32) FloorToMultiple(step->start, BUCKETS_PER_HOUR) + BUCKETS_PER_HOUR;
 
-	MarkUncounted(node, step->start, Max(step->start + step->buckets, Min(hour_end, node->hourly_until)));
+	MarkUncounted(node, step->start, Max(EndBucket(step), Min(hour_end, node->hourly_until)));
 }
 
 /* Takes the counts of folded nodes out of a step's list, and puts in those whose home the step is. */

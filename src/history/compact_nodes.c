@@ -238,7 +238,7 @@ NoteRemovedCounts(Store *store, const bool *stays)
 		foreach_entry (cursor, store, i, SECTION_COUNTS)
 			if (!stays[cursor.entry.node])
 				MarkUncounted(&store->nodes[cursor.entry.node], step->start,
-					Max(step->start + step->buckets, store->nodes[cursor.entry.node].hourly_until));
+					Max(EndBucket(step), store->nodes[cursor.entry.node].hourly_until));
 	}
 	for (const StackNode *node = store->nodes; node < store->nodes + store->header->used.nodes; node++)
 	{

@@ -35,27 +35,32 @@ PriorityOfCounter(const StatementCounter *counter)
 
 /* Returns a statement's counter. If it has none, it takes over the one with the lowest priority in the set. */
 static StatementCounter *
-EnsureCounter(CounterSet *set, int64 query_id)
+EnsureCounter(CounterSet *set, int64 id)
 {
 	StatementCounter *lowest = set->counters;
 
 	for (StatementCounter *counter = set->counters; counter < set->counters + COUNTERS_PER_SET; counter++)
 	{
-		if (counter->query_id == query_id)
+		if (counter->id == id)
 			return counter;
 		lowest = PriorityOfCounter(counter) < PriorityOfCounter(lowest) ? counter : lowest;
 	}
 	BeginChange(&set->changes);
-	*lowest = (StatementCounter){query_id, 0, PriorityOfCounter(lowest)};
+	*lowest = (StatementCounter){id, 0, PriorityOfCounter(lowest)};
 	EndChange(&set->changes);
 	return lowest;
 }
 
-void
-AddToStatementCounter(int64 query_id, int64 us)
+static void
+AddToCounterOfId(CounterSet *sets, int64 id, int64 us)
 {
-	CounterSet *sets = GetHistoryState()->counters.by_statement;
+	if (id != 0 && us != 0)
+		AddToCounter(&EnsureCounter(&sets[(uint64) id % COUNTER_SETS], id)->us, us);
+}
 
-	if (query_id != 0 && us != 0)
-		AddToCounter(&EnsureCounter(&sets[(uint64) query_id % COUNTER_SETS], query_id)->us, us);
+void
+AddToStatementCounters(const StackNode *statement, int64 us)
+{
+	AddToCounterOfId(GetHistoryState()->counters.by_statement_id, statement->id, us);
+	AddToCounterOfId(GetHistoryState()->counters.by_query_id, statement->query_id, us);
 }

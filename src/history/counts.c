@@ -221,12 +221,12 @@ TakeLosses(void)
 		{
 			int32 *cell = &store->losses[(64 * word + pg_rightmost_one_pos64(bits)) / LOSS_BITS_PER_CELL];
 
-			*cell = Max(*cell, step->start + step->buckets);
+			*cell = Max(*cell, EndBucket(step));
 		}
 	}
 	for (StackNode *node = store->nodes + FIXED_NODES; node < store->nodes + store->header->used.nodes; node++)
 		if ((node->kind == ROW_STATEMENT || (node->parent == NO_STACK_NODE && node->kind != ROW_NAME)) &&
 			CountLossBits(filter, (uint64) node->id) == LOSS_PROBES && CountLossBits(latest, (uint64) node->id) > 0)
-			MarkUncounted(node, step->start, step->start + step->buckets);
+			MarkUncounted(node, step->start, EndBucket(step));
 	pfree(filter);
 }

@@ -17,13 +17,11 @@
 #include "postgres.h"
 
 #include "compat.h"
-#include "executor/instrument.h"
 
+#include "executor/instrument.h"
 #include "utils/backend_status.h"
-#include "utils/builtins.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
-#include "utils/rel.h"
 
 #include "history/backend.h"
 
@@ -90,25 +88,19 @@ DescribeText(const Callee *callee)
 
 /*
  * Describes an index that is being written to, with the four strings of NodeTexts (store.h): label, remark, table and
- * index. The index and its table are open, so their names come from the relcache. Reading pg_class would add to the
- * statement's buffers.
+ * index.
  */
 static Descriptor *
 DescribeIndex(const Callee *callee)
 {
-	Relation index = RelationIdGetRelation((Oid) callee->variant);
-	Relation table = RelationIdGetRelation(index->rd_index->indrelid);
-	const char *schema = NameSchemaInShape(RelationGetNamespace(index));
-	const char *texts[] = {RelationGetRelationName(index), "",
-		quote_qualified_identifier(schema, RelationGetRelationName(table)),
-		quote_qualified_identifier(schema, RelationGetRelationName(index))};
+	RelationFacts index = LookUpRelation((Oid) callee->variant);
+	const char *texts[] = {
+		index.name, "", NameRelationInShape(index.table), NameRelationInShape((Oid) callee->variant)};
 	Descriptor *descriptor = palloc(sizeof(Descriptor) + lengthof(texts) * sizeof(NodeLabel));
 
 	*descriptor = (Descriptor){offsetof(Descriptor, rows), offsetof(Descriptor, rows)};
 	for (size_t i = 0; i < lengthof(texts); i++)
 		AppendBytes(descriptor, texts[i], strlen(texts[i]) + 1);
-	RelationClose(table);
-	RelationClose(index);
 	return descriptor;
 }
 
@@ -163,7 +155,7 @@ SendOnce(DescriptorKey key, Descriptor *(*describe)(const Callee *callee), const
 	usage = pgBufferUsage;
 	descriptor = describe(callee);
 
-	/* Our lookups of names must not count as buffers of the statement that encloses this one. */
+	/* Core may have dropped a name from its caches. Reading it again must not count as our caller's buffers. */
 	pgBufferUsage = usage;
 	descriptor->key = key;
 	Enqueue(descriptor);

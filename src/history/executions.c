@@ -36,7 +36,9 @@ typedef struct Execution
 	int32 sqlstate;
 	uint64 statement_id;
 	TimestampTz started;
-	TimestampTz parsed_by; /* the end of the first part in which it ran; 0 until then */
+	TimestampTz parsed_from; /* "started" is moved up over the pause after a Parse, and this is not */
+	TimestampTz parsed_by;	 /* the end of the first part in which it ran, or of one that was set aside; 0 until then */
+	uintptr_t portal;		 /* the address of its PortalExecution, or 0 */
 	int64 us;
 	int64 rows;
 	int64 blocks_hit;
@@ -66,6 +68,7 @@ static struct
 	bool is_only_parsed;   /* the last part was a Parse */
 	bool is_using;		   /* BeginUsage has subtracted core's counters from "sum", and EndUsage is still to add them */
 	bool has_run;		   /* the statement has been executed, not only parsed or bound */
+	bool has_parse;		   /* "sum" includes a Parse, so one that was set aside is not this execution's */
 	PortalExecution *portal; /* that this execution is part of, or NULL */
 } current;
 
@@ -108,8 +111,9 @@ AddSlowExecution(EndedExecutions *ended, const Execution *execution)
 
 	if (ended->slow_end - LOAD_ACQUIRE(ended->slow_read) >= MAX_SLOW_EXECUTIONS)
 		return;
-	*slow = (SlowExecution){execution->call, MyProcPid, execution->started, GetCurrentTimestamp(), execution->parsed_by,
-		execution->us, execution->sqlstate, execution->outcome};
+	*slow =
+		(SlowExecution){execution->call, MyProcPid, execution->started, GetCurrentTimestamp(), execution->parsed_from,
+			execution->parsed_by, execution->portal, execution->us, execution->sqlstate, execution->outcome};
 	strlcpy(slow->application, application_name ? application_name : "", sizeof(slow->application));
 	STORE_RELEASE(ended->slow_end, ended->slow_end + 1);
 }
@@ -171,6 +175,7 @@ JoinParts(const Execution *earlier, const Execution *later)
 		sum.sqlstate = earlier->sqlstate;
 	}
 	sum.started = earlier->started;
+	sum.parsed_from = earlier->parsed_from;
 	sum.parsed_by = earlier->parsed_by;
 	sum.us += earlier->us;
 	sum.rows += earlier->rows;
@@ -181,13 +186,59 @@ JoinParts(const Execution *earlier, const Execution *later)
 	return sum;
 }
 
+static void
+SetPortal(PortalExecution *portal)
+{
+	current.portal = portal;
+	STORE(my_history_slot->portal, (uintptr_t) portal);
+}
+
 static inline void
 ForgetExecution(void)
 {
 	current.sum.call = NO_CALL;
-	current.portal = NULL;
+	if (unlikely(current.portal))
+		SetPortal(NULL);
 	current.since = 0;
-	current.has_run = current.is_using = false;
+	current.has_run = current.is_using = current.has_parse = false;
+}
+
+/* Returns the key under which a Bind's time is set aside. That of a Parse is the statement's id itself. */
+static inline uint64
+KeyOfBind(uint64 statement_id, TimestampTz bind_message)
+{
+	return MixKey(statement_id, (uint64) bind_message);
+}
+
+/* Forgets an execution that has not run yet, but keeps the time of its Parse and Bind for when it goes on. */
+static inline void
+SetExecutionAside(void)
+{
+	uint64 id = current.sum.statement_id;
+
+	if (unlikely(current.sum.call != NO_CALL) && current.since == 0)
+		SetTimeAside((TimeSetAside){
+			current.is_only_parsed ? id : KeyOfBind(id, current.message), current.sum.us, current.paused_at});
+	ForgetExecution();
+}
+
+/*
+ * Adds the time that was set aside under this key to an execution, and returns whether there was any. If that time was
+ * long, its samples will explain the slow call.
+ */
+static pg_noinline bool
+TakeBackTime(Execution *execution, uint64 key)
+{
+	TimeSetAside time = TakeTimeSetAside(key);
+
+	if (time.us >= SLOW_CALL_US && time.us > execution->us)
+	{
+		execution->parsed_from = time.ended - time.us;
+		execution->parsed_by = time.ended;
+	}
+	execution->us += time.us;
+	execution->started -= time.us;
+	return time.ended != 0;
 }
 
 static inline void
@@ -223,7 +274,7 @@ OnPortalDrop(void *portal)
 	if (current.portal == portal)
 	{
 		current.sum = JoinParts(sum, &current.sum);
-		current.portal = NULL;
+		SetPortal(NULL);
 	}
 	else if (sum->call != NO_CALL)
 		PublishExecution(sum);
@@ -265,15 +316,21 @@ AddPortalExecution(Portal portal)
 bool
 KeepExecutionInPortal(Portal portal)
 {
-	if (current.since == 0 || (current.portal = FindResetCallback(portal->portalContext, OnPortalDrop)) != NULL)
+	PortalExecution *kept;
+
+	if (current.since == 0)
 		return false;
+	kept = FindResetCallback(portal->portalContext, OnPortalDrop);
 
 	/* A portal that was read to its end by one message has been counted already, so a further fetch must not count. */
-	if (portal->atEnd && !portal->atStart)
+	if (kept == NULL && portal->atEnd && !portal->atStart)
+	{
 		ForgetExecution();
-	else
-		current.portal = AddPortalExecution(portal);
-	return current.portal != NULL;
+		return false;
+	}
+	SetPortal(kept ? kept : AddPortalExecution(portal));
+	current.sum.portal = (uintptr_t) current.portal;
+	return kept == NULL;
 }
 
 /*
@@ -307,15 +364,30 @@ BeginExecutionPart(uint64 statement_id)
 
 	/* The Parse may have come hours before the Bind. Keep its duration, but move its start up to now. */
 	if (may_go_on && !has_seen_bind && current.is_only_parsed && client.phase != PHASE_PARSING)
+	{
 		current.sum.started = since - current.sum.us;
+		current.has_parse = true;
+	}
 	else if (!has_seen_bind)
 	{
 		if (current.has_run && current.portal)
 			EndExecution();
 		else if (current.has_run)
+		{
 			awaiting_sync = current.sum;
-		ForgetExecution();
-		current.sum = (Execution){.outcome = OUTCOME_FINISHED, .statement_id = statement_id, .started = since};
+			ForgetExecution();
+		}
+		else
+			SetExecutionAside();
+		current.sum = (Execution){
+			.outcome = OUTCOME_FINISHED, .statement_id = statement_id, .started = since, .parsed_from = since};
+	}
+	if (unlikely(set_aside_count > 0) && client.phase != PHASE_PARSING && client.utility != T_ExecuteStmt)
+	{
+		if (client.bind_message != client.message && !has_seen_bind)
+			current.has_parse |= TakeBackTime(&current.sum, KeyOfBind(statement_id, client.bind_message));
+		if (!current.has_parse)
+			current.has_parse = TakeBackTime(&current.sum, statement_id);
 	}
 	current.since = since;
 	current.clock_offset_us = LOAD(GetHistoryCommon()->clock.offset_us);
@@ -367,6 +439,7 @@ BeginExecutionsCommit(void)
 {
 	if (unlikely(awaiting_sync.call != NO_CALL) && current.since == 0)
 	{
+		SetExecutionAside();
 		current.sum = awaiting_sync;
 		current.has_run = true;
 		awaiting_sync.call = NO_CALL;
@@ -412,10 +485,10 @@ SetFailed(Execution *execution)
  * If the present execution has run and only awaits its Sync, the error is a later message's, and this one has finished.
  */
 void
-FailExecution(void)
+AbortExecutions(void)
 {
 	EndAwaitingSync();
-	if (current.since != 0 && current.sum.call != NO_CALL && !client.is_fast_path)
+	if (current.since != 0 && current.sum.call != NO_CALL)
 	{
 		current.has_run = true;
 		StopClock();
@@ -423,16 +496,24 @@ FailExecution(void)
 	}
 	if (current.has_run)
 		EndExecution();
-	ForgetExecution();
+	else
+		SetExecutionAside();
 }
 
 void
-AddWholeExecution(uint32 serial, TimestampTz started, bool has_failed)
+AddWholeExecution(uint32 serial, uint64 statement_id, TimestampTz started, bool has_failed)
 {
 	Execution execution = {serial, OUTCOME_FINISHED, .started = started, .us = MeasureBySystemClocks(started, 0)};
 
+	execution.parsed_from = started;
 	execution.parsed_by = started + execution.us;
 	if (has_failed)
+	{
+		/* A Bind that fails before any hook is the execution that its Parse belongs to. */
+		if (current.since == 0 && !current.has_run)
+			SetExecutionAside();
+		TakeBackTime(&execution, statement_id);
 		SetFailed(&execution);
+	}
 	PublishExecution(&execution);
 }

@@ -89,7 +89,11 @@ typedef struct SlowExecution
 	pid_t pid;
 	TimestampTz started;
 	TimestampTz ended;
-	TimestampTz parsed_by; /* any parsing that was sampled after this was another statement's */
+
+	/* Any parsing that was sampled outside this time was another statement's. It may begin long before "started". */
+	TimestampTz parsed_from;
+	TimestampTz parsed_by;
+	uintptr_t portal; /* HistorySlot.portal while it ran */
 	int64 us;
 	int32 sqlstate;
 	uint8 outcome; /* an Outcome */
@@ -145,10 +149,34 @@ extern void BeginExecutionsCommit(void);
 /* For the end of the client's statement in a message, which has come as far as "phase". */
 extern void EndExecutionPart(StatementPhase phase, bool awaits_sync);
 
-/* Ends the execution whose part is in progress as failed, with the error code in client.sqlstate. */
-extern void FailExecution(void);
+/*
+ * For an error, or the process's exit. An execution whose part is in progress ends as failed, with the error code in
+ * client.sqlstate. One that only awaits its Sync ends as finished.
+ */
+extern void AbortExecutions(void);
 
 /* Adds an execution that began at "started" and ends now, and of which no hook has told us. */
-extern void AddWholeExecution(uint32 serial, TimestampTz started, bool has_failed);
+extern void AddWholeExecution(uint32 serial, uint64 statement_id, TimestampTz started, bool has_failed);
+
+/*
+ * set_aside.c. These cannot fail either.
+ */
+
+/* The time of a Parse, or of a Bind together with its Parse. */
+typedef struct TimeSetAside
+{
+	uint64 key;
+	int64 us;
+	TimestampTz ended; /* 0 if there is no such time */
+} TimeSetAside;
+
+/* How many times are set aside. If there are none, TakeTimeSetAside need not be called. */
+extern int set_aside_count __attribute__((visibility("hidden")));
+
+/* Of two times with the same key, as when a statement is parsed again, the longer is kept. */
+extern void SetTimeAside(TimeSetAside time);
+
+/* Removes and returns the time with this key, or returns a zeroed one. */
+extern TimeSetAside TakeTimeSetAside(uint64 key);
 
 #endif

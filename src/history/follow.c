@@ -97,9 +97,9 @@ FindClientsTags(const Callee *callee)
 		tags = PublishTags(client.source, client.after, client.location, client.length);
 
 	/* Drivers put a comment on the DECLARE, and none on the FETCHes that do the work. */
-	if (unlikely(callee->cursor_source) && tags == NO_TEXT && callee->text.length > 0)
-		tags = FindAndPublishTags(
-			callee->cursor_source, 0, (int) (callee->text.start - callee->cursor_source), callee->text.length);
+	if (unlikely(callee->cursor) && tags == NO_TEXT && callee->text.length > 0)
+		tags = FindAndPublishTags(callee->cursor->sourceText, FindEndBeforeCursor(callee->cursor),
+			(int) (callee->text.start - callee->cursor->sourceText), callee->text.length);
 	return tags;
 }
 
@@ -124,7 +124,10 @@ EnterClientsCall(const Callee *callee, Site site, uintptr_t activation)
 	call = EnterCall(callee, site, activation);
 	call_stack.has_client_statement = true;
 	call_stack.client_query = callee->query;
-	SetExecutionsCall(call->serial);
+
+	/* A fast-path call has sampled time, but no count and no latency. */
+	if (likely(callee->kind != CALLEE_REQUEST))
+		SetExecutionsCall(call->serial);
 	if (is_new)
 	{
 		STORE(my_history_slot->message, client.message);
@@ -183,7 +186,7 @@ DescribeUtility(Oid role, int64 query_id, StatementText text, NodeTag type, cons
 	Callee callee = cursor && cursor->sourceText ? DescribeStatement(role, 0, CutPortalText(cursor))
 												 : DescribeStatement(role, 0, text);
 
-	callee.cursor_source = cursor ? cursor->sourceText : NULL;
+	callee.cursor = cursor && cursor->sourceText ? cursor : NULL;
 	if (type == T_PrepareStmt)
 		callee.id = MixKey(callee.id, 2);
 	if (type != T_FetchStmt && query_id != 0 && !MayHashConstant(utility, text))
@@ -223,7 +226,7 @@ HistoryCountConnection(Oid role)
 	call = EnterCall(&callee, SITE_OWN, NO_ACTIVATION);
 	CountCall(call);
 	PublishIdentified(call, MyProcPid, MyProcPid, PublishInRing(application, (int) strlen(application)));
-	AddWholeExecution(call->serial, MyStartTimestamp, false);
+	AddWholeExecution(call->serial, callee.id, MyStartTimestamp, false);
 	call_stack.last_run = call->serial;
 	LeaveCalls(0);
 	STORE(my_history_slot->role, role);
@@ -284,7 +287,7 @@ HistoryFailUnidentified(const char *source, Oid role, TimestampTz started)
 	call = EnterCall(&callee, SITE_OWN, NO_ACTIVATION);
 	CountCall(call);
 	PublishIdentified(call, message, message, NO_TEXT);
-	AddWholeExecution(call->serial, started, true);
+	AddWholeExecution(call->serial, callee.id, started, true);
 	LeaveCalls(0);
 }
 
@@ -295,7 +298,7 @@ HistoryFailStatement(void)
 	if (call_stack.has_client_statement && client.phase < PHASE_STARTING)
 		CountCall(call_stack.open[0].call);
 	HistoryLeaveClientsHook();
-	FailExecution();
+	AbortExecutions();
 }
 
 void
@@ -413,7 +416,7 @@ EnterUnseenCaller(void)
 	EnterCall(&callee, SITE_OWN, NO_ACTIVATION);
 }
 
-/* Returns whether an inner callee is to be entered. In mode "off", the history has only top-level statements. */
+/* Returns whether the mode lets an inner callee be entered, which "off" does not. */
 static inline bool
 PrepareEntry(CalleeKind kind)
 {
@@ -429,16 +432,21 @@ PrepareEntry(CalleeKind kind)
 	return timing_mode != MODE_OFF;
 }
 
-/* Returns NULL if the callee is not entered. */
+/*
+ * Returns NULL if the callee is not entered. A cursor whose nodes were wrapped in another mode is entered in mode "off"
+ * too, since its nodes would otherwise be taken for those of its caller.
+ */
 static inline Call *
 EnterStatement(const Callee *callee, Site site, uintptr_t activation, bool is_client)
 {
 	if (is_client)
 		return EnterClientsCall(callee, site, activation);
-	return PrepareEntry(callee->kind) ? EnterCall(callee, site, activation) : NULL;
+	if (PrepareEntry(callee->kind) || (callee->query && HasSiteWrappers(callee->query)))
+		return EnterCall(callee, site, activation);
+	return NULL;
 }
 
-/* In mode "off" an inner statement is not entered, so it need not be identified either. */
+/* In mode "off" a new inner statement is not entered, so it need not be identified either. */
 static inline bool
 IsIgnored(bool is_client)
 {
@@ -562,7 +570,7 @@ HistoryEnterRun(const QueryDesc *desc, bool at_finish, bool is_client, bool is_t
 
 	if (is_client && is_recent && call_stack.has_client_statement && call_stack.client_query == desc)
 		SetClientsSite(SITE_RUN, (uintptr_t) desc);
-	else if (IsIgnored(is_client))
+	else if (IsIgnored(is_client) && !HasSiteWrappers(desc))
 		return;
 	else
 	{

@@ -96,10 +96,10 @@ EnsureProvisionalNode(const HeldSamples *held)
 	return EnsurePhaseNode(node, SITE_PARSING);
 }
 
-static int64
-FindQueryId(uint32 node)
+static const StackNode *
+FindStatement(uint32 node)
 {
-	return GetSharedStore()->nodes[FindRootNode(GetSharedStore(), node)].query_id;
+	return &GetSharedStore()->nodes[FindRootNode(GetSharedStore(), node)];
 }
 
 static Sender
@@ -132,7 +132,7 @@ ShowPendingSamples(int number, HeldSamples *held)
 	}
 	held->is_shown = true;
 	held->provisional_key = store->nodes[node].key;
-	held->uncounted_us += FindQueryId(node) == 0 ? held->pending_us : 0;
+	held->uncounted_us += FindStatement(node)->query_id == 0 ? held->pending_us : 0;
 	AddPendingSamples(number, held, node, number);
 	return node;
 }
@@ -190,12 +190,12 @@ static void
 ReleaseSamples(int number, HeldSamples *held, uint32 target)
 {
 	if (target != NO_STACK_NODE)
-	{
 		AddPendingSamples(number, held, target, NOT_HELD);
-		AddToStatementCounter(FindQueryId(target), held->uncounted_us);
-	}
 	else if (held->pending_count > 0)
 		ShowPendingSamples(number, held);
+	if (held->uncounted_us > 0)
+		AddToStatementCounters(
+			FindStatement(target != NO_STACK_NODE ? target : EnsureProvisionalNode(held)), held->uncounted_us);
 	ReleaseEntries(number, held, target, false);
 	ClearHeld(held);
 }
@@ -295,7 +295,7 @@ HoldSample(int number, BackendSample *sample, int64 us)
 	sample->node = ShowPendingSamples(number, held);
 	if (IsLockWait(sample->event))
 		FollowBlockerChain(number, sample);
-	held->uncounted_us += FindQueryId(sample->node) == 0 ? us : 0;
+	held->uncounted_us += FindStatement(sample->node)->query_id == 0 ? us : 0;
 	AddSampleToStore(sample->node, sample->event, us, EnsureHeldSender(number, held, sample->node), number);
 }
 

@@ -79,23 +79,28 @@ AddSample(SampledBackend *backend, LiveSample seen)
 }
 
 /*
- * Discards the samples so far if the backend has moved on to another message, or to another top-level statement. A
- * later statement of the same message has no start time in pg_stat_activity, so it is taken to begin now.
+ * Discards the samples so far if the backend has moved on to another message, top-level statement or portal. A later
+ * statement of the same message has no start time in pg_stat_activity, so it is taken to begin now.
  */
 static void
-FollowStatement(int number, uint64 top)
+FollowStatement(int number, const BackendStatus *status, uint64 top)
 {
 	SampledBackend *backend = GetSampledBackend(number);
-	BackendStatus status = ReadStatus(&ProcGlobal->allProcs[number]);
-	bool is_same_message = backend->pid == status.pid && backend->message == status.message;
+	bool is_same_message = backend->pid == status->pid && backend->message == status->message;
+	uintptr_t portal = LOAD(GetHistorySlot(number)->portal);
 
-	if (is_same_message && backend->top == top)
+	/* The slot names no portal while a FETCH is parsed, or while its last rows are sent. */
+	if (is_same_message && backend->top == top && (portal == 0 || backend->portal == 0 || portal == backend->portal))
+	{
+		backend->portal = portal != 0 ? portal : backend->portal;
 		return;
+	}
 	RememberLiveSamples(number);
-	backend->pid = status.pid;
-	backend->message = status.message;
-	backend->began = is_same_message || status.message == 0 ? GetCurrentTimestamp() : status.message;
+	backend->pid = status->pid;
+	backend->message = status->message;
+	backend->began = is_same_message || status->message == 0 ? GetCurrentTimestamp() : status->message;
 	backend->top = top;
+	backend->portal = portal;
 	backend->count = 0;
 	backend->rest_us = 0;
 }
@@ -119,7 +124,7 @@ AddLiveSample(int number, const BackendSample *sample, int64 us, TimestampTz now
 	}
 	else if (!is_workers)
 	{
-		FollowStatement(number, FindTopKey(sample->node));
+		FollowStatement(number, &sample->status, FindTopKey(sample->node));
 		backend->sampled = now;
 		backend->was_parsing = sample->kind != SAMPLE_RESOLVED;
 		backend->innermost = key;

@@ -9,6 +9,8 @@
 #include "postgres.h"
 
 #include "miscadmin.h"
+#include "utils/builtins.h"
+#include "utils/lsyscache.h"
 
 #include "history/groups.h"
 
@@ -47,7 +49,10 @@ CutQuery(const char *label, HolderState state)
 	return SkipPrefix(SkipPrefix(label, BLOCKED_BY), holder_prefixes[state]);
 }
 
-/* Only a session in the table's own database can look up its name. */
+/*
+ * Only a session in the table's own database can look up its name. We have no lock on the table, so we must not load it
+ * into the relcache as NameRelationInShape would. That can fail if it is dropped meanwhile.
+ */
 static const char *
 NameRelation(const Window *window, uint32 relation)
 {
@@ -59,8 +64,10 @@ NameRelation(const Window *window, uint32 relation)
 	if (node->id == 0)
 		return ImportNodeLabel(window, relation);
 	if (node->database == MyDatabaseId || !OidIsValid(node->database))
-		name = NameRelationInShape((Oid) node->id);
-	return name ? name : psprintf("%u", (Oid) node->id);
+		name = get_rel_name((Oid) node->id);
+	if (name == NULL)
+		return psprintf("%u", (Oid) node->id);
+	return quote_qualified_identifier(NameSchemaInShape(get_rel_namespace((Oid) node->id)), name);
 }
 
 /* Returns a hold with its names, and without what the user may not see of the holder. */

@@ -219,8 +219,9 @@ FindStatementsById(const Window *window, int64 id)
 		int64 query_id;
 		const StackNode *owner = FindOwnerOfQueryId(store, node, &query_id);
 		uint32 shown_as = window->totals[owner ? owner - store->nodes : i].shown_as;
+		bool is_statement = node->kind == ROW_STATEMENT || (node->kind == ROW_OTHER && node->parent == NO_STACK_NODE);
 
-		if ((owner && query_id == id) || (node->kind == ROW_STATEMENT && node->id == id))
+		if ((owner && query_id == id) || (is_statement && node->id == id))
 			matches[shown_as] = !IsHiddenNode(window, shown_as);
 	}
 	return matches;

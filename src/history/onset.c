@@ -70,7 +70,7 @@ SpanSteps(const Window *window, uint32 first, uint32 end)
 	for (const Step *step = window->store.steps + first; step < window->store.steps + end; step++)
 	{
 		range.first = Min(range.first, Max(TimeOfBucket(step->start), StartOfWindow(window)));
-		range.last = Max(range.last, TimeOfBucket(step->start + step->buckets));
+		range.last = Max(range.last, TimeOfBucket(EndBucket(step)));
 	}
 	range.last = Min(range.last, Max(window->now, range.first));
 	return range;

@@ -57,7 +57,7 @@ VisitPeriods(
 		for (uint32 i = ended; i < store->header->used.steps && store->steps[order[i]].start < period.end; i++)
 		{
 			const Step *step = &store->steps[order[i]];
-			int64 overlap = Min(step->start + step->buckets, period.end) - Max(step->start, period.start);
+			int64 overlap = Min(EndBucket(step), period.end) - Max(step->start, period.start);
 
 			if (overlap > 0)
 				shares[period.count++] = (StepShare){

@@ -207,7 +207,7 @@ WidenStep(const Step *step, const PlanCalls *older, const PlanCalls *newer)
 	int32 hour_end = (int32) FloorToMultiple(step->start, BUCKETS_PER_HOUR) + BUCKETS_PER_HOUR;
 	int32 end = Min(hour_end, Max(older->node->hourly_until, newer->node->hourly_until));
 
-	if (end <= step->start + step->buckets)
+	if (end <= EndBucket(step))
 		return *step;
 	return (Step){step->start, (uint16) (end - step->start), .covered_us = (end - step->start) * BUCKET_US};
 }
@@ -218,15 +218,9 @@ TakeCalls(const PlanCalls *plan, const StepCalls **next, const Step *span)
 {
 	int64 calls = 0;
 
-	for (; *next < plan->end && (*next)->step->start < span->start + span->buckets; (*next)++)
+	for (; *next < plan->end && (*next)->step->start < EndBucket(span); (*next)++)
 		calls += (*next)->calls;
 	return calls;
-}
-
-static bool
-MayLackCalls(const StackNode *node, const Step *step)
-{
-	return Max(node->uncounted_from, step->start) < Min(node->uncounted_until, step->start + step->buckets);
 }
 
 static void
@@ -234,7 +228,7 @@ ExtendRun(Run *run, const Step *step, int64 calls)
 {
 	int64 gap = run->calls > 0 && calls < BURST_CALLS ? Max((int64) step->start - run->end, 0) : 0;
 
-	*run = (Run){run->calls + calls, run->us + gap * BUCKET_US + step->covered_us, step->start + step->buckets};
+	*run = (Run){run->calls + calls, run->us + gap * BUCKET_US + step->covered_us, EndBucket(step)};
 }
 
 /*
@@ -310,8 +304,9 @@ FindTakeover(const PlanCalls *older, const PlanCalls *newer, Runs *runs)
 		int64 new_calls = TakeCalls(newer, &next_new, &step);
 
 		/* A plan whose counts were lost would seem to have stopped. Some losses are known only by statement. */
-		if (MayLackCalls(older->node, &step) || MayLackCalls(newer->node, &step) ||
-			MayLackCalls(older->statement, &step))
+		if (MayLackCalls(older->node, step.start, EndBucket(&step)) ||
+			MayLackCalls(newer->node, step.start, EndBucket(&step)) ||
+			MayLackCalls(older->statement, step.start, EndBucket(&step)))
 			continue;
 		AddStepToRuns(runs, &step, old_calls, new_calls, new_began);
 		if (IsTakeover(older, newer, runs))

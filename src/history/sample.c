@@ -1,6 +1,6 @@
 /*
  * sample.c
- *	  Takes one sample of one backend for the history: decides whether it is at work, and in which stack node.
+ *	  Turns a reading of one backend into a sample for the history: whether it is at work, and in which stack node.
  *
  * Within a statement, the backend's history slot says where it is, as a Call and a site (a plan node, line or phase);
  * see backend.h. Outside a statement, the backend may be idle, or busy with a message that has not reached any of our
@@ -17,85 +17,13 @@
 
 #include "history/worker.h"
 
-/* How often ReadSlot tries to get a consistent reading. */
-#define MAX_TRIES 3
-
-/* A backend's slot and its wait event, at one moment. */
-typedef struct SlotReading
-{
-	SlotState state;
-	uint32 call;
-	int32 site;
-	uint32 event;
-	uint32 identified_count;
-	TimestampTz message;
-	uint64 tags;
-} SlotReading;
-
 /* The server's pg_tsc_instr.history, as last passed to SampleBackend. */
 static bool is_default_followed;
-
-/* Has the process in this PGPROC taken its history slot? Until it does, the slot has the data of an earlier process. */
-static bool
-OwnsSlot(int number)
-{
-	return LOAD_ACQUIRE(GetHistorySlot(number)->pid) == LOAD(ProcGlobal->allProcs[number].pid);
-}
 
 bool
 IsFollowed(int number)
 {
 	return OwnsSlot(number) ? LOAD(GetHistorySlot(number)->is_followed) : is_default_followed;
-}
-
-/*
- * Returns the backend's site within its innermost call. A plan that we time keeps its current node in the backend's
- * Position rather than in the slot; see HistorySite in sampler/position.h.
- */
-static int32
-ReadSite(int number)
-{
-	const HistorySlot *slot = GetHistorySlot(number);
-	const Position *position = GetSharedPosition(number);
-	uintptr_t run = LOAD_ACQUIRE(position->run);
-	int32 plan_node = LOAD_ACQUIRE(position->node);
-	uintptr_t activation = LOAD_ACQUIRE(slot->at.activation);
-	int32 site = activation == run && LOAD_ACQUIRE(position->run) == run ? plan_node : LOAD_ACQUIRE(slot->at.site);
-
-	return FindInnermostSite(slot, position, activation, site);
-}
-
-/*
- * Reads a backend's slot and wait event, trying again if they change meanwhile. If they keep changing, the sample
- * counts for the last call that we read, at no particular site.
- */
-static SlotReading
-ReadSlot(int number)
-{
-	const HistorySlot *slot = GetHistorySlot(number);
-	const uint32 *event = &ProcGlobal->allProcs[number].wait_event_info;
-	SlotReading reading = {SLOT_IDLE, NO_CALL};
-
-	for (int tries = 0; tries < MAX_TRIES; tries++)
-	{
-		uint32 moves;
-
-		reading.event = LOAD_ACQUIRE(*event);
-		reading.identified_count = LOAD_ACQUIRE(slot->identified_count);
-		if (!OwnsSlot(number))
-			return reading;
-		reading.state = LOAD_ACQUIRE(slot->state);
-		reading.message = LOAD_ACQUIRE(slot->message);
-		moves = LOAD_ACQUIRE(slot->moves);
-		reading.tags = LOAD_ACQUIRE(slot->tags);
-		reading.call = LOAD_ACQUIRE(slot->call);
-		reading.site = ReadSite(number);
-		if (LOAD_ACQUIRE(slot->moves) == moves && LOAD_ACQUIRE(*event) == reading.event &&
-			LOAD_ACQUIRE(slot->identified_count) == reading.identified_count)
-			return reading;
-	}
-	reading.site = SITE_OWN;
-	return reading;
 }
 
 /* Gives a sample its node. With NO_STACK_NODE, the sample counts as idle. */
@@ -112,7 +40,7 @@ SetSampleNode(BackendSample *sample, uint32 node)
  * to the client during or after the commit counts as sending.
  */
 static void
-ResolveReading(int number, const SlotReading *reading, BackendSample *sample)
+ResolveReading(int number, const BackendReading *reading, BackendSample *sample)
 {
 	bool is_sending = reading->event == WAIT_EVENT_CLIENT_WRITE &&
 		(reading->state != SLOT_IN_STATEMENT || reading->site == SITE_COMMIT);
@@ -126,7 +54,7 @@ ResolveReading(int number, const SlotReading *reading, BackendSample *sample)
 uint32
 ResolveBackend(int number)
 {
-	SlotReading reading = ReadSlot(number);
+	BackendReading reading = ReadSlot(number);
 
 	return reading.state == SLOT_IN_STATEMENT ? ResolveSite(number, reading.call, reading.site) : NO_STACK_NODE;
 }
@@ -196,7 +124,7 @@ IsConnecting(int number, const BackendStatus *status)
  * sample goes to that. Before then, held.c keeps the sample.
  */
 static void
-SampleConnecting(int number, const SlotReading *reading, BackendSample *sample)
+SampleConnecting(int number, const BackendReading *reading, BackendSample *sample)
 {
 	if (reading->call == NO_CALL)
 	{
@@ -213,7 +141,7 @@ SampleConnecting(int number, const SlotReading *reading, BackendSample *sample)
  * what it writes is a notification. Call this for each sample outside a statement, so that it sees those waits.
  */
 static bool
-MayStillBeAnswering(int number, const SlotReading *reading)
+MayStillBeAnswering(int number, const BackendReading *reading)
 {
 	static TimestampTz *answered; /* by backend: the last message after which we saw it wait for another */
 
@@ -224,20 +152,13 @@ MayStillBeAnswering(int number, const SlotReading *reading)
 	return reading->event == WAIT_EVENT_CLIENT_WRITE && answered[number] != reading->message;
 }
 
-/* Is this a wait for the client, or in a background process's main loop? */
-static bool
-IsIdleWait(uint32 event)
-{
-	return (event & WAIT_CLASS_MASK) == PG_WAIT_CLIENT || (event & WAIT_CLASS_MASK) == PG_WAIT_ACTIVITY;
-}
-
 /*
  * Samples a backend whose slot shows no statement in progress, going by its status. If the backend is at work on the
  * message that its slot last saw, and no further statement of that message is expected, the time belongs to the last
  * statement. Otherwise a client backend is normally parsing a statement that it has not identified yet.
  */
 static void
-SampleOutsideStatement(int number, const SlotReading *reading, BackendSample *sample)
+SampleOutsideStatement(int number, const BackendReading *reading, BackendSample *sample)
 {
 	const PGPROC *process = &ProcGlobal->allProcs[number];
 	const BackendStatus *status = &sample->status;
@@ -247,7 +168,7 @@ SampleOutsideStatement(int number, const SlotReading *reading, BackendSample *sa
 
 	if (IsIdleWait(reading->event) && !is_writing)
 		return;
-	sample->status = ReadStatus(process);
+	sample->status = reading->status;
 	is_same_message = reading->message != 0 && reading->message == status->message;
 
 	if (IsConnecting(number, status))
@@ -268,28 +189,27 @@ SampleOutsideStatement(int number, const SlotReading *reading, BackendSample *sa
 
 /* Takes a sample. SampleBackend then adds its sender (the application and tags) and the blockers of a lock wait. */
 static BackendSample
-LocateBackend(int number)
+LocateBackend(int number, const BackendReading *reading)
 {
 	const PGPROC *process = &ProcGlobal->allProcs[number];
 	const PGPROC *leader = LOAD(process->lockGroupLeader);
-	SlotReading reading = ReadSlot(number);
-	BackendSample sample = {
-		SAMPLE_IDLE, NO_STACK_NODE, reading.event, leader ? NumberOfProcess(leader) : number, reading.identified_count};
+	BackendSample sample = {SAMPLE_IDLE, NO_STACK_NODE, reading->event, leader ? NumberOfProcess(leader) : number,
+		reading->identified_count};
 
 	if (sample.leader >= SharedElementCount() || !IsFollowed(sample.leader) ||
-		(reading.state != SLOT_IN_STATEMENT && SampleServerProcess(number, &sample)))
+		(reading->state != SLOT_IN_STATEMENT && SampleServerProcess(number, &sample)))
 		return sample;
-	if (reading.state != SLOT_IN_STATEMENT && sample.leader == number)
+	if (reading->state != SLOT_IN_STATEMENT && sample.leader == number)
 	{
-		SampleOutsideStatement(number, &reading, &sample);
+		SampleOutsideStatement(number, reading, &sample);
 		return sample;
 	}
 
 	/* A process that died in a statement leaves its slot unchanged. Only its status shows that it is gone. */
-	if ((sample.status = ReadStatus(process)).pid == 0)
+	if ((sample.status = reading->status).pid == 0)
 		return sample;
-	if (reading.state == SLOT_IN_STATEMENT)
-		ResolveReading(number, &reading, &sample);
+	if (reading->state == SLOT_IN_STATEMENT)
+		ResolveReading(number, reading, &sample);
 	else
 		SetSampleNode(&sample, ResolveLeadersWork(sample.leader));
 	if (sample.leader != number)
@@ -298,8 +218,8 @@ LocateBackend(int number)
 }
 
 /*
- * If the backend has identified a statement between our readings of its slot and of its status, the status may be of a
- * later message. The sample is then of that statement's parsing, and held.c need not keep it.
+ * If the backend has identified a statement since we read its slot, we take the sample for that statement's parsing.
+ * held.c could not keep it, because the message's text may already be gone from the status.
  */
 static void
 ResolveIfIdentified(int number, BackendSample *sample)
@@ -334,12 +254,12 @@ FindProgress(int number, const BackendSample *sample)
 }
 
 BackendSample
-SampleBackend(int number, bool is_followed_by_default)
+SampleBackend(int number, const BackendReading *reading, bool is_followed_by_default)
 {
 	BackendSample sample;
 
 	is_default_followed = is_followed_by_default;
-	sample = LocateBackend(number);
+	sample = LocateBackend(number, reading);
 	if (sample.kind == SAMPLE_PARSING)
 		ResolveIfIdentified(number, &sample);
 	if (sample.node == NO_STACK_NODE)
@@ -350,7 +270,9 @@ SampleBackend(int number, bool is_followed_by_default)
 	if (sample.kind != SAMPLE_RESOLVED)
 		return sample;
 	sample.sender = EnsureSender(sample.node, number, &sample.status, sample.leader, sample.tags);
-	if (IsLockWait(sample.event))
+
+	/* If the backend has gone on to another statement since the reading, any blocker that it has now is that one's. */
+	if (IsLockWait(sample.event) && LOAD(GetHistorySlot(number)->identified_count) == sample.identified_count)
 		FollowBlockerChain(number, &sample);
 	return sample;
 }

@@ -19,9 +19,10 @@
  *
  * Dashboards need totals that only rise. Totals from the store can fall, because its steps expire and its cheap nodes
  * are folded into their ancestors. So the worker also adds each sample to a counter for its database and type of wait,
- * and to one for its top-level statement. The counters are not saved in the file.
+ * and to two for its top-level statement: one by its statementid, and one by core's query id, which several statements
+ * may share. The counters are not saved in the file.
  *
- * A query id selects one set of statement counters. A statement that has no counter takes over the one with the lowest
+ * An id selects one set of statement counters. A statement that has no counter takes over the one with the lowest
  * priority in its set, and counts from 0. It inherits that priority, as in the Space-Saving algorithm, so that a
  * statement which is costly now can displace one that used to be.
  */
@@ -31,7 +32,7 @@
 
 typedef struct StatementCounter
 {
-	int64 query_id; /* 0 while the counter is unused */
+	int64 id; /* 0 while the counter is unused */
 	int64 us;
 	int64 inherited_us; /* the counter's priority is this plus "us" */
 } StatementCounter;
@@ -57,12 +58,13 @@ typedef struct DatabaseCounters
 typedef struct Counters
 {
 	DatabaseCounters by_database[COUNTED_DATABASES];
-	CounterSet by_statement[COUNTER_SETS];
+	CounterSet by_statement_id[COUNTER_SETS];
+	CounterSet by_query_id[COUNTER_SETS];
 } Counters;
 
-/* Only for the worker. AddToStatementCounter does nothing for the query id 0. */
+/* Only for the worker. AddToStatementCounters takes a root of the store, and skips any id that this lacks. */
 extern DatabaseCounters *EnsureDatabaseCounters(Oid database);
-extern void AddToStatementCounter(int64 query_id, int64 us);
+extern void AddToStatementCounters(const StackNode *statement, int64 us);
 
 static inline void
 AddToCounter(int64 *counter, int64 amount)
@@ -127,6 +129,7 @@ typedef struct SampledBackend
 	TimestampTz sampled;   /* when the round of the last sample began */
 	bool was_parsing;	   /* the last sample found the statement unidentified, so "top" is provisional */
 	uint64 top;			   /* key of the top-level statement's node */
+	uintptr_t portal;	   /* HistorySlot.portal, if any sample found one; else 0 */
 	uint64 innermost;	   /* key of the node that the last sample found */
 	int64 rest_us;		   /* the time of the samples that were evicted from the full array */
 	int count;

@@ -235,6 +235,22 @@ FollowNodes(const QueryDesc *desc)
 	return top->ExecProcNode == FirstSiteWrapper;
 }
 
+/* A tree walker. We wrap whole plans, so it need only look below a node that another module has wrapped. */
+static bool
+FindSiteWrapper(PlanState *node, void *unused)
+{
+	if (node == NULL || node->ExecProcNode == node->ExecProcNodeReal || HasCoreWrapper(node))
+		return false;
+	return node->ExecProcNode == FirstSiteWrapper || node->ExecProcNode == ChooseSiteWrapper(node) ||
+		planstate_tree_walker(node, FindSiteWrapper, NULL);
+}
+
+bool
+HasSiteWrappers(const QueryDesc *desc)
+{
+	return FindSiteWrapper(desc->planstate, NULL);
+}
+
 /*
  * PL/pgSQL lines. The profile uses LabelLine too.
  */

@@ -6,7 +6,8 @@
  * A backend queues each execution that took SLOW_CALL_US or more; see executions.h. The store keeps the slowest of each
  * statement in each step, an interval of ten seconds. The store's times add all executions together, so where this
  * one's time went is taken from the backend's live samples (live.c). Those are discarded at each new protocol message,
- * so we keep a Digest of each of the last few messages.
+ * so we keep a Digest of each of the last few messages. Many short statements may come between a slow Parse and its
+ * Execute, so the digests of long messages have a ring of their own.
  */
 #include "postgres.h"
 
@@ -14,8 +15,12 @@
 
 #include "history/worker.h"
 
-/* Enough for a Parse, a Bind and an Execute, and for a sample of the next statement. */
-#define DIGESTS 4
+/* A ring is enough for a Parse, a Bind and an Execute, and for a sample of the next statement. */
+#define RING_DIGESTS 4
+#define DIGESTS (2 * RING_DIGESTS)
+
+/* A message with this much sampled time may be the greater part of a slow call. */
+#define LONG_MESSAGE_US (SLOW_CALL_US / 2)
 
 /*
  * The size of the cache that finds a statement's SlowCall of the present step. After a miss, the step merely has two.
@@ -25,8 +30,10 @@
 /* Where most of the samples of one statement in one message were. */
 typedef struct Digest
 {
-	TimestampTz sampled; /* these three are as in SampledBackend */
+	TimestampTz began; /* these five are as in SampledBackend */
+	TimestampTz sampled;
 	uint64 top;
+	uintptr_t portal;
 	bool was_parsing;
 	uint64 node;	/* the key of the node with the most samples */
 	uint32 event;	/* the wait event that most of that node's samples found */
@@ -36,8 +43,8 @@ typedef struct Digest
 
 typedef struct RecentDigests
 {
-	Digest digests[DIGESTS];
-	uint32 count;
+	Digest digests[DIGESTS]; /* the ring of short messages, and then that of long ones */
+	uint32 counts[2];		 /* how many each ring has been given */
 } RecentDigests;
 
 static RecentDigests *
@@ -65,7 +72,8 @@ SumLikeSamples(const SampledBackend *backend, const LiveSample *of, bool same_ev
 static Digest
 DigestSamples(const SampledBackend *backend)
 {
-	Digest digest = {backend->sampled, backend->top, backend->was_parsing, .all_us = backend->rest_us};
+	Digest digest = {backend->began, backend->sampled, backend->top, backend->portal, backend->was_parsing,
+		.all_us = backend->rest_us};
 	int64 node_us = 0;
 
 	for (const LiveSample *sample = backend->samples; sample < backend->samples + backend->count; sample++)
@@ -88,9 +96,14 @@ void
 RememberLiveSamples(int number)
 {
 	RecentDigests *recent = GetRecentDigests(number);
+	Digest digest;
+	int ring;
 
-	if (GetSampledBackend(number)->pid != 0)
-		recent->digests[recent->count++ % DIGESTS] = DigestSamples(GetSampledBackend(number));
+	if (GetSampledBackend(number)->pid == 0)
+		return;
+	digest = DigestSamples(GetSampledBackend(number));
+	ring = digest.all_us >= LONG_MESSAGE_US ? 1 : 0;
+	recent->digests[ring * RING_DIGESTS + recent->counts[ring]++ % RING_DIGESTS] = digest;
 }
 
 /* Sets call->top_row, top_wait and top_percent, from the digests of the samples taken during the execution. */
@@ -105,10 +118,25 @@ FindTopRow(int number, const SlowExecution *execution, SlowCall *call)
 	for (int i = 0; i < DIGESTS + (backend->pid != 0); i++)
 	{
 		Digest digest = i < DIGESTS ? GetRecentDigests(number)->digests[i] : DigestSamples(backend);
+		bool is_of_statement = digest.top == store->nodes[call->statement].key;
+		bool is_in_run = execution->started <= digest.sampled && digest.sampled <= execution->ended;
 
-		if (digest.sampled < execution->started || digest.sampled > execution->ended ||
-			(digest.top != store->nodes[call->statement].key &&
-				!(digest.was_parsing && digest.sampled <= execution->parsed_by)))
+		/*
+		 * A Parse's digest may outlast it, because the backend shows that message until it goes idle. Under another
+		 * text, such a digest is of a later statement in the same message.
+		 */
+		bool is_in_parsing = execution->parsed_from <= digest.sampled && digest.sampled <= execution->ended &&
+			(is_of_statement ? digest.began : digest.sampled) <= execution->parsed_by;
+
+		if (!(is_of_statement && is_in_run) && !((is_of_statement || digest.was_parsing) && is_in_parsing))
+			continue;
+
+		/*
+		 * Between the fetches from a portal, the client can run the same statement in another. But while a statement
+		 * is parsed, the slot may still name the portal of the one before it.
+		 */
+		if (execution->portal != 0 && digest.portal != 0 && digest.portal != execution->portal &&
+			digest.sampled > execution->parsed_by)
 			continue;
 		all_us += digest.all_us;
 		best = digest.event_us > best.event_us ? digest : best;

@@ -126,8 +126,8 @@ typedef struct StackNode
 	uint64 key; /* a hash of the path from the root; a compaction does not change it */
 
 	/*
-	 * A statement's statementid, a plan's id, a function's oid, or the query id of a ROW_QUERY_ID; else 0. A statement
-	 * that release 1.2.0 stored has no statementid.
+	 * A statement's statementid, a plan's id, a function's oid, or the query id of a ROW_QUERY_ID; else 0. A root
+	 * such as Connecting has its label's key for a statementid. A statement that release 1.2.0 stored has none.
 	 */
 	int64 id;
 	union
@@ -494,6 +494,20 @@ static inline TimestampTz
 TimeOfBucket(int32 bucket)
 {
 	return (int64) bucket * BUCKET_US;
+}
+
+/* Returns the first bucket after a step. */
+static inline int32
+EndBucket(const Step *step)
+{
+	return step->start + step->buckets;
+}
+
+/* May the node's counts of calls be incomplete in any bucket from "from" to before "until"? */
+static inline bool
+MayLackCalls(const StackNode *node, int64 from, int64 until)
+{
+	return Max(node->uncounted_from, from) < Min(node->uncounted_until, until);
 }
 
 /*

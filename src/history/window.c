@@ -78,7 +78,7 @@ TouchTotal(const Window *window, uint32 node, const Step *step)
 	if (unlikely(total->shown_as != node))
 		total = &window->totals[total->shown_as];
 	total->first = Min(total->first, step->start);
-	total->last = Max(total->last, step->start + step->buckets);
+	total->last = Max(total->last, EndBucket(step));
 	return total;
 }
 
@@ -196,7 +196,7 @@ ReadWindow(TimestampTz since, TimestampTz until, uint32 options)
 	for (const Step *step = window->store.steps; step < window->store.steps + used.steps; step++)
 	{
 		window->first = Min(window->first, step->start);
-		window->last = Max(window->last, step->start + step->buckets);
+		window->last = Max(window->last, EndBucket(step));
 	}
 	window->hour_cut_at = FindHourCut(window, since, until);
 	HideNodes(window);

@@ -124,8 +124,7 @@ IsInWindow(const Window *window, uint32 node)
 static inline bool
 IsUncounted(const Window *window, const StackNode *node)
 {
-	return Max(node->uncounted_from, window->first) < Min(node->uncounted_until, window->last) ||
-		window->hour_cut_at < node->hourly_until;
+	return MayLackCalls(node, window->first, window->last) || window->hour_cut_at < node->hourly_until;
 }
 
 /* Is this a placeholder for statements, functions or blockers that ran as roles which the user may not see? */

@@ -21,7 +21,7 @@
 
 /*
  * If rounds are costly, they are spaced out so that they take about 1/30 of a core at most, or 1/800 while the server
- * is idle. PlanNextRound limits how far apart they get.
+ * is idle. That is apart from fixed_work_ns. PlanNextRound limits how far apart they get.
  */
 #define BUSY_CORE_PARTS 30
 #define IDLE_CORE_PARTS 800
@@ -46,10 +46,10 @@ static int64 alarm_ns;	   /* when the worker expects to wake: due_ns, rounded to
 static int64 mean_work_ns; /* a moving average of how long a round takes */
 
 /*
- * How long this round has spent in TakeUrgentCounts. That grows with the backends' new statements, and fewer rounds
- * would not lessen it but would let the backends' queues overflow. So it is left out of mean_work_ns.
+ * How long this round has spent on work that fewer rounds would not lessen, and that is therefore left out of
+ * mean_work_ns: ending a step, and TakeUrgentCounts, which grows with the backends' new statements.
  */
-static int64 counting_ns;
+static int64 fixed_work_ns;
 
 /*
  * A direct-mapped cache from wait_event_info to the index in Store.waits, which saves EnsureWait's search by name. An
@@ -115,7 +115,10 @@ AddSampleToStore(uint32 node, uint32 event, int64 us, Sender sender, int held_by
 	AddEntry(store, (Entry){node, SECTION_TIMES, wait, us, .held_by = held_by + 1});
 	AddEntry(store, (Entry){root, SECTION_SENDERS, wait, us, sender, held_by + 1});
 	AddToCounter(&EnsureDatabaseCounters(store->nodes[root].database)->us[FindWaitType(store->waits[wait].text)], us);
-	AddToStatementCounter(store->nodes[root].query_id, us);
+
+	/* A held sample of a text without a query id may turn out to be another statement's. held.c counts it then. */
+	if (held_by == NOT_HELD || store->nodes[root].query_id != 0)
+		AddToStatementCounters(&store->nodes[root], us);
 }
 
 /*
@@ -133,7 +136,11 @@ VisitBackend(int number, bool is_on, int64 elapsed_ns, TimestampTz now)
 	TakeSlowExecutions(number);
 	MakeRoom();
 	if (pid != 0 && pid != MyProcPid)
-		sample = SampleBackend(number, is_on);
+	{
+		BackendReading reading = TakeReading(number, now);
+
+		sample = SampleBackend(number, &reading, is_on);
+	}
 	weight = WeighBackend(number, pid, &sample, elapsed_ns);
 	if (weight.owed_us > 0)
 		AddSampleToStore(weight.owed_to, 0, weight.owed_us, weight.owed_sender, NOT_HELD);
@@ -150,7 +157,7 @@ VisitBackend(int number, bool is_on, int64 elapsed_ns, TimestampTz now)
 		int64 began = ReadSystemClock();
 
 		TakeUrgentCounts(number);
-		counting_ns += ReadSystemClock() - began;
+		fixed_work_ns += ReadSystemClock() - began;
 	}
 	if (pid == 0)
 		TakeAllCounts(number);
@@ -182,8 +189,8 @@ PlanNextRound(int64 began, bool was_busy)
 	int64 now = ReadSystemClock();
 	int64 period_ns;
 
-	mean_work_ns += (Min(now - began - counting_ns, 2 * mean_work_ns + ONE_MICROSECOND) - mean_work_ns) / 8;
-	counting_ns = 0;
+	mean_work_ns += (Min(now - began - fixed_work_ns, 2 * mean_work_ns + ONE_MICROSECOND) - mean_work_ns) / 8;
+	fixed_work_ns = 0;
 	period_ns =
 		Max(history_interval_ms * ONE_MILLISECOND, mean_work_ns * (was_busy ? BUSY_CORE_PARTS : IDLE_CORE_PARTS));
 	period_ns = Min(period_ns, LONGEST_SAMPLE_NS / 2);
@@ -205,8 +212,10 @@ RunRound(bool is_on, int64 now)
 	static int64 busy_ns; /* when a round last found a backend at work */
 	int64 elapsed_ns = Min(now - sampled_ns, LONGEST_SAMPLE_NS);
 	TimestampTz time = GetCurrentTimestamp();
+	int64 sampling_ended;
 	Step *step;
 
+	ReadBusyBackends();
 	NoteLateness((now - due_ns) / ONE_MICROSECOND);
 	BeginEpochIfDue(now);
 	RefillNameAllowance(now);
@@ -221,7 +230,9 @@ RunRound(bool is_on, int64 now)
 	step = GetLastStep(GetSharedStore());
 	STORE(step->covered_us, step->covered_us + elapsed_ns / ONE_MICROSECOND);
 	STORE(step->period_us, Max(step->period_us, (uint32) GetHistoryState()->period_us));
+	sampling_ended = ReadSystemClock();
 	BeginStepIfDue(true);
+	fixed_work_ns += ReadSystemClock() - sampling_ended;
 	PublishWallClock(&GetHistoryCommon()->clock);
 	PlanNextRound(now, now - busy_ns < 10 * ONE_SECOND);
 }
@@ -300,6 +311,8 @@ StartHistoryWorker(void)
 	HistoryState *state = GetHistoryState();
 	Size file_size = 0;
 
+	if (WhyCallIsUnsafe(AskForExactTimeouts) == NULL)
+		AskForExactTimeouts();
 	LogHistoryPlace();
 	STORE(state->latch, MyLatch);
 	before_shmem_exit(StopHistoryWorker, 0);

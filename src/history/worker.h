@@ -5,11 +5,12 @@
  * A backend knows what it is doing but must not spend time on recording it. So about a
  * hundred times a second, the main thread of the sampler's background worker visits each one:
  *
- *	  sample.c	reads the backend's slot and its wait event: "site 1 of Call 9, IO:DataFileRead"
- *	  resolve.c	finds the stack node for that: SELECT f() > Plan > Result > f > line 3 > ... > Seq Scan on t
- *	  names.c	finds the nodes for who sent the statement: its application, and its tags
- *	  weights.c	says how much time the sample stands for, usually the time since the last round
- *	  worker.c	adds that time to the node, and takes the counts of executions from the slot
+ *	  readings.c  reads the backend's slot and its wait event: "site 1 of Call 9, IO:DataFileRead"
+ *	  sample.c    decides whether the backend is at work
+ *	  resolve.c   finds the stack node for that: SELECT f() > Plan > Result > f > line 3 > ... > Seq Scan on t
+ *	  names.c     finds the nodes for who sent the statement: its application, and its tags
+ *	  weights.c   says how much time the sample stands for, usually the time since the last round
+ *	  worker.c    adds that time to the node, and takes the counts of executions from the slot
  *
  * A backend may wait for a table's lock before any hook has told it which statement it is
  * parsing. held.c keeps such samples apart until it has. status.c reads pg_stat_activity's
@@ -104,6 +105,42 @@ IsAtWork(const BackendStatus *status)
 }
 
 /*
+ * readings.c
+ */
+
+/* A backend's slot, its wait event and its status, at one moment. */
+typedef struct BackendReading
+{
+	SlotState state;
+	uint32 call;
+	int32 site;
+	uint32 event;
+	uint32 identified_count;
+	TimestampTz message;
+	uint64 tags;
+	BackendStatus status; /* left zeroed if the slot and the event show that the backend is idle */
+} BackendReading;
+
+/* Is this a wait for the client, or in a background process's main loop? */
+static inline bool
+IsIdleWait(uint32 event)
+{
+	return (event & WAIT_CLASS_MASK) == PG_WAIT_CLIENT || (event & WAIT_CLASS_MASK) == PG_WAIT_ACTIVITY;
+}
+
+/* Has the process in this PGPROC taken its history slot? Until it does, the slot has the data of an earlier process. */
+extern bool OwnsSlot(int number);
+
+/* Reads a backend's slot and wait event now, but not its status. */
+extern BackendReading ReadSlot(int number);
+
+/* Call this first in each round, as soon after waking as possible. */
+extern void ReadBusyBackends(void);
+
+/* Returns this round's reading of a backend. Call it at most once for each, in ascending order of number. */
+extern BackendReading TakeReading(int number, TimestampTz now);
+
+/*
  * sample.c
  */
 
@@ -145,7 +182,7 @@ typedef struct BackendSample
 } BackendSample;
 
 /* "is_followed_by_default" is the server's pg_tsc_instr.history, for processes that have not taken their slots. */
-extern BackendSample SampleBackend(int number, bool is_followed_by_default);
+extern BackendSample SampleBackend(int number, const BackendReading *reading, bool is_followed_by_default);
 
 /* Returns the node that a backend is in now, or NO_STACK_NODE if its slot shows no statement. */
 extern uint32 ResolveBackend(int number);

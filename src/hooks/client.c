@@ -697,6 +697,10 @@ OnAbort(bool is_subtransaction)
 		NoteUnloggedError();
 	if (is_failure && message_end.arg && !client.has_failed)
 		FailStatement();
+
+	/* A client may disconnect without the Sync that its last statement awaits. */
+	else if (proc_exit_inprogress && client.awaits_sync)
+		AbortExecutions();
 	if (!is_subtransaction)
 		client.awaits_sync = false;
 	ProfileAborted(is_subtransaction);

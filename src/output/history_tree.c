@@ -227,7 +227,9 @@ NamePlans(View *view)
 			lines[i].label = "Plan";
 		else if (plans > 1 && lines[i].total_us == 0)
 			lines[i].label = "Plan that was too quick to sample";
-		else if (facts[i].telling != 0 && facts[i].sharers < plans)
+		else if (plans > 1 && facts[i].telling == 0)
+			lines[i].label = "Plan without sampled nodes";
+		else if (facts[i].sharers < plans)
 			lines[i].label = psprintf("Plan with %s", lines[facts[i].telling].label);
 	}
 	return view;

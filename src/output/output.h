@@ -193,7 +193,7 @@ extern View *ViewTree(const WindowTree *tree, uint32 node);
 
 /*
  * Relabels the plans in a view of the history by what sets each apart from its statement's other plans, as in "Plan
- * with Seq Scan on coupons". A statement's only plan becomes "Plan". A plan that has samples but no distinguishing node
+ * with Seq Scan on coupons". A statement's only plan becomes "Plan". A plan whose sampled nodes all the others have too
  * keeps the label with its id. Changes the view in place, and returns it.
  */
 extern View *NamePlans(View *view);

@@ -11,7 +11,6 @@
  */
 #include "postgres.h"
 
-#include "utils/lsyscache.h"
 #include "utils/memutils.h"
 
 #include "profile/profile.h"
@@ -132,7 +131,7 @@ DescribeRemark(NodeInfo *info, PlanInfo *plan, const TimedNode *timed)
 		AppendToLabel(&remark, subplan->plan_name);
 	}
 	else if (OidIsValid(table))
-		AppendIdentifier(&remark, NULL, get_rel_name(table));
+		AppendIdentifier(&remark, NULL, LookUpRelation(table).name);
 	AppendFilterColumns(&remark, info->plan, plan->survey.stmt);
 	if (remark.length == 0)
 		return;
@@ -180,7 +179,7 @@ AddNodeRow(Record *record, const Row *parent, NodeInfo *info, PlanInfo *plan, co
 
 	if (info->label == NULL)
 	{
-		/* Our lookups of names must not count as the buffers of a node or a statement. */
+		/* A parallel worker may have to load a table that core does not. That must not count as a node's buffers. */
 		BufferUsage usage = pgBufferUsage;
 
 		DescribeNode(info, plan->survey.stmt);

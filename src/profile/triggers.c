@@ -18,7 +18,6 @@
 #include "catalog/pg_trigger.h"
 #include "commands/trigger.h"
 #include "pgstat.h"
-#include "utils/lsyscache.h"
 #include "utils/rel.h"
 
 #include "profile/profile.h"
@@ -26,7 +25,7 @@
 static pg_noinline Row *
 AddTriggerRow(Record *record, const Row *parent, uint64 key, const Trigger *trigger, Relation relation)
 {
-	const char *constraint = OidIsValid(trigger->tgconstraint) ? get_constraint_name(trigger->tgconstraint) : NULL;
+	const char *constraint = OidIsValid(trigger->tgconstraint) ? LookUpConstraintName(trigger->tgconstraint) : NULL;
 	NodeLabel draft = {.length = 0};
 	Row *row;
 

@@ -128,8 +128,9 @@ pg_tsc_worker_main(Datum argument)
 	MemoryContextSwitchTo(AllocSetContextCreate(TopMemoryContext, WORKER_NAME, ALLOCSET_DEFAULT_SIZES));
 	for (;;)
 	{
+		/* The task comes first, because its samples are biased unless it takes them as soon as we wake. */
+		long task_ms = task ? task() : LONG_MAX;
 		long blockers_ms = UpdateBlockers();
-		long task_ms = task ? task() : blockers_ms;
 
 		WaitLatch(
 			MyLatch, WL_LATCH_SET | WL_TIMEOUT | WL_EXIT_ON_PM_DEATH, Min(blockers_ms, task_ms), PG_WAIT_EXTENSION);

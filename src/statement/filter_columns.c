@@ -9,7 +9,6 @@
 
 #include "nodes/nodeFuncs.h"
 #include "parser/parsetree.h"
-#include "utils/lsyscache.h"
 
 #include "statement/plan.h"
 
@@ -61,7 +60,7 @@ AppendFilterColumns(NodeLabel *label, const Plan *plan, const PlannedStmt *stmt)
 	if (columns.count > 0 && label->length > 0)
 		AppendToLabel(label, NOTE_SEPARATOR);
 	for (int i = 0; i < Min(columns.count, MAX_NAMED_COLUMNS); i++)
-		AppendIdentifier(label, i == 0 ? "filter on " : ", ", get_attname(entry->relid, columns.numbers[i], true));
+		AppendIdentifier(label, i == 0 ? "filter on " : ", ", LookUpColumnName(entry->relid, columns.numbers[i]));
 	if (columns.count > MAX_NAMED_COLUMNS)
 		AppendToLabel(label, ", " ELLIPSIS);
 }

@@ -16,16 +16,16 @@ static const struct
 	const char *word;
 	TokenKind kind;
 } keywords[] = {{NULL}, {"and", WORD_BEFORE_OPERAND}, {"array", WORD_ARRAY}, {"between", WORD_BEFORE_OPERAND},
-	{"by", WORD_BEFORE_OPERAND}, {"case", WORD_CASE}, {"current", WORD_CURRENT}, {"declare", WORD_DECLARE},
-	{"default", WORD_DEFAULT}, {"distinct", WORD_BEFORE_OPERAND}, {"else", WORD_WHEN_OR_ELSE}, {"end", WORD_END},
-	{"execute", WORD_EXECUTE}, {"false", WORD_TRUE_OR_FALSE}, {"for", WORD_BEFORE_OPERAND}, {"from", WORD_FROM},
-	{"group", WORD_GROUP_OR_ORDER}, {"having", WORD_BEFORE_OPERAND}, {"ilike", WORD_BEFORE_OPERAND}, {"in", WORD_IN},
-	{"is", WORD_IS}, {"like", WORD_BEFORE_OPERAND}, {"limit", WORD_BEFORE_OPERAND}, {"not", WORD_NOT},
-	{"null", WORD_NULL}, {"offset", WORD_BEFORE_OPERAND}, {"on", WORD_ON}, {"or", WORD_BEFORE_OPERAND},
-	{"order", WORD_GROUP_OR_ORDER}, {"return", WORD_BEFORE_OPERAND}, {"returning", WORD_WHERE_OR_RETURNING},
-	{"select", WORD_SELECT}, {"set", WORD_SET}, {"then", WORD_BEFORE_OPERAND}, {"to", WORD_BEFORE_OPERAND},
-	{"true", WORD_TRUE_OR_FALSE}, {"values", WORD_VALUES}, {"when", WORD_WHEN_OR_ELSE},
-	{"where", WORD_WHERE_OR_RETURNING}};
+	{"by", WORD_BEFORE_OPERAND}, {"case", WORD_CASE}, {"cube", WORD_GROUPING}, {"current", WORD_CURRENT},
+	{"declare", WORD_DECLARE}, {"default", WORD_DEFAULT}, {"distinct", WORD_DISTINCT}, {"else", WORD_WHEN_OR_ELSE},
+	{"end", WORD_END}, {"execute", WORD_EXECUTE}, {"false", WORD_TRUE_OR_FALSE}, {"for", WORD_BEFORE_OPERAND},
+	{"from", WORD_FROM}, {"group", WORD_GROUP_OR_ORDER}, {"grouping", WORD_GROUPING}, {"having", WORD_BEFORE_OPERAND},
+	{"ilike", WORD_BEFORE_OPERAND}, {"in", WORD_IN}, {"is", WORD_IS}, {"like", WORD_BEFORE_OPERAND},
+	{"limit", WORD_BEFORE_OPERAND}, {"not", WORD_NOT}, {"null", WORD_NULL}, {"offset", WORD_BEFORE_OPERAND},
+	{"on", WORD_ON}, {"or", WORD_BEFORE_OPERAND}, {"order", WORD_GROUP_OR_ORDER}, {"return", WORD_BEFORE_OPERAND},
+	{"returning", WORD_WHERE_OR_RETURNING}, {"rollup", WORD_GROUPING}, {"select", WORD_SELECT}, {"set", WORD_SET},
+	{"then", WORD_BEFORE_OPERAND}, {"to", WORD_BEFORE_OPERAND}, {"true", WORD_TRUE_OR_FALSE}, {"values", WORD_VALUES},
+	{"when", WORD_WHEN_OR_ELSE}, {"where", WORD_WHERE_OR_RETURNING}};
 
 /* Keywords of one length and first letter form a chain of indexes into "keywords", which 0 ends. */
 uint8 keyword_chains[MAX_KEYWORD_LENGTH + 1][32];

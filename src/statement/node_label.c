@@ -180,7 +180,7 @@ AddIndex(NodeLabel *label, const Plan *plan, bool is_of_partition)
 	if (is_of_partition)
 		AddIndexColumns(label, before, ScannedIndex(plan));
 	else
-		AppendIdentifier(label, before, get_rel_name(ScannedIndex(plan)));
+		AppendIdentifier(label, before, LookUpRelation(ScannedIndex(plan)).name);
 }
 
 /* Returns the name of what a node reads or writes, or NULL if that has only an alias. */
@@ -193,7 +193,7 @@ ObjectName(const Plan *plan, const RangeTblEntry *target)
 	if (IsA(plan, SubqueryScan))
 		return NULL;
 	if (target->rtekind == RTE_RELATION)
-		return get_rel_name(target->relid);
+		return LookUpRelation(target->relid).name;
 	if (IsA(plan, TableFuncScan))
 		return TableFunctionName(((const TableFuncScan *) plan)->tablefunc);
 	return call && IsA(call, FuncExpr) ? get_func_name(((const FuncExpr *) call)->funcid) : target->ctename;
@@ -206,7 +206,8 @@ ObjectName(const Plan *plan, const RangeTblEntry *target)
 static void
 AddTarget(NodeLabel *label, const Plan *plan, const RangeTblEntry *target, Oid partitioned_table, const char *schema)
 {
-	const char *object = OidIsValid(partitioned_table) ? get_rel_name(partitioned_table) : ObjectName(plan, target);
+	const char *object =
+		OidIsValid(partitioned_table) ? LookUpRelation(partitioned_table).name : ObjectName(plan, target);
 	const char *alias = target->rtekind == RTE_RELATION && !target->alias ? object : target->eref->aliasname;
 
 	if (schema)
@@ -269,7 +270,7 @@ NameSchemaInShape(Oid schema)
 		return NULL;
 
 	/* The schema "public" is recognized by name, because it has another oid once it has been dropped and made again. */
-	name = get_namespace_name(schema);
+	name = LookUpSchemaName(schema);
 	return name && strcmp(name, "public") != 0 ? name : NULL;
 }
 
@@ -278,7 +279,7 @@ LabelNodeInShape(const Plan *plan, const PlannedStmt *stmt, Oid partitioned_tabl
 {
 	NodeLabel *name = palloc(sizeof(NodeLabel));
 	Oid relation = OidIsValid(partitioned_table) ? partitioned_table : FindRelation(plan, stmt);
-	Oid schema = OidIsValid(relation) ? get_rel_namespace(relation) : InvalidOid;
+	Oid schema = OidIsValid(relation) ? LookUpRelation(relation).schema : InvalidOid;
 	int type_length = WriteLabel(name, plan, stmt, partitioned_table, NameSchemaInShape(schema));
 
 	if (isTempNamespace(schema))
@@ -289,9 +290,9 @@ LabelNodeInShape(const Plan *plan, const PlannedStmt *stmt, Oid partitioned_tabl
 const char *
 NameRelationInShape(Oid relation)
 {
-	const char *name = get_rel_name(relation);
+	RelationFacts facts = LookUpRelation(relation);
 
-	return name ? quote_qualified_identifier(NameSchemaInShape(get_rel_namespace(relation)), name) : NULL;
+	return facts.name ? quote_qualified_identifier(NameSchemaInShape(facts.schema), facts.name) : NULL;
 }
 
 const char *

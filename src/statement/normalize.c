@@ -32,6 +32,9 @@
 /* No select list has more than 1664 columns, so a longer number in ORDER BY is no column's position. */
 #define MAX_POSITION_DIGITS 4
 
+/* Within this many brackets or more, no number is a position. That also bounds how often IsWholeKey reads a token. */
+#define MAX_SORT_DEPTH 32
+
 /*
  * HashColumns may read up to READ_AHEAD bytes beyond its "stop". It does not check for interrupts, so it is given at
  * most MAX_UNCHECKED_BYTES at a time.
@@ -98,9 +101,11 @@ typedef struct Normalizer
 	bool may_enclose;	/* an EXECUTE or a DECLARE here would be a command, alone or within EXPLAIN or CREATE */
 	int depth;			/* how many brackets are open */
 	int set_depth;		/* the depth of the SET clause that we are in, or NO_DEPTH */
-	int by_depth;		/* the same for GROUP BY and ORDER BY */
-	int comma_depth;	/* the depth at which a comma ends an item of the innermost list, or NO_DEPTH */
-	int values;			/* how many constants and parameters have been taken */
+	uint32 sort_depths; /* a DepthBit for each open GROUP BY, ORDER BY or DISTINCT ON, and each bracket that is a key of
+						   one */
+	uint32 group_depths; /* those of sort_depths that belong to a GROUP BY; the other bits mean nothing */
+	int comma_depth;	 /* the depth at which a comma ends an item of the innermost list, or NO_DEPTH */
+	int values;			 /* how many constants and parameters have been taken */
 	int list_count;
 	OpenList *lists;
 } Normalizer;
@@ -318,21 +323,6 @@ TakeValue(Normalizer *state, Token token)
 	TakeCasts(state, before);
 }
 
-/* Is this number a column's position, as in ORDER BY 2? It is then kept, since another position makes another query. */
-static bool
-IsPosition(const Normalizer *state, Token number)
-{
-	TokenKind next;
-
-	/* In PL/pgSQL we would miss the clause's end, and keep the 1234 of ORDER BY a LOOP RAISE 'pin %', 1234. */
-	if (state->is_block || state->depth != state->by_depth || number.length > MAX_POSITION_DIGITS ||
-		(state->previous != WORD_GROUP_OR_ORDER && state->previous != TOKEN_COMMA))
-		return false;
-	next = PeekToken(&state->lexer).kind;
-	return next != TOKEN_OPERATOR && next != TOKEN_CAST && next != WORD_IN && next != WORD_IS && next != WORD_NOT &&
-		!IsWord(PeekToken(&state->lexer), "between");
-}
-
 /* Does this TRUE, FALSE, NULL or DEFAULT stand as a value? NOT NULL, ON NULL and COPY's NULL 'text' are syntax. */
 static bool
 IsValueWord(const Normalizer *state, Token word)
@@ -345,6 +335,112 @@ IsValueWord(const Normalizer *state, Token word)
 		return list && list->kind == LIST_ROWS;
 	return word.kind == WORD_TRUE_OR_FALSE ||
 		(state->previous != WORD_NOT && state->previous != WORD_ON && PeekToken(&state->lexer).kind != TOKEN_STRING);
+}
+
+/*
+ * Positions of columns
+ *
+ * The number in ORDER BY 2 is kept, since another position makes another query. A number is a position if it is a whole
+ * "key" of GROUP BY, ORDER BY or DISTINCT ON. Brackets may stand around a key. In GROUP BY they may hold several,
+ * as in ROLLUP (1, (2, 3)).
+ */
+
+static inline uint32
+DepthBit(int depth)
+{
+	return depth < MAX_SORT_DEPTH ? 1U << depth : 0;
+}
+
+/* Notes that keys begin at the present depth. */
+static void
+BeginKeys(Normalizer *state, bool are_grouped)
+{
+	uint32 bit = DepthBit(state->depth);
+
+	state->sort_depths |= bit;
+	state->group_depths = are_grouped ? state->group_depths | bit : state->group_depths & ~bit;
+}
+
+static inline bool
+IsGrouping(const Normalizer *state)
+{
+	return (state->group_depths & DepthBit(state->depth)) != 0;
+}
+
+/* In PL/pgSQL we would miss the clause's end, and keep the 1234 of ORDER BY a LOOP RAISE 'pin %', 1234. */
+static inline bool
+IsAtKey(const Normalizer *state)
+{
+	return state->sort_depths != 0 && (state->sort_depths & DepthBit(state->depth)) && !state->is_block &&
+		(state->previous == WORD_GROUP_OR_ORDER || state->previous == TOKEN_COMMA || state->previous == TOKEN_OPEN);
+}
+
+/* Does this token make the number or the bracket before it a part of an expression? */
+static bool
+ContinuesExpression(Token token)
+{
+	return token.kind == TOKEN_OPERATOR || token.kind == TOKEN_CAST || token.kind == TOKEN_DOT ||
+		token.kind == WORD_IN || token.kind == WORD_IS || token.kind == WORD_NOT || IsWord(token, "between") ||
+		IsWord(token, "overlaps") || IsWord(token, "operator") || IsWord(token, "isnull") || IsWord(token, "notnull");
+}
+
+static bool
+IsPosition(const Normalizer *state, Token number)
+{
+	return IsAtKey(state) && number.length <= MAX_POSITION_DIGITS && !ContinuesExpression(PeekToken(&state->lexer));
+}
+
+/* Is the bracket that has just been opened a whole key, unlike the first in ORDER BY (1234, a) < (b, c)? */
+static bool
+IsWholeKey(Lexer ahead, bool may_hold_several)
+{
+	for (int depth = 1; depth > 0;)
+	{
+		Token token = ReadToken(&ahead);
+
+		if (token.kind == TOKEN_END || token.kind == TOKEN_SEMICOLON || token.kind == WORD_SELECT ||
+			(token.kind == TOKEN_COMMA && !may_hold_several))
+			return false;
+		depth += (token.kind == TOKEN_OPEN) - (token.kind == TOKEN_CLOSE);
+	}
+	return !ContinuesExpression(ReadToken(&ahead));
+}
+
+static inline void
+TakeOpen(Normalizer *state, Token bracket)
+{
+	bool is_key = IsAtKey(state) && IsWholeKey(state->lexer, IsGrouping(state));
+	bool is_grouped = is_key && IsGrouping(state);
+
+	state->depth++;
+	if (is_key)
+		BeginKeys(state, is_grouped);
+	TakeToken(state, bracket);
+}
+
+/* Takes ROLLUP, CUBE or GROUPING SETS. If that begins a key of GROUP BY, the bracket after it holds further keys. */
+static void
+TakeGroupingWord(Normalizer *state, Token word)
+{
+	bool is_at_key = IsAtKey(state) && IsGrouping(state);
+
+	TakeToken(state, word);
+	if (is_at_key && IsWord(PeekToken(&state->lexer), "sets"))
+		TakeNextToken(state);
+	if (is_at_key && PeekToken(&state->lexer).kind == TOKEN_OPEN)
+		state->previous = WORD_GROUP_OR_ORDER;
+}
+
+static void
+TakeDistinct(Normalizer *state, Token word)
+{
+	TakeToken(state, word);
+	if (PeekToken(&state->lexer).kind != WORD_ON || PeekSecondToken(state).kind != TOKEN_OPEN)
+		return;
+	TakeNextToken(state);
+	TakeNextToken(state);
+	state->depth++;
+	BeginKeys(state, false);
 }
 
 /*
@@ -456,6 +552,9 @@ TakeListWord(Normalizer *state, Token word)
 {
 	Token bracket = PeekToken(&state->lexer);
 
+	/* This ends the clause in GROUP BY a UNION VALUES (1), (2). */
+	if (word.kind == WORD_VALUES)
+		state->sort_depths &= ~DepthBit(state->depth);
 	if (bracket.kind != TOKEN_OPEN || *bracket.start != (word.kind == WORD_ARRAY ? '[' : '(') ||
 		(word.kind == WORD_IN && BeginsQuery(PeekSecondToken(state))))
 		TakeToken(state, word);
@@ -471,9 +570,9 @@ TakeClose(Normalizer *state, Token bracket)
 {
 	const OpenList *list = NULL;
 
+	state->sort_depths &= ~DepthBit(state->depth);
 	state->depth = Max(state->depth - 1, 0);
 	state->set_depth = state->set_depth > state->depth ? NO_DEPTH : state->set_depth;
-	state->by_depth = state->by_depth > state->depth ? NO_DEPTH : state->by_depth;
 	while (state->list_count > 0 && InnermostList(state)->depth > state->depth)
 		list = EndList(state);
 	TakeToken(state, bracket);
@@ -621,7 +720,8 @@ TakeFirstWords(Normalizer *state)
 	Token word = PeekToken(&state->lexer);
 
 	state->depth = 0;
-	state->set_depth = state->by_depth = NO_DEPTH;
+	state->set_depth = NO_DEPTH;
+	state->sort_depths = 0;
 	state->may_enclose = !state->is_block &&
 		(word.kind == WORD_EXECUTE || word.kind == WORD_DECLARE || IsWord(word, "explain") || IsWord(word, "create"));
 	if (state->is_block || word.kind != TOKEN_WORD)
@@ -685,14 +785,16 @@ TakeClauseWord(Normalizer *state, Token word)
 	TakeToken(state, word);
 	state->may_enclose &= state->depth > 0;
 	state->set_depth = state->set_depth == state->depth ? NO_DEPTH : state->set_depth;
-	state->by_depth = state->by_depth == state->depth ? NO_DEPTH : state->by_depth;
+	state->sort_depths &= ~DepthBit(state->depth);
 	if (word.kind == WORD_SET)
 		state->set_depth = state->depth;
 	else if (word.kind == WORD_GROUP_OR_ORDER && IsWord(PeekToken(&state->lexer), "by"))
 	{
 		TakeNextToken(state);
+		if (PeekToken(&state->lexer).kind == WORD_DISTINCT || IsWord(PeekToken(&state->lexer), "all"))
+			TakeNextToken(state);
 		state->previous = WORD_GROUP_OR_ORDER;
-		state->by_depth = state->by_depth == NO_DEPTH ? state->depth : state->by_depth;
+		BeginKeys(state, IsWord(word, "group"));
 	}
 	else if (word.kind == WORD_FROM && state->depth == 0 && state->writer && state->writer->from_offset == 0)
 		state->writer->from_offset = state->writer->excerpt.length - word.length;
@@ -731,6 +833,12 @@ TakeKeyword(Normalizer *state, Token word)
 		case WORD_EXECUTE:
 		case WORD_DECLARE:
 			TakeCommandWord(state, word);
+			break;
+		case WORD_GROUPING:
+			TakeGroupingWord(state, word);
+			break;
+		case WORD_DISTINCT:
+			TakeDistinct(state, word);
 			break;
 		case WORD_CURRENT:
 			TakeToken(state, word);
@@ -771,11 +879,10 @@ TakeAnyToken(Normalizer *state, Token token)
 		TakeClose(state, token);
 	else if (token.kind == TOKEN_SEMICOLON)
 		TakeSemicolon(state, token);
+	else if (token.kind == TOKEN_OPEN)
+		TakeOpen(state, token);
 	else
-	{
-		state->depth += token.kind == TOKEN_OPEN;
 		TakeToken(state, token);
-	}
 }
 
 /*

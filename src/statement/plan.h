@@ -123,6 +123,24 @@ extern Oid ScannedIndex(const Plan *plan);
 extern Oid FindPartitionedTable(PlanSurvey *survey, const Plan *plan);
 
 /*
+ * catalog_names.c: names for labels. Each is palloc'd, or NULL if its object has been dropped.
+ */
+
+typedef struct RelationFacts
+{
+	char *name;
+	Oid schema;
+	Oid table; /* of an index */
+} RelationFacts;
+
+/* These two are for the tables and indexes of a plan that is about to run, or is running. The table must be locked. */
+extern RelationFacts LookUpRelation(Oid oid);
+extern char *LookUpColumnName(Oid table, AttrNumber column);
+
+extern const char *LookUpSchemaName(Oid schema);
+extern char *LookUpConstraintName(Oid constraint);
+
+/*
  * node_label.c: labels such as "Index Scan using orders_pkey on orders o"
  */
 
@@ -167,7 +185,7 @@ extern NodeLabel *LabelNodeInShape(const Plan *plan, const PlannedStmt *stmt, Oi
 extern const char *NameSchemaInShape(Oid schema);
 
 /*
- * Return the name of a table or an index, or NULL if it has been dropped. The schema is included unless
+ * Return the name of one of a plan's tables or indexes, as for LookUpRelation. The schema is included unless
  * NameSchemaInShape leaves it out. With a valid partitioned_table, NameIndexInShape returns the name of that table and
  * the columns of the index instead, as in "orders (day)".
  */

@@ -20,14 +20,12 @@
 
 #include "compat.h"
 
-#include "catalog/index.h"
 #include "catalog/namespace.h"
 #include "catalog/pg_class.h"
 #include "miscadmin.h"
 #include "nodes/nodeFuncs.h"
 #include "nodes/pathnodes.h"
 #include "parser/parsetree.h"
-#include "utils/lsyscache.h"
 
 #include "statement/plan.h"
 
@@ -115,7 +113,7 @@ AppendObjectNames(StringInfo strings, const PlannedStmt *stmt, const Plan *plan,
 	if (IsA(plan, LockRows))
 		table = FindLockedTable(stmt, (const LockRows *) plan);
 	else if (!OidIsValid(table))
-		table = IsA(plan, BitmapIndexScan) ? IndexGetRelation(index, true) : FindRelation(plan, stmt);
+		table = IsA(plan, BitmapIndexScan) ? LookUpRelation(index).table : FindRelation(plan, stmt);
 	AppendString(strings, OidIsValid(table) ? NameRelationInShape(table) : NULL);
 	AppendString(strings, OidIsValid(index) ? NameIndexInShape(index, partitioned_table) : NULL);
 }
@@ -345,12 +343,12 @@ HashTables(const PlannedStmt *stmt)
 
 	foreach (lc, tables)
 	{
-		Oid schema = get_rel_namespace(lfirst_oid(lc));
+		RelationFacts table = LookUpRelation(lfirst_oid(lc));
 
-		if (isTempNamespace(schema))
+		if (isTempNamespace(table.schema))
 			sum += TEMPORARY_TABLE_HASH;
 		else
-			sum += MixKey(MixKey(HashName(get_namespace_name(schema)), 0), HashName(get_rel_name(lfirst_oid(lc))));
+			sum += MixKey(MixKey(HashName(LookUpSchemaName(table.schema)), 0), HashName(table.name));
 	}
 	return sum != 0 ? (int64) sum : 1;
 }

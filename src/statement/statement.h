@@ -195,7 +195,10 @@ extern StatementText CutQueryText(const QueryDesc *desc);
 /* The same for a cursor, which may have outlasted its query by WITH HOLD. */
 extern StatementText CutPortalText(const PortalData *portal);
 
-/* Saves the enclosing DECLARE's location for CutQueryText and CutPortalText. Call it when its query has started. */
+/* Returns where the statement before a cursor's DECLARE ends in the portal's source; 0 if that is not known. */
+extern int FindEndBeforeCursor(const PortalData *portal);
+
+/* Saves the enclosing DECLARE's location for the three functions above. Call it when its query has started. */
 extern void RememberCursorText(const QueryDesc *desc);
 
 /*

@@ -97,6 +97,7 @@ typedef struct CursorText
 	const char *source; /* the portal's copy */
 	int location;
 	int length;
+	int after; /* as in ClientStatement */
 } CursorText;
 
 void
@@ -171,7 +172,9 @@ RememberCursorText(const QueryDesc *desc)
 	if (ActivePortal == NULL || ActivePortal->sourceText != desc->sourceText)
 		return;
 	text = MemoryContextAlloc(ActivePortal->portalContext, sizeof(CursorText));
-	*text = (CursorText){{TagCursorText, text}, desc->sourceText, enclosing.location, enclosing.length};
+	*text = (CursorText){{TagCursorText, text}, desc->sourceText, enclosing.location, enclosing.length, 0};
+	if (client.is_known && client.source == enclosing.source && client.location == enclosing.location)
+		text->after = client.after;
 	MemoryContextRegisterResetCallback(ActivePortal->portalContext, &text->tag);
 }
 
@@ -196,6 +199,14 @@ CutPortalText(const PortalData *portal)
 	if (cursor)
 		return CutStatement(portal->sourceText, cursor->location, cursor->length);
 	return CutStatement(portal->sourceText, stmt ? stmt->stmt_location : -1, stmt ? stmt->stmt_len : 0);
+}
+
+int
+FindEndBeforeCursor(const PortalData *portal)
+{
+	const CursorText *cursor = FindResetCallback(portal->portalContext, TagCursorText);
+
+	return cursor ? cursor->after : 0;
 }
 
 /* Could the text hold a string or a number? Says yes if in doubt, as for a quote within a comment. */

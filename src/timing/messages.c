@@ -63,7 +63,10 @@ ReportUnreliableQuery(const TimedQuery *query)
 EstimateNote
 MakeEstimateNote(const TimedQuery *query)
 {
-	/* The largest error_ms that a profile would show for any node, as a share of the time of all processes. */
+	/*
+	 * The largest error of any node, as a share of the time of all processes. A profile's error_ms can differ a
+	 * little, chiefly because a profile knows which part of a node's time was waits, and those have no bias.
+	 */
 	double share = FindLargestErrorNs(query) / (double) Max(query->ns, 1);
 
 	return (EstimateNote){query->samples, Min(ceil(100 * share), 100)};

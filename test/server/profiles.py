@@ -7,6 +7,7 @@ import struct
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
+from math import sqrt
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -337,6 +338,9 @@ class Wire:
     def execute(self, portal="", rows=0):
         return self._put(b"E", portal, struct.pack("!i", rows))
 
+    def close_portal(self, portal=""):
+        return self._put(b"C", b"P", portal)
+
     def query(self, sql):
         self.answers_due += 1
         return self._put(b"Q", sql)
@@ -412,3 +416,13 @@ class Wire:
             columns.append(None if length < 0 else body[at + 4 : at + 4 + length].decode())
             at += 4 + max(length, 0)
         return columns
+
+
+def running_ms(row):
+    """A row's self time without its waits."""
+    return row.self_ms - sum((row.waits or {}).values())
+
+
+def bias_of_tight_loop(own_ms, around_ms):
+    """BiasBoundNs of timing/errors.c, without its bound by the number of calls."""
+    return min(0.196 * sqrt(max(own_ms * (around_ms - own_ms), 0)), own_ms)

@@ -1,6 +1,8 @@
 """Each sample of a lock wait names who was in the waiter's way at that moment."""
 
+import os
 import select
+import signal
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -65,6 +67,22 @@ def run_together(turn, sessions, times):
     """Calls a function so many times for each session, in a thread for each."""
     with ThreadPoolExecutor(len(sessions)) as pool:
         list(pool.map(lambda session: [turn(session) for _ in range(times)], sessions))
+
+
+def test_a_waiter_that_has_its_lock_but_no_cpu_is_not_in_a_lock_wait(reader, connect):
+    holder, waiter = connect(), connect()
+    holder.run("BEGIN; LOCK cold")
+    with running(waiter, "TABLE cold"):
+        wait_until(lambda: lock_waits(reader))
+        os.kill(waiter.pid, signal.SIGSTOP)
+        try:
+            holder.run("ROLLBACK")
+            reader.run("SELECT pg_tsc_history_reset()")
+            wait_until(lambda: reader.value("SELECT samples FROM pg_tsc_history_info()") > 20)
+            assert reader.value("SELECT wait_event_type FROM pg_stat_activity WHERE pid = %s", waiter.pid) == "Lock"
+            assert lock_waits(reader) == {}
+        finally:
+            os.kill(waiter.pid, signal.SIGCONT)
 
 
 def test_a_hot_row(reader, connect):

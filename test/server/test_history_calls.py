@@ -1,6 +1,7 @@
 """The counted figures of top-level statements: calls, errors, rows, buffers, WAL and latencies."""
 
 import io
+import re
 import subprocess
 import time
 from collections import Counter
@@ -10,7 +11,7 @@ import psycopg2
 import pytest
 
 from harness import PARALLEL, sandbox
-from histories import Clock, history_cluster, history_server, reader_of, restart_worker, statement
+from histories import Clock, history_cluster, history_server, reader_of, report, restart_worker, statement
 from plans import wait_for_event, wait_until
 from profiles import PROTOCOLS, Wire, ms_since, select, waiting
 
@@ -170,6 +171,168 @@ def test_a_lock_wait_before_the_sync_is_not_that_of_the_statement_that_ran(reade
     assert "PgSleep" in select(reader, f"pg_tsc_slowest(id => {sleep.statementid})")[0].chiefly
 
 
+@pytest.mark.parametrize("between", ["a statement", "a commit", "an error", "many more", "the same again"])
+def test_a_parse_counts_whatever_comes_before_its_execute(reader, wire, connect, between):
+    holder = connect()
+    holder.run("BEGIN; LOCK notes")
+    if between == "a commit":
+        wire.parse("SELECT 1 AS other").bind().execute()
+    wire.parse("TABLE notes", "waits").sync(receive=False)
+    wait_for_event(reader, wire, "relation")
+    time.sleep(PAUSE_MS / 1000)
+    holder.run("ROLLBACK")
+    wire.receive()
+    if between == "a statement":
+        wire.run("SELECT 1 AS other")
+    elif between == "an error":
+        with pytest.raises(psycopg2.DatabaseError):
+            wire.parse("other").sync()
+    elif between == "the same again":
+        wire.parse("TABLE notes", "again").parse("SELECT 1 AS other").sync()
+    elif between == "many more":
+        for number in range(500):
+            wire.parse(f"SELECT 1 AS other{number}").sync()
+    for _ in range(2):
+        wire.bind(statement="waits").execute().sync()
+    rows = select(settled(reader, wire), "pg_tsc_calls()")
+    row = calls_of(reader, "TABLE notes")
+    assert row.calls == 2 and row.max_ms >= PAUSE_MS and sum(row.calls * row.mean_ms for row in rows) < 1.9 * row.max_ms
+
+
+def test_an_abandoned_parse_is_no_part_of_a_later_execution(reader, wire, connect):
+    holder = connect()
+    holder.run("BEGIN; LOCK notes")
+    wire.parse("TABLE notes").sync(receive=False)
+    wait_for_event(reader, wire, "relation")
+    time.sleep(PAUSE_MS / 1000)
+    holder.run("ROLLBACK")
+    wire.receive()
+    for protocol in PROTOCOLS:
+        wire.run_all(protocol, ["SELECT 1", "TABLE notes"])
+    assert calls_of(settled(reader, wire), "TABLE notes").max_ms < PAUSE_MS
+
+
+@pytest.mark.parametrize("bind", ["runs", "parses again", "fails"])
+def test_a_slow_parse_explains_its_own_call(reader, wire, connect, bind):
+    holder = connect()
+    for table in ("notes", "late"):
+        holder.run(f"BEGIN; LOCK {table}")
+        holder.run(f"TABLE {table}")
+        wire.parse(f"SELECT FROM {table} WHERE id = $1", table).sync(receive=False)
+        wait_for_event(reader, wire, "relation")
+        time.sleep(0.4)
+        holder.run("ROLLBACK")
+        wire.receive()
+    if bind == "parses again":
+        holder.run("ALTER TABLE notes ALTER id SET STATISTICS 9")
+    with suppress(psycopg2.DatabaseError):
+        wire.bind("x" if bind == "fails" else "1", statement="notes").execute().sync()
+    (call,) = [call for call in select(settled(reader, wire), "pg_tsc_slowest()") if "FROM notes" in call.query]
+    assert call.ms >= 400 and call.outcome.startswith("failed" if bind == "fails" else "finished")
+    assert "TABLE notes" in call.chiefly
+
+
+@pytest.mark.parametrize("between", ["statements", "notifications"])
+def test_a_slow_parse_still_explains_its_call_after_other_samples(reader, wire, connect, between):
+    holder = connect()
+    wire.run("LISTEN news")
+    holder.run("BEGIN; LOCK notes")
+    holder.run("TABLE notes")
+    wire.parse("SELECT FROM notes", "notes").sync(receive=False)
+    wait_for_event(reader, wire, "relation")
+    time.sleep(0.4)
+    if between == "notifications":
+        # They are sent after the Parse's commit, while the backend's status still shows that message.
+        # At this length core adds no padding, which it would write out uninitialized and Valgrind would report.
+        reader.run("SELECT pg_notify('news', lpad(i::text, 7002)) FROM generate_series(1, 200) i")
+    holder.run("ROLLBACK")
+    time.sleep(0.05)
+    wire.receive()
+    for _ in range(12 if between == "statements" else 1):
+        wire.run("SELECT pg_sleep(0.005)")
+    time.sleep(0.8)
+    wire.bind(statement="notes").execute().sync()
+    (call,) = [call for call in select(settled(reader, wire), "pg_tsc_slowest()") if "FROM notes" in call.query]
+    assert call.ms >= 400 and "TABLE notes" in call.chiefly
+
+
+def test_a_cursor_is_not_explained_by_the_next_statement_of_its_message(reader, wire, connect):
+    holder = connect()
+    declare = "DECLARE c CURSOR FOR SELECT pg_sleep(0.1)"
+    wire.run(f"BEGIN; {declare}; CLOSE c")  # now the next DECLARE is too quick to be sampled
+    holder.run("BEGIN; LOCK notes")
+    wire.query(f"{declare}; SELECT FROM notes").send()
+    wait_for_event(reader, wire, "relation")
+    time.sleep(0.5)
+    holder.run("ROLLBACK")
+    wire.receive()
+    wire.run("FETCH c; COMMIT")
+    (call,) = [call for call in select(settled(reader, wire), "pg_tsc_slowest()") if "pg_sleep" in call.query]
+    assert "PgSleep" in call.chiefly
+
+
+@pytest.mark.parametrize("is_one_message", [False, True])
+def test_a_cursor_is_not_explained_by_another_of_the_same_statement(reader, wire, connect, is_one_message):
+    """One cursor sleeps. The other waits longer, for a lock, and is still open when the first is closed."""
+    holder = connect()
+    holder.run("SELECT pg_advisory_lock(2)")
+    declare = "DECLARE {} CURSOR FOR SELECT pg_sleep({}), pg_advisory_xact_lock({})"
+    opening = f"BEGIN; {declare.format('sleeper', 0.2, 1)}; {declare.format('waiter', 0, 2)};"
+    wire.run(f"{opening} COMMIT")  # now the next DECLAREs are too quick to be sampled
+    reader.run("SELECT pg_tsc_history_reset()")
+    if not is_one_message:
+        wire.run(opening)
+    wire.query(opening * is_one_message + "FETCH waiter").send()
+    wait_for_event(reader, wire, "advisory")
+    time.sleep(0.8)
+    holder.run("SELECT pg_advisory_unlock(2)")
+    wire.receive()
+    wire.run("FETCH sleeper; CLOSE sleeper")
+    calls = [call for call in select(settled(reader, wire), "pg_tsc_slowest()") if "pg_sleep" in call.query]
+    assert "PgSleep" in calls[0].chiefly
+    wire.run("COMMIT")
+    calls = [call for call in select(settled(reader, wire), "pg_tsc_slowest()") if "pg_sleep" in call.query]
+    assert "Lock:advisory" in calls[0].chiefly
+
+
+def test_a_portal_is_explained_by_the_commit_that_drops_it(reader, wire, connect):
+    connect().run(
+        """CREATE TABLE audited (id int);
+        CREATE FUNCTION audit() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM pg_sleep(0.3); RETURN NULL; END';
+        CREATE CONSTRAINT TRIGGER audit AFTER INSERT ON audited INITIALLY DEFERRED
+            FOR EACH ROW EXECUTE FUNCTION audit();
+        CREATE FUNCTION add_audited(int) RETURNS int LANGUAGE sql AS 'INSERT INTO audited VALUES ($1) RETURNING id'"""
+    )
+    wire.parse("SELECT CASE g WHEN 1 THEN add_audited(g) END FROM generate_series(1, 3) g").bind()
+    wire.execute(rows=1).send()
+    time.sleep(0.1)
+    wire.execute(rows=1).close_portal().sync()
+    (call,) = [call for call in select(settled(reader, wire), "pg_tsc_slowest()") if "SELECT CASE" in call.query]
+    assert call.ms >= 300 and "PgSleep" in call.chiefly
+
+
+@pytest.mark.parametrize("sql", ["SELECT folded($1) AS bound", "DELETE FROM notes WHERE id = folded($1)"])
+def test_a_bind_counts_for_its_own_portal(reader, wire, sql):
+    wire.run(
+        """CREATE OR REPLACE FUNCTION folded(float8) RETURNS int IMMUTABLE LANGUAGE plpgsql
+        AS 'BEGIN PERFORM pg_sleep($1); RETURN -1; END'"""
+    )
+    wire.parse(sql, "s").bind("0.3", portal="a", statement="s").bind("0.6", portal="b", statement="s")
+    wire.parse("SELECT 1 AS other").bind().execute().execute("b").execute("a").sync()
+    row = calls_of(settled(reader, wire), sql[:13])
+    assert row.calls == 2 and row.max_ms >= 600 and 2 * row.mean_ms - row.max_ms >= 299
+    assert calls_of(reader, "SELECT $1 AS other").max_ms < 300
+
+
+@pytest.mark.parametrize("parses_more", [False, True])
+def test_a_statement_counts_if_its_client_leaves_before_the_sync(cluster, reader, parses_more):
+    with Wire(cluster) as wire:
+        wire.parse("SELECT 1 AS abandoned").bind().execute()
+        (wire.parse("SELECT 1 AS unused") if parses_more else wire).send()
+    wait_until(lambda: not reader.run("SELECT FROM pg_stat_activity WHERE pid = %s", wire.pid))
+    assert calls_of(reader, "SELECT $1 AS abandoned").calls == 1
+
+
 @pytest.mark.parametrize("begin", ["SELECT 1", "BEGIN"])
 def test_a_message_for_something_unknown_is_an_error(reader, wire, begin):
     for send in (lambda: wire.bind(statement="missing").execute(), lambda: wire.execute("missing")):
@@ -316,6 +479,16 @@ def test_a_portal_counts_once_however_it_ends(cluster, reader):
     assert [(row.calls, row.rows) for row in (calls_of(reader, "SELECT $1 AS twice"), calls_of(reader, "DECLARE"))] == [
         (1, 1)
     ] * 2
+
+
+def test_the_report_names_the_server_and_the_slowest_executions(reader, connect):
+    db = connect(application_name="nightly")
+    for sql in ("SELECT pg_sleep(0.1) AS quicker", "SELECT pg_sleep(0.9) AS slower"):
+        db.run(sql)
+    page = report(settled(reader, db))
+    assert f"port {reader.value('SHOW port')}. PostgreSQL {reader.value('SHOW server_version')}, pg_tsc_instr " in page
+    first, second = re.search(r'<table id="slowest">(.*?)</table>', page, re.S)[1].split("<tr>")[2:4]
+    assert re.search(rf"slower.*pid {db.pid}.*nightly.*PgSleep.*finished", first) and "quicker" in second
 
 
 def test_a_terminated_statement_is_an_error(reader, connect):

@@ -62,7 +62,7 @@ def test_the_default_memory_keeps_200_statements_for_a_day_and_20_for_a_month(de
 @pytest.mark.parametrize("view", ["load", "calls"])
 def test_a_step_that_gives_too_many_rows_gets_the_remedy(default, view):
     with pytest.raises(psycopg2.errors.InvalidParameterValue, match="more than 500000 rows.*\n.*longer step"):
-        default.run(f"SELECT * FROM pg_tsc_load({default.window(48)}, '10s')")
+        default.run(f"SELECT * FROM pg_tsc_{view}({default.window(168)}, '10s')")
     assert default.value(f"SELECT count(*) FROM pg_tsc_{view}({default.window(0.1)}, '10s')") >= 36 * 200
 
 

@@ -5,6 +5,7 @@ import shutil
 import socket
 import subprocess
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
 import psycopg2
@@ -22,6 +23,10 @@ def counters(reader):
     rows = reader.run("SELECT coalesce(wait_type, queryid::text), seconds FROM pg_tsc_history_counters()")
     assert len(dict(rows)) == len(rows) <= 2056
     return dict(rows)
+
+
+def statement_counters(reader):
+    return dict(reader.run("SELECT statementid::text, seconds FROM pg_tsc_statement_counters()"))
 
 
 def of_statements(counted):
@@ -61,6 +66,49 @@ def test_counters_fall_only_at_a_reset():
         )
         reader.run("SELECT pg_tsc_history_reset()")
         assert of_statements(counters(reader)) == {} and counters(reader)["Timeout"] == 0
+
+
+@pytest.mark.parametrize("compute_query_id", ["on", "off"])
+def test_a_statements_counter_goes_by_its_text(compute_query_id):
+    """Core has one query id for the first two statements from 18 on, and before that one for each length of a list."""
+    tables = "CREATE TABLE IF NOT EXISTS small AS SELECT 1 AS id; CREATE TABLE IF NOT EXISTS big AS TABLE small"
+    with history_server("by_text", f"compute_query_id = {compute_query_id}", schema=tables) as server:
+        with reader_of(server) as reader, server.connect() as db, server.connect() as holder:
+            db.run("SELECT pg_sleep(0.2) FROM small t")
+            db.run("SELECT pg_sleep(0.4) FROM big t")
+            for length in range(2, 8):
+                db.run(f"SELECT pg_sleep(0.1) FROM big WHERE id IN (1{', 2' * length})")
+            holder.run("BEGIN; LOCK small")
+            with waiting(db, f"SELECT {'id, ' * 400} 1 FROM small", reader, "relation") as queued:
+                wait_until(lambda: counters(reader)["Lock"] > 0.2)
+                holder.run("ROLLBACK")
+                queued.result()
+            load = "SELECT statementid::text, sum(seconds) FROM pg_tsc_load() WHERE query ~ '^SELECT' GROUP BY 1"
+            sampled, counted = dict(reader.run(load)), statement_counters(reader)
+            assert len(sampled) == 4 and min(sampled.values()) > 0.15
+            assert {id: counted[id] for id in sampled} == pytest.approx(sampled, abs=0.02)
+            assert sum(counted.values()) < sum(sampled.values()) + 0.15
+            reader.run("SET ROLE pg_signal_backend")
+            with pytest.raises(psycopg2.errors.InsufficientPrivilege):
+                statement_counters(reader)
+
+
+def test_a_connection_that_fails_is_in_the_counter_and_the_tree_of_connecting():
+    with history_server("connecting", "max_connections = 10") as server, reader_of(server) as reader:
+        holder = server.connect()
+        holder.run("CREATE DATABASE going")
+        holder.run("BEGIN; ALTER DATABASE going RENAME TO gone")
+        with ThreadPoolExecutor() as pool:
+            connecting = pool.submit(server.connect, dbname="going")
+            wait_until(lambda: counters(reader)["Lock"] > 0.3)
+            holder.run("COMMIT")
+            assert "does not exist" in str(connecting.exception())
+        for _ in range(10):  # the worker gives up on a connection when another has taken its place
+            server.connect().connection.close()
+        load = "SELECT statementid, sum(seconds) FROM pg_tsc_load() WHERE query = 'Connecting' GROUP BY 1"
+        ((id, seconds),) = reader.run(load)
+        assert statement_counters(reader)[str(id)] == pytest.approx(seconds, abs=0.1) and seconds > 0.3
+        assert reader.value("SELECT node FROM pg_tsc_history(%s) LIMIT 1", id) == "Connecting"
 
 
 @contextmanager
@@ -106,8 +154,8 @@ def test_the_exporter_as_pg_monitor(tmp_path):
             app.run("SELECT 1 / 0")
         with pytest.raises(psycopg2.errors.InsufficientPrivilege):
             app.run("SELECT pg_tsc_database_counters()")
-        server.connect(dbname="template1").run("SELECT 1")
-        true = counters(reader)
+        server.connect(dbname="template1").run("SELECT pg_sleep(0.25) AS elsewhere")
+        true = counters(reader) | statement_counters(reader)
         with exporter(server, tmp_path) as scrape:
             wait_until(lambda: len(scrape()) == 3 * 11 + 40)
             series = scrape()
@@ -120,11 +168,14 @@ def test_the_exporter_as_pg_monitor(tmp_path):
     calls, errors, connections = (by_label(f"{name}_total", "datname") for name in ("calls", "errors", "connections"))
     assert (calls["template1"], errors["template1"], connections["template1"], errors["postgres"]) == (1, 0, 1, 4)
     assert calls["postgres"] >= 68 and connections["postgres"] >= 3
-    assert list(by_label("statement_info", "datname")) == ["postgres"]
+    assert list(by_label("statement_info", "datname", "AS elsewhere")) == ["template1"]
+    assert list(by_label("statement_info", "datname", "now()")) == ["postgres"]
     waits = by_label("wait_seconds_total", "wait_type", 'datname="postgres"')
-    statements = by_label("statement_seconds_total", "queryid")
+    statements = by_label("statement_seconds_total", "statementid")
     assert (len(waits), len(statements)) == (8, 20) and len({row[:2] for row in series}) == len(series)
-    assert (waits["Lock"], waits["Timeout"]) == (true["Lock"], true["Timeout"])
+    slept_elsewhere = by_label("wait_seconds_total", "wait_type", 'datname="template1"')["Timeout"]
+    assert waits["Lock"] == true["Lock"] and 0.2 < slept_elsewhere < waits["Timeout"]
+    assert waits["Timeout"] + slept_elsewhere == pytest.approx(true["Timeout"], abs=1e-5)
     costliest = max(statements, key=statements.get)
     assert statements[costliest] == true[costliest] > 0.5
     assert any(costliest in labels and r"AS \"a\\ \n\"\"b\"" in labels for _, labels, _ in series)

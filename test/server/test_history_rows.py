@@ -195,6 +195,22 @@ def test_mode_off_stops_at_the_statement(reader, connect):
     assert [(row.parent, row.calls) for row in slept] == [(None, 1)] * 2
 
 
+def test_a_cursor_that_is_read_on_in_mode_off_keeps_its_own_nodes(reader, connect):
+    db = connect()
+    db.run(
+        """CREATE FUNCTION pg_temp.read_on() RETURNS int LANGUAGE plpgsql SET pg_tsc_instr.mode = off
+        AS $$ DECLARE c refcursor := 'c'; BEGIN MOVE ALL FROM c; RETURN 1; END $$"""
+    )
+    db.run(
+        "BEGIN; DECLARE c CURSOR FOR SELECT g FROM generate_series(0, 1) g WHERE nap(0.3 * g, g) IS NOT NULL LIMIT 9"
+    )
+    db.run("FETCH c")
+    db.run("SELECT count(*) + pg_temp.read_on() FROM few")
+    db.run("COMMIT")
+    history = History(reader)
+    history.assert_slept(300, "Aggregate", "DECLARE", "Plan", "Limit", "Function Scan")
+
+
 def test_a_session_can_stay_out(reader, connect):
     db = connect(options="-c pg_tsc_instr.history=off")
     db.run("SELECT pg_sleep(0.2)")

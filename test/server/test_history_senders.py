@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+import socket
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -150,6 +151,13 @@ def test_a_fetch_has_the_tags_of_its_cursor(cluster, reader, protocol, own, job,
     assert tags_of_sleep(reader) == {"job": job}
 
 
+def test_a_fetch_has_the_tags_before_a_declare_that_follows_another_statement(reader, connect):
+    db = connect()
+    db.run(f"/*job:other*/ BEGIN; /*job:export*/ DECLARE c CURSOR FOR {SLEEP}")
+    db.run("FETCH c")
+    assert tags_of_sleep(reader) == {"job": "export"}
+
+
 def test_a_lock_wait_in_parsing_gets_its_tags_afterwards(reader, connect):
     holder, db = connect(), connect(application_name="web")
     holder.run("BEGIN; LOCK bobs_table")
@@ -252,7 +260,7 @@ def test_a_role_learns_nothing_of_anothers(cluster, reader):
     alice = cluster.connect(user="alice", application_name="alices_app")
     alice.run("SELECT sleep_as_owner()")
     reader.run("SET pg_tsc_instr.history_tags = job")
-    bob.run("SELECT pg_sleep(0.1) AS bobs_column FROM bobs_table /*controller='bobs_tag'*/")
+    bob.run("SELECT pg_sleep(0.1) AS bobs_column FROM bobs_table /*controller='bobs_tag',job='bobs_tag'*/")
     (bobs_id,) = [row.statementid for row in select(reader, "pg_tsc_calls()") if "bobs_column" in row.query]
 
     # Each role waits for the other, and bob for himself.
@@ -276,7 +284,7 @@ def test_a_role_learns_nothing_of_anothers(cluster, reader):
     ]
     views += [
         f"changes({since}, NULL, '2000-01-01', 'infinity')",
-        *(f"top_by('{what}')" for what in DIMENSIONS if what != "controller"),
+        *(f"top_by('{what}')" for what in (*DIMENSIONS, "job") if what != "controller"),
     ]
     secrets = rf"bobs_app|bobs_column|bobs_table|bobs_tag|bobs_lock|\bbob\b|PgSleep|{bobs_id}|pid\W+{bob.pid}\b"
 
@@ -286,7 +294,9 @@ def test_a_role_learns_nothing_of_anothers(cluster, reader):
 
     assert len(set(re.findall(secrets, "".join(seen_by("monitor").values())))) >= 9
     total = sum(seconds_by(reader, "role").values())
+    assert "bobs_tag" in seconds_by(reader, "job") and f"{socket.gethostname()}, port" in seen_by("monitor")["report()"]
     seen = seen_by("alice")
+    assert "<p>port " in seen["report()"]
     assert {view: re.findall(secrets, text) for view, text in seen.items() if re.search(secrets, text)} == {}
     assert (
         seen[f"latency({bobs_id})"] == "" and "alices_app" in seen["slowest()"] and str(holder_pid) in seen["slowest()"]

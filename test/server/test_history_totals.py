@@ -3,6 +3,7 @@
 import errno
 import os
 import subprocess
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import pytest
 from harness import Cluster, as_server_user, sandbox
 from histories import SERVER, SETTINGS, History, history_cluster, history_server, reader_of, statement, top
 from history_file import NAME
-from plans import wait_until
+from plans import wait_until, worker_pid
 from profiles import select
 from test_filters import call_numbers
 
@@ -159,3 +160,25 @@ def test_a_standby_keeps_its_own():
             History(second).assert_slept(300, "Seq Scan on tills")
             reader.run("SELECT pg_tsc_history_reset(); SELECT pg_sleep(0.5)")
             assert History(reader).total_ms < 100, "a walsender that waits is idle"
+
+
+@pytest.mark.parametrize("pause_s", [0, 0.0003])
+def test_short_statements_get_their_time_if_the_client_shares_the_workers_cpu(pause_s):
+    """The worker holds up the client, whose backend then goes idle. And it may wake along with a sleeping client."""
+    cpus = os.sched_getaffinity(0)
+    if len(cpus) < 2:
+        pytest.skip("needs two CPUs")
+    with history_server("displaced") as server, reader_of(server) as reader, server.connect() as db, on_cpus(True):
+        os.sched_setaffinity(worker_pid(reader), {max(cpus)})
+        os.sched_setaffinity(db.pid, {min(cpus)})
+        for _ in range(20):  # a miss may be chance, which more samples take away
+            until = time.monotonic() + 2
+            while time.monotonic() < until:
+                db.run("SELECT relname FROM pg_class WHERE oid = 1259")
+                if pause_s:
+                    time.sleep(pause_s)
+            row = statement(reader, "SELECT relname")
+            ratio = 1000 * float(row.seconds) / (row.calls * float(row.ms_per_call))
+            if 0.7 < ratio < 1.3:
+                break
+    assert 0.7 < ratio < 1.3

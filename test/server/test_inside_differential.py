@@ -33,6 +33,12 @@ CREATE SCHEMA other;
 CREATE TABLE other.owners (id int PRIMARY KEY, note text); INSERT INTO other.owners VALUES (1, 'x');
 CREATE FUNCTION look() RETURNS void LANGUAGE plpgsql
 AS $$ BEGIN PERFORM FROM other.owners WHERE id = 1 AND note = 'x'; END $$;
+CREATE TABLE other.pets (owner int REFERENCES other.owners, tag int UNIQUE DEFERRABLE, kind text);
+CREATE INDEX ON other.pets (kind);
+CREATE FUNCTION adopt() RETURNS void LANGUAGE plpgsql AS $$ BEGIN INSERT INTO other.pets VALUES (1, 1); END $$;
+CREATE FUNCTION swap() RETURNS void LANGUAGE plpgsql AS $$ BEGIN
+    INSERT INTO other.pets VALUES (1, 2); UPDATE other.pets SET tag = 3 - tag WHERE kind IS NULL;
+END $$;
 """
 
 
@@ -60,6 +66,11 @@ SCRIPT = [
     EXPLAIN + "SELECT sleepy(n, 0) FROM t WHERE sleepy(id, 0) > 2",
     "SET enable_seqscan = off",
     EXPLAIN + "SELECT look()",
+    EXPLAIN + "SELECT adopt()",
+    EXPLAIN + "SELECT swap()",
+    # These read the catalog rows that have our labels' names, and would need fewer buffers if we had cached those.
+    EXPLAIN + "SELECT pg_get_indexdef('other.owners_pkey'::regclass), pg_get_indexdef('other.pets_kind_idx'::regclass)",
+    EXPLAIN + "SELECT pg_describe_object(tableoid, oid, 0) FROM pg_constraint WHERE conname ~ '^pets'",
     "SELECT id FROM t WHERE h = 14 OR words @> '{3}' OR at <@ box '(9,9),(10,10)' OR n = 1 ORDER BY id",
 ]
 

@@ -85,6 +85,21 @@ STATEMENTS = [
     *([f"SELECT f({arguments})"] for arguments in ("", "1", "1, 2", "1, 2, 3", "a", "a, a", "a b", "ab")),
     *([f"SELECT {columns}"] for columns in ("1", "1, 2", "1::int", "1::text", "ARRAY[a]", "ARRAY[a, a]", "-$1")),
     *([f"SELECT a, b FROM t {clause}"] for clause in ("ORDER BY 1", "ORDER BY 2", "GROUP BY 1, 2", "GROUP BY 1, 1")),
+    *(
+        [text]
+        for form in (
+            *("DISTINCT ON (@) a, b FROM t", "DISTINCT ON (a, @) a, b FROM t", "a, b FROM t ORDER BY (@) ASC"),
+            *(f"a, b FROM t GROUP BY {keys}" for keys in ("DISTINCT @", "ALL @", "(a, @)", "ROLLUP (@, a)")),
+            *(f"a, b FROM t GROUP BY {keys}" for keys in ("a, cube(a, (@, b))", "GROUPING SETS ((), (a), @)")),
+            "a FROM t ORDER BY (SELECT x FROM u ORDER BY @ LIMIT 1)",
+            "a, b FROM t ORDER BY (SELECT x FROM u ORDER BY 1), (a, b), @",
+        )
+        for text in each(f"SELECT {form}", "1", "2")
+    ),
+    each("SELECT DISTINCT ON (a + @, f(@)) @, cube(@, a) FROM t ORDER BY (@, a) < (b, @), (@) - a", "1", "2"),
+    each("SELECT a FROM t GROUP BY ROLLUP (a IN (@), f(a, @)), (SELECT @), t.cube(@) ORDER BY cube(@) <-> a", "1", "2"),
+    each("SELECT DISTINCT ON ((a, @)) a FROM t ORDER BY (@, a), cube(@), (@) OPERATOR(+) a, (@) ISNULL", "1", "2"),
+    lengths("SELECT a FROM t GROUP BY a UNION VALUES @", "(#)"),
     each("SELECT a FROM t ORDER BY @ - a, f(a, @), @ = a LIMIT @", "1", "2"),
     *([f"SELECT a FROM t WHERE b = 1::{type}"] for type in ("int", "numeric")),
     *([f"SELECT a IN (SELECT {columns} FROM t)"] for columns in ("1, 2, 3", "1, 2, 3, 4")),
@@ -247,7 +262,7 @@ def test_first_statement(normalizer, text, first):
 # Each secret has one of these, and nothing else does.
 MARKER = re.compile(rb"zq|987")
 CODE = """SELECT a , "b""c" t.é ( ) [ ] IN( ARRAY[ VALUES( CASE WHEN THEN ELSE END NULL - + * / < = :: . ; $1 FETCH
-    DECLARE EXECUTE ORDER BY SET FROM e x u LANGUAGE""".split()
+    DECLARE EXECUTE ORDER BY DISTINCT ON ROLLUP SET FROM e x u LANGUAGE""".split()
 
 
 def random_secret(rng, is_standard):
@@ -349,6 +364,7 @@ HOSTILE = [
     ),
     *(("'", "\\"), ("E'", "\\\\\\'"), ("'a'", "\n--"), ("$aaaaaaaa$", "$aaaaaaa"), ("FETCH ", "a "), ("1::a", "(1)")),
     *(("DO $$", "'\\' "), ("ORDER BY ", "1,"), ("a IN (", "$1,1,"), ("", "DO $$'\\'$$;"), ("", "a,b.c ")),
+    *(("ORDER BY ", "("), ("", "ORDER BY ("), ("GROUP BY ", "ROLLUP(1),")),
 ]
 
 

@@ -140,6 +140,7 @@ def test_flame_graphs_tell_plans_apart_by_what_differs():
         limit = made.name("Limit", NODE, made.name(f"Plan {id}", PLAN, top, id=id))
         made.cell(limit, 3000000)
         made.cell(made.name(scan, NODE, limit), id * 1000000, wait=2)
+    made.cell(made.name("Plan 3", PLAN, top, id=3), 1000000)
     with history_server("made_up") as server:
         pass
     made.write(server.data)
@@ -148,8 +149,9 @@ def test_flame_graphs_tell_plans_apart_by_what_differs():
         in_report = frames(re.search("Flame graph</h2>.*?(<svg.*</svg>)", report(session), re.S)[1])
     plans = [title for title in drawn if title.startswith("Plan")]
     assert sorted(plans) == [
-        "Plan with Index Scan on t\n4.00 s, 44.4%",
-        "Plan with Seq Scan on t\n5.00 s, 55.6%",
+        "Plan with Index Scan on t\n4.00 s, 40.0%",
+        "Plan with Seq Scan on t\n5.00 s, 50.0%",
+        "Plan without sampled nodes\n1.00 s, 10.0%",
     ]
     assert sorted(in_report) == sorted(drawn)
 
