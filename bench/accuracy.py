@@ -7,8 +7,10 @@ have the node's function in them. It needs PostgreSQL 18 with its symbols.
 import json
 import re
 import subprocess
+from collections import defaultdict
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import product
 from math import ceil, inf
 from statistics import mean, median
 from typing import Iterator, Mapping
@@ -106,27 +108,17 @@ def true_share(cluster: Cluster, case: Case) -> float:
     return 100 * len(in_node) / len(in_plan)
 
 
-def measure_truths(cluster: Cluster, rounds: Rounds) -> tuple[dict[str, float], list[float]]:
-    """Returns each case's true share, and how far off that may be itself, which is the suite's control."""
-    progress("perf")
-    halves = {label: [mean(true_share(cluster, case) for _ in range(2)) for _ in "ab"] for label, case in CASES.items()}
-
-    # Each half is as far from their mean as that is likely to be from the truth.
-    errors = [abs(first - second) / 2 for first, second in halves.values()]
-    rounds.controls.append(Control(Interval(median(errors), 0, max(errors)), 3, 0))
-    return {label: mean(shares) for label, shares in halves.items()}, errors
-
-
 @dataclass(frozen=True)
 class Run:
-    """Both figures are in points of the query's time."""
+    """The figures are in points of the query's time."""
 
-    error: float  # of the node's share, against perf's
+    case: str
+    share: float  # of the node
     stated: int  # what the NOTICE or auto_explain's CONTEXT line owned up to; 0 if none was logged
 
 
-def run_once(cluster: Cluster, case: Case, variant: Variant, sql: str, truth: float) -> Run:
-    """Each run has a new process, because memory layout alone moves a tight plan's shares."""
+def run_once(cluster: Cluster, label: str, variant: Variant, sql: str) -> Run:
+    case = CASES[label]
     with cluster.connect() as session:
         variant.time(session, repeated(case.query, 1))
         logged = len(cluster.log())
@@ -138,7 +130,7 @@ def run_once(cluster: Cluster, case: Case, variant: Variant, sql: str, truth: fl
             plan, _ = json.JSONDecoder().raw_decode(notice, notice.index("{"))
     stated = re.search(r"can be off by (\d+) points", cluster.log()[logged:])
     share = 100 * total_ms(find(plan, case.node)) / total_ms(plan["Plan"])
-    return Run(abs(share - truth), int(stated[1]) if stated else 0)
+    return Run(label, share, int(stated[1]) if stated else 0)
 
 
 def percentile(values: list[float], percent: int) -> float:
@@ -161,53 +153,82 @@ def busy(count: int) -> Iterator[None]:
             process.wait()
 
 
-def run_trial(cluster: Cluster, trial: Trial, rounds: Rounds, truths: Mapping[str, float]) -> dict[str, list[Run]]:
-    """Returns each variant's runs, of all cases together."""
-    runs: dict[str, list[Run]] = {name: [] for name in trial.variants}
-    for label, case in CASES.items():
-        with cluster.connect() as session:
-            sql = lengthen(session, case.query, trial.seconds)
-        with busy(trial.busy_processes):
-            for name in trial.variants * min(ceil(trial.runs * rounds.time_factor), rounds.most):
-                runs[name].append(run_once(cluster, case, VARIANTS[name], sql, truths[label]))
-    return runs
+@dataclass
+class Measurements:
+    runs: dict[tuple[str, str], list[Run]]  # by trial and variant
+    true_shares: dict[str, list[float]]  # by case, one for each round
+
+    def error(self, run: Run) -> float:
+        return abs(run.share - mean(self.true_shares[run.case]))
+
+    def errors_of_truth(self) -> list[float]:
+        """The mean of every other round is as far from the mean of all as that is likely to be from the truth."""
+        return [abs(mean(shares[::2]) - mean(shares)) for shares in self.true_shares.values()]
+
+
+def measure(trials: Mapping[str, Trial], rounds: Rounds, *settings: str) -> Measurements:
+    """
+    A tight plan's true shares drift by some points with the load on a virtual machine's host, and they depend on the
+    server's memory layout. So perf takes its turn in every round, and each round has a new server.
+    """
+    counts = {name: min(ceil(trial.runs * rounds.time_factor), rounds.most) for name, trial in trials.items()}
+    round_count = max(*counts.values(), 2)
+    result = Measurements(defaultdict(list), defaultdict(list))
+    with start(*settings) as cluster, cluster.connect() as session:
+        queries = {
+            name: {label: lengthen(session, case.query, trial.seconds) for label, case in CASES.items()}
+            for name, trial in trials.items()
+        }
+    for index in range(round_count):
+        progress(f"round {index + 1} of {round_count}")
+        with start(*settings) as cluster:
+            for label, case in CASES.items():
+                result.true_shares[label].append(true_share(cluster, case))
+            for name, trial in trials.items():
+                # A trial that has fewer runs than there are rounds takes part at even intervals.
+                if index * counts[name] % round_count >= counts[name]:
+                    continue
+                with busy(trial.busy_processes):
+                    for (label, sql), variant in product(queries[name].items(), trial.variants):
+                        result.runs[name, variant].append(run_once(cluster, label, VARIANTS[variant], sql))
+    errors = result.errors_of_truth()
+    rounds.controls.append(Control(Interval(median(errors), 0, max(errors)), 3, 0))
+    return result
 
 
 def accuracy(rounds: Rounds) -> Table:
     """error in a node's share of the time, in points: median, and 95th percentile (needs perf)"""
+    measured = measure(TRIALS, rounds)
     table = [["query", "runs", *VARIANTS]]
-    with start() as cluster:
-        truths, control = measure_truths(cluster, rounds)
-        for label, trial in TRIALS.items():
-            progress(f"accuracy: {label}")
-            runs = run_trial(cluster, trial, rounds, truths)
-            cells = [summarize([run.error for run in runs[name]]) if name in runs else "" for name in VARIANTS]
-            table.append([label, str(len(runs["auto"])), *cells])
+    for name in TRIALS:
+        errors = [[measured.error(run) for run in measured.runs[name, variant]] for variant in VARIANTS]
+        table.append([name, str(len(errors[-1])), *(summarize(values) if values else "" for values in errors)])
+    control = [abs(share - mean(shares)) for shares in measured.true_shares.values() for share in shares]
     return [
         *table,
         [f"{CONTROL}: perf against itself", str(len(control)), *[""] * (len(VARIANTS) - 1), summarize(control)],
     ]
 
 
-def judge_stated_errors(runs: list[Run]) -> list[str]:
+def judge_stated_errors(runs: list[Run], errors: list[float]) -> list[str]:
     """The last cell is the factor by which every stated error could shrink, and still cover 90% of the runs."""
-    needed = percentile([run.error / run.stated if run.stated else inf for run in runs], 90)
+    ratios = [error / run.stated if run.stated else inf for run, error in zip(runs, errors)]
     return [
         str(len(runs)),
         f"{median(run.stated for run in runs):.0f}",
-        f"{percentile([run.error for run in runs], 90):.1f}",
-        f"{100 * mean(run.error <= run.stated for run in runs):.0f}%",
-        f"{1 / needed:.2f}",
+        f"{percentile(errors, 90):.1f}",
+        f"{100 * mean(ratio <= 1 for ratio in ratios):.0f}%",
+        f"{1 / percentile(ratios, 90):.2f}",
     ]
 
 
 def stated_error(rounds: Rounds) -> Table:
     """how often the stated error covers the true share, and how much wider it is than 90% needs (needs perf)"""
-    table = [["query", "variant", "runs", "stated, median", "error, 90th percentile", "covered", "wider by"]]
-    with start(*LOG_STATED_ERRORS) as cluster:
-        truths, _ = measure_truths(cluster, rounds)
-        for label, trial in TRIALS_OF_STATED_ERROR.items():
-            progress(f"stated_error: {label}")
-            for name, runs in run_trial(cluster, trial, rounds, truths).items():
-                table.append([label, name, *judge_stated_errors(runs)])
-    return table
+    measured = measure(TRIALS_OF_STATED_ERROR, rounds, *LOG_STATED_ERRORS)
+    return [
+        ["query", "variant", "runs", "stated, median", "error, 90th percentile", "covered", "wider by"],
+        *(
+            [*names, *judge_stated_errors(runs, [measured.error(run) for run in runs])]
+            for names, runs in measured.runs.items()
+        ),
+    ]

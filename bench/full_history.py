@@ -33,7 +33,9 @@ READERS = [
 
 # The steps that the scripted clock makes, oldest first: how many seconds apart they are, and how many.
 MONTH_OF_TICKS = [(3600, 23 * 24), (600, 6 * 144), (60, 22 * 60), (10, 720)]
-TICK_SECONDS = 0.02
+
+# The oldest days have 24 ticks, which must be long enough for several rounds of samples on a machine at full load.
+TICK_SECONDS = 0.03
 
 
 def await_history(session: Session) -> None:
@@ -80,8 +82,9 @@ def history_readers(_: Rounds) -> Table:
 
 
 def count_kept(session: Session, length: str, step: str, among: int) -> str:
-    """Says how many of the costliest statements have time, and how many have calls, in each step of a window."""
-    window = f"date_trunc('hour', now()) - interval '{length}', date_trunc('hour', now()), '{step}'"
+    """Says how many of the costliest statements have time, and how many have calls, in each whole step of a window."""
+    end = f"date_bin('{step}', now(), '2000-01-01 UTC')"
+    window = f"{end} - interval '{length}', {end}, '{step}'"
     counts = [
         session.value(
             f"""WITH rows AS (SELECT DISTINCT time, query FROM pg_tsc_{view}({window}) WHERE {column} > 0),
