@@ -13,7 +13,12 @@ from history_file import CALL_COUNT, NODE, OTHER, PLAN, POSTGRES_EPOCH, STATEMEN
 from profiles import select
 
 QUIET = "pg_tsc_instr.history = off"
+LOG_MESSAGES = "SELECT pg_logical_emit_message(false, 'test', repeat('x', {}))"
 FOLLOWED = "-c pg_tsc_instr.history=on"
+
+# Keeps the CPU busy for the given milliseconds, however fast the machine is.
+SPIN = """SELECT g FROM (SELECT generate_series(1, 2000000000) g) s
+    WHERE clock_timestamp() > statement_timestamp() + interval '{} ms' LIMIT 1"""
 
 
 def moment(bucket):
@@ -134,12 +139,9 @@ def clocked():
         (None, "SELECT pg_sleep(0.02)", "new; waits: Timeout:PgSleep"),
         ("SELECT pg_sleep(0)", "SELECT pg_sleep(0.03)", "waits: Timeout:PgSleep"),
         ("SELECT generate_series(1, 5000)", "SELECT generate_series(1, 100000)", "rows per call x20"),
-        (
-            "SELECT count(*) FROM (SELECT generate_series(1, 9)) g",
-            "SELECT count(*) FROM (SELECT generate_series(1, 2000000)) g",
-            "time x",
-        ),
+        (SPIN.format(0), SPIN.format(60), "time x"),
         ("SELECT pg_sleep(0.02)", "SELECT pg_sleep(0.002)", None),
+        (LOG_MESSAGES.format(10), LOG_MESSAGES.format(4000000), "WAL per row x"),
     ],
 )
 def test_why(clocked, before, after, why):
@@ -147,7 +149,7 @@ def test_why(clocked, before, after, why):
         for sql in (before, after):
             since, end = clocked.clock.begin_step(reader), time.monotonic() + 1
             for _ in range(30 if sql else 0):
-                db.run(f"{sql} OFFSET 0" if "count" in sql else sql)
+                db.run(sql)
             time.sleep(max(end - time.monotonic(), 0))
         clocked.clock.begin_step(reader)
         changes = select(reader, f"pg_tsc_changes({since}, {since} + '10s')")

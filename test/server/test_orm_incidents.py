@@ -49,12 +49,13 @@ class Shop:
         assert json.loads(self.process.stdout.readline()), "the steady load has stopped"
 
     @contextmanager
-    def phase(self):
+    def phase(self, at_least=0):
         """Gives what happens within a step of its own. Afterwards "window" has that step, and any that it ran into."""
-        since, end = self.clock.begin_step(self.reader), time.monotonic() + PHASE_SECONDS
+        since, end = self.clock.begin_step(self.reader), time.monotonic() + max(at_least, PHASE_SECONDS)
         yield
         time.sleep(max(end - time.monotonic(), 0))
-        self.window = f"{since}, {since} + '10s'"
+        steps = self.reader.value(f"SELECT ceil(extract(epoch FROM now() - {since}) / 10)::int")
+        self.window = f"{since}, {since} + '{10 * steps}s'"
         self.recent = f"{since} - interval '10s'"
 
     def query(self, heading):
@@ -140,9 +141,12 @@ def test_the_steady_load_gives_no_change_and_no_finding(shop):
 
 
 def test_a_deploy_adds_a_loop(shop):
+    """The phases end by the clock, so that they are equally long however slow the machine is."""
     for is_deployed in (False, True):
         with shop.phase():
-            shop.request("bestsellers", [is_deployed] * 80)
+            end = time.monotonic() + 4 * PHASE_SECONDS
+            while time.monotonic() < end:
+                shop.request("bestsellers", [is_deployed])
     change = shop.ask("Which endpoint sends it")[0]
     assert re.match(r"calls x\d\d", change.why) and "FROM authors WHERE" in change.query
     assert (change.application, change.action) == ("shop", "bestsellers")
@@ -161,7 +165,7 @@ def test_an_index_is_lost(shop):
     assert "FROM coupons WHERE" in top.query and top.chiefly.startswith("Seq Scan on chain.coupons")
     assert "filter on code" in max(tree, key=lambda row: row.percent).note.replace("\n", " ")
     assert any(row.node.strip() == "Plan with Seq Scan on chain.coupons" for row in tree)
-    assert not any(re.search(r"Plan -?\d", row.node) for row in tree)
+    assert not any(re.search(r"Plan -?\d", row.node) for row in tree), tree
     shop.admin.run("CREATE INDEX coupons_code ON coupons (code)")
     assert change.why.startswith("new plan: Seq Scan on chain.coupons") and change.ms > 5 * change.ms_before
     shop.assert_heads_the_report("plan got slower.*Seq Scan on chain.coupons")
@@ -170,12 +174,15 @@ def test_an_index_is_lost(shop):
 def test_a_table_bloats_under_an_old_snapshot(shop):
     with shop.cluster.connect(options=UNFOLLOWED) as old:
         old.run("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+        began = time.monotonic()
         with shop.phase():
             shop.request("online", [None] * 100)
         shop.admin.run("INSERT INTO sessions (active) SELECT false FROM generate_series(1, 200000)")
         shop.admin.run("DELETE FROM sessions WHERE NOT active")
         shop.admin.run("VACUUM sessions")
-        with shop.phase():
+
+        # The earlier step has gone on meanwhile. In a shorter one, as many calls would be a higher rate.
+        with shop.phase(at_least=min(time.monotonic() - began, 8)):
             shop.request("online", [None] * 100)
     change = shop.ask("What changed")[0]
     assert re.match(r"buffers per row x\d\d\d", change.why) and "sessions" in change.query

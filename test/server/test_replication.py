@@ -10,7 +10,7 @@ import psycopg2
 import pytest
 
 from harness import ROOT, Cluster, as_server_user, sandbox
-from histories import SERVER, History, assert_counted, await_worker, reader_of, statement
+from histories import SERVER, History, assert_counted, await_worker, reader_of, top
 from plans import wait_until
 
 RELEASE_1_2_0 = "ebbbf25"
@@ -183,7 +183,9 @@ def test_upgrading_from_1_2_0(start):
             assert old.run(role, installed) == [(old.status(role)["version"],)] != [("1.2.0",)]
             with old.running[role].connect() as session:
                 await_worker(session)
-                assert statement(session, "SELECT pg_sleep").seconds > 0.1, "the old history is still there"
+                # 1.2.0 kept a sample of a statement's parsing in a row of its own.
+                slept = sum(row.seconds for row in top(session) if row.query.startswith("SELECT pg_sleep"))
+                assert slept > 0.1, "the old history is still there"
         old.assert_keeps_history()
 
 

@@ -9,19 +9,19 @@ import pytest
 from harness import AUTO_EXPLAIN, PARALLEL
 from histories import History, history_cluster
 from plans import estimate_notices
-from profiles import LogTail, Profile, profile_of, select
+from profiles import LogTail, Profile, bias_of_tight_loop, profile_of, running_ms, select
+
+# On a slow machine the worker would stretch a shorter one, to stay within its share of a core.
+INTERVAL_MS = 10
 
 cluster = history_cluster(
     "pg_tsc_instr.mode = sampled",
+    f"pg_tsc_instr.history_interval = {INTERVAL_MS}ms",
     "shared_preload_libraries = 'auto_explain, pg_stat_statements, pg_tsc_instr'",
     schema="CREATE UNLOGGED TABLE bare AS SELECT generate_series(1, 500000) AS id; ANALYZE",
 )
 
 TIGHT = "SELECT sum(n) FROM generate_series(1, 12) g, LATERAL (SELECT count(*) + g FROM bare) c(n)"
-
-
-def bias_of_tight_loop(own_ms, around_ms):
-    return min(0.196 * sqrt(own_ms * (around_ms - own_ms)), own_ms)
 
 
 def points_in(message):
@@ -41,8 +41,7 @@ def test_the_error_of_a_tight_loop_does_not_shrink_to_that_of_chance(connect, is
         nodes = [row for row in Profile(db).rows if row.kind == "node"]
         (node,) = [row for row in nodes if row.label.startswith(scan)]
         all_ms = sum(row.self_ms for row in nodes)
-        running_ms = all_ms - sum(sum((row.waits or {}).values()) for row in nodes)
-        bias_ms = min(bias_of_tight_loop(node.self_ms, running_ms), node.rows * 15e-6)
+        bias_ms = min(bias_of_tight_loop(node.self_ms, sum(map(running_ms, nodes))), node.rows * 15e-6)
         assert node.error_ms > 0.9 * bias_ms > 0
         assert points_in(estimate_notices(db)[-1]) >= 90 * bias_ms / all_ms
         return node.error_ms / all_ms
@@ -69,7 +68,7 @@ def test_the_history_allows_for_bias_in_running_time_but_not_in_waits(reader, co
     sleeper = max(history.all("Function Scan"), key=lambda row: row.self_ms)
 
     def chance_ms(row):
-        return 1.96 * sqrt(2 * row.self_ms)
+        return 1.96 * sqrt(INTERVAL_MS * row.self_ms)
 
     bias_ms = bias_of_tight_loop(scan.self_ms, plan.total_ms)
     assert scan.error_ms == pytest.approx(chance_ms(scan) + bias_ms, rel=0.1)

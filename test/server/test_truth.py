@@ -12,7 +12,7 @@ import pytest
 from conftest import cluster_with_data
 from harness import PARALLEL
 from plans import estimate_notices, threads, wait_until, worker_pid
-from profiles import Profile, last_profile, profile_of
+from profiles import Profile, bias_of_tight_loop, last_profile, profile_of, running_ms
 from test_filters import call_numbers
 
 
@@ -116,10 +116,17 @@ def test_notice_and_profile_state_the_same_error(hosted, is_parallel):
     (notice,) = estimate_notices(hosted)
     stated, rows = int(re.search(r"off by (\d+) points", notice)[1]), Profile(hosted).rows
     nodes = [row for row in rows if row.kind == "node"]
+    nodes_ms, all_ms = (sum(row.self_ms for row in part) for part in (nodes, rows))
+
+    def added_bias(row, query_ms, profiled):
+        """Only a profile can leave waits out of the bias, and it takes the whole statement for the loop."""
+        in_profile = bias_of_tight_loop(running_ms(row), sum(map(running_ms, profiled)))
+        return bias_of_tight_loop(row.self_ms, query_ms) - in_profile if row.error_ms else 0
 
     # The query's time is that of its nodes and some of the rest, such as waiting for workers to exit.
-    least, most = (100 * max(row.error_ms for row in nodes) / sum(r.self_ms for r in part) for part in (rows, nodes))
-    assert ceil(least) - 1 <= stated <= ceil(most) + 1 and most > 1
+    least = 100 * max(row.error_ms + min(added_bias(row, nodes_ms, rows), 0) for row in nodes) / all_ms
+    most = 100 * max(row.error_ms + added_bias(row, all_ms, nodes) for row in nodes) / nodes_ms
+    assert min(ceil(least) - 1, 100) <= stated <= ceil(most) + 1 and most > 1
 
 
 def test_hot_inner_statements_share_their_time_truly(hosted):
