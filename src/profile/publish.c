@@ -81,6 +81,7 @@ static ProfileSlot *my_slot;	   /* NULL until TakeSlot, and after LeaveSlot */
 static uint32 sorted_free_end;	   /* what my_slot->free_end would be without the temporary items */
 static uint64 published_serial;	   /* of the record that the slot holds */
 static int64 published_elapsed_ns; /* that record's elapsed time when all its items were last written */
+static int32 last_begun;		   /* the number of the row that PublishMissingRows was last given for that record */
 
 /* An error in the middle of a change would leave the slot unreadable, so a change is a critical section. */
 static inline void
@@ -334,6 +335,7 @@ OpenSlot(Record *record, CpuReading cpu)
 		EmptySlot();
 		published_serial = record->serial;
 		published_elapsed_ns = elapsed_ns;
+		last_begun = TOP_ROW;
 	}
 	AddNewItems(record);
 	PublishSummary(record);
@@ -381,9 +383,24 @@ AddTemporaryItem(Record *record, Row *row)
 	return true;
 }
 
+/*
+ * Adds the temporary items that a reader needs to name what is running. One is for the row that began last, which has
+ * too little time yet to get a regular item. The others are for the roots of the runs in progress, such as "Sending
+ * rows": a position names a plan node only by its run's root and its id.
+ */
+static pg_noinline void
+AddRunningItems(Record *record)
+{
+	AddTemporaryItem(record, record->rows[last_begun]);
+	for (const Frame *frame = running.frame; frame && frame->root->row != NO_ROW; frame = frame->outer)
+		if (frame->query)
+			AddTemporaryItem(record, record->rows[frame->root->row]);
+}
+
 pg_noinline void
 PublishMissingRows(Record *record, Row *row)
 {
+	last_begun = row->stats.row;
 	if (my_slot == NULL)
 		complete_count = record->count;
 	else if (my_slot->row_count != record->count || !FindItem(row))
@@ -392,7 +409,7 @@ PublishMissingRows(Record *record, Row *row)
 		BeginSlotChange();
 		AddNewItems(record);
 		if (!HoldsAllRows())
-			AddTemporaryItem(record, row);
+			AddRunningItems(record);
 		EndSlotChange();
 	}
 }
@@ -498,6 +515,8 @@ RefreshSlot(Record *record, int32 active)
 			my_slot->left_out_ns += Max(row->stats.self_ns, 0);
 	}
 	MakeItemsRegular(record->count);
+	if (!HoldsAllRows())
+		AddRunningItems(record);
 	EndSlotChange();
 
 	published_elapsed_ns = my_slot->summary.elapsed_ns;

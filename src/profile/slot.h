@@ -25,8 +25,8 @@
  *
  * If a record does not fit, a refresh keeps the calls in progress and the rows that took the most time, and leaves the
  * others out. These "regular" items are sorted by row number. When a row that was left out is about to run, it is
- * appended as a "temporary" item, with any missing ancestors, so that a reader can still name what is running. The next
- * change of the items drops the temporary ones.
+ * appended as a "temporary" item, with any missing ancestors, so that a reader can still name what is running. Each
+ * change of the items drops the temporary ones, and adds again those that are still needed for that.
  *
  * Nobody locks a slot. Its process makes changes under a ChangeCounter (see shmem.h), and a reader copies the slot
  * until it gets a copy during which nothing changed. Three writes bypass the counter, because each is a single word

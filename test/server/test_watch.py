@@ -233,8 +233,14 @@ def test_more_nodes_than_the_slot_holds(db, watcher):
     assert len(Profile(db).all("Seq Scan")) == 400
 
 
-def test_blocked_in_a_node_that_the_slot_does_not_hold(db, watcher):
-    with waiting(db, "SELECT 1 FROM heavy UNION ALL " * 400 + STUCK, watcher):
+# The slot is refreshed between the scan's two calls, while its parent is busy.
+STUCK_LATER = """SELECT length(md5(repeat('x', 30000000 + id))) FROM
+    (SELECT id FROM dims WHERE id = 0 OR pg_sleep(600) IS NULL OFFSET 0) d"""
+
+
+@pytest.mark.parametrize("stuck", [STUCK, STUCK_LATER], ids=["first call", "later call"])
+def test_blocked_in_a_node_that_the_slot_does_not_hold(db, watcher, stuck):
+    with waiting(db, "SELECT 1 FROM spread WHERE id < 0 UNION ALL " * 400 + stuck, watcher):
         time.sleep(0.05)
         innermost = [row for row in Profile(watcher, db.pid).assert_adds_up().rows if row.active][-1]
         assert innermost.label == "Seq Scan on dims" and innermost.self_ms >= 45
