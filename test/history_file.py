@@ -109,6 +109,13 @@ def entry(node: int, measure: int, value: int, section: int = TIMES, sender: tup
     return [node, section, measure, value, *sender]
 
 
+def one_step(start: int, nodes: list[int | bytes], entries: list[list[int]], *events: bytes) -> bytes:
+    """Returns a file with one step of ten seconds, which was sampled every 10 ms."""
+    numbers = [number for each in entries for number in each]
+    step = record(STEP, 0, start, 1, 10000, 10**7, 0, 0, 0, 0, len(entries), *numbers)
+    return join_records([record(TOTALS, 0, 9, 0), record(NODES, *nodes), step, *events])
+
+
 def pack(entries: dict[tuple[int, ...], int]) -> bytes:
     """Packs a section. Each key is a node, among senders an application and tags, and a measure."""
     out = bytearray()

@@ -18,6 +18,9 @@
 #include "output/output.h"
 #include "timing/timing.h"
 
+/* A generous bound on how long a process takes to wake, even on a virtual CPU that has to be woken first. */
+#define LONGEST_WAKE_UP_US 50
+
 /* Did this plan's statement have another plan too in the window? */
 static bool
 HasSiblingPlan(const WindowTree *tree, uint32 plan)
@@ -30,13 +33,19 @@ HasSiblingPlan(const WindowTree *tree, uint32 plan)
 	return other != NO_STACK_NODE;
 }
 
+/* Returns how far total->total_us can be off by chance. */
+static double
+ChanceErrorUs(const Total *total)
+{
+	return ChanceErrorNs((double) total->total_variance * ONE_MICROSECOND * ONE_MICROSECOND) / ONE_MICROSECOND;
+}
+
 static const char *
 FormatTimePerCall(const Total *total, int64 calls)
 {
-	double error_ns = ChanceErrorNs((double) total->total_variance * ONE_MICROSECOND * ONE_MICROSECOND);
+	double error_ms = Milliseconds((int64) ChanceErrorUs(total));
 
-	return FormatFigure(
-		RoundEstimate(Milliseconds(total->total_us) / (double) calls, error_ns / ONE_MILLISECOND / (double) calls));
+	return FormatFigure(RoundEstimate(Milliseconds(total->total_us) / (double) calls, error_ms / (double) calls));
 }
 
 /*
@@ -143,17 +152,50 @@ AddSubtree(Record *record, const Row *parent, const WindowTree *tree, uint32 nod
 		AddSubtree(record, row, tree, child);
 }
 
+/*
+ * Widens the errors in the view of a top-level statement whose sampled time disagrees with its measured latencies.
+ *
+ * The worker takes some microseconds to wake, and how many depends on whether the backend or its client has just woken
+ * too. So the samples of each execution can gain or lose that much, which matters if the execution is hardly longer.
+ * Any larger difference has other causes, such as parallel workers, or an execution that is still running.
+ */
+static void
+AllowForWakeUps(View *view, const Window *window, uint32 node)
+{
+	const Total *total = &window->totals[node];
+	const int64 *counts = FindMeasuredCounts(window, node);
+	int64 bias_us;
+	double most_per_us;
+
+	if (counts == NULL || total->total_us == 0)
+		return;
+	bias_us = Min(llabs(total->total_us - counts[COUNT_US]), counts[COUNT_ENDED] * LONGEST_WAKE_UP_US);
+	if ((double) bias_us <= ChanceErrorUs(total))
+		return;
+
+	/* Any line may have all of the bias, but not more than its own time, unless the whole statement is off by more. */
+	most_per_us = Max((double) bias_us / (double) total->total_us, 1);
+	for (ViewLine *line = view->lines; line < view->lines + view->count; line++)
+	{
+		line->error_us += Min(bias_us, (int64) (most_per_us * (double) line->self_us));
+		line->total_error_us += Min(bias_us, (int64) (most_per_us * (double) line->total_us));
+	}
+}
+
 View *
 ViewTree(const WindowTree *tree, uint32 node)
 {
 	Record *record = CreateRecord(CurrentMemoryContext);
+	View *view;
 
 	BeginSampledRecord(record);
 	record->summary.outcome = OUTCOME_SUMMED;
 	AddSubtree(record, NULL, tree, node);
 
 	/* The window has already hidden what the reader may not see. */
-	return BuildView(record, false);
+	view = BuildView(record, false);
+	AllowForWakeUps(view, tree->window, node);
+	return view;
 }
 
 /*

@@ -4,8 +4,8 @@ import re
 from contextlib import contextmanager
 
 from histories import history_server, statement
-from history_file import BLOCKER, CALL_COUNT, COUNTS, HOLDS, NAME, NAMED, NODES, PLAN, SENDERS, STATEMENT, STEP, TOTALS
-from history_file import HistoryFile, entry, join_records, node, present_beat, record, seal, texts
+from history_file import BLOCKER, CALL_COUNT, COUNTS, HOLDS, NAME, NAMED, PLAN, SENDERS, STATEMENT
+from history_file import HistoryFile, entry, node, one_step, present_beat, record, seal, texts
 from profiles import select
 
 TAGS, RELATION = 2, 3
@@ -22,12 +22,6 @@ def reader_in_one_megabyte(file):
     with history_server("compaction", *settings) as server, server.connect() as session:
         assert session.value("SELECT dealloc FROM pg_tsc_history_info()") > 0
         yield session
-
-
-def one_step(start, nodes, entries, *events):
-    numbers = [number for each in entries for number in each]
-    step = record(STEP, 0, start, 1, 10000, 10 * SECOND, 0, 0, 0, 0, len(entries), *numbers)
-    return join_records([record(TOTALS, 0, 9, 0), record(NODES, *nodes), step, *events])
 
 
 def with_id(id, fields):

@@ -7,7 +7,8 @@ from math import floor, log10, sqrt
 import pytest
 
 from harness import AUTO_EXPLAIN, PARALLEL
-from histories import History, history_cluster
+from histories import History, history_cluster, history_server
+from history_file import COUNTS, NAME, OTHER, STATEMENT, entry, node, one_step, present_beat, texts
 from plans import estimate_notices
 from profiles import LogTail, Profile, bias_of_tight_loop, profile_of, running_ms, select
 
@@ -73,6 +74,34 @@ def test_the_history_allows_for_bias_in_running_time_but_not_in_waits(reader, co
     bias_ms = bias_of_tight_loop(scan.self_ms, plan.total_ms)
     assert scan.error_ms == pytest.approx(chance_ms(scan) + bias_ms, rel=0.1)
     assert sleeper.error_ms == pytest.approx(chance_ms(sleeper), rel=0.1)
+
+
+def test_the_history_allows_for_samples_that_disagree_with_the_latencies_of_short_statements():
+    """Each statement was measured at 100 s. It has its calls, and the sampled seconds and the bias of two phases."""
+    statements = {
+        "sampled too often": (10**7, (150, 80), (30, 30)),
+        "sampled too rarely": (10**7, (15, 60), (5, 20)),
+        "off by chance": (10**7, (70, 0), (31, 0)),
+        "off by more than waking explains": (10**6, (150, 50), (30, 30)),
+        "long, with parallel workers": (1000, (150, 0), (30, 0)),
+    }
+    nodes, entries = [], []
+    for index, (label, (calls, *phases)) in enumerate(statements.items()):
+        top = 2 + 3 * index
+        nodes += node(STATEMENT, -1, top) + texts(label.encode())
+        entries += [entry(top, kind, count, COUNTS) for kind, count in enumerate([calls, calls, 100 * 10**6])]
+        for number, (seconds, _) in enumerate(phases, top + 1):
+            nodes += node(OTHER, top, number) + texts(b"%d s" % seconds)
+            entries.append(entry(number, 0, seconds * 10**6))
+    with history_server("made_up") as server:
+        pass
+    (server.data / NAME).write_bytes(one_step(present_beat() - 3, nodes, entries))
+    with history_server("made_up") as server, server.connect() as reader:
+        history = History(reader)
+    for label, (_, *phases) in statements.items():
+        for seconds, bias in phases:
+            chance_ms = 1.96 * sqrt(INTERVAL_MS * 1000 * seconds)
+            assert history.one(label, f"{seconds} s").error_ms == pytest.approx(chance_ms + 1000 * bias, abs=1)
 
 
 def assert_rounded(shown, note, row):
