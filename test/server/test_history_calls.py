@@ -38,8 +38,9 @@ def wire(cluster, reader):
 
 
 def calls_of(reader, start, arguments=""):
-    rows = [row for row in select(reader, f"pg_tsc_calls({arguments})") if row.query.startswith(start)]
-    assert len(rows) == 1, select(reader, f"pg_tsc_calls({arguments})")
+    everything = select(reader, f"pg_tsc_calls({arguments})")
+    rows = [row for row in everything if row.query.startswith(start)]
+    assert len(rows) == 1, f"{start} in {[(row.query, row.calls, row.errors, row.max_ms) for row in everything]}"
     return rows[0]
 
 

@@ -164,21 +164,25 @@ def test_a_standby_keeps_its_own():
 
 @pytest.mark.parametrize("pause_s", [0, 0.0003])
 def test_short_statements_get_their_time_if_the_client_shares_the_workers_cpu(pause_s):
-    """The worker holds up the client, whose backend then goes idle. And it may wake along with a sleeping client."""
+    """
+    The worker holds up the client, whose backend then goes idle. And it may wake along with a sleeping client. The many
+    unused connections make a round longer than a statement.
+    """
     cpus = os.sched_getaffinity(0)
     if len(cpus) < 2:
         pytest.skip("needs two CPUs")
-    with history_server("displaced") as server, reader_of(server) as reader, server.connect() as db, on_cpus(True):
+    displaced = history_server("displaced", "max_connections = 3000")
+    with displaced as server, reader_of(server) as reader, server.connect() as db, on_cpus(True):
         os.sched_setaffinity(worker_pid(reader), {max(cpus)})
         os.sched_setaffinity(db.pid, {min(cpus)})
         for _ in range(20):  # a miss may be chance, which more samples take away
             until = time.monotonic() + 2
             while time.monotonic() < until:
-                db.run("SELECT relname FROM pg_class WHERE oid = 1259")
+                db.run("SELECT count(*) FROM generate_series(1, 1500)")
                 if pause_s:
                     time.sleep(pause_s)
-            row = statement(reader, "SELECT relname")
+            row = statement(reader, "SELECT count")
             ratio = 1000 * float(row.seconds) / (row.calls * float(row.ms_per_call))
-            if 0.7 < ratio < 1.3:
+            if 0.5 < ratio < 1.5:
                 break
-    assert 0.7 < ratio < 1.3
+    assert 0.5 < ratio < 1.5

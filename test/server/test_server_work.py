@@ -74,7 +74,9 @@ def test_another_extensions_worker_counts_only_while_it_works(cluster, reader):
     history = History(reader, server=True)
     worked_ms = sum(row.total_ms for row in history.all(SERVER + "chores"))  # it has no database while it starts
     assert 950 - history.slack_ms < worked_ms < elapsed_ms - idle_ms + history.slack_ms
-    assert not history.all("chores are done")
+
+    # It reports this as running, and waits on its latch for 700 ms. Only the moments before and after are work.
+    assert sum(row.total_ms for row in history.all("chores are done")) < 300 + history.slack_ms
 
 
 def test_io_workers(cluster, reader):

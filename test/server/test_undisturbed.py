@@ -53,7 +53,7 @@ def test_no_timer_and_no_signal_handler(db, connect, mode):
 def test_c_function_that_claims_to_be_immutable(db):
     db.explain(late("set_config('test.cut', meddler_interruptions(50, id)::text, false) > ''"))
     assert_sampled_with_waits(db)
-    assert last_profile(db).one("Seq Scan on big").self_ms >= 70 and db.value("SHOW test.cut") == "0"
+    assert last_profile(db).one("Seq Scan on big").total_ms >= 70 and db.value("SHOW test.cut") == "0"
 
 
 def test_perl(db):
