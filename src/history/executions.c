@@ -29,6 +29,12 @@
 #define MAX_UNSEEN_BIND_US 200
 #define LARGE_BIND_BYTES ((Size) 16 * 1024)
 
+/* A message that our clock finds no longer than this may have ended in the microsecond in which it began. */
+#define INSTANT_MESSAGE_US 2
+
+/* Reading the time of day this often takes over a microsecond. The limit is for a clock that stands still. */
+#define MOST_CLOCK_READS 200
+
 typedef struct Execution
 {
 	uint32 call; /* the Call.serial that it counts for; NO_CALL if there is no execution */
@@ -463,6 +469,18 @@ StopClock(void)
 	current.since = 0;
 }
 
+/*
+ * The backend and the worker both tell messages apart by core's timestamps, which count microseconds. A fast CPU can
+ * execute a prepared BEGIN in less. If the next message is waiting, it would get the same timestamp, and its error or
+ * its wait for a lock would be charged to the BEGIN. So we wait for the rest of the microsecond.
+ */
+static pg_noinline void
+AwaitNextTimestamp(void)
+{
+	for (int reads = 0; reads < MOST_CLOCK_READS && GetCurrentTimestamp() == current.message; reads++)
+		continue;
+}
+
 void
 EndExecutionPart(StatementPhase phase, bool awaits_sync)
 {
@@ -472,6 +490,8 @@ EndExecutionPart(StatementPhase phase, bool awaits_sync)
 	current.is_only_parsed = phase == PHASE_PARSING;
 	if (current.has_run && !awaits_sync)
 		EndExecution();
+	if (unlikely(current.paused_at - current.message <= INSTANT_MESSAGE_US))
+		AwaitNextTimestamp();
 }
 
 static void

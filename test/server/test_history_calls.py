@@ -11,7 +11,7 @@ import psycopg2
 import pytest
 
 from harness import PARALLEL, sandbox
-from histories import Clock, history_cluster, history_server, reader_of, report, restart_worker, statement
+from histories import Clock, History, history_cluster, history_server, reader_of, report, restart_worker, statement
 from plans import wait_for_event, wait_until
 from profiles import PROTOCOLS, Wire, ms_since, select, waiting
 
@@ -419,6 +419,41 @@ def test_errors_count_whatever_is_logged(cluster, reader, protocol, logged):
     assert sum(row.errors for row in rows) == len(failing) and "swordfish" not in str(rows)
     (call,) = [call for call in select(reader, "pg_tsc_slowest()") if call.query.startswith("SELECT pg_sleep")]
     assert call.outcome == ("cancelled" if logged == "error" else "failed") and call.ms >= 0.9 * PAUSE_MS
+
+
+def after_instant_executions(wire):
+    """A fast CPU handles the last of these in under a microsecond, which is the resolution of core's timestamps."""
+    for _ in range(10):
+        wire.bind(statement="instant").execute()
+    return wire
+
+
+@pytest.mark.parametrize("instant", ["SELECT", "BEGIN"])
+@pytest.mark.parametrize("logged", ["error", "panic"])
+def test_an_error_in_the_same_microsecond_as_the_message_before_counts(cluster, reader, instant, logged):
+    with Wire(cluster, f"-c log_min_messages={logged} -c client_min_messages=error") as wire:
+        wire.parse(instant, "instant").sync()
+        for _ in range(200):
+            with pytest.raises(psycopg2.DatabaseError):
+                after_instant_executions(wire).bind(statement="missing").sync()
+            wire.run("ROLLBACK")
+        settled(reader, wire)
+    row = calls_of(reader, instant)
+    assert (row.calls, row.errors) == (2000, 0) and calls_of(reader, "(a statement that failed").errors == 200
+
+
+def test_a_wait_in_the_same_microsecond_as_the_message_before_is_not_that_ones(reader, wire, connect):
+    holder = connect()
+    wire.parse("SELECT", "instant").sync()
+    for _ in range(10):
+        holder.run("BEGIN; LOCK notes")
+        after_instant_executions(wire).parse("TABLE notes").bind().execute().sync(receive=False)
+        wait_for_event(reader, wire, "relation")
+        time.sleep(0.03)
+        holder.run("COMMIT")
+        wire.receive()
+    waited = [row for row in History(settled(reader, wire)).rows if "Lock:relation" in (row.waits or {})]
+    assert {row.path[0] for row in waited} == {"TABLE notes"}
 
 
 def test_a_failure_before_any_hook_goes_to_its_own_statement(reader, wire):
