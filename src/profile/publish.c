@@ -384,17 +384,18 @@ AddTemporaryItem(Record *record, Row *row)
 }
 
 /*
- * Adds the temporary items that a reader needs to name what is running. One is for the row that began last, which has
- * too little time yet to get a regular item. The others are for the roots of the runs in progress, such as "Sending
- * rows": a position names a plan node only by its run's root and its id.
+ * Adds the temporary items that a reader needs to name what is running. A position names a plan node by its id and its
+ * run's root, such as "Sending rows", so the roots come first. The row that began last is likely to be running still,
+ * and to have too little time yet for a regular item.
  */
 static pg_noinline void
 AddRunningItems(Record *record)
 {
-	AddTemporaryItem(record, record->rows[last_begun]);
+	/* The frames outside the open record are those whose roots have no row. */
 	for (const Frame *frame = running.frame; frame && frame->root->row != NO_ROW; frame = frame->outer)
 		if (frame->query)
 			AddTemporaryItem(record, record->rows[frame->root->row]);
+	AddTemporaryItem(record, record->rows[last_begun]);
 }
 
 pg_noinline void
