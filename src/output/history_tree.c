@@ -153,32 +153,45 @@ AddSubtree(Record *record, const Row *parent, const WindowTree *tree, uint32 nod
 }
 
 /*
- * Widens the errors in the view of a top-level statement whose sampled time disagrees with its measured latencies.
+ * Returns how much of the difference between a top-level statement's samples and its measured latencies may be bias.
  *
- * The worker takes some microseconds to wake, and how many depends on whether the backend or its client has just woken
- * too. So the samples of each execution can gain or lose that much, which matters if the execution is hardly longer.
- * Any larger difference has other causes, such as parallel workers, or an execution that is still running.
+ * The history's worker takes some microseconds to wake, and how many depends on whether the backend or its client has
+ * just woken too. So the samples of each execution can gain or lose that much running time, which matters if the
+ * execution is hardly longer. Waits are never taken for a gain, since they may be those of an execution that has no
+ * latency yet.
+ */
+static double
+FindWakeUpBiasUs(const View *view, const Total *total, const int64 *counts)
+{
+	double running_us = 0;
+	double difference_us;
+
+	for (int32 i = 0; i < view->count; i++)
+		running_us += (double) RunningUs(&view->lines[i]);
+	difference_us = Max(running_us - (double) counts[COUNT_US], (double) counts[COUNT_US] - (double) total->total_us);
+	return Min(difference_us, (double) counts[COUNT_ENDED] * LONGEST_WAKE_UP_US);
+}
+
+/*
+ * Adds that bias to the errors of a statement's lines, unless chance explains the difference. We do not know which line
+ * has it, so each gets all of it, up to its own time. If the samples found less than half of the measured time, that
+ * limit is scaled up by the bias over the sampled time.
  */
 static void
 AllowForWakeUps(View *view, const Window *window, uint32 node)
 {
 	const Total *total = &window->totals[node];
 	const int64 *counts = FindMeasuredCounts(window, node);
-	int64 bias_us;
-	double most_per_us;
+	double bias_us = counts && total->total_us > 0 ? FindWakeUpBiasUs(view, total, counts) : 0;
+	double scale;
 
-	if (counts == NULL || total->total_us == 0)
+	if (bias_us <= ChanceErrorUs(total))
 		return;
-	bias_us = Min(llabs(total->total_us - counts[COUNT_US]), counts[COUNT_ENDED] * LONGEST_WAKE_UP_US);
-	if ((double) bias_us <= ChanceErrorUs(total))
-		return;
-
-	/* Any line may have all of the bias, but not more than its own time, unless the whole statement is off by more. */
-	most_per_us = Max((double) bias_us / (double) total->total_us, 1);
+	scale = Max(bias_us / (double) total->total_us, 1);
 	for (ViewLine *line = view->lines; line < view->lines + view->count; line++)
 	{
-		line->error_us += Min(bias_us, (int64) (most_per_us * (double) line->self_us));
-		line->total_error_us += Min(bias_us, (int64) (most_per_us * (double) line->total_us));
+		line->error_us += (int64) Min(bias_us, scale * (double) RunningUs(line));
+		line->total_error_us += (int64) Min(bias_us, scale * (double) line->total_us);
 	}
 }
 

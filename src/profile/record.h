@@ -341,6 +341,17 @@ typedef struct ViewLine
 	LineWait *waits; /* longest first; their sum is at most self_us */
 } ViewLine;
 
+/* Returns a line's self time without its waits. */
+static inline int64
+RunningUs(const ViewLine *line)
+{
+	int64 us = line->self_us;
+
+	for (int i = 0; i < line->wait_count; i++)
+		us -= line->waits[i].us;
+	return us;
+}
+
 typedef struct View
 {
 	Summary summary;

@@ -437,9 +437,7 @@ GatherErrorTerms(const View *view, const Record *record, const Draft *drafts)
 
 		terms[i].loop =
 			i > 0 && IsPartOfLoop(view->lines[line->parent].kind) ? terms[line->parent].loop : Max(line->parent, 0);
-		terms[i].running_ns = (double) line->self_us * ONE_MICROSECOND;
-		for (int j = 0; j < line->wait_count; j++)
-			terms[i].running_ns -= (double) line->waits[j].us * ONE_MICROSECOND;
+		terms[i].running_ns = (double) RunningUs(line) * ONE_MICROSECOND;
 	}
 	for (int32 i = view->count - 1; i >= 0; i--)
 	{

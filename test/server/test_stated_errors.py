@@ -84,6 +84,7 @@ def test_the_history_allows_for_samples_that_disagree_with_the_latencies_of_shor
         "off by chance": (10**7, (70, 0), (31, 0)),
         "off by more than waking explains": (10**6, (150, 50), (30, 30)),
         "long, with parallel workers": (1000, (150, 0), (30, 0)),
+        "one call still waits": (10**7, (70, 0), (31, 0)),
     }
     nodes, entries = [], []
     for index, (label, (calls, *phases)) in enumerate(statements.items()):
@@ -93,6 +94,7 @@ def test_the_history_allows_for_samples_that_disagree_with_the_latencies_of_shor
         for number, (seconds, _) in enumerate(phases, top + 1):
             nodes += node(OTHER, top, number) + texts(b"%d s" % seconds)
             entries.append(entry(number, 0, seconds * 10**6))
+    entries.append(entry(top, 1, 30 * 10**6))  # the wait "Other", in the last statement's own row
     with history_server("made_up") as server:
         pass
     (server.data / NAME).write_bytes(one_step(present_beat() - 3, nodes, entries))
