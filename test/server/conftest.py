@@ -2,6 +2,7 @@
 
 import faulthandler
 import os
+import subprocess
 import sys
 import threading
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import ROOT, Cluster, sandbox
+from harness import ROOT, Cluster
 
 pytest.register_assert_rewrite("plans", "histories", "sleepers")
 
@@ -115,7 +116,7 @@ def timed(request, db):
 @pytest.fixture(scope="session")
 def scripted_database(cluster):
     """A database whose functions are those of the library with a scripted counter."""
-    path = f"{sandbox()}/scripted/pg_tsc_instr"
+    path = subprocess.check_output([ROOT / "scripts/build-scripted"], text=True).strip()
     scripts = sorted((ROOT / "sql").glob("pg_tsc_instr--*.sql"), key=lambda script: script.stem)
     functions = ["step(float8)", "rate(float8)", "cpu_offset(int, float8)", "stutter(int)"]
     with cluster.connect() as session:
