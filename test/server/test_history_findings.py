@@ -211,11 +211,11 @@ def test_the_tables_are_the_same_however_they_are_read(reader, app, next_step, b
 def test_tenants_that_all_lose_an_index_are_one_finding(reader, app, next_step):
     for index in (True, False):
         for i in range(1, 25):
-            app(10, index, f"t{i}", "SELECT id FROM items WHERE id = 7 AND id IN (SELECT id FROM public.items)")
+            app(40, index, f"t{i}", "SELECT id FROM items WHERE id = 7 AND id IN (SELECT id FROM public.items)")
         next_step()
     (finding,) = causes(reader)
     assert re.search(r"slower: [4-9]\d%.*costliest of \d+ such changes", finding)
-    assert "had 24 changes" in report(reader) and changed_calls(reader) == [10] * 8
+    assert "had 24 changes" in report(reader) and changed_calls(reader) == [40] * 8
 
 
 def test_a_full_shape_has_one_id_whichever_partitions_are_read(reader, connect):
