@@ -80,7 +80,6 @@ FoldStacks(const View *view, StackReceiver receive, void *argument)
 	for (int32 i = 0; i < view->count; i++)
 	{
 		const ViewLine *line = &view->lines[i];
-		int64 rest_us = line->self_us;
 
 		CHECK_FOR_INTERRUPTS();
 		Assert(line->parent < i);
@@ -93,9 +92,8 @@ FoldStacks(const View *view, StackReceiver receive, void *argument)
 			AppendFrame(&stack, WaitName(line->waits[w].event));
 			SendStack(&stack, line->waits[w].us, receive, argument);
 			TruncateStack(&stack, lengths[i]);
-			rest_us -= line->waits[w].us;
 		}
-		SendStack(&stack, rest_us, receive, argument);
+		SendStack(&stack, RunningUs(line), receive, argument);
 		MemoryContextReset(scratch);
 	}
 	MemoryContextSwitchTo(caller);
