@@ -70,12 +70,21 @@
  */
 #define SAME_LENGTH 0.01
 
+/* Sums over the latencies of a top-level statement. */
+typedef struct Spread
+{
+	double squares; /* of their distances from their mean */
+	double calls;
+	double bins; /* of the numbers of their bins, which grow with the logarithm of the latency */
+	double bin_squares;
+} Spread;
+
 /* One of the two windows, with what it takes to match its nodes. */
 typedef struct Side
 {
 	const Window *window;
 	uint64 *paths;	 /* by node: the hash of its path from the root */
-	double *squares; /* by node: the sum of the squares of its latencies' distances from their mean */
+	Spread *spreads; /* by node */
 	Groups *waits;	 /* for the path of a top-level statement and the hash of a wait's name: a WaitSum */
 	Groups *rivals;	 /* by a statement and a set of tables: the Rivals that are its plans over just those */
 	int64 *times;	 /* by node: from SumWithoutLocks */
@@ -144,10 +153,10 @@ EnsureRivals(const Side *in, const Side *of, uint32 plan)
 	return EnsureGroup(in->rivals, of->paths[node->parent], (uint64) node->tables);
 }
 
-static double *
-SumSquares(const Window *window)
+static Spread *
+SumSpreads(const Window *window)
 {
-	double *squares = palloc0(window->store.header->used.nodes * sizeof(double));
+	Spread *spreads = palloc0(window->store.header->used.nodes * sizeof(Spread));
 
 	for (uint32 step = 0; step < window->store.header->used.steps; step++)
 	{
@@ -156,22 +165,27 @@ SumSquares(const Window *window)
 
 		foreach_entry (cursor, &window->store, step, SECTION_LATENCIES)
 		{
+			double calls = (double) cursor.entry.value;
+			double bin = cursor.entry.measure;
 			double distance;
 
 			if (window->totals[cursor.entry.node].shown_as != node)
 				mean_us = FindMeanUs(window, node = window->totals[cursor.entry.node].shown_as);
 			distance = MiddleOfBin(cursor.entry.measure) - mean_us;
-			squares[node] += (double) cursor.entry.value * distance * distance;
+			spreads[node].squares += calls * distance * distance;
+			spreads[node].calls += calls;
+			spreads[node].bins += calls * bin;
+			spreads[node].bin_squares += calls * bin * bin;
 		}
 	}
-	return squares;
+	return spreads;
 }
 
 static Side
 BuildSide(const Window *window)
 {
 	uint32 count = window->store.header->used.nodes;
-	Side side = {window, palloc(count * sizeof(uint64)), SumSquares(window), CreateGroups(sizeof(WaitSum)),
+	Side side = {window, palloc(count * sizeof(uint64)), SumSpreads(window), CreateGroups(sizeof(WaitSum)),
 		CreateGroups(sizeof(Rivals)), SumWithoutLocks(window)};
 
 	for (uint32 node = 0; node < count; node++)
@@ -254,7 +268,7 @@ TimeDeviations(const Comparison *comparison, const Change *change)
 
 	/* Without latencies, we assume that they varied by as much as their mean. */
 	squares += old != NO_STACK_NODE && FindMeasuredCounts(comparison->earlier.window, old)
-		? comparison->earlier.squares[old]
+		? comparison->earlier.spreads[old].squares
 		: squares;
 
 	/* A much shorter earlier window may have no samples at all, so its variance is estimated from the later one's. */
@@ -272,7 +286,8 @@ FindVarianceOfMean(const Side *side, uint32 node)
 
 	if (calls < MIN_COMPARED_CALLS)
 		return NAN;
-	return Max(side->squares[node] / (calls - 1), pow(MIN_VARIATION * FindMeanUs(side->window, node), 2)) / calls;
+	return Max(side->spreads[node].squares / (calls - 1), pow(MIN_VARIATION * FindMeanUs(side->window, node), 2)) /
+		calls;
 }
 
 /*
@@ -285,6 +300,30 @@ LatencyDeviations(const Comparison *comparison, const Change *change)
 	return (change->mean_us - change->mean_before_us) /
 		sqrt(FindVarianceOfMean(&comparison->earlier, FindEarlierNode(comparison, change->statement)) +
 			FindVarianceOfMean(&comparison->later, change->statement));
+}
+
+static double
+FindVarianceOfMeanBin(const Spread *spread)
+{
+	return Max(spread->bin_squares - spread->bins * spread->bins / spread->calls, 0) / (spread->calls - 1) /
+		spread->calls;
+}
+
+/*
+ * Does a typical call surely take twice as long as before? One call that stalled can make the mean latency too
+ * uncertain for LatencyDeviations, although all the others are slower too. It hardly moves the mean of the bins.
+ */
+static bool
+HasTypicalLatencyDoubled(const Comparison *comparison, const Change *change)
+{
+	uint32 old = FindEarlierNode(comparison, change->statement);
+	const Spread *before = old == NO_STACK_NODE ? NULL : &comparison->earlier.spreads[old];
+	const Spread *after = &comparison->later.spreads[change->statement];
+
+	if (!before || Min(before->calls, after->calls) < MIN_COMPARED_CALLS)
+		return false;
+	return after->bins / after->calls - before->bins / before->calls >=
+		Max(BINS_PER_DOUBLING, MIN_DEVIATIONS * sqrt(FindVarianceOfMeanBin(before) + FindVarianceOfMeanBin(after)));
 }
 
 static void
@@ -485,7 +524,8 @@ HasMoreTime(const Comparison *comparison, Change *change)
 	const bool *holds = change->holds;
 	double us = (double) later->totals[change->statement].total_us;
 	double share = change->added_us / (double) later->total_us;
-	bool is_slower = LatencyDeviations(comparison, change) >= MIN_DEVIATIONS;
+	bool is_slower =
+		LatencyDeviations(comparison, change) >= MIN_DEVIATIONS || HasTypicalLatencyDoubled(comparison, change);
 	bool has_grown = us >= MIN_TIME_FACTOR * (us - change->added_us);
 
 	if (share < MIN_SHARE || change->added_us < MIN_ADDED_US)
@@ -493,7 +533,7 @@ HasMoreTime(const Comparison *comparison, Change *change)
 
 	/*
 	 * A few calls with unusual parameters can raise the rows, buffers, WAL or spills of a steady statement. So these
-	 * reasons count only if the mean latency has surely risen too.
+	 * reasons count only if the calls as a whole have surely become slower too.
 	 */
 	if (is_slower &&
 		(holds[REASON_SPILL] || (has_grown && (holds[REASON_ROWS] || holds[REASON_BUFFERS] || holds[REASON_WAL]))))

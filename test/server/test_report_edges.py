@@ -9,7 +9,7 @@ from histories import causes, history_server, report
 from history_file import BLOCKER, COUNTS, HOLDS, LATENCIES, NAME, NEVER, NODES, PLAN, POSTGRES_EPOCH, SLOW_CALLS
 from history_file import STATEMENT, STEP, TOTALS, WAITS, entry, join_records, node, present_beat, record, texts
 
-STARTED, ENDED, US, ERRORS = 0, 1, 2, 9
+STARTED, ENDED, US, TEMP_BLOCKS, ERRORS = 0, 1, 2, 8, 9
 FINISHED = 2
 HOUR = 360
 FIRST = (present_beat() // HOUR - 6) * HOUR
@@ -102,6 +102,25 @@ SECOND_MINUTE = f"{moment(6)}, {moment(12)}"
 def test_a_new_plan_is_blamed_only_if_it_is_slower(later, why):
     with reader_of_steps([calls_of(PLAN_A, (1000, 2000)), later]) as reader:
         assert reader.value(f"SELECT why FROM pg_tsc_changes({SECOND_MINUTE})").startswith(why)
+
+
+@pytest.mark.parametrize(
+    "earlier, later, is_change",
+    [
+        ([(1000, 2000)], [(999, 8000), (1, 30 * SECOND)], True),
+        ([(999, 2000), (1, 6 * SECOND)], [(1000, 26000)], True),
+        ([(1000, 2000)], [(999, 3000), (1, 30 * SECOND)], False),
+        ([(6, 1000), (4, SECOND)], [(4, 1000), (6, SECOND)], False),
+    ],
+    ids=["a stall afterwards", "a stall before", "one large call on a busier machine", "another mix by chance"],
+)
+@pytest.mark.parametrize(
+    "counts, why", [([entry(TOP, TEMP_BLOCKS, 50000, COUNTS)], "spills"), ([], "time")], ids=["spills", "only slower"]
+)
+def test_one_slow_call_neither_hides_a_change_nor_makes_one(earlier, later, is_change, counts, why):
+    with reader_of_steps([calls_of(PLAN_A, *earlier), calls_of(PLAN_A, *later) + counts]) as reader:
+        rows = reader.run(f"SELECT split_part(why, ' ', 1) FROM pg_tsc_changes({SECOND_MINUTE})")
+    assert rows == ([(why,)] if is_change else [])
 
 
 def test_a_change_adds_no_more_than_the_window_has():
