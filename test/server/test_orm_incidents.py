@@ -44,9 +44,15 @@ class Shop:
         self.cluster, self.clock, self.process, self.reader = cluster, clock, process, reader
         self.admin = cluster.connect(options=UNFOLLOWED)
 
-    def request(self, endpoint, arguments, clients=1):
+    def send(self, endpoint, arguments, clients=1):
         print(json.dumps([endpoint, clients, arguments]), file=self.process.stdin, flush=True)
+
+    def await_response(self):
         assert json.loads(self.process.stdout.readline()), "the steady load has stopped"
+
+    def request(self, endpoint, arguments, clients=1):
+        self.send(endpoint, arguments, clients)
+        self.await_response()
 
     @contextmanager
     def phase(self, at_least=0):
@@ -190,8 +196,9 @@ def test_a_table_bloats_under_an_old_snapshot(shop):
 
 
 def test_a_sort_begins_to_spill(shop):
+    """The sort grows twentyfold, since a busy machine alone can make the earlier phase three times slower."""
     with shop.phase():
-        shop.request("ranking", [20000] * 25)
+        shop.request("ranking", [2000] * 25)
     with configured(shop, "work_mem = '64kB'"), shop.phase():
         shop.request("ranking", [40000] * 25)
     change = shop.ask("What changed")[0]
@@ -220,10 +227,14 @@ def test_the_queries_of_a_profile_fit_while_the_shop_waits_and_when_its_statemen
     queued = "SELECT query FROM pg_stat_activity WHERE wait_event = 'relation' AND query ~ '^SELECT.*[*]/$'"
     with shop.cluster.connect(options=UNFOLLOWED) as migration:
         migration.run("BEGIN; LOCK books")
+
+        # The steady clients may both come to wait in a write or a COMMIT, and only a SELECT can be repeated.
+        shop.send("bestsellers", [False])
         wait_until(lambda: shop.reader.run(queued))
         statements = shop.reader.run(queued)
         assert f"blocked by {migration.pid}" in shop.assert_fits(watching)
         migration.run("ROLLBACK")
+    shop.await_response()
     own = {sql for sql in PROFILE_QUERIES if "activity" not in sql}
     script = "".join(f"\\o /dev/null\n{statement};\n\\o\n{sql}\n" for statement, in statements for sql in own)
     assert len(own) >= 3 and " on books" in shop.assert_fits(f"SET pg_tsc_instr.profile = 'all';\n{script}")
