@@ -73,10 +73,9 @@
 /* Sums over the latencies of a top-level statement. */
 typedef struct Spread
 {
-	double squares; /* of their distances from their mean */
-	double calls;
-	double bins; /* of the numbers of their bins, which grow with the logarithm of the latency */
-	double bin_squares;
+	double squares;		/* of their distances from their mean */
+	double bins;		/* of the numbers of their bins, which grow with the logarithm of the latency */
+	double bin_squares; /* of the squares of those numbers */
 } Spread;
 
 /* One of the two windows, with what it takes to match its nodes. */
@@ -173,7 +172,6 @@ SumSpreads(const Window *window)
 				mean_us = FindMeanUs(window, node = window->totals[cursor.entry.node].shown_as);
 			distance = MiddleOfBin(cursor.entry.measure) - mean_us;
 			spreads[node].squares += calls * distance * distance;
-			spreads[node].calls += calls;
 			spreads[node].bins += calls * bin;
 			spreads[node].bin_squares += calls * bin * bin;
 		}
@@ -277,12 +275,20 @@ TimeDeviations(const Comparison *comparison, const Change *change)
 	return change->added_us / sqrt(sampling + scale * scale * before->total_variance + scale * (1 + scale) * squares);
 }
 
+/* Returns the number of a statement's latencies in a window, or 0 unless it has those of all the executions. */
+static double
+CountLatencies(const Side *side, uint32 node)
+{
+	const int64 *counts = node != NO_STACK_NODE ? FindMeasuredCounts(side->window, node) : NULL;
+
+	return counts ? (double) counts[COUNT_ENDED] : 0;
+}
+
 /* Returns the variance of a statement's mean latency, or NaN if that is not known. */
 static double
 FindVarianceOfMean(const Side *side, uint32 node)
 {
-	const int64 *counts = node != NO_STACK_NODE ? FindMeasuredCounts(side->window, node) : NULL;
-	double calls = counts ? (double) counts[COUNT_ENDED] : 0;
+	double calls = CountLatencies(side, node);
 
 	if (calls < MIN_COMPARED_CALLS)
 		return NAN;
@@ -303,10 +309,9 @@ LatencyDeviations(const Comparison *comparison, const Change *change)
 }
 
 static double
-FindVarianceOfMeanBin(const Spread *spread)
+FindVarianceOfMeanBin(const Spread *spread, double calls)
 {
-	return Max(spread->bin_squares - spread->bins * spread->bins / spread->calls, 0) / (spread->calls - 1) /
-		spread->calls;
+	return Max(spread->bin_squares - spread->bins * spread->bins / calls, 0) / (calls - 1) / calls;
 }
 
 /*
@@ -317,13 +322,18 @@ static bool
 HasTypicalLatencyDoubled(const Comparison *comparison, const Change *change)
 {
 	uint32 old = FindEarlierNode(comparison, change->statement);
-	const Spread *before = old == NO_STACK_NODE ? NULL : &comparison->earlier.spreads[old];
-	const Spread *after = &comparison->later.spreads[change->statement];
+	double old_calls = CountLatencies(&comparison->earlier, old);
+	double calls = CountLatencies(&comparison->later, change->statement);
+	const Spread *before;
+	const Spread *after;
+	double deviation;
 
-	if (!before || Min(before->calls, after->calls) < MIN_COMPARED_CALLS)
+	if (Min(old_calls, calls) < MIN_COMPARED_CALLS)
 		return false;
-	return after->bins / after->calls - before->bins / before->calls >=
-		Max(BINS_PER_DOUBLING, MIN_DEVIATIONS * sqrt(FindVarianceOfMeanBin(before) + FindVarianceOfMeanBin(after)));
+	before = &comparison->earlier.spreads[old];
+	after = &comparison->later.spreads[change->statement];
+	deviation = sqrt(FindVarianceOfMeanBin(before, old_calls) + FindVarianceOfMeanBin(after, calls));
+	return after->bins / calls - before->bins / old_calls >= Max(BINS_PER_DOUBLING, MIN_DEVIATIONS * deviation);
 }
 
 static void

@@ -123,6 +123,12 @@ def test_one_slow_call_neither_hides_a_change_nor_makes_one(earlier, later, is_c
     assert rows == ([(why,)] if is_change else [])
 
 
+def test_a_statement_that_lost_counts_is_judged_by_its_samples_and_not_by_the_latencies_that_are_left():
+    steps = [calls_of(PLAN_A, (1000, 2000)), calls_of(PLAN_A, (1000, 20000))]
+    with reader_of_steps(steps, uncounted=(FIRST + 8, FIRST + 12)) as reader:
+        assert reader.run(f"SELECT calls, why FROM pg_tsc_changes({SECOND_MINUTE})") == [(None, "time x10")]
+
+
 def test_a_change_adds_no_more_than_the_window_has():
     """Three calls of 50 s ended in this minute. Most of their time was before it."""
     later = [*calls_of(PLAN_A, (3, 50 * SECOND))[:-1], entry(PLAN_A, 0, 60 * SECOND)]
